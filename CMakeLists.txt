@@ -1,0 +1,75 @@
+cmake_minimum_required(VERSION 3.25)
+project(flyback VERSION 0.1.0 LANGUAGES CXX)
+
+option(FLYBACK_TESTS "Build the C++ tests" OFF)
+option(FLYBACK_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG") # The time goes into kernels, which are compiled apart.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffunction-sections)
+add_link_options(LINKER:--gc-sections)
+if(FLYBACK_SANITIZE)
+  add_compile_options(-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(CLI11 REQUIRED)
+find_package(OpenMP REQUIRED)
+find_path(XXHASH_INCLUDE xxhash.h REQUIRED)
+find_library(MINIZIP_LIBRARY libminizip.a REQUIRED)
+find_library(ZLIB_LIBRARY libz.a REQUIRED)
+
+function(add_stages library)
+  list(TRANSFORM ARGN REPLACE ".+" "src/\\0/*.cpp" OUTPUT_VARIABLE patterns)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${patterns})
+  add_library(${library} STATIC ${sources})
+endfunction()
+
+add_stages(flyback_runtime base symbolic program runtime)
+target_include_directories(flyback_runtime PUBLIC src PRIVATE ${XXHASH_INCLUDE})
+target_link_libraries(flyback_runtime PUBLIC fmt::fmt-header-only nlohmann_json::nlohmann_json
+                      PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+
+add_stages(flyback_compiler graph import rewrite loops schedule codegen compiler)
+target_compile_definitions(flyback_compiler PUBLIC FLYBACK_VERSION="${PROJECT_VERSION}")
+target_link_libraries(flyback_compiler PUBLIC flyback_runtime PRIVATE ${MINIZIP_LIBRARY} ${ZLIB_LIBRARY})
+
+# Kernel templates are real source files, which the compiler carries as text.
+file(GLOB kernel_sources CONFIGURE_DEPENDS src/codegen/kernels/*)
+add_custom_command(
+  OUTPUT kernel_sources.cpp
+  COMMAND ${CMAKE_COMMAND} "-DFILES=${kernel_sources}" -DOUTPUT=kernel_sources.cpp
+          -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+  DEPENDS ${kernel_sources} cmake/embed.cmake
+  VERBATIM)
+target_sources(flyback_compiler PRIVATE kernel_sources.cpp)
+
+file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.cpp)
+add_executable(flyback ${cli_sources})
+target_link_libraries(flyback PRIVATE flyback_compiler CLI11::CLI11)
+
+if(SKBUILD)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  file(GLOB binding_sources CONFIGURE_DEPENDS python/bindings/*.cpp)
+  nanobind_add_module(_native ${binding_sources})
+  target_link_libraries(_native PRIVATE flyback_compiler)
+  target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+  install(TARGETS _native DESTINATION flyback)
+  install(TARGETS flyback DESTINATION ${SKBUILD_SCRIPTS_DIR})
+endif()
+
+if(FLYBACK_TESTS)
+  find_package(GTest REQUIRED)
+  find_package(rapidcheck REQUIRED)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+  add_executable(flyback_tests ${test_sources})
+  target_link_libraries(flyback_tests PRIVATE flyback_compiler GTest::gmock_main rapidcheck)
+endif()

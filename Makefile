@@ -1,0 +1,59 @@
+# `make demo` and `make test` set everything up first. See README.md.
+PYTHON ?= python3
+BIN := .venv/bin
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+PACKAGES := g++ cmake ninja-build ccache python3-venv python3-dev nlohmann-json3-dev libfmt-dev \
+	libcli11-dev libxxhash-dev libminizip-dev zlib1g-dev libgtest-dev libgmock-dev librapidcheck-dev
+CPP_FILES := $(shell find src python tests -name '*.cpp' -o -name '*.h')
+SOURCES := $(shell find src python/bindings cmake tests/cpp -type f) CMakeLists.txt pyproject.toml
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: setup demo test test-gpu test-sanitized lint format bench
+
+setup: build/installed
+
+build/system-packages: Makefile
+	dpkg -s $(PACKAGES) >/dev/null 2>&1 || \
+		{ $(SUDO) apt-get update && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y $(PACKAGES); }
+	mkdir -p build && touch $@
+
+.venv/ready: requirements-dev.txt | build/system-packages
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+# One build serves the package, the program and the C++ tests.
+build/installed: .venv/ready $(SOURCES)
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . -Cbuild-dir=build/release \
+		-Ccmake.define.FLYBACK_TESTS=ON -Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache
+	touch $@
+
+demo: setup
+	$(BIN)/python -m examples.demo
+
+test: setup lint
+	build/release/flyback_tests --gtest_brief=1
+	$(BIN)/pytest --quiet --numprocesses=auto
+
+test-gpu: setup
+	$(BIN)/pytest --quiet --numprocesses=auto -m cuda
+
+test-sanitized: build/system-packages
+	cmake -S . -B build/sanitized -G Ninja -DFLYBACK_TESTS=ON -DFLYBACK_SANITIZE=ON
+	cmake --build build/sanitized --target flyback_tests
+	build/sanitized/flyback_tests
+
+lint: setup
+	$(BIN)/ruff format --check --quiet
+	$(BIN)/ruff check --quiet
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	@$(BIN)/python .ci/tidy.py build/release
+
+format: .venv/ready
+	$(BIN)/ruff check --quiet --fix-only
+	$(BIN)/ruff format --quiet
+	@$(BIN)/clang-format -i $(CPP_FILES)
+
+bench: setup
+	$(BIN)/python -m benchmarks.workloads

@@ -1,0 +1,125 @@
+#include "call.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "base/error.h"
+
+namespace flyback::python {
+namespace {
+
+class PythonCaller : public runtime::Caller {
+ public:
+  PythonCaller(const nb::sequence& given, nb::handle framework, size_t output_count)
+      : outputs(output_count), framework_(framework), capsule_of_(framework.attr("capsule")) {
+    stream = reinterpret_cast<runtime::Stream>(nb::cast<uintptr_t>(framework.attr("stream")()));  // NOLINT(performance-no-int-to-ptr)
+    for (const nb::handle argument : given) {
+      tensors.push_back(nb::borrow(argument));
+      if (nb::isinstance<nb::int_>(argument)) {
+        arguments.emplace_back(nb::cast<int64_t>(argument));
+      } else {
+        arguments.emplace_back(read(argument));
+      }
+    }
+  }
+
+  void copy_back() const {
+    for (const auto& [original, copy] : written_copies_) framework_.attr("copy")(original, copy);
+  }
+
+  std::vector<runtime::Argument> arguments;
+  std::vector<nb::object> tensors, outputs;
+
+ private:
+  runtime::Tensor read(nb::handle tensor) const { return read_capsule(capsule_of_(tensor)); }
+
+  nb::object empty(const runtime::Tensor& layout) const {
+    return framework_.attr("empty")(name_of(layout.dtype), layout.shape, layout.strides);
+  }
+
+  void* allocate_output(int index, const runtime::Tensor& layout) override {
+    const nb::gil_scoped_acquire python;
+    return read(outputs[index] = empty(layout)).data;
+  }
+
+  runtime::Memory allocate(size_t bytes) override {
+    const nb::gil_scoped_acquire python;
+    nb::object block = empty({nullptr, DType::U8, {static_cast<int64_t>(bytes)}, {1}});
+    void* address = read(block).data;
+    return {address, [held = block.release()](void*) {
+              const nb::gil_scoped_acquire freeing;
+              held.dec_ref();
+            }};
+  }
+
+  void* restride(size_t argument, const std::vector<int64_t>& strides, bool written) override {
+    const nb::gil_scoped_acquire python;
+    const nb::object original = tensors[argument];
+    tensors[argument] = framework_.attr("restrided")(original, strides);
+    if (written) written_copies_.emplace_back(original, tensors[argument]);
+    return read(tensors[argument]).data;
+  }
+
+  uint64_t seed() override {
+    const nb::gil_scoped_acquire python;
+    return nb::cast<uint64_t>(framework_.attr("seed")());
+  }
+
+  nb::handle framework_;
+  nb::object capsule_of_;
+  std::vector<std::pair<nb::object, nb::object>> written_copies_;
+};
+
+nb::object result_of(const Result& result, const runtime::Instance& instance, const PythonCaller& caller, nb::handle framework) {
+  const runtime::Sizes& sizes = instance.sizes();
+  switch (result.kind) {
+    case Result::Kind::Integer: return nb::int_(sizes(result.value));
+    case Result::Kind::Boolean: return nb::bool_(sizes(result.value) != 0);
+    case Result::Kind::Real: return caller.outputs[result.source].attr("item")();
+    case Result::Kind::Literal: return nb::module_::import_("json").attr("loads")(result.literal);
+    default: break;
+  }
+  const bool is_output = result.kind == Result::Kind::Output;
+  const Signature& signature = instance.signature();
+  nb::object base = is_output ? caller.outputs[result.source] : caller.tensors[instance.argument_of(result.source)];
+  const TensorSpec& whole = is_output ? signature.outputs[result.source] : signature.parameters[result.source].spec;
+  if (result.spec == whole && result.value == 0) return base;
+  return framework.attr("view")(base, sizes(result.spec.shape), sizes(result.spec.strides), sizes(result.value));
+}
+
+}  // namespace
+
+runtime::Tensor read_capsule(nb::handle capsule) {
+  constexpr int kCpu = 1, kCuda = 2, kPinned = 3;
+  const auto* held = static_cast<const nb::dlpack::dltensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
+  if (held == nullptr) throw nb::python_error();
+  const auto is_its_type = [&](const DTypeTraits& t) { return t.dlpack_code == held->dtype.code && t.bytes * 8 == held->dtype.bits; };
+  const auto type = std::ranges::find_if(all_dtypes(), is_its_type);
+  if (type == all_dtypes().end()) fail("an input has a dtype that Flyback does not support");
+  const int device = held->device.device_type;
+  if (device != kCpu && device != kCuda && device != kPinned) fail("an input is on a device that Flyback does not support");
+  runtime::Tensor tensor{static_cast<char*>(held->data) + held->byte_offset, type->dtype, {held->shape, held->shape + held->ndim}, {},
+                         device == kCuda ? DeviceKind::Cuda : DeviceKind::Cpu, held->device.device_id};
+  if (held->strides != nullptr) {
+    tensor.strides.assign(held->strides, held->strides + held->ndim);
+  } else {
+    tensor.strides = runtime::Sizes()(contiguous_strides({tensor.shape.begin(), tensor.shape.end()}));
+  }
+  return tensor;
+}
+
+nb::list call(runtime::Instance& instance, const nb::sequence& arguments, nb::handle framework) {
+  PythonCaller caller(arguments, framework, instance.signature().outputs.size());
+  {
+    const nb::gil_scoped_release others_may_run;
+    instance.run(caller.arguments, caller);
+  }
+  caller.copy_back();
+  nb::list results;
+  for (const Result& result : instance.signature().results) results.append(result_of(result, instance, caller, framework));
+  return results;
+}
+
+}  // namespace flyback::python

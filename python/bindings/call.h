@@ -1,0 +1,19 @@
+// Calls from Python. Tensors come in by DLPack, and a framework object makes those that go out.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "runtime/instance.h"
+
+namespace flyback::python {
+
+namespace nb = nanobind;
+
+/// From a DLPack capsule. The tensor that it came from must outlive the result.
+runtime::Tensor read_capsule(nb::handle capsule);
+
+/// Runs the instance, and returns its results in flattened order. `framework` is a
+/// `flyback._frameworks.Framework`.
+nb::list call(runtime::Instance& instance, const nb::sequence& arguments, nb::handle framework);
+
+}  // namespace flyback::python

@@ -1,0 +1,87 @@
+"""The backend that `torch.compile(backend="flyback")` finds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from . import _decompositions
+from ._fallback import compile_around, warn
+from ._native import Unsupported
+from ._options import Options
+
+
+def lift_literals(module: fx.GraphModule) -> dict[str, Tensor]:
+    """Turns the tensors that the graph holds itself into its last inputs."""
+    graph, literals = module.graph, {}
+    body = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in graph.find_nodes(op="get_attr"):
+        if isinstance(value := getattr(module, node.target), Tensor):
+            with graph.inserting_before(body):
+                lifted = graph.placeholder(f"literal_{len(literals)}")
+            lifted.meta["val"] = node.meta.get("val", value)
+            node.replace_all_uses_with(lifted)
+            literals[lifted.name] = value
+    for node in graph.find_nodes(op="get_attr"):
+        if not node.users:
+            graph.erase_node(node)
+    module.recompile()
+    return literals
+
+
+def unwritten_weights(module: fx.GraphModule) -> set[str]:
+    metadata = torch._guards.TracingContext.get().fw_metadata
+    inputs = module.graph.find_nodes(op="placeholder")
+    written = {n.args[0] for n in module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)}
+    weights = [inputs[position] for position in metadata.static_input_indices] if metadata else []
+    return {
+        node.name
+        for node in weights
+        if node not in written
+        and isinstance(value := node.meta.get("val"), Tensor)
+        and all(isinstance(size, int) for size in (*value.shape, *value.stride()))
+    }
+
+
+def needs_gradients(module: fx.GraphModule) -> bool:
+    results = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
+    return torch.is_grad_enabled() and any(isinstance(r, Tensor) and r.requires_grad for r in results)
+
+
+def compile_graph(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    chosen = Options.parse(mode, options)
+    if needs_gradients(module):
+        reason = "only compiles inference, and this graph needs gradients: use torch.no_grad()"
+        if not chosen.fallback:
+            raise Unsupported(f"Flyback {reason}")
+        warn(f"{reason}. It runs in eager PyTorch.")
+        return module.forward
+
+    def compile_functional(functional: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        frozen = unwritten_weights(functional) if chosen.freeze else set()
+        literals = lift_literals(functional)
+        with unset_fake_temporarily():
+            compiled = compile_around(functional, frozen | set(literals), chosen, set())
+        extra = list(literals.values())
+
+        def run(inputs: list[Any]) -> Any:
+            return compiled(inputs + extra if extra else inputs)
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    trace = aot_autograd(
+        fw_compiler=compile_functional,
+        decompositions=_decompositions.table(),
+        keep_inference_input_mutations=True,
+    )
+    with _decompositions.composites_kept():
+        return trace(module, example_inputs)

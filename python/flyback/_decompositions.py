@@ -1,0 +1,35 @@
+"""Which operators PyTorch takes apart before Flyback sees a graph: only those it does not know."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._decomp
+from torch._export.utils import _special_op_to_preserve_cia
+from torch.export.exported_program import _override_composite_implicit_decomp
+
+from . import _native
+
+aten = torch.ops.aten
+
+# PyTorch dissolves these composites while it traces, unless it is told to keep them.
+KEPT_WHOLE = (aten.linear.default, aten.rms_norm.default, aten.scaled_dot_product_attention.default)
+
+
+@functools.cache
+def table() -> dict[Any, Callable[..., Any]]:
+    """The long tail: the operators for which Flyback has no meaning, and PyTorch has one."""
+    return {
+        op: decomposition
+        for op, decomposition in torch._decomp.decomposition_table.items()
+        if isinstance(op, torch._ops.OpOverload)
+        and op.namespace == "aten"
+        and not _native.knows_operator(str(op.overloadpacket))
+    }
+
+
+def composites_kept() -> contextlib.AbstractContextManager[Any]:
+    kept = dict.fromkeys(KEPT_WHOLE, _special_op_to_preserve_cia)
+    return _override_composite_implicit_decomp(kept)  # type: ignore[no-any-return]

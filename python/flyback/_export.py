@@ -1,0 +1,114 @@
+"""From a model to a `.fly` file, by way of `torch.export`."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves, treespec_dumps
+
+from . import _decompositions, _native, _torch  # noqa: F401 (_torch says where NVRTC is)
+from ._options import Options
+from ._schema import write_program
+
+
+class _Function(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+def _held_weights(exported: ExportedProgram) -> dict[str, Any]:
+    return {**exported.state_dict, **exported.constants}
+
+
+def _as_json(exported: ExportedProgram) -> str:
+    signature = exported.graph_signature
+    weights = {s.arg.name: s.target for s in signature.input_specs if s.kind != InputKind.USER_INPUT and s.target}
+    program = write_program(exported.graph_module, weights)
+    described = program["graph_module"]
+    for position, spec in enumerate(signature.output_specs):
+        if spec.kind != OutputKind.USER_OUTPUT:
+            kind = spec.kind.name.lower()
+            written = {kind: {kind.removesuffix("_mutation") + "_name": spec.target}}
+            described["signature"]["output_specs"][position] = written
+    call = exported.module_call_graph[0].signature
+    assert call is not None
+    described["module_call_graph"] = [
+        {
+            "signature": {
+                "in_spec": treespec_dumps(call.in_spec),
+                "out_spec": treespec_dumps(call.out_spec),
+                "forward_arg_names": call.forward_arg_names or [],
+            }
+        }
+    ]
+    return json.dumps(program)
+
+
+def _readable(exported: ExportedProgram) -> tuple[ExportedProgram, str]:
+    """The program as it is if Flyback can read that, and decomposed otherwise."""
+    if not any(map(is_traceable_wrapper_subclass, _held_weights(exported).values())):
+        try:
+            program = _as_json(exported)
+            _native.check(program)
+            return exported, program
+        except _native.Unsupported:
+            pass
+    table = {
+        op: decomposition
+        for op, decomposition in torch.export.default_decompositions().items()
+        if op not in _decompositions.KEPT_WHOLE
+        and (op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
+    }
+    exported = exported.run_decompositions(table | _decompositions.table())
+    return exported, _as_json(exported)
+
+
+def _in_host_memory(weights: dict[str, Any]) -> dict[str, Tensor]:
+    """Keeps strides, and keeps weights that share memory sharing it."""
+    storages: dict[int, torch.UntypedStorage] = {}
+    moved = {}
+    for name, weight in weights.items():
+        if not isinstance(weight, Tensor) or weight.is_meta:
+            raise _native.Error(f"the weight '{name}' is not a tensor with data")
+        source = weight.untyped_storage()
+        if source.data_ptr() not in storages:
+            storages[source.data_ptr()] = source.cpu()
+        host = torch.empty(0, dtype=weight.dtype, device="cpu")
+        layout = weight.storage_offset(), weight.shape, weight.stride()
+        moved[name] = host.set_(storages[source.data_ptr()], *layout)
+    return moved
+
+
+def _bytes_spanned(tensor: Tensor) -> int:
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+
+
+def write_package(
+    model: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    dynamic_shapes: Any,
+    device: Any,
+    options: Options,
+    path: str,
+) -> None:
+    module = model if isinstance(model, torch.nn.Module) else _Function(model)
+    with torch.no_grad():
+        traced = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+        exported, program = _readable(traced)
+    held = _held_weights(exported)
+    if device is None:
+        tensors = [t for t in tree_leaves((args, kwargs, held)) if isinstance(t, Tensor)]
+        device = next((t.device for t in tensors if not t.is_cpu), "cpu")
+    weights = _in_host_memory(held)
+    places = {name: (w.data_ptr(), _bytes_spanned(w)) for name, w in weights.items()}
+    package = _native.Package()
+    package.add_entry("forward", program, places, options.settings(torch.device(device)))
+    package.write(path)

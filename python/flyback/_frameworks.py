@@ -1,0 +1,50 @@
+"""What a call needs from the library whose tensors it was given."""
+
+import secrets
+from typing import Any, Protocol
+
+import numpy as np
+
+from ._native import Error
+
+
+class Framework(Protocol):
+    def capsule(self, tensor: Any, /) -> Any:
+        """The tensor as a DLPack capsule."""
+
+    def stream(self) -> int: ...
+    def seed(self) -> int: ...
+    def empty(self, dtype: str, shape: list[int], strides: list[int], /) -> Any: ...
+    def view(self, base: Any, shape: list[int], strides: list[int], offset: int, /) -> Any: ...
+    def copy(self, target: Any, source: Any, /) -> None: ...
+    def restrided(self, tensor: Any, strides: list[int], /) -> Any:
+        """A copy with these strides."""
+
+
+class NumPy:
+    def capsule(self, tensor: Any, /) -> Any:
+        return tensor.__dlpack__()
+
+    def stream(self) -> int:
+        return 0
+
+    def seed(self) -> int:
+        return secrets.randbits(63)
+
+    def empty(self, dtype: str, shape: list[int], strides: list[int], /) -> Any:
+        if dtype == "bfloat16":
+            raise Error("the program returns bfloat16, which NumPy lacks: pass torch tensors")
+        span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        return self.view(np.empty(max(span, 1), dtype), shape, strides, 0)
+
+    def view(self, base: Any, shape: list[int], strides: list[int], offset: int, /) -> Any:
+        flat = np.lib.stride_tricks.as_strided(base, (offset + 1,), (base.itemsize,))[offset:]
+        return np.lib.stride_tricks.as_strided(flat, shape, [s * base.itemsize for s in strides])
+
+    def copy(self, target: Any, source: Any, /) -> None:
+        target[...] = source
+
+    def restrided(self, tensor: Any, strides: list[int], /) -> Any:
+        copy = self.empty(tensor.dtype.name, tensor.shape, strides)
+        copy[...] = tensor
+        return copy

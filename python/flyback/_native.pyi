@@ -1,0 +1,65 @@
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ._frameworks import Framework
+
+version: str
+
+class Error(RuntimeError):
+    """Bad input, or a machine that lacks something."""
+
+class Unsupported(Error):
+    """A valid model that Flyback cannot compile."""
+
+class Settings:
+    def __init__(
+        self,
+        device: str,
+        arch: str,
+        ordinal: int,
+        tune: bool,
+        reuse_memory: bool,
+        tf32: tuple[bool, bool],
+        observe: Callable[[str, str], None] | None,
+    ) -> None: ...
+
+class Package:
+    """The content of a `.fly` file. The memory of its weights must outlive it."""
+
+    def add_entry(
+        self, name: str, program: str, weights: dict[str, tuple[int, int]], settings: Settings, /
+    ) -> None: ...
+    def write(self, path: str, /) -> None: ...
+
+class Executable:
+    """A program whose kernels are on a device."""
+
+class Instance:
+    """An executable with the addresses of its constants. It serves one call at a time."""
+
+    device: str
+    trees: str
+    launch_count: int
+    def __init__(self, code: Executable, constants: list[int], overlap: bool, graphs: bool, /) -> None: ...
+    def __call__(self, arguments: Sequence[Any], framework: Framework, /) -> list[Any]: ...
+
+class Session:
+    """A loaded `.fly` file, with its state."""
+
+    entries: list[str]
+    def __init__(self, path: str, ordinal: int, /) -> None: ...
+    def entry(self, name: str, /) -> Instance: ...
+    def reset(self) -> None: ...
+
+def compile(
+    program: str, settings: Settings, range_of: Callable[[str], tuple[float, float, bool]], /
+) -> tuple[Executable, Executable]:
+    """Returns the program, and the packer that makes its constants from the frozen weights."""
+
+def check(program: str, /) -> None:
+    """Raises `Unsupported`, with the attribute `node` if one is to blame, unless it can be read."""
+
+def knows_operator(name: str, /) -> bool: ...
+def add_package_folder(folder: str, /) -> None: ...
+def synchronize() -> None:
+    """Waits for every GPU that Flyback has used, and raises any error that a kernel reported."""

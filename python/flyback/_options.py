@@ -1,0 +1,50 @@
+"""The options of `torch.compile(backend="flyback", options={...})`."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from . import _native
+
+MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    fallback: bool = True
+    freeze: bool = False
+    tune: bool = True
+    arch: str | None = None
+    libraries: bool = False  # No library competes with Flyback's own kernels, so it changes nothing.
+    observe: Callable[[str, str], None] | None = None
+    # These three never change a result. Tests turn them off to show that.
+    overlap: bool = True
+    graphs: bool = True
+    reuse_memory: bool = True
+
+    @classmethod
+    def parse(cls, mode: str | None, options: Mapping[str, Any] | None) -> "Options":
+        if mode is not None and mode not in MODES:
+            raise ValueError(f"unknown mode {mode!r}: use one of {', '.join(MODES)}")
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in options or {}:
+            if name not in known:
+                raise ValueError(f"Flyback has no option {name!r}: it has {', '.join(known)}")
+        return cls(**options or {})
+
+    def settings(self, device: torch.device | None) -> _native.Settings:
+        """With no device, the graph's own is taken."""
+        cuda = device is not None and device.type == "cuda"
+        products = torch.backends.cuda.matmul.fp32_precision
+        convolutions = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+        return _native.Settings(
+            device=device.type if device else "",
+            arch=self.arch or "",
+            ordinal=(device.index or 0) if device else 0,
+            tune=self.tune,
+            reuse_memory=self.reuse_memory,
+            tf32=(cuda and products == "tf32", cuda and convolutions == "tf32"),
+            observe=self.observe,
+        )

@@ -1,0 +1,134 @@
+"""Loaded `.fly` files."""
+
+import json
+import os
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from . import _native
+from ._frameworks import Framework, NumPy
+from ._native import Error
+
+Tree = dict[str, Any]  # PyTorch's serialized form: a type, a context and children
+
+
+def _keys(tree: Tree) -> list[Any] | None:
+    """The keys of a mapping, which may be a class such as transformers' outputs."""
+    context = tree["context"]
+    if isinstance(context, str) and context.startswith("["):
+        context = json.loads(context)
+    has_keys = isinstance(context, list) and len(context) == len(tree["children_spec"])
+    return context if has_keys else None
+
+
+def _flatten(value: Any, tree: Tree, where: str) -> Iterator[Any]:
+    if tree["type"] is None:
+        yield value
+        return
+    keys, children = _keys(tree), tree["children_spec"]
+    if keys is None:
+        if not isinstance(value, tuple | list) or len(value) != len(children):
+            raise Error(f"{where} must be a sequence of {len(children)} items")
+        keys = list(range(len(children)))
+    elif not isinstance(value, Mapping) or set(value) != set(keys):
+        raise Error(f"{where} must be a mapping with the keys {keys}")
+    for key, child in zip(keys, children, strict=True):
+        yield from _flatten(value[key], child, f"{where}[{key!r}]")
+
+
+def _nest(leaves: Iterator[Any], tree: Tree) -> Any:
+    if tree["type"] is None:
+        return next(leaves)
+    items = [_nest(leaves, child) for child in tree["children_spec"]]
+    if (keys := _keys(tree)) is not None:
+        return dict(zip(keys, items, strict=True))
+    return items if tree["type"] == "builtins.list" else tuple(items)
+
+
+class Program:
+    """A compiled model. Call it as the model was called, with torch tensors or NumPy arrays."""
+
+    def __init__(self, session: _native.Session, ordinal: int) -> None:
+        self._session, self._ordinal = session, ordinal
+        self._instance = session.entry("")
+        self._trees = json.loads(self._instance.trees)
+        self._lock = threading.Lock()
+
+    @property
+    def device(self) -> str:
+        """Either "cpu" or "cuda"."""
+        return self._instance.device
+
+    def reset(self) -> None:
+        """Gives the buffers that the model writes the values that they had when it was exported."""
+        with self._lock:
+            self._session.reset()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = list(self._arguments(args, kwargs))
+        with self._lock:
+            results = self._instance(arguments, self._framework(arguments))
+        return _nest(iter(results), self._trees["results"])
+
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
+        positional, keywords = self._trees["arguments"]["children_spec"]
+        children = positional["children_spec"] + keywords["children_spec"]
+        names = self._trees["names"][: len(positional["children_spec"])] + (_keys(keywords) or [])
+        given = dict(zip(names, args, strict=False)) | kwargs
+        if len(args) + len(kwargs) != len(names) or set(given) != set(names):
+            got = f"{len(args)} by position" + "".join(f", {name}" for name in kwargs)
+            raise Error(f"the program takes the inputs ({', '.join(names)}), but got {got}")
+        leaves = iter(self._trees["leaves"])
+        for name, child in zip(names, children, strict=True):
+            for value in _flatten(given[name], child, f"the input '{name}'"):
+                leaf = next(leaves)
+                if "constant" in leaf:
+                    _check_constant(leaf, value)
+                else:
+                    yield _as_argument(leaf["name"], value)
+
+    def _framework(self, arguments: list[Any]) -> Framework:
+        tensors = [argument for argument in arguments if not isinstance(argument, int)]
+        arrays = sum(isinstance(tensor, np.ndarray) for tensor in tensors)
+        if 0 < arrays < len(tensors):
+            raise Error("the inputs must be all torch tensors or all NumPy arrays")
+        if arrays or "torch" not in sys.modules:
+            if self.device != "cpu":
+                raise Error("the program is for cuda, so its inputs must be torch tensors there")
+            return NumPy()
+        import torch
+
+        from ._torch import Torch
+
+        return Torch(torch.device("cpu" if self.device == "cpu" else f"cuda:{self._ordinal}"))
+
+
+def _as_argument(name: str, value: Any) -> Any:
+    if isinstance(value, int | np.integer):
+        return int(value)
+    if isinstance(value, np.ndarray):
+        # DLPack takes neither read-only arrays nor those of the other byte order.
+        is_plain = value.flags.writeable and value.dtype.isnative
+        return value if is_plain else value.astype(value.dtype.newbyteorder("="))
+    if not hasattr(value, "__dlpack__"):
+        raise Error(f"the input '{name}' must be a tensor, but is a {type(value).__name__}")
+    return value
+
+
+def _check_constant(leaf: dict[str, Any], value: Any) -> None:
+    ((kind, wanted),) = leaf["constant"].items()
+    wanted = None if kind == "as_none" else float(wanted) if kind == "as_float" else wanted
+    if not isinstance(value, int | float | str | None) or value != wanted:
+        raise Error(f"the export fixed the input '{leaf['name']}' as {wanted!r}, but it is {value!r}")
+
+
+def load(path: str | os.PathLike[str], *, gpu: int = 0) -> Program:
+    """Opens a `.fly` file, on the GPU with this index if it is for CUDA.
+
+    The file holds native code, so trust it as you would a library.
+    """
+    return Program(_native.Session(os.fspath(path), gpu), gpu)

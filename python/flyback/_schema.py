@@ -1,0 +1,191 @@
+"""Writes an FX graph in PyTorch's export schema, which is what the compiler reads."""
+
+import math
+import operator
+import re
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from ._native import Unsupported
+
+Json = dict[str, Any]
+
+DTYPE_CODES = {
+    getattr(torch, name): code
+    for name, code in {
+        "uint8": 1,
+        "int8": 2,
+        "int16": 3,
+        "int32": 4,
+        "int64": 5,
+        "float16": 6,
+        "float32": 7,
+        "float64": 8,
+        "bool": 12,
+        "bfloat16": 13,
+    }.items()
+}
+SYMBOLIC_KINDS = {torch.SymInt: "sym_int", torch.SymBool: "sym_bool", torch.SymFloat: "sym_float"}
+STRIDED_LAYOUT = 7
+
+
+def refuse(node: fx.Node, reason: str) -> Unsupported:
+    error = Unsupported(f"cannot compile {describe(node)}: {reason}")
+    error.node = node.name  # type: ignore[attr-defined]
+    return error
+
+
+def describe(node: fx.Node) -> str:
+    module = _module_path(node)
+    frames = re.findall(r'File "([^"]*)", line (\d+)', node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if "/torch/" not in frame[0]] or frames
+    line = f" at {own[-1][0].rpartition('/')[2]}:{own[-1][1]}" if own else ""
+    return _target(node).removeprefix("torch.ops.") + (f" in module {module}" if module else "") + line
+
+
+def _target(node: fx.Node) -> str:
+    target = node.target
+    if isinstance(target, torch._ops.OpOverload):
+        return f"torch.ops.{target}"
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return f"torch.ops.higher_order.{target.name()}"
+    return target if isinstance(target, str) else f"{target.__module__}.{target.__name__}"
+
+
+def _module_path(node: fx.Node) -> str:
+    """Dynamo's `L['self']._modules['blocks']._modules['1']` is `blocks.1`."""
+    stack = list((node.meta.get("nn_module_stack") or {}).values())
+    path = re.sub(r"^[LG]\['\w+'\]|\._modules", "", stack[-1][0] if stack else "")
+    return re.sub(r"\['?(\w+)'?\]", r".\1", path).lstrip(".")
+
+
+class Writer:
+    """Writes one graph. `ranges` gathers the range of each symbol, also of nested graphs."""
+
+    def __init__(self, module: fx.GraphModule, ranges: Json) -> None:
+        self.module, self.ranges = module, ranges
+        self.values: Json = {f"{kind}_values": {} for kind in ("tensor", *SYMBOLIC_KINDS.values())}
+        self.written: dict[fx.Node, Any] = {}
+
+    def graph(self) -> Json:
+        inputs, nodes, outputs = [], [], []
+        for node in self.module.graph.nodes:
+            try:
+                if node.op == "placeholder":
+                    self.written[node] = self.declare(node.name, node.meta.get("val"))
+                    inputs.append(self.written[node])
+                elif node.op == "output":
+                    outputs = [self.argument(result) for result in node.args[0]]
+                elif node.op == "get_attr":
+                    nested = Writer(getattr(self.module, node.target), self.ranges).graph()
+                    self.written[node] = {"as_graph": {"name": node.target, "graph": nested}}
+                elif node.target is operator.getitem:
+                    self.written[node] = self.written[node.args[0]][node.args[1]]
+                else:
+                    nodes.append(self.node(node))
+            except Unsupported as error:
+                raise refuse(node, str(error)) from None
+        return {"inputs": inputs, "nodes": nodes, "outputs": outputs} | self.values
+
+    def node(self, node: fx.Node) -> Json:
+        schema = getattr(node.target, "_schema", None)
+        names = [argument.name for argument in schema.arguments] if schema else [""] * len(node.args)
+        given = [*zip(names, node.args, strict=False), *node.kwargs.items()]
+        value = node.meta.get("val")
+        if isinstance(value, tuple | list):
+            outputs = [self.declare(f"{node.name}.{i}", item) for i, item in enumerate(value)]
+            self.written[node] = outputs
+        else:
+            self.written[node] = self.declare(node.name, value)
+            outputs = [] if value is None else [self.written[node]]
+        return {
+            "name": node.name,
+            "target": _target(node),
+            "inputs": [{"name": name, "arg": self.argument(item)} for name, item in given],
+            "outputs": outputs,
+            "metadata": {
+                "stack_trace": node.meta.get("stack_trace") or "",
+                "nn_module_stack": f",{_module_path(node)},",
+            },
+        }
+
+    def declare(self, name: str, value: Any) -> Json:
+        if isinstance(value, torch.Tensor):
+            if value.layout != torch.strided or value.is_nested:
+                raise Unsupported("sparse and other tensors without strides are not supported")
+            self.values["tensor_values"][name] = {
+                "dtype": self.argument(value.dtype)["as_scalar_type"],
+                "sizes": [self.number(size) for size in value.shape],
+                "strides": [self.number(stride) for stride in value.stride()],
+                "storage_offset": self.number(value.storage_offset()),
+                "device": {"type": value.device.type},
+                "layout": STRIDED_LAYOUT,
+            }
+            return {"as_tensor": {"name": name}}
+        if kind := SYMBOLIC_KINDS.get(type(value)):
+            self.values[f"{kind}_values"][name] = {} if kind == "sym_float" else self.number(value)
+            return {f"as_{kind}": {"as_name": name}}
+        return self.argument(value)
+
+    def number(self, value: Any) -> Json:
+        if isinstance(value, int):
+            return {"as_int": value}
+        node = value.node
+        for symbol in node.expr.free_symbols:
+            if (known := node.shape_env.var_to_range.get(symbol)) is not None:
+                low, high = (int(b) if b.is_Integer else None for b in (known.lower, known.upper))
+                self.ranges[symbol.name] = {"min_val": low, "max_val": high}
+        hint = {"as_int": int(node.hint)} if isinstance(node.hint, int) else None
+        return {"as_expr": {"expr_str": sympy.srepr(node.expr), "hint": hint}}
+
+    def argument(self, value: Any) -> Json:
+        match value:
+            case fx.Node():
+                return self.written[value]  # type: ignore[no-any-return]
+            case None | torch.layout() | torch.memory_format():  # The results' strides show these.
+                return {"as_none": True}
+            case bool():
+                return {"as_bool": value}
+            case int() if -(2**63) <= value < 2**63:
+                return {"as_int": value}
+            case float():
+                special = "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+                return {"as_float": value if math.isfinite(value) else special}
+            case str():
+                return {"as_string": value}
+            case tuple() | list():  # The schema's list of unions, whatever they hold.
+                return {"as_optional_tensors": [self.argument(item) for item in value]}
+            case torch.dtype() if value in DTYPE_CODES:
+                return {"as_scalar_type": DTYPE_CODES[value]}
+            case torch.dtype():
+                raise Unsupported(f"the dtype {str(value).removeprefix('torch.')} is not supported")
+            case torch.device():
+                return {"as_device": {"type": value.type}}
+            case torch._ops.OpOverload():
+                return {"as_operator": f"torch.ops.{value}"}
+        raise Unsupported(f"a value of the type {type(value).__name__} is not supported")
+
+
+def write_program(module: fx.GraphModule, weights: dict[str, str]) -> Json:
+    """`weights` maps the placeholders that are frozen to their names. All outputs are returned."""
+    ranges: Json = {}
+    graph = Writer(module, ranges).graph()
+    placeholders = module.graph.find_nodes(op="placeholder")
+    input_specs = [
+        {"parameter": {"parameter_name": weights[node.name]}}
+        if node.name in weights
+        else {"user_input": {}}
+        if any(kind.startswith(("as_tensor", "as_sym")) for kind in written)
+        else {"constant_input": {"name": node.name}}
+        for node, written in zip(placeholders, graph["inputs"], strict=True)
+    ]
+    output_specs: list[Json] = [{"user_output": {}} for _ in graph["outputs"]]
+    signature = {"input_specs": input_specs, "output_specs": output_specs}
+    return {
+        "graph_module": {"graph": graph, "signature": signature},
+        "range_constraints": ranges,
+        "schema_version": {"major": 8, "minor": 15},
+    }

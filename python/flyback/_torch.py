@@ -1,0 +1,40 @@
+"""PyTorch as the framework of a call."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _native
+
+_native.add_package_folder(os.path.dirname(os.path.dirname(torch.__file__)))  # for its NVRTC
+
+
+class Torch:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.capsule: Any = torch.utils.dlpack.to_dlpack
+
+    def stream(self) -> int:
+        if self.device.type == "cpu":
+            return 0
+        return torch._C._cuda_getCurrentRawStream(self.device.index)
+
+    def seed(self) -> int:
+        return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+
+    def empty(self, dtype: str, shape: list[int], strides: list[int], /) -> Tensor:
+        return torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=self.device)
+
+    def view(self, base: Tensor, shape: list[int], strides: list[int], offset: int, /) -> Tensor:
+        return base.as_strided(shape, strides, base.storage_offset() + offset)
+
+    def copy(self, target: Tensor, source: Tensor, /) -> None:
+        target.detach().copy_(source)
+
+    def restrided(self, tensor: Tensor, strides: list[int], /) -> Tensor:
+        copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=self.device)
+        distinct = tuple(slice(None if stride else 1) for stride in strides)
+        copy[distinct] = tensor.detach()[distinct]
+        return copy

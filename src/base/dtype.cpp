@@ -1,0 +1,45 @@
+#include "base/dtype.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+
+namespace flyback {
+
+std::span<const DTypeTraits> all_dtypes() {
+  static constexpr auto table = std::to_array<DTypeTraits>({
+      {DType::Bool, 1, "bool", "bool", "BOOL", 12, 6},
+      {DType::U8, 1, "uint8", "u8", "U8", 1, 1},
+      {DType::I8, 1, "int8", "i8", "I8", 2, 0},
+      {DType::I16, 2, "int16", "i16", "I16", 3, 0},
+      {DType::I32, 4, "int32", "i32", "I32", 4, 0},
+      {DType::I64, 8, "int64", "i64", "I64", 5, 0},
+      {DType::F16, 2, "float16", "f16", "F16", 6, 2},
+      {DType::BF16, 2, "bfloat16", "bf16", "BF16", 13, 4},
+      {DType::F32, 4, "float32", "f32", "F32", 7, 2},
+      {DType::F64, 8, "float64", "f64", "F64", 8, 2},
+  });
+  return table;
+}
+
+DType promote(DType a, DType b) {
+  const auto [low, high] = std::minmax(a, b);
+  if (low == DType::U8 && high == DType::I8) return DType::I16;
+  if (low == DType::F16 && high == DType::BF16) return DType::F32;
+  return high;
+}
+
+int64_t read_integer(const void* element, DType dtype) {
+  switch (dtype) {
+    case DType::Bool:
+    case DType::U8: return *static_cast<const uint8_t*>(element);
+    case DType::I8: return *static_cast<const int8_t*>(element);
+    case DType::I16: return *static_cast<const int16_t*>(element);
+    case DType::I32: return *static_cast<const int32_t*>(element);
+    case DType::I64: return *static_cast<const int64_t*>(element);
+    default: fail("expected an integer, but got {}", dtype);
+  }
+}
+
+}  // namespace flyback

@@ -1,0 +1,48 @@
+// Element types.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+
+namespace flyback {
+
+enum class DType : uint8_t { Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64 };
+
+/// What an element type is called in each format that Flyback reads or writes.
+struct DTypeTraits {
+  DType dtype;
+  int bytes;
+  std::string_view name;  ///< As in PyTorch and NumPy.
+  std::string_view brief;  ///< In printed graphs and generated code.
+  std::string_view safetensors;
+  int export_code;
+  int dlpack_code;
+};
+
+std::span<const DTypeTraits> all_dtypes();
+inline const DTypeTraits& traits(DType dtype) { return all_dtypes()[static_cast<size_t>(dtype)]; }
+inline std::string_view name_of(DType dtype) { return traits(dtype).name; }
+inline int bytes_of(DType dtype) { return traits(dtype).bytes; }
+
+/// The type whose `field` is `key`.
+template <class Field, class Key>
+std::optional<DType> find_dtype(Field DTypeTraits::* field, const Key& key) {
+  for (const DTypeTraits& entry : all_dtypes()) {
+    if (entry.*field == key) return entry.dtype;
+  }
+  return std::nullopt;
+}
+
+constexpr bool is_float(DType dtype) { return dtype >= DType::F16; }
+constexpr bool is_half(DType dtype) { return dtype == DType::F16 || dtype == DType::BF16; }
+/// The type that arithmetic on `dtype` is done in.
+constexpr DType widened(DType dtype) { return is_half(dtype) ? DType::F32 : dtype; }
+/// PyTorch's promotion of two tensors of equal standing.
+DType promote(DType a, DType b);
+
+/// The value of an integer or bool element in host memory.
+int64_t read_integer(const void* element, DType dtype);
+
+}  // namespace flyback

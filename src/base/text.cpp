@@ -1,0 +1,9 @@
+#include "base/text.h"
+
+namespace flyback {
+
+std::string detail::format_packed(std::string_view pattern, fmt::format_args arguments) {
+  return fmt::vformat(pattern, arguments);
+}
+
+}  // namespace flyback

@@ -1,0 +1,51 @@
+// Turns each scheduled kernel into source code, and all that is needed to launch it.
+#pragma once
+
+#include "codegen/printer.h"
+#include "program/program.h"
+#include "schedule/schedule.h"
+
+namespace flyback::codegen {
+
+/// A tensor map, whose `base` is still to be found for `buffer`.
+struct MappedBuffer {
+  BufferId buffer;
+  program::TensorMap map;
+};
+
+struct Generated {
+  std::string name, source;
+  std::vector<MappedBuffer> maps;
+  std::vector<Argument> arguments;
+  Expr blocks = 1;
+  int threads = 1, scratch_bytes = 0;
+  std::string tile;  ///< The choices made, for people.
+};
+
+/// One way to run a kernel.
+struct Candidate {
+  double seconds;  ///< As the model estimates it, at the hints.
+  std::function<Generated()> generate;
+};
+
+/// The best first. They refer to the module and the kernel.
+std::vector<Candidate> candidates(loops::Module& module, const schedule::Kernel& kernel, const Target& target);
+
+/// What an emitter needs for one kernel.
+struct Job {
+  loops::Module& module;
+  const schedule::Kernel& kernel;
+  Target target;
+
+  /// A C identifier made of the kernel's operators and sizes.
+  std::string name() const;
+};
+
+/// The bytes that the kernel must move, and its multiplications and additions in heavy primitives.
+Expr bytes_moved(const loops::Module& module, const schedule::Kernel& kernel);
+Expr flops(const loops::Module& module, const schedule::Kernel& kernel);
+
+/// Wraps the printer's code into a whole file that includes `header`. `entry` follows the namespace.
+Generated assemble(const Job& job, const Printer& printer, std::string_view header, const std::string& entry, int tensor_maps = 0);
+
+}  // namespace flyback::codegen

@@ -1,0 +1,20 @@
+// Kernels for the CPU. Each is a function of a task's number; the runtime spreads tasks over threads.
+#pragma once
+
+#include "codegen/codegen.h"
+
+namespace flyback::codegen::cpu {
+
+Generated generate(const Job& job);
+
+Generated generate_rows(const Job& job);
+Generated generate_contraction(const Job& job);
+
+/// The shortest run of `variable` within which no formula under `roots` divides it. Loops over such
+/// runs have plain strides. It is the whole extent if nothing divides.
+Expr plain_run_length(const loops::Pool& pool, const std::vector<Store>& stores, Expr variable);
+
+/// The exported function, which calls `call` with `p`, `task` and `scratch`.
+std::string entry_point(const Job& job, std::string_view call);
+
+}  // namespace flyback::codegen::cpu

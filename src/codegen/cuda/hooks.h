@@ -1,0 +1,81 @@
+// Writes the struct that a heavy kernel's template takes: its sizes and its generated hooks.
+//
+// A template sees one product with one range of columns. When a kernel has several parts, they lie
+// side by side in that range, and a part's two products take turns column by column.
+#pragma once
+
+#include "codegen/cuda/cuda.h"
+#include "codegen/cuda/rows.h"
+
+namespace flyback::codegen::cuda {
+
+enum class OperandPath : uint8_t { Copy, TransposedCopy, Gather };
+
+/// What the candidates of a heavy kernel need to know of it.
+struct Heavy {
+  explicit Heavy(const Job& job);
+
+  /// How the i-th operand of a product can be fetched.
+  OperandPath path(size_t operand, bool may_be_transposed) const;
+  /// Whether operands from the i-th on read only memory that the program never writes.
+  bool is_constant_from(size_t operand) const;
+
+  struct Span {
+    const schedule::Part* part;
+    std::vector<Scalar> products;
+    Expr first;  ///< Its first column, as the template counts.
+  };
+
+  Job job;
+  std::vector<Span> spans;
+  Scalar first;  ///< The first product. All have the same left operand.
+  DType element;
+  Expr rows, columns, depth;
+};
+
+class Hooks {
+ public:
+  /// Opens the struct, with its types and sizes.
+  explicit Hooks(const Heavy& heavy);
+
+  template <class Number>
+  void constant(std::string_view name, Number value) {
+    out.line("static constexpr {} {} = {};", std::is_same_v<Number, bool> ? "bool" : "int", name, value);
+  }
+  void size(std::string_view name, Expr value);
+
+  /// A struct that fetches `value`, whose lines are picked by `outer` and run along `inner`.
+  void operand(std::string_view name, Scalar value, int outer, Expr inner, bool transposed = false);
+  void left(OperandPath path);
+  void right(OperandPath path);
+  /// The zero, scale and offset of packed weights. A step has `runs` runs of 16 bytes.
+  void factors(int64_t runs);
+  /// Without a prologue in the kernel, it says so.
+  void prologue(const RowTeam& team);
+  /// Takes at most `width` of the template's columns at a time.
+  void epilogue(int64_t width = 8);
+
+  /// Closes the struct, and runs `kernel<Problem>`.
+  Generated finish(std::string_view header, std::string_view kernel, Launch launch);
+
+  Printer out;
+
+ private:
+  struct Alternative {
+    Scalar product;
+    std::string condition, column;
+  };
+
+  /// Declares each product's own column, given the template's `column`.
+  std::vector<Alternative> open_alternatives();
+  /// The address of a load that each product makes, chosen by the column.
+  std::string chosen_address(const std::vector<Alternative>& alternatives, const std::vector<Scalar>& loads);
+  std::vector<BufferId> kept_buffers() const;
+
+  const Heavy& heavy_;
+};
+
+/// The widest run of the prologue's columns that is worth taking at a time.
+int64_t prologue_width(const Job& job);
+
+}  // namespace flyback::codegen::cuda

@@ -1,0 +1,40 @@
+// Code for one thread's run of neighbouring elements: vector loads, a loop over lanes, vector stores.
+#pragma once
+
+#include "codegen/printer.h"
+
+namespace flyback::codegen::cuda {
+
+/// Its scalars have been split into runs of `width`, whose lane variable is `kLane`.
+class Lanes {
+ public:
+  Lanes(Printer& out, int64_t width) : out_(out), width_(width), lane_(Expr::index(kLane, width)) {}
+
+  /// Whether all lanes' elements lie side by side, aligned, and are wanted or not together.
+  bool is_vector(Expr offset, Expr guard, DType dtype) const;
+  /// Whether one instruction can load it for all lanes: as a vector, or as one element.
+  bool can_load_at_once(Scalar scalar) const;
+  /// The loads under `roots` that can be made at once, with nothing computed first.
+  std::vector<Scalar> independent_loads(std::span<const Scalar> roots) const;
+
+  std::string pack_type(Scalar load) const;
+  /// The call that loads its pack. Zeros come instead unless `wanted`, if that is given.
+  std::string load_pack(Scalar load, const std::string& wanted = "");
+  void bind_pack(Scalar load, const std::string& pack);
+
+  /// Computes `roots` for each lane, runs `in_lane` there, and makes the stores unless `wanted` is false.
+  void emit(std::span<const Scalar> roots, const std::vector<Store>& stores, const std::string& wanted = "",
+            const std::function<void()>& in_lane = {});
+  /// Computes `value` for each lane, and returns the expression of the pack.
+  std::string gather(Scalar value);
+
+ private:
+  Printer& out_;
+  int64_t width_;
+  Expr lane_;
+};
+
+/// The widest run of `variable`, up to `most`, that divides its extent and lets most accesses be vectors.
+int64_t choose_width(Printer& out, const std::vector<Store>& stores, Expr variable, int64_t most = 8);
+
+}  // namespace flyback::codegen::cuda

@@ -1,0 +1,137 @@
+#include "codegen/cuda/rows.h"
+
+#include <bit>
+
+#include "base/util.h"
+#include "codegen/cuda/lanes.h"
+#include "codegen/passes.h"
+
+namespace flyback::codegen::cuda {
+namespace {
+
+using loops::kColumn;
+
+/// A thread keeps its part of a row in registers between passes if that is at most this long.
+constexpr int64_t kMostHeldElements = 64;
+
+class RowEmitter {
+ public:
+  RowEmitter(Printer& out, Expr columns, const RowTeam& team, const PrologueExits& exits)
+      : out_(out), team_(team), exits_(exits), runs_(Expr::index(kColumn, columns), team.width),
+        run_count_(columns / team.width), lanes_(out, team.width) {
+    if (run_count_->high <= kMostHeldElements / team.width * team.threads) turns_ = std::max<int64_t>(ceil_div(run_count_->high, team.threads), 1);
+  }
+
+  void emit(const std::vector<Store>& whole_stores) {
+    const std::vector<Store> stores = split_into_runs(out_.pool(), whole_stores, runs_);
+    const Passes plan = plan_passes(out_.pool(), stores);
+    // Weights can be on their way while the previous kernel ends.
+    const std::vector<Scalar> roots = out_.pool().roots_of(stores);
+    preload(roots, true);
+    out_.line("wait_for_previous();");
+    preload(roots, false);
+    for (const Pass& pass : plan.passes) emit_pass(pass);
+    if (plan.row_stores.empty()) return;
+    out_.open("if (thread == 0)");
+    for (const Scalar root : out_.pool().roots_of(plan.row_stores)) out_.value(root);
+    for (const Store& store : plan.row_stores) {
+      const auto kept = std::ranges::find(exits_.kept, store.buffer);
+      if (kept != exits_.kept.end()) out_.line("kept.v{} = {};", kept - exits_.kept.begin(), out_.value(store.value));
+    }
+    out_.open("if (publishes)");
+    for (const Store& store : plan.row_stores) out_.store(store);
+    out_.close();
+    out_.close();
+  }
+
+ private:
+  /// Opens the loop over this thread's runs. Returns the condition for a run to exist.
+  std::string open_turns() {
+    const std::string count = out_.index(run_count_);
+    if (turns_ == 0) {
+      out_.line("#pragma unroll {}", team_.width >= 4 ? 2 : 4);
+      out_.open("for (Index column = thread; column < {}; column += {})", count, team_.threads);
+      return "";
+    }
+    out_.line("#pragma unroll");
+    out_.open("for (int turn = 0; turn < {}; ++turn)", turns_);
+    out_.line("const Index column = thread + turn * {};", team_.threads);
+    return run_count_ == turns_ * team_.threads ? "" : "column < " + count;
+  }
+
+  void preload(const std::vector<Scalar>& roots, bool read_only) {
+    std::vector<Scalar> loads = lanes_.independent_loads(roots);
+    std::erase_if(loads, [&](Scalar load) { return !varies_along_row(load) || out_.module().is_read_only(load->buffer()) != read_only; });
+    if (turns_ == 0 || loads.empty()) return;
+    const auto names = mapped(loads, [&](Scalar load) {
+      const std::string name = out_.fresh("in");
+      out_.line("{} {}[{}];", lanes_.pack_type(load), name, turns_);
+      return name + "[turn]";
+    });
+    const std::string exists = open_turns();
+    for (size_t i = 0; i < loads.size(); ++i) out_.line("{} = {};", names[i], lanes_.load_pack(loads[i], exists));
+    out_.close();
+    for (size_t i = 0; i < loads.size(); ++i) lanes_.bind_pack(loads[i], names[i]);
+  }
+
+  void emit_pass(const Pass& pass) {
+    out_.hoist(pass.roots, {kColumn, kLane});
+    std::vector<Scalar> carried = turns_ > 0 ? pass.carried : std::vector<Scalar>();
+    std::erase_if(carried, [&](Scalar value) { return team_.width > 1 && !value->uses(kLane); });
+    const auto carriers = mapped(carried, [&](Scalar value) {
+      const std::string name = out_.fresh("carried");
+      out_.line("{} {}[{}][{}];", register_type(value->dtype), name, turns_, team_.width);
+      return name + (team_.width > 1 ? "[turn][lane]" : "[turn][0]");
+    });
+    const auto totals = mapped(pass.reductions, [&](Scalar reduction) {
+      const std::string name = out_.fresh("total");
+      out_.line("{} {} = {};", Accumulator(reduction).type, name, Accumulator(reduction).start);
+      return name;
+    });
+    const auto operand = std::ranges::find(pass.stores, exits_.operand, &Store::buffer);
+    const bool keeps = operand != pass.stores.end();
+
+    const std::string exists = open_turns(), position = out_.index(runs_.split(runs_.whole));
+    if (!exists.empty()) out_.line("if (!({})) continue;", exists);
+    if (keeps) out_.line("{} operand[{}];", register_type(operand->value->dtype), team_.width);
+    lanes_.emit(pass.roots, pass.stores, "publishes", [&] {
+      for (size_t i = 0; i < totals.size(); ++i) {
+        out_.line("{}", Accumulator(pass.reductions[i]).update(totals[i], out_.value(pass.reductions[i]->operands[0]), position));
+      }
+      for (size_t i = 0; i < carried.size(); ++i) out_.line("{} = {};", carriers[i], out_.value(carried[i]));
+      if (keeps) out_.line("operand[lane] = {};", out_.value(operand->value));
+    });
+    if (keeps) out_.line("keep(column * {}, pack<{}>(operand));", team_.width, stored_type(operand->value->dtype));
+    out_.close();
+
+    for (size_t i = 0; i < carried.size(); ++i) out_.bind(carried[i], carriers[i]);
+    for (size_t i = 0; i < totals.size(); ++i) {
+      const Accumulator total(pass.reductions[i]);
+      if (team_.threads > 1) {
+        out_.line("{0} = {1}<{2}, {3}>({0}, {4});", totals[i], team_.across_warps ? "join_across_warps" : "join_neighbours", team_.threads, slots_++, total.join);
+      }
+      out_.bind(pass.reductions[i], total.result(totals[i]));
+    }
+  }
+
+  Printer& out_;
+  RowTeam team_;
+  const PrologueExits& exits_;
+  Runs runs_;
+  Expr run_count_;
+  Lanes lanes_;
+  int64_t turns_ = 0;  ///< How many runs a thread holds in registers, or 0 if it loops.
+  int slots_ = 0;
+};
+
+}  // namespace
+
+void emit_row(Printer& out, const std::vector<Store>& stores, Expr columns, const RowTeam& team, const PrologueExits& exits) {
+  RowEmitter(out, columns, team, exits).emit(stores);
+}
+
+int64_t whole_team(int64_t threads) {
+  return threads > 32 ? round_up(threads, 32) : static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max<int64_t>(threads, 1)));
+}
+
+}  // namespace flyback::codegen::cuda

@@ -1,0 +1,81 @@
+// Turns integer codes into pairs of half-precision numbers, without conversion instructions: a small
+// integer in the low bits of the right power of two is that power plus the integer.
+#pragma once
+
+#include "cuda.h"
+
+namespace fly {
+
+enum class Packing { None, Bytes, Nibbles };
+
+template <class Half>
+struct Pairs {
+  static constexpr bool kIsBrain = kSame<Half, bf16>;
+  static constexpr u32 kOnes = kIsBrain ? 0x3f803f80 : 0x3c003c00;
+  static constexpr u32 kPowers = kIsBrain ? 0x43004300 : 0x64006400;
+  static constexpr f32 kPower = kIsBrain ? 128 : 1024;
+
+  static FLY_INLINE u32 twice(f32 x) { return pair_of<Half>(x, x); }
+
+  static FLY_INLINE u32 multiply_add(u32 a, u32 b, u32 c) {
+    if constexpr (kIsBrain) {
+      asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    } else {
+      asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    }
+    return a;
+  }
+
+  static FLY_INLINE u32 add(u32 a, u32 b) { return multiply_add(a, kOnes, b); }
+
+  /// `(bits & mask) | set`, in one instruction.
+  static FLY_INLINE u32 masked(u32 bits, u32 mask, u32 set) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(set));
+    return bits;
+  }
+
+  /// The `pair`-th two codes of a word, each plus `kPower`.
+  static FLY_INLINE u32 raised_nibbles(u32 word, int pair) { return masked(word >> (4 * pair), 0x000f000f, kPowers); }
+
+  static FLY_INLINE u32 bytes(u32 word, int pair) {
+    const u32 spread = __byte_perm(word, 0, pair == 0 ? 0x4140 : 0x4342);
+    // bf16 has room for seven bits. The sign bit then chooses between taking off 128 and 256.
+    if constexpr (kIsBrain) return add(masked(spread, 0x007f007f, kPowers), masked(spread, 0x00800080, kPowers | 0x80008000));
+    return add(spread ^ (kPowers | 0x00800080), twice(-kPower - 128));
+  }
+};
+
+/// What makes a code a weight: `(code - zero) * scale + offset`.
+struct Factors {
+  f32 zero, scale, offset;
+};
+
+/// Decodes 16 bytes of one row of weights, which share their factors.
+template <class P>
+class Decoder {
+  using Two = Pairs<typename P::Element>;
+  static constexpr bool kIsNibbles = P::kPacking == Packing::Nibbles;
+  static constexpr f32 kExcess = Two::kPower - P::kBase;
+  static constexpr bool kSubtractsOnce = kIsNibbles && P::kHasSmallWholeZeros;
+
+ public:
+  FLY_INLINE explicit Decoder(Factors factors)
+      : shift_(Two::twice(-factors.zero - (kSubtractsOnce ? kExcess : 0))), scale_(Two::twice(factors.scale)), offset_(Two::twice(factors.offset)) {}
+
+  /// The `pair`-th two weights.
+  FLY_INLINE u32 operator()(const u32 (&words)[4], int pair) const {
+    if constexpr (P::kPacking == Packing::None) {
+      return words[pair];
+    } else {
+      u32 two = kIsNibbles ? Two::raised_nibbles(words[pair / 4], pair % 4) : Two::bytes(words[pair / 2], pair % 2);
+      if constexpr (kIsNibbles && !kSubtractsOnce) two = Two::add(two, Two::twice(-kExcess));
+      if constexpr (kSubtractsOnce || P::kHasZeros) two = Two::add(two, shift_);
+      return P::kHasScales ? Two::multiply_add(two, scale_, offset_) : two;
+    }
+  }
+
+ private:
+  u32 shift_, scale_, offset_;
+};
+
+}  // namespace fly

@@ -1,0 +1,78 @@
+// Elementary functions and conversions for CUDA.
+#pragma once
+
+#include "types.h"
+
+namespace fly {
+
+#define FLY_UNARY(name, library)                      \
+  FLY_INLINE f64 name(f64 x) { return ::library(x); } \
+  FLY_INLINE f32 name(f32 x) { return ::library##f(x); }
+#define FLY_BINARY(name, library)                               \
+  FLY_INLINE f64 name(f64 x, f64 y) { return ::library(x, y); } \
+  FLY_INLINE f32 name(f32 x, f32 y) { return ::library##f(x, y); }
+#include "library_functions.inc"
+FLY_UNARY(exp, exp)
+FLY_UNARY(log, log)
+FLY_UNARY(tanh, tanh)
+FLY_UNARY(erf, erf)
+FLY_UNARY(rsqrt, rsqrt)
+
+FLY_INLINE f32 multiply_add(f32 a, f32 b, f32 c) { return ::fmaf(a, b, c); }
+FLY_INLINE f64 multiply_add(f64 a, f64 b, f64 c) { return ::fma(a, b, c); }
+FLY_INLINE i32 count_bits(i32 x) { return __popc(x); }
+
+/// Results too small to be normal become 0.
+FLY_INLINE f32 quick_exp2(f32 x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+FLY_INLINE f32 quick_reciprocal(f32 x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+constexpr f32 kLog2E = 1.44269504F;
+FLY_INLINE f32 sigmoid(f32 x) { return quick_reciprocal(1.0F + quick_exp2(x * -kLog2E)); }
+FLY_INLINE f64 sigmoid(f64 x) { return 1 / (1 + exp(-x)); }
+
+/// Within two last places. That never changes how a quotient of two bf16 numbers rounds to bf16.
+FLY_INLINE f32 divide_coarsely(f32 a, f32 b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+FLY_INLINE f32 minimum(f32 a, f32 b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+FLY_INLINE f32 maximum(f32 a, f32 b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+/// Two floats, rounded, in one register.
+template <class Half>
+FLY_INLINE u32 pair_of(f32 low, f32 high) {
+  u32 pair;
+  if constexpr (kSame<Half, bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+FLY_INLINE f32 round_to_bf16(f32 x) { return __uint_as_float(pair_of<bf16>(0.0F, x)); }
+FLY_INLINE f16 to_f16(f32 x) { return {u16(pair_of<f16>(x, 0.0F))}; }
+FLY_INLINE f32 widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
+
+FLY_INLINE f32 widen(f16 x) {
+  f32 wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+
+}  // namespace fly

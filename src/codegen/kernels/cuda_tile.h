@@ -1,0 +1,138 @@
+// What the heavy kernels share: copies into shared memory, tensor cores, and the tile epilogue.
+//
+// An operand hook is a struct. Its `outer` index picks a line, and `run` counts 16 bytes along it:
+//   kConstant    it may be read before the wait
+//   kTransposed  its lines run across the depth, not along it
+//   kCopies      it has `Source source(p, batch, outer, run)`; else it has
+//                `Pack<Element, 16 / sizeof(Element)> gather(p, batch, outer, run)`
+#pragma once
+
+#include "cuda.h"
+
+namespace fly {
+
+/// Up to 16 bytes in memory. The rest of the 16 count as zeros.
+struct Source {
+  const void* address;
+  int bytes;
+};
+
+FLY_INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+FLY_INLINE char* dynamic_shared_memory() {
+  extern __shared__ __align__(1024) char memory[];
+  return memory;
+}
+
+FLY_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int StillRunning>
+FLY_INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(StillRunning) : "memory"); }
+FLY_INLINE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+/// Starts bringing one run of an operand into shared memory. One that is not `inside` becomes zeros.
+template <class Operand, class Params>
+FLY_INLINE void fetch_run(const Params& p, char* to, Index batch, Index outer, Index run, bool inside) {
+  if constexpr (Operand::kCopies) {
+    const Source from = Operand::source(p, batch, outer, run);
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from.address), "r"(inside ? from.bytes : 0) : "memory");
+  } else {
+    using Run = decltype(Operand::gather(p, batch, outer, run));
+    store(to, inside ? Operand::gather(p, batch, outer, run) : Run{});
+  }
+}
+
+/// Four 8 x 16-byte matrices. Each thread names one line of one of them.
+template <bool Transposed>
+FLY_INLINE void load_matrices(u32 (&to)[4], const char* line) {
+  if constexpr (Transposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(line)));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(line)));
+  }
+}
+
+/// Adds 16 rows times 8 columns over 32 bytes of depth. `f32` means TF32.
+template <class Element, class Sum>
+FLY_INLINE void multiply_tiles(Sum (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#define FLY_MMA(form, kind)                                                                           \
+  asm("mma.sync.aligned." form " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : kind(c[0]), kind(c[1]), kind(c[2]), kind(c[3])                                            \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (kSame<Element, bf16>) {
+    FLY_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  } else if constexpr (kSame<Element, f16>) {
+    FLY_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  } else if constexpr (kSame<Element, f32>) {
+    FLY_MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+  } else {
+    FLY_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+  }
+#undef FLY_MMA
+}
+
+/// Runs the epilogue hooks over a tile, `P::kWidth` columns at a time. `P::load_early` gets what the
+/// epilogue needs from memory, and `P::finish` takes that and the sums. Loads go in batches, the
+/// first of which can be in flight while the tile is still being computed.
+template <class P, int Rows, int Columns, int Threads, int Batch = 4>
+class TileEpilogue {
+  static constexpr int kPerRow = Columns / P::kWidth, kTurns = ceil_div(Rows * kPerRow, Threads);
+  static constexpr int kBatch = kTurns < Batch ? kTurns : Batch;
+
+ public:
+  static constexpr bool kFitsOneBatch = kTurns <= Batch;
+
+  /// The tile ends at `end_row` and `end_column`, if not before.
+  FLY_INLINE TileEpilogue(const typename P::Params& p, int thread, Index batch, Index row, Index column, Index end_row, Index end_column)
+      : p_(p), thread_(thread), batch_(batch), row_(row), column_(column), end_row_(end_row), end_column_(end_column) {}
+
+  FLY_INLINE void load_first_batch() { load_batch(0); }
+
+  /// `sums_at(row, column)` gives the sums of one run in the tile. `kept` is what the prologue kept of each row.
+  template <class Sums>
+  FLY_INLINE void finish(const typename P::Kept* kept, Sums sums_at) {
+#pragma unroll 1
+    for (int first = 0; first < kTurns; first += kBatch) {
+      if (first > 0) load_batch(first);
+      for_runs(first, [&](int i, int r, int c) {
+        P::finish(p_, batch_, row_ + r, quotient(column_ + c, P::kWidth), early_[i], kept[r], sums_at(r, c));
+      });
+    }
+  }
+
+ private:
+  template <class Visit>
+  FLY_INLINE void for_runs(int first, Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const u32 run = thread_ + (first + i) * Threads;
+      const int r = run / kPerRow, c = run % kPerRow * P::kWidth;
+      if (r < Rows && row_ + r < end_row_ && column_ + c < end_column_) visit(i, r, c);
+    }
+  }
+
+  FLY_INLINE void load_batch(int first) {
+    for_runs(first, [&](int i, int r, int c) { early_[i] = P::load_early(p_, batch_, row_ + r, quotient(column_ + c, P::kWidth)); });
+  }
+
+  const typename P::Params& p_;
+  int thread_;
+  Index batch_, row_, column_, end_row_, end_column_;
+  typename P::Early early_[kBatch];
+};
+
+/// Sums in registers, as the epilogue takes them.
+template <class Sum, int N>
+struct Sums {
+  Sum values[N];
+
+  FLY_INLINE Sum operator[](int i) const { return values[i]; }
+  FLY_INLINE void add(const Sum* from, bool is_first) {
+    const Pack<Sum, N> more = load<N>(from);
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = is_first ? more[i] : fly::add(values[i], more[i]);
+  }
+};
+
+}  // namespace fly

@@ -1,0 +1,71 @@
+// Element types, for kernels on any device. Kernels include no system headers, which keeps them
+// quick to compile.
+#pragma once
+
+#ifdef __CUDACC_RTC__
+#define FLY_INLINE __forceinline__
+#else
+#define FLY_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace fly {
+
+using i8 = signed char;
+using i16 = short;
+using i32 = int;
+using i64 = long long;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using f32 = float;
+using f64 = double;
+
+// These exist only in memory. In registers they are floats that hold such a value.
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
+
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
+
+template <bool Condition, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+template <bool Condition, class A, class B>
+using Choose = typename Choice<Condition, A, B>::Type;
+
+template <class T>
+constexpr bool kIsHalf = kSame<T, f16> || kSame<T, bf16>;
+template <class T>
+constexpr bool kIsFloat = kSame<T, f32> || kSame<T, f64>;
+/// The type that holds a `T` in a register.
+template <class T>
+using Wide = Choose<kIsHalf<T>, f32, T>;
+
+template <class To, class From>
+FLY_INLINE To reinterpret(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  union {
+    From from;
+    To to;
+  } both{from};
+  return both.to;
+}
+
+template <class T>
+constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+}  // namespace fly

@@ -1,0 +1,113 @@
+#include "compiler/assemble.h"
+
+#include "base/error.h"
+#include "base/util.h"
+
+namespace flyback::compiler {
+namespace {
+
+using program::Operand;
+using Place = loops::Buffer::Place;
+
+Operand operand_of(const schedule::Schedule& plan, loops::BufferId id) {
+  const loops::Buffer& buffer = plan.module.buffers[id];
+  if (buffer.place == Place::Parameter) return {Operand::Kind::Parameter, buffer.index};
+  if (buffer.place == Place::Output) return {Operand::Kind::Output, buffer.index};
+  const auto offset = plan.memory.offsets.find(id);
+  if (offset != plan.memory.offsets.end()) return {Operand::Kind::Arena, 0, offset->second};
+  ensure(buffer.place == Place::Temporary, "a kernel uses memory that it was not given");
+  return {Operand::Kind::Late, id, buffer.elements * bytes_of(buffer.dtype)};
+}
+
+program::Provenance provenance_of(const loops::Module& module, const schedule::Kernel& kernel, const std::string& tile) {
+  const auto columns = mapped(kernel.parts, [](const schedule::Part& part) { return part.columns; });
+  program::Provenance provenance{.kind = std::string(name_of(kernel.kind)),
+                                 .shape = text("{} x {} x {}", kernel.batches, kernel.rows, join(columns, " | ")),
+                                 .tile = tile,
+                                 .bytes = codegen::bytes_moved(module, kernel),
+                                 .flops = codegen::flops(module, kernel)};
+  for (const OriginRef& origin : kernel.origins) {
+    push_unique(provenance.source_ops, origin->op);
+    push_unique(provenance.modules, origin->module);
+    if (provenance.line.empty()) provenance.line = origin->line;
+  }
+  return provenance;
+}
+
+program::Step host_step(const schedule::Schedule& plan, const schedule::Kernel& kernel) {
+  const std::string origin = kernel.origins.empty() ? "" : kernel.origins.back()->str();
+  if (const auto* require = std::get_if<graph::Require>(&kernel.host)) {
+    return program::Require{require->condition, text("{} ({})", require->message, origin)};
+  }
+  const loops::Scalar load = kernel.parts[0].stores[0].value;
+  return program::Read{operand_of(plan, load->buffer()), load->dtype, std::get<graph::Read>(kernel.host).size, origin};
+}
+
+}  // namespace
+
+Choices::Choices(schedule::Schedule& plan, const Target& target) : target(target), class_of_(plan.kernels.size()) {
+  std::unordered_map<std::string, size_t> by_source;
+  for (const schedule::Kernel& kernel : plan.kernels) {
+    const size_t index = candidates_.size();
+    if (kernel.kind == schedule::Kind::Host) {
+      candidates_.emplace_back();
+      continue;
+    }
+    candidates_.push_back(codegen::candidates(plan.module, kernel, target));
+    ensure(!candidates_.back().empty(), "no kernel fits {}", target.arch());
+    const auto [entry, is_new] = by_source.try_emplace(generated(index, 0).source, classes.size());
+    if (is_new) classes.push_back({entry->first, {}});
+    classes[entry->second].kernels.push_back(index);
+    class_of_[index] = entry->second;
+  }
+}
+
+const codegen::Generated& Choices::generated(size_t kernel, size_t candidate) {
+  const auto [entry, is_new] = generated_.try_emplace({kernel, candidate});
+  if (is_new) entry->second = candidates_[kernel].at(candidate).generate();
+  return entry->second;
+}
+
+program::Launch launch_of(const schedule::Schedule& plan, const codegen::Generated& generated) {
+  program::Launch launch{.blocks = generated.blocks, .threads = generated.threads, .scratch_bytes = generated.scratch_bytes};
+  for (const auto& [buffer, map] : generated.maps) launch.maps.emplace_back(map).base = operand_of(plan, buffer);
+  launch.operands = mapped(generated.arguments, [&](const codegen::Argument& argument) {
+    return std::visit(Overloaded{[&](loops::BufferId buffer) { return operand_of(plan, buffer); },
+                                 [](Expr size) { return Operand{Operand::Kind::Size, 0, size}; },
+                                 [](std::monostate) { return Operand{Operand::Kind::Errors}; }},
+                      argument);
+  });
+  return launch;
+}
+
+program::Program assemble(const schedule::Schedule& plan, Choices& choices) {
+  program::Program program{choices.target, plan.module.signature, {}, plan.memory.arena_bytes, {}};
+  std::unordered_map<std::string, int> code_of;
+  const auto step_of = [&](size_t index) -> program::Step {
+    const schedule::Kernel& kernel = plan.kernels[index];
+    if (kernel.kind == schedule::Kind::Host) return host_step(plan, kernel);
+    const codegen::Generated& generated = choices.generated(index, choices.chosen(index));
+    const auto [entry, is_new] = code_of.try_emplace(generated.source, static_cast<int>(program.codes.size()));
+    if (is_new) program.codes.push_back({generated.name, generated.source});
+    program::Launch launch = launch_of(plan, generated);
+    launch.code = entry->second;
+    launch.provenance = provenance_of(plan.module, kernel, generated.tile);
+    return launch;
+  };
+  for (size_t index = 0; index < plan.kernels.size(); ++index) {
+    const Expr condition = plan.kernels[index].condition;
+    if (condition == 1) {
+      program.steps.push_back(step_of(index));
+      continue;
+    }
+    auto* branch = program.steps.empty() ? nullptr : std::get_if<program::Branch>(&program.steps.back());
+    if (branch == nullptr || (branch->condition != condition && branch->condition != 1 - condition) ||
+        (branch->condition == condition && !branch->otherwise.empty())) {
+      branch = &std::get<program::Branch>(program.steps.emplace_back(program::Branch{condition}));
+    }
+    (branch->condition == condition ? branch->then : branch->otherwise).push_back(step_of(index));
+  }
+  return program;
+}
+
+}  // namespace flyback::compiler

@@ -1,0 +1,68 @@
+#include "compiler/compile.h"
+
+#include "compiler/assemble.h"
+#include "compiler/toolchain.h"
+#include "compiler/tune.h"
+#include "graph/rebuild.h"
+
+namespace flyback::compiler {
+namespace {
+
+template <class Stage>
+const Stage& observed(const Options& options, std::string_view name, const Stage& result) {
+  if (options.observe) options.observe(name, result.str());
+  return result;
+}
+
+program::Program compile_graph(const graph::Graph& graph, const Options& options) {
+  loops::Module module = loops::lower(graph);
+  observed(options, "loops", module);
+  schedule::Schedule plan = schedule::schedule(std::move(module), {options.target, options.reuse_memory});
+  observed(options, "schedule", plan);
+
+  const std::unique_ptr<Toolchain> toolchain = Toolchain::for_target(options.target);
+  Choices choices(plan, options.target);
+  if (options.tuning_device != nullptr) tune(plan, choices, *toolchain, *options.tuning_device, options.observe);
+  program::Program program = assemble(plan, choices);
+  if (!program.codes.empty()) toolchain->build(program.codes);
+  for (const program::Code& code : program.codes) {
+    if (options.observe) options.observe("code", code.source);
+  }
+  observed(options, "program", program);
+  return program;
+}
+
+}  // namespace
+
+Options Options::for_device(DeviceKind device, std::string_view arch, bool tune, int ordinal) {
+  if (device == DeviceKind::Cpu) return {arch.empty() ? Target::this_cpu() : Target::named(device, arch)};
+  if (arch.empty()) {
+    runtime::Device& gpu = runtime::cuda_device(ordinal);
+    return {gpu.target(), tune ? &gpu : nullptr};
+  }
+  Options options{Target::named(device, arch)};
+  try {
+    runtime::Device* gpu = tune ? &runtime::cuda_device(ordinal) : nullptr;
+    const Target here = gpu != nullptr ? gpu->target() : Target();
+    const bool runs_here = here.sm == options.target.sm || (here.sm > options.target.sm && options.target.sm != 90);
+    if (runs_here && here.shared_bytes >= options.target.shared_bytes) {
+      options.tuning_device = gpu;
+      options.target.processors = here.processors;
+    }
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a named architecture needs no GPU.
+  }
+  return options;
+}
+
+Compiled compile(const graph::Graph& graph, const Options& options, const Target& packer_target, const RangeOfWeight& range_of) {
+  const rewrite::Context context{options.target, range_of};
+  graph::GraphPtr current = graph::rebuild(graph);
+  observed(options, "import", *current);
+  for (const rewrite::Pass& pass : rewrite::passes()) current = pass.run(*current, context);
+  rewrite::Frozen frozen = rewrite::split_frozen(*current);
+  observed(options, "rewrite", *frozen.main);
+  if (packer_target.device != options.target.device) frozen.packer = rewrite::expand_heavy(*frozen.packer, {packer_target, {}});
+  return {compile_graph(*frozen.main, options), compile_graph(*frozen.packer, {packer_target})};
+}
+
+}  // namespace flyback::compiler

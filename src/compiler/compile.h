@@ -1,0 +1,36 @@
+// The whole way of a graph: rewrite, loops, schedule, codegen, program.
+#pragma once
+
+#include "import/import.h"
+#include "program/program.h"
+#include "rewrite/passes.h"
+#include "runtime/device.h"
+
+namespace flyback::compiler {
+
+struct Options {
+  Target target;
+  runtime::Device* tuning_device = nullptr;  ///< Without one, the model's first choices stand.
+  bool reuse_memory = true;
+  /// Sees each stage's result in its printed form.
+  std::function<void(std::string_view stage, const std::string& printed)> observe = {};
+
+  /// For `arch`, or for this machine's device if that is empty. It tunes only where the code can run.
+  static Options for_device(DeviceKind device, std::string_view arch, bool tune, int ordinal = 0);
+};
+
+struct Compiled {
+  program::Program main;
+  /// Takes the frozen weights, and returns the constants of `main` in their order.
+  program::Program packer;
+};
+
+using RangeOfWeight = std::function<rewrite::ValueRange(const Parameter&)>;
+
+/// The packer runs on `packer_target`, which is wherever the weights are.
+Compiled compile(const graph::Graph& graph, const Options& options, const Target& packer_target, const RangeOfWeight& range_of);
+
+/// Compiles a model whose weights are in host memory, packs them, and adds it as an entry point.
+void add_entry(program::Package& package, const std::string& name, const import::Model& model, const Options& options);
+
+}  // namespace flyback::compiler

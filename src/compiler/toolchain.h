@@ -1,0 +1,33 @@
+// Turns generated source into machine code: with NVRTC for a GPU, and the system's compiler for a CPU.
+#pragma once
+
+#include <span>
+
+#include "program/program.h"
+
+namespace flyback::compiler {
+
+class Toolchain {
+ public:
+  static std::unique_ptr<Toolchain> for_target(const Target& target);
+  virtual ~Toolchain() = default;
+
+  /// Fills in the binaries, in parallel, from the cache where it has them.
+  void build(std::span<program::Code> codes) const;
+
+ protected:
+  struct Built {
+    std::string binary, ptx = {};
+  };
+  /// Its version and options, which are part of each cache key.
+  virtual std::string identity() const = 0;
+  virtual Built compile(const std::string& source) const = 0;
+};
+
+std::unique_ptr<Toolchain> nvrtc_toolchain(const Target& target);
+std::unique_ptr<Toolchain> system_toolchain(const Target& target);
+
+/// Makes the search for NVRTC look in this Python environment's packages too.
+void add_package_folder(const std::string& folder);
+
+}  // namespace flyback::compiler

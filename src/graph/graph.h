@@ -1,0 +1,243 @@
+// A model as a list of nodes over pure tensor values, in a few primitives.
+//
+// Values have no strides and are never changed. What the model writes into its inputs is listed at
+// the end, in `Graph::writes`. Nodes with an effect keep their order and are never removed.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <unordered_map>
+
+#include "graph/op.h"
+#include "symbolic/signature.h"
+
+namespace flyback {
+
+/// Where in the user's model something came from.
+struct Origin {
+  std::string op, module, line;
+
+  bool operator==(const Origin&) const = default;
+  std::string str() const;
+};
+using OriginRef = std::shared_ptr<const Origin>;
+
+}  // namespace flyback
+
+namespace flyback::graph {
+
+struct Type {
+  DType dtype;
+  Shape shape;
+
+  bool operator==(const Type&) const = default;
+  std::string str() const;
+};
+
+/// Which element of another tensor belongs to each position. The expressions use the position's
+/// axes, and `lookup(j, extent)` for the element of the j-th index operand there, which is checked.
+struct IndexMap {
+  Indices indices;
+  Expr guard = 1;  ///< Where it is 0, there is no such element.
+
+  bool operator==(const IndexMap&) const = default;
+};
+inline constexpr int kFirstLookup = kMaxRank;
+inline Expr lookup(int operand, Expr extent) { return Expr::index(kFirstLookup + operand, extent); }
+
+// The primitives. Each comment starts with the operands.
+
+/// None. `Signature::parameters[parameter]`.
+struct Input {
+  int parameter;
+  bool operator==(const Input&) const = default;
+};
+/// None. Unspecified elements, for a `Scatter` to replace.
+struct Empty {
+  bool operator==(const Empty&) const = default;
+};
+/// None.
+struct Fill {
+  Number number;
+  bool operator==(const Fill& other) const;
+};
+/// None. An integer formula of the position and the sizes.
+struct Iota {
+  Expr formula;
+  bool operator==(const Iota&) const = default;
+};
+/// Tensors of the result's shape. Half-precision operands are widened, and the result is rounded
+/// to its own dtype.
+struct Map {
+  Op op;
+  bool operator==(const Map&) const = default;
+};
+/// The source, then int64 index operands of the result's shape. Every view, and every gather.
+/// Positions that the guard excludes are 0.
+struct Reindex {
+  IndexMap map;
+  std::vector<Expr> extents = {};  ///< What each index operand must stay below.
+  bool operator==(const Reindex&) const = default;
+};
+/// The base, the updates, then int64 index operands of the updates' shape. Updates that meet are
+/// applied in order.
+struct Scatter {
+  IndexMap map;
+  std::vector<Expr> extents = {};
+  std::optional<Combiner> combiner = {};  ///< None overwrites.
+  bool distinct = false;                  ///< The index operands send no two updates to one place.
+  bool operator==(const Scatter&) const = default;
+};
+/// One tensor, whose last axis goes. `ArgMax` and `ArgMin` give the value and the index.
+struct Reduce {
+  Combiner combiner;
+  bool operator==(const Reduce&) const = default;
+};
+/// One tensor. An inclusive scan along its last axis.
+struct Scan {
+  Combiner combiner;
+  bool operator==(const Scan&) const = default;
+};
+/// Rows [rows, n]. The first of each row in a stable order in which NaN is the largest, and their
+/// positions.
+struct Sort {
+  bool descending;
+  bool operator==(const Sort&) const = default;
+};
+/// Signed integers [rows, n]. The `rank`-th smallest of each row, counted from 0.
+struct Rank {
+  Expr rank;
+  bool operator==(const Rank&) const = default;
+};
+/// How a contraction's right operand holds its numbers.
+enum class Packing : uint8_t {
+  None,
+  Bytes,    ///< int8 codes.
+  Nibbles,  ///< Each int32 holds eight codes, less `base`: numbers 0, 2, 4, 6, 1, 3, 5, 7 from bit 0.
+};
+/// Left [batch, m, k] and right [batch, n, k]. Gives [batch, m, n] in the accumulator's dtype.
+/// A packed right operand is followed by zeros, scales and offsets [batch, n, k / kCodeRun], and
+/// stands for `(code - zero) * scale + offset` in the left operand's dtype.
+struct Contraction {
+  Packing packing = Packing::None;
+  int base = 0;
+  bool small_whole_zeros = false;  ///< Every zero is a whole number within 100 of `base`.
+  bool tf32 = false;               ///< Whether float32 operands may be rounded to TF32.
+  bool operator==(const Contraction&) const = default;
+};
+/// How many consecutive codes share a zero, a scale and an offset, at least.
+inline constexpr int kCodeRun = 32;
+/// Queries [b, h, q, d], keys [b, h, k, d], values [b, h, k, e], and optionally a bias
+/// [b, h, q, k]. Gives [b, h, q, e]. A query that sees no key gives zeros.
+struct Attention {
+  double scale;
+  bool causal = false;  ///< Query i sees the keys up to i.
+  bool operator==(const Attention&) const = default;
+};
+/// One tensor. The same values, held in memory with `axis` contiguous.
+struct Stage {
+  int axis;
+  bool padded = false;  ///< Each run along the axis starts a vector.
+  Shape strides(const Type& type) const;
+  bool operator==(const Stage&) const = default;
+};
+/// One element, which the host reads as the value of `size`. No results.
+struct Read {
+  Expr size;
+  bool operator==(const Read&) const = default;
+};
+/// None. Raises `message` on the host unless `condition` holds. No results.
+struct Require {
+  Expr condition;
+  std::string message;
+  bool operator==(const Require&) const = default;
+};
+
+using Primitive = std::variant<Input, Empty, Fill, Iota, Map, Reindex, Scatter, Reduce, Scan, Sort, Rank,
+                               Contraction, Attention, Stage, Read, Require>;
+
+class Graph;
+struct Node;
+
+struct Value {
+  const Node* node = nullptr;
+  int result = 0;
+
+  bool operator==(const Value&) const = default;
+  explicit operator bool() const { return node != nullptr; }
+
+  const Type& type() const;
+  DType dtype() const { return type().dtype; }
+  const Shape& shape() const { return type().shape; }
+  int rank() const { return static_cast<int>(shape().size()); }
+  /// Negative axes count from the end.
+  Expr size(int axis) const { return shape().at(axis < 0 ? axis + rank() : axis); }
+  Expr count() const { return element_count(shape()); }
+  Graph& graph() const;
+  Value operand(size_t index) const;
+  /// The primitive that made it, if that is a `P`.
+  template <class P>
+  const P* as() const;
+  bool is(Op op) const;
+  bool is_constant() const;
+  std::string str() const;
+};
+
+struct Node {
+  Primitive primitive;
+  std::vector<Value> operands;
+  std::vector<Type> results;
+  Expr condition = 1;  ///< A formula of sizes. Where it is 0 the node does not run.
+  OriginRef origin = {};
+  Graph* graph = nullptr;
+  int id = 0;
+  bool is_constant = false;  ///< It depends on nothing but frozen weights.
+
+  bool has_effect() const;
+};
+
+/// A value that the caller sees in memory: `Signature::outputs[index]`, or a written parameter.
+struct Destination {
+  int index;
+  Value value;
+};
+
+class Graph {
+ public:
+  Graph() = default;
+  Graph(const Graph&) = delete;
+  Graph& operator=(const Graph&) = delete;
+
+  /// Appends a checked node, or finds its equal. Returns its first result.
+  Value add(Primitive primitive, std::vector<Value> operands, std::vector<Type> results);
+  const std::deque<Node>& nodes() const { return nodes_; }
+  std::string str() const;
+
+  Signature signature;
+  std::vector<Destination> outputs, writes;
+
+  // What `add` gives to new nodes.
+  OriginRef origin;
+  Expr condition = 1;
+
+ private:
+  std::deque<Node> nodes_;
+  std::unordered_multimap<uint64_t, const Node*> by_hash_;
+};
+
+using GraphPtr = std::unique_ptr<Graph>;
+
+/// Throws if the node's operands and results do not fit its primitive.
+void verify(const Node& node);
+
+inline const Type& Value::type() const { return node->results[result]; }
+inline Graph& Value::graph() const { return *node->graph; }
+inline Value Value::operand(size_t index) const { return node->operands.at(index); }
+template <class P>
+const P* Value::as() const {
+  return std::get_if<P>(&node->primitive);
+}
+inline bool Value::is_constant() const { return node->is_constant; }
+inline bool Value::is(Op op) const { return as<Map>() != nullptr && as<Map>()->op == op; }
+
+}  // namespace flyback::graph

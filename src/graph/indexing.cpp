@@ -1,0 +1,220 @@
+#include "graph/indexing.h"
+
+#include "base/error.h"
+#include "base/util.h"
+#include "graph/arithmetic.h"
+
+namespace flyback::graph {
+namespace {
+
+/// More parts than this are written one after another, rather than chosen between per element.
+constexpr size_t kMostSelectedParts = 4;
+
+std::vector<Value> as_index_operands(const std::vector<Value>& indices, const Shape& shape) {
+  return mapped(indices, [&](Value index) { return expand(cast(index, DType::I64), shape); });
+}
+
+int from_front(int axis, int rank) { return axis < 0 ? axis + rank : axis; }
+
+}  // namespace
+
+View reshaped(const Shape& from, const Shape& to) {
+  const Indices axes = axes_of(to);
+  Indices indices(from.size());
+  if (element_count(to) == 0) return {to, {indices}};
+  // Runs of axes that hold the same elements on both sides are mapped apart, which keeps the
+  // formulas small.
+  for (auto i = from.begin(), j = to.begin(); i != from.end();) {
+    auto i_end = i, j_end = j;
+    Expr old_count = *i_end++, new_count = 1;
+    while (old_count != new_count && (i_end != from.end() || j_end != to.end())) {
+      const bool old_is_short = old_count.hint() < new_count.hint();
+      if (j_end == to.end() || (i_end != from.end() && old_is_short)) {
+        old_count = old_count * *i_end++;
+      } else {
+        new_count = new_count * *j_end++;
+      }
+    }
+    const Indices run(axes.begin() + (j - to.begin()), axes.begin() + (j_end - to.begin()));
+    const Expr flat = offset_of(run, contiguous_strides({j, j_end}));
+    std::ranges::copy(unflatten(flat, {i, i_end}), indices.begin() + (i - from.begin()));
+    i = i_end;
+    j = j_end;
+  }
+  return {to, {indices}};
+}
+
+View permuted(const Shape& from, const std::vector<int>& order) {
+  const Shape shape = mapped(order, [&](int axis) { return from.at(axis); });
+  const Indices axes = axes_of(shape);
+  Indices indices(from.size());
+  for (size_t i = 0; i < order.size(); ++i) indices[order[i]] = axes[i];
+  return {shape, {indices}};
+}
+
+View expanded(const Shape& from, const Shape& to) {
+  if (from.size() > to.size()) fail("cannot broadcast [{}] to [{}]", join(from), join(to));
+  const Indices axes = axes_of(to);
+  Indices indices(axes.end() - std::ssize(from), axes.end());
+  for (size_t i = 0; i < from.size(); ++i) {
+    const Expr size = to[to.size() - from.size() + i];
+    if (from[i] == 1) {
+      indices[i] = 0;
+    } else if (from[i] != size && from[i].is_constant() && size.is_constant()) {
+      fail("cannot broadcast [{}] to [{}]", join(from), join(to));
+    }
+  }
+  return {to, {indices}};
+}
+
+View sliced(const Shape& from, int axis, Expr start, Expr length, Expr step) {
+  const Shape shape = with_size(from, axis, length);
+  Indices indices = axes_of(shape);
+  Expr& index = indices[from_front(axis, static_cast<int>(from.size()))];
+  index = start + index * step;
+  return {shape, {indices}};
+}
+
+View selected(const Shape& from, int axis, Expr index) {
+  axis = from_front(axis, static_cast<int>(from.size()));
+  Shape shape = from;
+  shape.erase(shape.begin() + axis);
+  Indices indices = axes_of(shape);
+  indices.insert(indices.begin() + axis, index);
+  return {shape, {indices}};
+}
+
+Value reindex(Value source, View view, std::vector<Value> indices, Shape extents) {
+  Graph& graph = source.graph();
+  auto& [shape, map] = view;
+  if (element_count(shape) == 0 || map.guard == 0 || (source.count() == 0 && indices.empty())) {
+    return fill(graph, 0, source.dtype(), shape);
+  }
+  if (source.count() == 0) fail("cannot index a tensor that has no elements");
+  if (indices.empty() && map.guard == 1) {
+    if (shape == source.shape() && map.indices == axes_of(shape)) return source;
+    if (const auto* filled = source.as<Fill>()) return fill(graph, filled->number, source.dtype(), shape);
+    if (const auto* counted = source.as<Iota>()) {
+      return iota(graph, at_indices(counted->formula, map.indices), source.dtype(), shape);
+    }
+  }
+  if (const auto* inner = source.as<Reindex>(); inner != nullptr && inner->extents.empty()) {
+    const auto composed = [&](Expr index) { return at_indices(index, view.map.indices); };
+    const IndexMap whole{mapped(inner->map.indices, composed), map.guard * composed(inner->map.guard)};
+    return reindex(source.operand(0), {shape, whole}, std::move(indices), std::move(extents));
+  }
+  indices = as_index_operands(indices, shape);
+  indices.insert(indices.begin(), source);
+  return graph.add(Reindex{map, std::move(extents)}, std::move(indices), {{source.dtype(), shape}});
+}
+
+Value reindex(Value source, const Shape& shape, const std::function<Indices(Indices)>& index_of) {
+  return reindex(source, {shape, {index_of(axes_of(shape))}});
+}
+
+Value reindex_padded(Value source, const Shape& shape, const Indices& indices, Number outside) {
+  Expr guard = 1;
+  for (int axis = 0; axis < source.rank(); ++axis) {
+    guard = guard * within(indices[axis], source.size(axis));
+  }
+  const Value inside = reindex(source, {shape, {indices, guard}});
+  if (Fill{convert(outside, source.dtype())} == Fill{0} || guard == 1) return inside;
+  Graph& graph = source.graph();
+  return where(iota(graph, guard, DType::Bool, shape), inside, fill(graph, outside, source.dtype()));
+}
+
+Value unsqueeze(Value value, int axis) {
+  Shape shape = value.shape();
+  shape.insert(shape.begin() + from_front(axis, value.rank() + 1), 1);
+  return reshape(value, shape);
+}
+
+Value move_axis(Value value, int from, int to) {
+  std::vector<int> order = sequence(value.rank());
+  from = from_front(from, value.rank());
+  order.erase(order.begin() + from);
+  order.insert(order.begin() + from_front(to, value.rank()), from);
+  return permute(value, order);
+}
+
+Value gather(Value source, int axis, Value indices) {
+  const Expr extent = source.size(axis);
+  const IndexMap map{with_size(axes_of(indices.shape()), axis, lookup(0, extent))};
+  return reindex(source, {indices.shape(), map}, {indices}, {extent});
+}
+
+Value scatter(Value base, Value updates, Scatter how, std::vector<Value> indices) {
+  updates = cast(updates, base.dtype());
+  if (updates.count() == 0) return base;
+  if (base.count() == 0) fail("cannot index a tensor that has no elements");
+  const bool covers = indices.empty() && !how.combiner && how.map.guard == 1 &&
+                      updates.count() == base.count();
+  if (covers && how.map.indices == axes_of(updates.shape())) return reshape(updates, base.shape());
+  if (covers) base = base.graph().add(Empty{}, {}, {base.type()});
+  indices = as_index_operands(indices, updates.shape());
+  indices.insert(indices.begin(), {base, updates});
+  return base.graph().add(std::move(how), std::move(indices), {base.type()});
+}
+
+Value scatter_along(Value base, int axis, Value indices, Value updates,
+                    std::optional<Combiner> combiner, bool distinct) {
+  const Expr extent = base.size(axis);
+  const IndexMap map{with_size(axes_of(updates.shape()), axis, lookup(0, extent))};
+  return scatter(base, updates, {map, {extent}, combiner, distinct}, {indices});
+}
+
+Value concatenate(std::vector<Value> parts, int axis) {
+  Graph& graph = parts.front().graph();
+  axis = from_front(axis, parts.front().rank());
+  Expr total = 0;
+  for (const Value part : parts) total = total + part.size(axis);
+  const Type type{parts.front().dtype(), with_size(parts.front().shape(), axis, total)};
+  std::erase_if(parts, [](Value part) { return part.count() == 0; });
+  if (parts.empty()) return fill(graph, 0, type.dtype, type.shape);
+
+  const bool selects = parts.size() <= kMostSelectedParts;
+  const Indices axes = axes_of(type.shape);
+  Value whole = selects ? Value() : graph.add(Empty{}, {}, {type});
+  Expr start = 0;
+  for (const Value part : parts) {
+    if (selects) {
+      const Expr index = axes[axis] - start;
+      const IndexMap map{with_size(axes, axis, index), within(index, part.size(axis))};
+      const Value placed = reindex(part, {type.shape, map});
+      whole = whole ? where(iota(graph, non_negative(index), DType::Bool, type.shape), placed, whole)
+                    : placed;
+    } else {
+      whole = scatter(whole, part, {sliced(type.shape, axis, start, part.size(axis)).map});
+    }
+    start = start + part.size(axis);
+  }
+  return whole;
+}
+
+Value stage(Value value, int axis, bool padded) {
+  const Stage how{from_front(axis, value.rank()), padded};
+  if (const auto* held = value.as<Stage>()) {
+    if (held->strides(value.type()) == how.strides(value.type())) return value;
+    value = value.operand(0);
+  }
+  return value.graph().add(how, {value}, {value.type()});
+}
+
+Shape broadcast_shape(std::span<const Value> values) {
+  Shape shape;
+  for (const Value value : values) {
+    if (value.shape().size() > shape.size()) shape.insert(shape.begin(), value.rank() - shape.size(), 1);
+    for (int back = 1; back <= value.rank(); ++back) {
+      Expr& size = shape[shape.size() - back];
+      if (size == 1) size = value.size(-back);
+    }
+  }
+  return shape;
+}
+
+Shape with_size(Shape shape, int axis, Expr size) {
+  shape.at(from_front(axis, static_cast<int>(shape.size()))) = size;
+  return shape;
+}
+
+}  // namespace flyback::graph

@@ -1,0 +1,22 @@
+// The one way to change a graph: copy it, and replace nodes on the way.
+#pragma once
+
+#include "graph/graph.h"
+
+namespace flyback::graph {
+
+/// Gets an old node and its operands in the new graph. Returns the node's new results, or nothing
+/// to copy it as it is.
+using Rule = std::function<std::vector<Value>(const Node& old, const std::vector<Value>& operands)>;
+
+/// Copies the nodes that are still needed into `into`, which shares equal ones.
+void rebuild(const Graph& graph, Graph& into, const Rule& rule);
+GraphPtr rebuild(const Graph& graph, const Rule& rule = {});
+
+/// Adds the node to `into` with other operands.
+std::vector<Value> copy_node(const Node& node, const std::vector<Value>& operands, Graph& into);
+
+/// For each node, how many operands of needed nodes, outputs and writes are its results.
+std::vector<int> count_uses(const Graph& graph);
+
+}  // namespace flyback::graph

@@ -1,0 +1,136 @@
+#include "graph/reducing.h"
+
+#include <cmath>
+
+#include "base/error.h"
+#include "base/util.h"
+#include "graph/arithmetic.h"
+#include "graph/indexing.h"
+
+namespace flyback::graph {
+namespace {
+
+Shape leading(const Shape& shape, int dropped) { return {shape.begin(), shape.end() - dropped}; }
+
+}  // namespace
+
+Value merge_last(Value value, const std::vector<int>& axes) {
+  std::vector<int> order = sequence(value.rank());
+  std::ranges::stable_partition(order, [&](int axis) { return !contains(axes, axis); });
+  value = permute(value, order);
+  Shape shape = leading(value.shape(), static_cast<int>(axes.size()));
+  shape.push_back(element_count(std::span(value.shape()).last(axes.size())));
+  return reshape(value, shape);
+}
+
+Value reduce(Value value, Combiner combiner) {
+  const bool is_exact = combiner == Combiner::Min || combiner == Combiner::Max;
+  if (!is_exact) value = widen(value);
+  const Shape kept = with_size(value.shape(), -1, 1);
+  Graph& graph = value.graph();
+  if (value.count() == 0) return fill(graph, neutral(combiner, value.dtype()), value.dtype(), kept);
+  if (value.size(-1) == 1) return value;
+  return reshape(graph.add(Reduce{combiner}, {value}, {{value.dtype(), leading(kept, 1)}}), kept);
+}
+
+Value mean(Value value) {
+  const Value total = sum(value);
+  return total / iota(value.graph(), value.size(-1), total.dtype());
+}
+
+Value softmax(Value value) {
+  value = widen(value);
+  const Value weights = exp(value - reduce(value, Combiner::Max));
+  return weights * (1 / sum(weights));
+}
+
+Value scan(Value value, Combiner combiner) {
+  value = widen(value);
+  if (value.count() == 0 || value.size(-1) == 1) return value;
+  return value.graph().add(Scan{combiner}, {value}, {value.type()});
+}
+
+Found find_extreme(Value value, Combiner combiner) {
+  const Shape kept = with_size(value.shape(), -1, 1), rows = leading(kept, 1);
+  Graph& graph = value.graph();
+  if (value.count() == 0 || value.size(-1) == 1) {
+    return {reduce(value, Combiner::Max), fill(graph, 0, DType::I64, kept)};
+  }
+  const Value found = graph.add(Reduce{combiner}, {value}, {{value.dtype(), rows}, {DType::I64, rows}});
+  return {reshape(found, kept), reshape({found.node, 1}, kept)};
+}
+
+Found top(Value value, Expr count, bool descending) {
+  const Shape shape = with_size(value.shape(), -1, count);
+  const Expr n = value.size(-1), rows = element_count(leading(shape, 1));
+  Graph& graph = value.graph();
+  if (rows * count == 0 || n == 1) return {slice(value, -1, 0, count), fill(graph, 0, DType::I64, shape)};
+  const Value sorted = graph.add(Sort{descending}, {reshape(value, {rows, n})},
+                                 {{value.dtype(), {rows, count}}, {DType::I64, {rows, count}}});
+  return {reshape(sorted, shape), reshape({sorted.node, 1}, shape)};
+}
+
+Ranks rank_true(Value mask) {
+  // Counts are kept for each word of the mask's bits, which is 32 times less to scan and store.
+  constexpr int kWord = 32;
+  Graph& graph = mask.graph();
+  const DType dtype = mask.count()->high < (int64_t{1} << 31) ? DType::I32 : DType::I64;
+  const Shape bits = {ceil_div(mask.count(), kWord), kWord};
+  const Indices at = axes_of(bits);
+  const Value set = cast(reindex_padded(mask, bits, {at[0] * kWord + at[1]}), DType::I32);
+  const Value words = reshape(sum(set << iota(graph, at[1], DType::I32, bits)), {bits[0]});
+  const Value counts = cast(map(Op::Popcount, {words}), dtype), through = scan(counts, Combiner::Sum);
+
+  const Expr position = axes_of(mask.shape())[0];
+  const auto of_word = [&](Value per_word) { return reindex(per_word, {mask.shape(), {{position / kWord}}}); };
+  const Value from_here = fill(graph, -1, DType::I32) << iota(graph, position % kWord, DType::I32, mask.shape());
+  return {of_word(through) - map(Op::Popcount, {of_word(words) & from_here}),
+          reindex_padded(through, {}, {bits[0] - 1})};
+}
+
+DType accumulator_of(DType dtype) {
+  return is_float(dtype) ? widened(dtype) : promote(dtype, DType::I32);
+}
+
+Value contract(Value left, Value right, Contraction how) {
+  Graph& graph = left.graph();
+  const Expr m = left.size(-2), n = right.size(-2), k = left.size(-1);
+  const auto batch_of = [&](Value v) { return fill(graph, 0, DType::Bool, leading(v.shape(), 2)); };
+  const Shape batch = broadcast_shape(std::vector{batch_of(left), batch_of(right)});
+  const auto with = [&](Expr rows, Expr columns) {
+    Shape shape = batch;
+    shape.insert(shape.end(), {rows, columns});
+    return shape;
+  };
+  const DType dtype = accumulator_of(left.dtype());
+  Expr batches = element_count(batch), rows = m;
+  if (batches * m * n * k == 0) return fill(graph, 0, dtype, with(m, n));
+  left = expand(left, with(m, k));
+  if (batch_of(right).count() == 1) {  // One right operand for all: the batch is more rows.
+    rows = batches * m;
+    batches = 1;
+  } else {
+    right = expand(right, with(n, k));
+  }
+  how.tf32 = how.tf32 && left.dtype() == DType::F32;
+  const Value product = graph.add(how, {reshape(left, {batches, rows, k}), reshape(right, {batches, n, k})},
+                                  {{dtype, {batches, rows, n}}});
+  return reshape(product, with(m, n));
+}
+
+Value spelled_attention(Value queries, Value keys, Value values, Value bias, const Attention& how) {
+  Value scores = contract(queries, keys) * how.scale;
+  if (bias) scores = scores + cast(bias, scores.dtype());
+  if (how.causal) {
+    const Indices axes = axes_of(scores.shape());
+    const Expr sees = non_negative(axes.end()[-2] - axes.back());
+    scores = where(iota(scores.graph(), sees, DType::Bool, scores.shape()), scores, -INFINITY);
+  }
+  const Value peak = reduce(scores, Combiner::Max);
+  const Value blind = equals(peak, -INFINITY);
+  const Value weights = exp(scores - where(blind, 0, peak));
+  const Value share = where(blind, 0, 1 / sum(weights));
+  return cast(contract(cast(weights, values.dtype()), transpose(values)) * share, values.dtype());
+}
+
+}  // namespace flyback::graph

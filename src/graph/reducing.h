@@ -1,0 +1,42 @@
+// Builds the nodes that combine elements: reductions, scans, products and sorting.
+#pragma once
+
+#include "graph/graph.h"
+
+namespace flyback::graph {
+
+/// Moves `axes` to the end and merges them, in their own order, into one.
+Value merge_last(Value value, const std::vector<int>& axes);
+
+// These work along the last axis, in the widened dtype. Reductions keep it, with size 1.
+Value reduce(Value value, Combiner combiner);
+inline Value sum(Value value) { return reduce(value, Combiner::Sum); }
+Value mean(Value value);
+Value softmax(Value value);
+Value scan(Value value, Combiner combiner);
+
+struct Ranks {
+  Value before;  ///< For each position, how many true elements precede it.
+  Value total;
+};
+/// Counts through a 1-d bool tensor.
+Ranks rank_true(Value mask);
+
+struct Found {
+  Value values, indices;
+};
+/// `combiner` is `ArgMax` or `ArgMin`.
+Found find_extreme(Value value, Combiner combiner);
+/// The first `count` in sorted order.
+Found top(Value value, Expr count, bool descending);
+inline Found sort(Value value, bool descending) { return top(value, value.size(-1), descending); }
+
+/// Left [..., m, k] times right [..., n, k], broadcast over the leading axes, in the accumulator's
+/// dtype.
+Value contract(Value left, Value right, Contraction how = {});
+DType accumulator_of(DType dtype);
+
+/// What `Attention` means, spelled with products and a softmax. `bias` may be none.
+Value spelled_attention(Value queries, Value keys, Value values, Value bias, const Attention& how);
+
+}  // namespace flyback::graph

@@ -1,0 +1,213 @@
+#include "import/body.h"
+
+#include "base/util.h"
+#include "import/import.h"
+#include "import/operators.h"
+
+namespace flyback::import {
+namespace {
+
+constexpr std::string_view kNestedPrefix = "higher_order.";
+
+std::string_view after(std::string_view whole, std::string_view prefix) {
+  return whole.starts_with(prefix) ? whole.substr(prefix.size()) : whole;
+}
+
+/// `torch.ops.aten.add.Tensor` is `add` with the overload `Tensor`.
+std::pair<std::string, std::string> split_target(std::string_view target) {
+  const std::string_view name = after(target, "torch.ops.");
+  const bool has_overload = name != target && std::ranges::count(name, '.') == 2;
+  const size_t dot = has_overload ? name.rfind('.') : name.size();
+  return {std::string(after(name.substr(0, dot), "aten.")), std::string(after(name.substr(dot), "."))};
+}
+
+/// The innermost frame of a Python traceback that is not PyTorch's own, as `file.py:12`.
+std::string source_line(std::string_view trace) {
+  constexpr std::string_view kFile = "File \"", kLine = "\", line ";
+  std::string found;
+  for (size_t at = trace.find(kFile); at != std::string_view::npos; at = trace.find(kFile, at)) {
+    at += kFile.size();
+    const size_t end = trace.find(kLine, at);
+    if (end == std::string_view::npos) break;
+    const std::string_view file = trace.substr(at, end - at), rest = trace.substr(end + kLine.size());
+    const bool is_library = file.find("/torch/") != std::string_view::npos || file.starts_with("<eval");
+    if (found.empty() || !is_library) {
+      found = text("{}:{}", file.substr(file.rfind('/') + 1), rest.substr(0, rest.find_first_of(",\n")));
+    }
+  }
+  return found;
+}
+
+/// The path of the last of `key,path,class;key,path,class`.
+std::string module_path(std::string_view stack) {
+  const std::string_view last = stack.substr(stack.rfind(';') + 1);
+  const size_t start = last.find(',') + 1;
+  return start == 0 ? "" : std::string(last.substr(start, last.rfind(',') - start));
+}
+
+OriginRef origin_of(const Json& node) {
+  const Json metadata = node.value("metadata", Json::object());
+  return std::make_shared<Origin>(
+      Origin{std::string(after(node.at("target").get_ref<const std::string&>(), "torch.ops.")),
+             module_path(metadata.value("nn_module_stack", "")),
+             source_line(metadata.value("stack_trace", ""))});
+}
+
+/// A node's results one by one, with lists taken apart.
+std::vector<Json> flat_outputs(const Json& node) {
+  std::vector<Json> outputs;
+  for (const Json& output : node.at("outputs")) {
+    const auto [kind, value] = open_union(output);
+    if (!value.is_array()) {
+      outputs.push_back(output);
+      continue;
+    }
+    for (const Json& item : value) outputs.push_back({{kind.substr(0, kind.size() - 1), item}});
+  }
+  return outputs;
+}
+
+}  // namespace
+
+bool knows_operator(std::string_view name) { return Operators::all().knows(after(name, "aten.")); }
+
+std::string name_in_graph(const Json& argument) {
+  const auto [kind, value] = open_union(argument);
+  if (kind == "as_tensor") return value.at("name");
+  return kind.starts_with("as_sym_") && value.is_object() ? value.value("as_name", "") : "";
+}
+
+Expected Body::expected(const Json& argument) const {
+  const std::string kind = open_union(argument).first, name = name_in_graph(argument);
+  if (name.empty()) return {};
+  if (kind == "as_tensor") return sizes_.read_layout(graph_.at("tensor_values").at(name));
+  if (kind == "as_sym_int") return sizes_.read(graph_.at("sym_int_values").at(name));
+  if (kind == "as_sym_bool") return sizes_.read(graph_.at("sym_bool_values").at(name));
+  return {};
+}
+
+Argument Body::read(const Json& argument) const {
+  const auto [kind, value] = open_union(argument);
+  return read(kind, value);
+}
+
+Argument Body::read(const std::string& kind, const Json& value) const {
+  if (kind == "as_tensor" || kind == "as_name") {
+    const std::string name = kind == "as_name" ? value : value.at("name");
+    const auto found = named_.find(name);
+    if (found == named_.end()) unsupported("it uses '{}', a result that Flyback does not compute", name);
+    return found->second;
+  }
+  if (value.is_array()) {
+    const std::string singular = kind.substr(0, kind.size() - 1);
+    return mapped(value, [&](const Json& item) { return read(singular, item); });
+  }
+  if (kind.starts_with("as_sym_") || kind == "as_optional_tensor") return read(value);
+  if (kind == "as_int" || kind == "as_memory_format") return Expr(value.get<int64_t>());
+  if (kind == "as_float") return read_real(value);
+  if (kind == "as_bool") return value.get<bool>();
+  if (kind == "as_string") return value.get<std::string>();
+  if (kind == "as_operator") return split_target(value.get<std::string>()).first;
+  if (kind == "as_scalar_type") return read_dtype(value);
+  if (kind == "as_device") return value.at("type").get<std::string>();
+  if (kind == "as_none" || kind == "as_layout" || kind == "as_graph") return {};
+  unsupported("arguments of the kind '{}' are not supported", after(kind, "as_"));
+}
+
+Arguments Body::run(const Arguments& inputs) {
+  const Json& declared = graph_.at("inputs");
+  if (declared.size() != inputs.size()) fail("a graph gets the wrong number of inputs");
+  for (size_t i = 0; i < inputs.size(); ++i) named_[name_in_graph(declared[i])] = inputs[i];
+  for (const Json& node : graph_.at("nodes")) {
+    const OriginRef origin = context_.graph().origin = origin_of(node);
+    try {
+      run_node(node);
+    } catch (const UnsupportedNode& inner) {
+      throw UnsupportedNode(inner.what(), node.value("name", ""));
+    } catch (const Error& error) {
+      throw UnsupportedNode(text("cannot compile {}: {}", *origin, error.what()), node.value("name", ""));
+    }
+  }
+  return mapped(graph_.at("outputs"), [&](const Json& output) { return read(output); });
+}
+
+void Body::run_node(const Json& node) {
+  const auto [name, overload] = split_target(node.at("target").get_ref<const std::string&>());
+  const std::vector<Json> outputs = flat_outputs(node);
+  const auto arguments = mapped(node.at("inputs"), [&](const Json& input) {
+    return std::pair(input.at("name").get<std::string>(), read(input.at("arg")));
+  });
+  Call call(context_, overload, arguments, mapped(outputs, [&](const Json& o) { return expected(o); }));
+
+  const auto is_known_size = [&](const Expected& result) {
+    const auto* formula = std::get_if<Expr>(&result);
+    return formula != nullptr && context_.undefined_sizes(*formula).empty();
+  };
+  if (name.starts_with(kNestedPrefix)) {
+    run_nested(after(name, kNestedPrefix), node.at("inputs"), call);
+  } else if (outputs.size() == 1 && is_known_size(call.expected()[0]) && !Operators::all().knows(name)) {
+    call.give_argument(std::get<Expr>(call.expected()[0]));  // Arithmetic on sizes is in the record.
+  } else {
+    Operators::all().run(name, call);
+  }
+  for (size_t i = 0; i < std::min(outputs.size(), call.results().size()); ++i) {
+    if (const auto* tensor = call.results()[i].as<Tensor>()) {
+      const std::vector<Expr> unknown = context_.undefined_sizes(element_count(tensor->shape()));
+      if (!unknown.empty()) unsupported("its result has a size that depends on the data");
+    }
+    if (!call.results()[i].is_none()) named_[name_in_graph(outputs[i])] = call.results()[i];
+  }
+}
+
+Arguments Body::run_subgraph(const Json& input, const Arguments& arguments) {
+  const OriginRef origin = context_.graph().origin;
+  Arguments results = Body(input.at("arg").at("as_graph").at("graph"), context_, sizes_).run(arguments);
+  context_.graph().origin = origin;
+  return results;
+}
+
+void Body::run_nested(std::string_view name, const Json& inputs, Call& call) {
+  if (name == "cond") return run_cond(inputs, call);
+  if (name == "out_dtype") return Operators::all().run("higher_order.out_dtype", call);
+  // The record inside already shows the dtypes that autocast chose.
+  if (name != "wrap_with_set_grad_enabled" && name != "wrap_with_autocast") {
+    unsupported("this operator is not supported");
+  }
+  const size_t body = name == "wrap_with_autocast" ? 4 : 1;
+  Arguments arguments;
+  for (size_t i = body + 1; i < inputs.size(); ++i) arguments.push_back(call.at(i));
+  call.results() = run_subgraph(inputs.at(body), arguments);
+}
+
+void Body::run_cond(const Json& inputs, Call& call) {
+  graph::Graph& graph = context_.graph();
+  const Argument& test = call.at(0);
+  const Expr taken = test.as<Expr>() != nullptr ? *test.as<Expr>()
+                     : test.as<bool>() != nullptr
+                         ? Expr(*test.as<bool>() ? 1 : 0)
+                         : context_.read_size(cast(call.self(), DType::Bool), context_.new_size(0, 1));
+  // The operands are a list, or follow one by one.
+  Arguments arguments;
+  for (size_t i = 3; i < inputs.size(); ++i) arguments.push_back(call.at(i));
+  if (arguments.size() == 1 && arguments[0].as<Arguments>() != nullptr) {
+    arguments = Arguments(*arguments[0].as<Arguments>());
+  }
+  const Expr outer = graph.condition;
+  const auto branch = [&](size_t position, Expr runs) {
+    graph.condition = outer * runs;
+    const Arguments results = run_subgraph(inputs.at(position), arguments);
+    graph.condition = outer;
+    return mapped(results, [&](const Argument& result) {
+      const auto* tensor = result.as<Tensor>();
+      if (tensor == nullptr) unsupported("its branches must return tensors");
+      return reindex(tensor->read(), {tensor->shape(), {axes_of(tensor->shape()), runs}});
+    });
+  };
+  const std::vector<Value> chosen = branch(1, taken), otherwise = branch(2, 1 - taken);
+  for (size_t i = 0; i < chosen.size(); ++i) {
+    if (chosen[i].type() != otherwise.at(i).type()) unsupported("its branches return different shapes");
+    call.give(where(call.formula(taken, DType::Bool), chosen[i], otherwise[i]));
+  }
+}
+
+}  // namespace flyback::import

@@ -1,0 +1,36 @@
+// The nodes of one exported graph, and of the graphs nested in them.
+#pragma once
+
+#include "import/call.h"
+#include "import/schema.h"
+
+namespace flyback::import {
+
+class Body {
+ public:
+  Body(const Json& graph, Context& context, Sizes& sizes)
+      : graph_(graph), context_(context), sizes_(sizes) {}
+
+  /// What the graph's record says about one of its tensors or numbers.
+  Expected expected(const Json& argument) const;
+  /// Takes one argument for each of the graph's inputs, and returns its outputs.
+  Arguments run(const Arguments& inputs);
+
+ private:
+  Argument read(const Json& argument) const;
+  Argument read(const std::string& kind, const Json& value) const;
+  void run_node(const Json& node);
+  void run_nested(std::string_view name, const Json& inputs, Call& call);
+  void run_cond(const Json& inputs, Call& call);
+  Arguments run_subgraph(const Json& input, const Arguments& arguments);
+
+  const Json& graph_;
+  Context& context_;
+  Sizes& sizes_;
+  std::unordered_map<std::string, Argument> named_;
+};
+
+/// The name that a tensor or symbolic number has in its graph, else empty.
+std::string name_in_graph(const Json& argument);
+
+}  // namespace flyback::import

@@ -1,0 +1,86 @@
+#include "import/operators.h"
+
+#include <sstream>
+
+#include "base/error.h"
+
+namespace flyback::import {
+namespace {
+
+/// The operator that `name` is a variant of, if it ends in `suffix`.
+std::string_view without(std::string_view name, std::string_view suffix) {
+  return name.ends_with(suffix) ? name.substr(0, name.size() - suffix.size()) : "";
+}
+
+/// Writes the result into `target`, unless it is a view of it already, as for `squeeze_`.
+void write_result(Call& call, const Tensor& target) {
+  if (call.results().empty()) return;
+  Argument& result = call.results().front();
+  const auto* computed = result.as<Tensor>();
+  if (computed == nullptr || &computed->storage() == &target.storage()) return;
+  target.write(computed->read());
+  result = target;
+}
+
+}  // namespace
+
+const Operators& Operators::all() {
+  static const Operators operators = [] {
+    Operators table;
+    for (const auto add : {add_activations, add_arithmetic, add_convolutions, add_copies,
+                           add_creation, add_indexing, add_losses, add_normalizations, add_numbers,
+                           add_pooling, add_products, add_quantization, add_random, add_reductions,
+                           add_resampling, add_views}) {
+      add(table);
+    }
+    return table;
+  }();
+  return operators;
+}
+
+void Operators::define(std::string_view names, const Meaning& meaning) {
+  std::istringstream words{std::string(names)};
+  for (std::string name; words >> name;) {
+    ensure(meanings_.emplace(name, meaning).second, "{} is declared twice", name);
+  }
+}
+
+void Operators::add(std::string_view names, std::function<Value(Call&)> meaning) {
+  define(names, [meaning = std::move(meaning)](Call& call) { call.give(meaning(call)); });
+}
+
+void Operators::add_view(std::string_view names,
+                         std::function<graph::View(Call&, const Shape&)> meaning) {
+  define(names, [meaning = std::move(meaning)](Call& call) {
+    call.give_view(call.self_tensor(), meaning(call, call.self_tensor().shape()));
+  });
+}
+
+const Operators::Meaning* Operators::find(std::string_view name) const {
+  const auto found = meanings_.find(name);
+  return found == meanings_.end() ? nullptr : &found->second;
+}
+
+bool Operators::knows(std::string_view name) const {
+  return find(name) != nullptr || find(without(name, "_")) != nullptr ||
+         find(without(name, "_copy")) != nullptr;
+}
+
+void Operators::run(std::string_view name, Call& call) const {
+  if (const Meaning* meaning = find(name)) {
+    (*meaning)(call);
+    if (const auto* out = call["out"].as<Tensor>()) write_result(call, *out);
+  } else if (const Meaning* pure = find(without(name, "_"))) {
+    (*pure)(call);
+    write_result(call, call.self_tensor());
+  } else if (const Meaning* view = find(without(name, "_copy"))) {
+    (*view)(call);
+    for (Argument& result : call.results()) {
+      if (const auto* tensor = result.as<Tensor>()) result = Tensor(tensor->read(), tensor->layout());
+    }
+  } else {
+    unsupported("this operator is not supported");
+  }
+}
+
+}  // namespace flyback::import

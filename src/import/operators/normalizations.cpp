@@ -1,0 +1,180 @@
+// Normalization layers, norms and distances.
+#include <cmath>
+
+#include "base/error.h"
+#include "base/util.h"
+#include "graph/reducing.h"
+#include "import/operators.h"
+
+namespace flyback::import {
+
+using namespace graph;
+
+namespace {
+
+std::vector<int> last_axes(int rank, size_t count) {
+  const std::vector<int> all = sequence(rank);
+  return {all.end() - static_cast<ptrdiff_t>(std::min(count, all.size())), all.end()};
+}
+
+struct Standardized {
+  Value values, mean, inverse_deviation;
+};
+
+Standardized standardize(Value rows, Value eps) {
+  const Value centre = mean(rows), deviation = widen(rows) - centre;
+  const Value inverse = map(Op::Rsqrt, {mean(deviation * deviation) + eps});
+  return {deviation * inverse, centre, inverse};
+}
+
+Value epsilon(const Call& c, double otherwise = 1e-5) { return c.operand("eps", c.self().dtype(), otherwise); }
+
+/// Applies the optional weight and bias, each seen with `shape`.
+Value affine(const Call& c, Value x, const Shape& shape) {
+  if (c.has("weight")) x = x * reshape(c.tensor("weight"), shape);
+  return c.has("bias") ? x + reshape(c.tensor("bias"), shape) : x;
+}
+
+Shape per_channel(Value x) { return with_size(Shape(x.rank(), 1), 1, x.size(1)); }
+
+void give_with_statistics(Call& c, Value values, const Standardized& found) {
+  c.give(values);
+  c.give(found.mean);
+  c.give(found.inverse_deviation);
+}
+
+void layer_norm(Call& c) {
+  const Value x = c.self(), rows = merge_last(x, last_axes(x.rank(), c.sizes("normalized_shape").size()));
+  const Standardized found = standardize(rows, epsilon(c));
+  give_with_statistics(c, reshape(affine(c, found.values, {rows.size(-1)}), x.shape()), found);
+}
+
+void rms_norm(Call& c) {
+  const Value x = c.self();
+  const Value rows = widen(merge_last(x, last_axes(x.rank(), c.sizes("normalized_shape").size())));
+  const Value inverse = map(Op::Rsqrt, {mean(rows * rows) + epsilon(c, x.dtype() == DType::F64 ? 0x1p-52 : 0x1p-23)});
+  c.give(reshape(affine(c, rows * inverse, {rows.size(-1)}), x.shape()));
+  c.give(inverse);
+}
+
+void group_norm(Call& c, Expr groups) {
+  const Value x = c.self();
+  const Expr width = element_count(std::span(x.shape()).subspan(2)) * (x.size(1) / groups);
+  const Standardized found = standardize(reshape(x, {x.size(0), groups, width}), epsilon(c));
+  give_with_statistics(c, affine(c, reshape(found.values, x.shape()), per_channel(x)), found);
+}
+
+void batch_norm_with_running_statistics(Call& c) {
+  const Value x = widen(c.self());
+  const auto statistic = [&](Call::Name name) { return reshape(cast(c.tensor(name), x.dtype()), per_channel(x)); };
+  Value gain = map(Op::Rsqrt, {statistic("running_var") + epsilon(c)});
+  if (c.has("weight")) gain = gain * statistic("weight");
+  const Value shift = statistic("running_mean") * gain;
+  c.give(x * gain + (c.has("bias") ? statistic("bias") - shift : -shift));
+  if (c.wants_more() && element_count(c.shape()) == 0) {
+    while (c.wants_more()) c.give(c.constant(0, c.dtype()));
+  }
+}
+
+void batch_norm(Call& c) {
+  if (!c.flag("training")) return batch_norm_with_running_statistics(c);
+  if (c.has("running_mean")) unsupported("it updates running statistics: call model.eval() first");
+  const Value x = c.self(), channels_first = move_axis(x, 1, 0);
+  const Standardized found = standardize(merge_last(channels_first, last_axes(x.rank(), x.rank() - 1)), epsilon(c));
+  const Value values = move_axis(reshape(found.values, channels_first.shape()), 0, 1);
+  give_with_statistics(c, affine(c, values, per_channel(x)), found);
+}
+
+/// The p-norm along the last axis.
+Value norm(Value x, double p) {
+  x = abs(widen(x));
+  if (std::isinf(p)) return x.count() == 0 ? sum(x) : reduce(x, p > 0 ? Combiner::Max : Combiner::Min);
+  if (p == 0) return sum(cast(~equals(x, 0), x.dtype()));
+  if (p == 1 || p == 2) return p == 1 ? sum(x) : sqrt(sum(x * x));
+  return map(Op::Pow, {sum(map(Op::Pow, {x, p})), 1 / p});
+}
+
+Value vector_norm(const Call& c, double p) {
+  return norm(merge_last(cast(c.self(), c.dtype()), c.axes("dim", c.self().rank())), p);
+}
+
+Value matrix_norm(const Call& c) {
+  const Value x = cast(c.self(), c.dtype());
+  const std::vector<int> axes = c.has("dim") ? c.axes("dim", x.rank()) : last_axes(x.rank(), 2);
+  if (!c.has("ord") || c["ord"].as<std::string>() != nullptr) {
+    if (c.word("ord", "fro") == "fro") return norm(merge_last(x, axes), 2);
+  } else if (const double p = c.real("ord"); std::abs(p) != 2) {
+    const int summed = axes.at(std::isinf(p) ? 1 : 0), other = axes.at(std::isinf(p) ? 0 : 1);
+    const Value sums = move_axis(norm(move_axis(x, summed, -1), 1), -1, summed);
+    return norm(move_axis(sums, other, -1), std::copysign(INFINITY, p));
+  }
+  unsupported("this norm needs singular values");
+}
+
+Value condensed_distances(const Call& c) {
+  const Value x = c.self();
+  const Expr n = x.size(0), pairs = c.shape()[0];
+  const Indices at = axes_of({n, n});
+  const Expr place = at[0] * n - at[0] * (at[0] + 1) / 2 + at[1] - at[0] - 1;
+  const Value all = reshape(norm(unsqueeze(widen(x), 1) - x, c.real("p", 2)), {n, n});
+  return scatter(c.constant(0, all.dtype(), {pairs}), all, {{{place}, less(at[0], at[1])}});
+}
+
+}  // namespace
+
+void add_normalizations(Operators& ops) {
+  ops.define("layer_norm native_layer_norm", layer_norm);
+  ops.define("rms_norm _fused_rms_norm", rms_norm);
+  ops.define("group_norm", [](Call& c) { group_norm(c, c.size("num_groups")); });
+  ops.define("native_group_norm", [](Call& c) { group_norm(c, c.size("group")); });
+  ops.define("batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training "
+             "_batch_norm_no_update cudnn_batch_norm", batch_norm);
+  ops.define("instance_norm", [](Call& c) {
+    if (!c.flag("use_input_stats")) return batch_norm_with_running_statistics(c);
+    if (c.has("running_mean")) unsupported("it updates running statistics: call model.eval() first");
+    group_norm(c, c.self().size(1));
+  });
+
+  ops.add("linalg_vector_norm", [](Call& c) { return vector_norm(c, c.real("ord", 2)); });
+  ops.add("norm frobenius_norm", [](Call& c) { return vector_norm(c, c.real("p", 2)); });
+  ops.add("linalg_matrix_norm", matrix_norm);
+  ops.add("linalg_norm", [](Call& c) {
+    const bool of_matrix = c.has("ord") && c.axes("dim", c.self().rank()).size() == 2;
+    return of_matrix ? matrix_norm(c) : vector_norm(c, c.real("ord", 2));
+  });
+  ops.add("renorm", [](Call& c) {
+    const int axis = c.axis("dim", c.self().rank());
+    const Value slices = move_axis(c.self(), axis, 0);
+    const Value rows = merge_last(slices, last_axes(slices.rank(), slices.rank() - 1));
+    const Value size = norm(rows, c.real("p")), most = c.operand("maxnorm", rows.dtype());
+    return move_axis(reshape(rows * where(size > most, most / (size + 1e-7), 1), slices.shape()), 0, axis);
+  });
+  ops.add("_weight_norm", [](Call& c) {
+    const Value v = c.self();
+    std::vector<int> others = sequence(v.rank());
+    std::erase(others, c.integer("dim", 0));
+    return v * (c.tensor("g") / reshape(norm(merge_last(v, others), 2), c.tensor("g").shape()));
+  });
+  ops.add("dist", [](Call& c) {
+    const Value gap = widen(c.self()) - c.tensor("other");
+    return norm(reshape(gap, {gap.count()}), c.real("p", 2));
+  });
+  ops.add("pairwise_distance", [](Call& c) {
+    const Value gap = widen(c.self()) - c.tensor("x2") + epsilon(c, 1e-6);
+    return norm(gap.rank() == 0 ? reshape(gap, {1}) : gap, c.real("p", 2));
+  });
+  ops.add("cdist _cdist_forward _euclidean_dist", [](Call& c) {
+    return norm(unsqueeze(widen(c.self()), -2) - unsqueeze(c.tensor("x2"), -3), c.real("p", 2));
+  });
+  ops.add("pdist _pdist_forward", condensed_distances);
+  ops.add("cosine_similarity", [](Call& c) {
+    const Shape shape = broadcast_shape(std::vector{c.self(), c.tensor("x2")});
+    const auto unit = [&](Value x) {
+      x = merge_last(expand(widen(x), shape), {c.axis("dim", static_cast<int>(shape.size()), 1)});
+      return x / maximum(norm(x, 2), epsilon(c, 1e-8));
+    };
+    return sum(unit(c.self()) * unit(c.tensor("x2")));
+  });
+}
+
+}  // namespace flyback::import

@@ -1,0 +1,254 @@
+// Matrix products and attention.
+#include <cmath>
+
+#include "base/error.h"
+#include "base/util.h"
+#include "graph/reducing.h"
+#include "import/operators.h"
+
+namespace flyback::import {
+
+using namespace graph;
+
+namespace {
+
+/// Left [..., m, k] times right [..., n, k], both as `dtype`, which autocast may have narrowed.
+Value product(const Call& c, Value left, Value right, DType dtype) {
+  return contract(cast(left, dtype), cast(right, dtype), {.tf32 = c.context.tf32_products});
+}
+
+/// `torch.matmul`, in the accumulator's dtype, and with a unit axis for each vector.
+Value matmul(const Call& c, Value a, Value b, DType dtype) {
+  return product(c, a.rank() == 1 ? unsqueeze(a, 0) : a, b.rank() == 1 ? unsqueeze(b, 0) : transpose(b), dtype);
+}
+
+Value matmul_of(const Call& c, size_t first) {
+  const Value a = c.tensor_at(first), b = c.tensor_at(first + 1);
+  const DType given = promote(a.dtype(), b.dtype());
+  // A result that is wider than the operands is their accumulator.
+  return matmul(c, a, b, accumulator_of(given) == c.dtype() ? given : c.dtype());
+}
+
+/// `beta * self + alpha * term`. With a beta of 0, `self` is not read.
+Value accumulate(const Call& c, Value term) {
+  const auto scaled = [&](Value x, Call::Name name) {
+    const Value factor = c.operand(name, term.dtype(), 1);
+    const std::optional<Number> known = uniform_number(factor);
+    return known && as_real(*known) == 1 ? x : x * factor;
+  };
+  const std::optional<Number> beta = uniform_number(c.operand("beta", DType::F64, 1));
+  if (beta && as_real(*beta) == 0) return scaled(term, "alpha");
+  return scaled(term, "alpha") + scaled(cast(cast(c.self(), c.dtype()), term.dtype()), "beta");
+}
+
+Value linear(const Call& c) {
+  const Value weight = c.tensor("weight");
+  const Value y = matmul(c, c.self(), weight.rank() == 1 ? weight : transpose(weight), c.dtype());
+  return c.has("bias") ? y + cast(c.tensor("bias"), c.dtype()) : y;
+}
+
+/// A tensor with one letter for each axis.
+struct Labelled {
+  Value value;
+  std::string labels;
+
+  bool has(char label) const { return contains(labels, label); }
+  /// The same tensor with these axes in this order. Those that it lacks are broadcast.
+  Value arranged(const std::string& order, const std::map<char, Expr>& sizes) const {
+    return reindex(value, mapped(order, [&](char label) { return sizes.at(label); }), [&](const Indices& at) {
+      return mapped(sequence(labels.size()), [&](int axis) { return value.size(axis) == 1 ? 0 : at[order.find(labels[axis])]; });
+    });
+  }
+};
+
+/// Multiplies two tensors, and sums over the labels that are not `kept`.
+Labelled contract_pair(const Call& c, const Labelled& a, const Labelled& b, const std::string& kept,
+                       const std::map<char, Expr>& sizes) {
+  std::string batch, rows, columns, summed;
+  for (const auto& [label, size] : sizes) {
+    if (!a.has(label) && !b.has(label)) continue;
+    (!contains(kept, label) ? summed : !a.has(label) ? columns : !b.has(label) ? rows : batch) += label;
+  }
+  const auto shape_of = [&](const std::string& labels) { return mapped(labels, [&](char label) { return sizes.at(label); }); };
+  const auto as_matrices = [&](const Labelled& x, const std::string& own) {
+    return reshape(x.arranged(batch + own + summed, sizes),
+                   {element_count(shape_of(batch)), element_count(shape_of(own)), element_count(shape_of(summed))});
+  };
+  const std::string labels = batch + rows + columns;
+  const Value result = product(c, as_matrices(a, rows), as_matrices(b, columns), c.dtype());
+  return {reshape(cast(result, c.dtype()), shape_of(labels)), labels};
+}
+
+Value einsum(const Call& c, std::vector<Labelled> operands, const std::string& output) {
+  std::map<char, Expr> sizes;
+  for (const auto& [value, labels] : operands) {
+    if (std::ssize(labels) != value.rank()) fail("its equation does not fit its operands");
+    for (int axis = 0; axis < value.rank(); ++axis) {
+      Expr& size = sizes.try_emplace(labels[axis], 1).first->second;
+      if (size == 1) size = value.size(axis);
+    }
+  }
+  if (operands.size() == 1) operands.push_back({c.constant(1, c.dtype()), ""});
+  Labelled result = operands.at(0);
+  for (size_t i = 1; i < operands.size(); ++i) {
+    std::string kept = output;
+    for (size_t later = i + 1; later < operands.size(); ++later) kept += operands[later].labels;
+    result = contract_pair(c, result, operands[i], kept, sizes);
+  }
+  return result.arranged(output, sizes);
+}
+
+/// `count` labels that no equation uses. They end alike, as broadcasting needs.
+std::string unnamed_axes(ptrdiff_t count, char last = 32) {
+  std::string labels;
+  for (ptrdiff_t i = count - 1; i >= 0; --i) labels += static_cast<char>(last - i);
+  return labels;
+}
+
+Value einsum_equation(const Call& c) {
+  std::string equation = c.word("equation");
+  std::erase(equation, ' ');
+  const auto spelled_out = [](std::string labels, size_t rank) {
+    const size_t dots = labels.find("...");
+    if (dots == std::string::npos) return labels;
+    return labels.replace(dots, 3, unnamed_axes(static_cast<ptrdiff_t>(rank) + 3 - std::ssize(labels)));
+  };
+  const size_t arrow = equation.find("->");
+  const std::string inputs = equation.substr(0, arrow) + ",";
+  std::vector<Labelled> operands;
+  size_t start = 0;
+  for (const Value value : c.tensors("tensors")) {
+    const size_t comma = inputs.find(',', start);
+    if (comma == std::string::npos) fail("its equation does not fit its operands");
+    operands.push_back({value, spelled_out(inputs.substr(start, comma - start), value.rank())});
+    start = comma + 1;
+  }
+  std::string output = arrow == std::string::npos ? "..." : equation.substr(arrow + 2);
+  for (char label = 'A'; arrow == std::string::npos && label <= 'z'; ++label) {
+    if (std::ranges::count(inputs, label) == 1) output += label;
+  }
+  return einsum(c, operands, spelled_out(output, c.shape().size()));
+}
+
+/// Sums over `a_axes` of `a`, paired with `b_axes` of `b`.
+Value tensordot(const Call& c, Value a, Value b, const Shape& a_axes, const Shape& b_axes) {
+  Labelled left{a, unnamed_axes(a.rank())}, right{b, unnamed_axes(b.rank(), 64)};
+  std::string output = left.labels + right.labels;
+  for (size_t i = 0; i < a_axes.size(); ++i) {
+    const char label = left.labels.at(wrap_axis(static_value(a_axes[i]), a.rank()));
+    char& partner = right.labels.at(wrap_axis(static_value(b_axes.at(i)), b.rank()));
+    std::erase(output, label);
+    std::erase(output, partner);
+    partner = label;
+  }
+  return einsum(c, {left, right}, output);
+}
+
+Value kronecker(const Call& c) {
+  const Indices at = axes_of(c.shape());
+  const Value b = c.tensor("other");
+  const auto factor = [&](Value x, bool is_outer) {
+    return reindex(cast(x, c.dtype()), {c.shape(), {mapped(sequence(x.rank()), [&](int axis) {
+      const int back = x.rank() - axis;
+      const Expr period = back <= b.rank() ? b.size(-back) : 1;
+      return is_outer ? at.end()[-back] / period : at.end()[-back] % period;
+    })}});
+  };
+  return factor(c.self(), true) * factor(b, false);
+}
+
+Value cross(const Call& c) {
+  const Shape& shape = c.shape();
+  const int axis = c.axis("dim", static_cast<int>(shape.size()), -1);
+  const auto turned = [&](Value x, int by) {
+    return reindex(expand(widen(x), shape), shape, [&](Indices at) { return with_size(at, axis, (at[axis] + by) % 3); });
+  };
+  return turned(c.self(), 1) * turned(c.tensor("other"), 2) - turned(c.self(), 2) * turned(c.tensor("other"), 1);
+}
+
+Value attention(const Call& c) {
+  if (c.real("dropout_p", 0) != 0) unsupported("attention with dropout is not supported");
+  const Shape& shape = c.shape();
+  const Shape leading(shape.begin(), shape.end() - 2);
+  const Expr heads = leading.empty() ? 1 : leading.back();
+  const Expr batches = leading.empty() ? 1 : element_count(std::span(leading).first(leading.size() - 1));
+  const auto per_head = [&](Value x, Expr rows, Expr columns) {
+    if (x.rank() > 2 && x.size(-3) != 1 && x.size(-3).hint() < heads.hint()) {  // Grouped heads.
+      const Expr copies = heads / x.size(-3);
+      x = reindex(x, with_size(x.shape(), -3, heads), [&](Indices at) { return with_size(at, -3, at.end()[-3] / copies); });
+    }
+    Shape whole = leading;
+    whole.insert(whole.end(), {rows, columns});
+    return reshape(expand(cast(x, c.dtype()), whole), {batches, heads, rows, columns});
+  };
+  const Expr queries = shape.end()[-2], keys = c.tensor("key").size(-2), width = c.self().size(-1);
+  std::vector<Value> operands = {per_head(c.self(), queries, width), per_head(c.tensor("key"), keys, width),
+                                 per_head(c.tensor("value"), keys, shape.back())};
+  if (element_count(shape) * keys == 0) return c.constant(0, c.dtype());
+  if (Value bias = c.optional_tensor(c.has("attn_bias") ? "attn_bias" : "attn_mask")) {
+    Shape scores = leading;
+    scores.insert(scores.end(), {queries, keys});
+    bias = reshape(expand(bias, scores), {batches, heads, queries, keys});
+    const Value open = c.constant(0, widened(c.dtype()));
+    operands.push_back(bias.dtype() == DType::Bool ? where(bias, open, -INFINITY) : bias);
+  }
+  Attention how{1, c.flag("is_causal")};
+  if (c["scale"].as<double>() != nullptr || (!c.has("scale") && width.is_constant())) {
+    how.scale = c.real("scale", 1 / std::sqrt(static_cast<double>(std::max<int64_t>(width.hint(), 1))));
+  } else {
+    const DType wide = widened(c.dtype());
+    const Value scale = c.has("scale") ? c.operand("scale", wide) : map(Op::Rsqrt, {c.formula(width, wide)});
+    operands[0] = cast(operands[0] * scale, c.dtype());
+  }
+  return reshape(c.graph().add(how, operands, {{c.dtype(), {batches, heads, queries, shape.back()}}}), shape);
+}
+
+}  // namespace
+
+void add_products(Operators& ops) {
+  ops.add("mm bmm mv dot vdot matmul linalg_matmul _int_mm", [](Call& c) { return matmul_of(c, 0); });
+  ops.add("higher_order.out_dtype", [](Call& c) {
+    const auto* inner = c.at(0).as<std::string>();
+    if (inner == nullptr || (*inner != "mm" && *inner != "bmm" && *inner != "matmul")) {
+      unsupported("only matrix products are supported inside it");
+    }
+    return matmul_of(c, 2);
+  });
+  ops.add("addmm baddbmm", [](Call& c) { return accumulate(c, matmul_of(c, 1)); });
+  ops.add("addmv", [](Call& c) { return accumulate(c, reshape(matmul_of(c, 1), c.shape())); });
+  ops.add("addbmm", [](Call& c) { return accumulate(c, reshape(sum(move_axis(matmul_of(c, 1), 0, -1)), c.shape())); });
+  ops.add("addr", [](Call& c) {
+    return accumulate(c, unsqueeze(widen(cast(c.tensor("vec1"), c.dtype())), 1) * c.tensor("vec2"));
+  });
+  ops.add("linear", linear);
+  ops.add("bilinear", [](Call& c) {
+    const std::string batch = unnamed_axes(c.self().rank() - 1);
+    const Value y = einsum(c, {{c.self(), batch + "i"}, {c.tensor("weight"), "oij"}, {c.tensor("input2"), batch + "j"}}, batch + "o");
+    return c.has("bias") ? y + c.tensor("bias") : y;
+  });
+  ops.add("outer ger", [](Call& c) { return unsqueeze(cast(c.self(), c.dtype()), 1) * c.tensor("vec2"); });
+  ops.add("linalg_vecdot", [](Call& c) {
+    const Value terms = widen(c.self()) * c.tensor("y");
+    return sum(merge_last(terms, {c.axis("dim", terms.rank(), -1)}));
+  });
+  ops.add("inner", [](Call& c) {
+    const Value a = c.self(), b = c.tensor("other");
+    return a.rank() == 0 || b.rank() == 0 ? a * b : tensordot(c, a, b, {-1}, {-1});
+  });
+  ops.add("tensordot", [](Call& c) { return tensordot(c, c.self(), c.tensor("other"), c.sizes("dims_self"), c.sizes("dims_other")); });
+  ops.add("einsum", einsum_equation);
+  ops.add("linalg_multi_dot", [](Call& c) {
+    const std::vector<Value> factors = c.tensors("tensors");
+    return std::accumulate(factors.begin() + 1, factors.end(), factors.at(0),
+                           [&](Value a, Value b) { return cast(matmul(c, a, b, c.dtype()), c.dtype()); });
+  });
+  ops.add("kron", kronecker);
+  ops.add("linalg_cross", cross);
+  ops.add(
+      "scaled_dot_product_attention _scaled_dot_product_flash_attention_for_cpu "
+      "_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention "
+      "_scaled_dot_product_cudnn_attention",
+      attention);
+}
+
+}  // namespace flyback::import

@@ -1,0 +1,150 @@
+// Resizing images, and sampling them at given positions.
+#include "base/error.h"
+#include "base/util.h"
+#include "graph/reducing.h"
+#include "import/operators.h"
+
+namespace flyback::import {
+
+using namespace graph;
+
+namespace {
+
+enum class Filter : uint8_t { Nearest, NearestExact, Linear, Cubic };
+
+struct Tap {
+  int offset;
+  Value weight;
+};
+
+/// The neighbours of a position whose fractional part is `t`.
+std::vector<Tap> taps_of(Filter filter, Value t) {
+  if (filter == Filter::Linear) return {{0, 1 - t}, {1, t}};
+  constexpr double kSharpness = -0.75;
+  const auto near = [](Value d) { return (d * (kSharpness + 2) - (kSharpness + 3)) * d * d + 1; };
+  const auto far = [](Value d) { return (((d - 5) * d + 8) * d - 4) * kSharpness; };
+  return {{-1, far(t + 1)}, {0, near(t)}, {1, near(1 - t)}, {2, far(2 - t)}};
+}
+
+/// The factor that the caller gave for an axis, counted from the last, or 0.
+double given_scale(const Call& c, int back) {
+  if (const auto* factors = c["scale_factors"].as<Arguments>()) {
+    const auto* factor = back <= std::ssize(*factors) ? factors->end()[-back].as<double>() : nullptr;
+    if (factor == nullptr) unsupported("its scale factors must be constant");
+    return *factor;
+  }
+  return c.real(c.has("scales") ? "scales" : std::array{"scales_w", "scales_h", "scales_d"}.at(back - 1), 0);
+}
+
+Value resize_axis(const Call& c, Value x, int axis, Filter filter) {
+  const Expr from = x.size(axis), to = c.shape()[axis];
+  const Shape shape = with_size(x.shape(), axis, to), line = with_size(Shape(x.rank(), 1), axis, to);
+  const Expr at = axes_of(line)[axis];
+  const double given = given_scale(c, x.rank() - axis);
+  const std::optional<Expr> copies = exact_quotient(to, from);
+  if (filter == Filter::Nearest && copies && copies->is_constant() && copies->hint() <= 2) {
+    return reindex(x, {shape, {with_size(axes_of(shape), axis, at / *copies)}});
+  }
+  if (filter == Filter::Linear && from == to) return x;
+
+  const DType real = x.dtype() == DType::F64 && filter >= Filter::Linear ? DType::F64 : DType::F32;
+  const bool corners = c.flag("align_corners");
+  const Value step = corners     ? c.formula(from - 1, real) / c.formula(max(to - 1, 1), real)
+                     : given > 0 ? c.constant(1 / given, real)
+                                 : c.formula(from, real) / c.formula(to, real);
+  const Value position = c.formula(at, real, line);
+  const auto element = [&](Value index) { return gather(x, axis, expand(clamp(index, 0, c.formula(from - 1)), shape)); };
+  if (filter < Filter::Linear) {
+    return element(cast(floor((filter == Filter::Nearest ? position : position + 0.5) * step), DType::I64));
+  }
+  Value source = corners ? position * step : (position + 0.5) * step - 0.5;
+  if (filter == Filter::Linear) source = maximum(source, 0);
+  const Value base = floor(source);
+  Value total;
+  for (const auto& [offset, weight] : taps_of(filter, source - base)) {
+    const Value term = element(cast(base, DType::I64) + offset) * weight;
+    total = total ? total + term : term;
+  }
+  return total;
+}
+
+Value resize(const Call& c, Filter filter) {
+  if (filter >= Filter::Linear && !is_float(c.dtype())) unsupported("it needs floats");
+  Value x = filter >= Filter::Linear ? widen(c.self()) : c.self();
+  for (int axis = x.rank() - 1; axis >= 2; --axis) x = resize_axis(c, x, axis, filter);
+  return x;
+}
+
+/// `grid_sample`, for any number of spatial axes.
+class Sampler {
+ public:
+  explicit Sampler(const Call& c)
+      : c_(c), image_(widen(c.self())), grid_(widen(c.tensor("grid"))),
+        mode_(c.integer("interpolation_mode")), padding_(c.integer("padding_mode")), corners_(c.flag("align_corners")) {}
+
+  /// Sums over the taps of the remaining axes. `indices` are those chosen for the earlier ones.
+  Value sample(const std::vector<Value>& indices = {}) const {
+    const int axis = static_cast<int>(indices.size()) + 2;
+    if (axis == image_.rank()) return pixel(indices);
+    const Value size = c_.formula(image_.size(axis), grid_.dtype());
+    const Value unit = unsqueeze(select(grid_, -1, image_.rank() - 1 - axis), 1) + 1;
+    Value position = corners_ ? unit / 2 * (size - 1) : (unit * size - 1) / 2;
+    if (mode_ != kCubic) position = padded(position, size);
+    const auto with = [&](Value index) {
+      std::vector<Value> more = indices;
+      more.push_back(mode_ == kCubic ? padded(index, size) : index);
+      return sample(more);
+    };
+    if (mode_ == kNearest) return with(round(position));
+    Value total = c_.constant(0, image_.dtype());
+    for (const auto& [offset, weight] : taps_of(mode_ == kCubic ? Filter::Cubic : Filter::Linear, position - floor(position))) {
+      total = total + with(floor(position) + offset) * weight;
+    }
+    return total;
+  }
+
+ private:
+  static constexpr int kNearest = 1, kCubic = 2, kZeros = 0, kReflection = 2;
+
+  Value padded(Value position, Value size) const {
+    if (padding_ == kReflection) {
+      const double edge = corners_ ? 0 : -0.5;
+      const Value span = corners_ ? size - 1 : size;
+      const Value folded = span - abs(map(Op::Fmod, {abs(position - edge), span * 2}) - span);
+      position = where(span > 0, folded + edge, 0);
+    }
+    return padding_ == kZeros ? position : clamp(position, 0, size - 1);
+  }
+
+  Value pixel(const std::vector<Value>& positions) const {
+    Indices at = axes_of(c_.shape());
+    const Shape extents(image_.shape().begin() + 2, image_.shape().end());
+    Value inside = c_.constant(1, DType::Bool);
+    std::vector<Value> indices;
+    for (const int i : sequence(positions.size())) {
+      const Value fits = (positions[i] >= 0) & (positions[i] < c_.formula(extents[i], grid_.dtype()));
+      indices.push_back(where(fits, positions[i], 0));
+      inside = inside & fits;
+      at[i + 2] = lookup(i, extents[i]);
+    }
+    return where(inside, reindex(image_, {c_.shape(), {at}}, indices, extents), 0);
+  }
+
+  const Call& c_;
+  Value image_, grid_;
+  int64_t mode_, padding_;
+  bool corners_;
+};
+
+}  // namespace
+
+void add_resampling(Operators& ops) {
+  ops.add("upsample_nearest1d upsample_nearest2d upsample_nearest3d", [](Call& c) { return resize(c, Filter::Nearest); });
+  ops.add("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d",
+          [](Call& c) { return resize(c, Filter::NearestExact); });
+  ops.add("upsample_linear1d upsample_bilinear2d upsample_trilinear3d", [](Call& c) { return resize(c, Filter::Linear); });
+  ops.add("upsample_bicubic2d", [](Call& c) { return resize(c, Filter::Cubic); });
+  ops.add("grid_sampler grid_sampler_2d grid_sampler_3d", [](Call& c) { return Sampler(c).sample(); });
+}
+
+}  // namespace flyback::import

@@ -1,0 +1,220 @@
+// Operators whose results share their argument's memory.
+#include <bit>
+
+#include "base/error.h"
+#include "base/util.h"
+#include "graph/reducing.h"
+#include "import/operators.h"
+
+namespace flyback::import {
+
+using namespace graph;
+
+namespace {
+
+/// A Python index into `size` elements, counted from the front.
+Expr from_front(Expr index, Expr size) { return index + less(index, 0) * size; }
+
+/// A Python slice bound, clamped to [0, size].
+Expr slice_bound(Expr bound, Expr size) {
+  constexpr int64_t kFar = int64_t{1} << 60;
+  if (bound->low > kFar || bound->high < -kFar) return bound->low > 0 ? size : 0;
+  return min(max(from_front(bound, size), 0), size);
+}
+
+View sliced_as(const Call& c, const Shape& from, const Shape& to) {
+  const int axis = c.axis("dim", static_cast<int>(from.size()), 0);
+  return sliced(from, axis, slice_bound(c.size("start", 0), from[axis]), to.at(axis), c.size("step", 1));
+}
+
+View selected_as(const Call& c, const Shape& from) {
+  const int axis = c.axis("dim", static_cast<int>(from.size()));
+  const Expr index = from_front(c.size("index"), from[axis]), valid = within(index, from[axis]);
+  if (valid != 1) c.graph().add(Require{valid, "an index is out of range"}, {}, {});
+  return selected(from, axis, index);
+}
+
+View diagonal_of(const Call& c, const Shape& from, const Shape& to) {
+  const int rank = static_cast<int>(from.size());
+  const int first = c.axis("dim1", rank, 0), second = c.axis("dim2", rank, 1);
+  const Expr offset = c.size("offset", 0);
+  const Indices axes = axes_of(to);
+  auto other = axes.begin();
+  return {to, {mapped(sequence(rank), [&](int axis) {
+            if (axis != first && axis != second) return *other++;
+            return axes.back() + max(axis == first ? -offset : offset, 0);
+          })}};
+}
+
+View swapped(const Shape& from, int64_t first, int64_t second) {
+  const int rank = static_cast<int>(from.size());
+  std::vector<int> order = sequence(rank);
+  if (rank > 1) std::swap(order[wrap_axis(first, rank)], order[wrap_axis(second, rank)]);
+  return permuted(from, order);
+}
+
+View moved(const Call& c, const Shape& from) {
+  const int rank = static_cast<int>(from.size());
+  if (c.sizes("source").empty()) return permuted(from, sequence(rank));
+  const std::vector<int> sources = c.axes("source", rank), places = c.axes("destination", rank);
+  std::vector<int> order(rank, -1), rest = sequence(rank);
+  for (size_t i = 0; i < sources.size(); ++i) order[places.at(i)] = sources[i];
+  std::erase_if(rest, [&](int axis) { return contains(sources, axis); });
+  auto next = rest.begin();
+  for (int& axis : order) axis = axis < 0 ? *next++ : axis;
+  return permuted(from, order);
+}
+
+/// Gives consecutive pieces along an axis, each as long as its record says.
+void split(Call& c, int axis) {
+  const Tensor& self = c.self_tensor();
+  for (Expr start = 0; c.wants_more();) {
+    const Expr length = c.shape().at(axis);
+    c.give_view(self, sliced(self.shape(), axis, start, length));
+    start = start + length;
+  }
+}
+
+/// As `split`, but pieces begin at the listed indices, which may also go backwards.
+void split_at(Call& c, int axis) {
+  if (c.at(1).as<Tensor>() != nullptr) unsupported("its sizes depend on the data");
+  if (c.at(1).as<Arguments>() == nullptr) return split(c, axis);
+  const Tensor& self = c.self_tensor();
+  Shape starts = c.sizes("indices");
+  starts.insert(starts.begin(), 0);
+  for (const Expr start : starts) {
+    const Expr first = slice_bound(start, self.shape().at(axis));
+    c.give_view(self, sliced(self.shape(), axis, first, c.shape().at(axis)));
+  }
+}
+
+View strided(const Call& c, const Tensor& of) {
+  return strided_view(of.storage().layout, c.sizes("size"), c.sizes("stride"),
+                      c.size("storage_offset", of.layout().offset));
+}
+
+/// The same bytes as another dtype. The last axis grows or shrinks to fit.
+Value reinterpreted(Value x, DType dtype, const Shape& shape) {
+  const auto integer_like = [](DType of) {
+    return std::array{DType::U8, DType::I16, DType::I32, DType::I64}[std::countr_zero(0U + bytes_of(of))];
+  };
+  const int from = bytes_of(x.dtype()), to = bytes_of(dtype);
+  Value bits = map(Op::Bitcast, {x}, integer_like(x.dtype()));
+  const Expr piece = axes_of(shape).empty() ? 0 : axes_of(shape).back();
+  const auto source = [&](Expr index) { return reindex(bits, {shape, {with_size(axes_of(shape), -1, index)}}); };
+  if (from > to) {
+    bits = source(piece / (from / to)) >> iota(x.graph(), piece % (from / to) * 8 * to, bits.dtype(), shape);
+  } else if (from < to) {
+    Value whole = fill(x.graph(), 0, DType::I64);
+    for (int i = 0; i < to / from; ++i) {
+      const Value part = cast(source(piece * (to / from) + i), DType::I64) & ((int64_t{1} << 8 * from) - 1);
+      whole = whole | (part << 8 * from * i);
+    }
+    bits = whole;
+  }
+  return map(Op::Bitcast, {cast(bits, integer_like(dtype))}, dtype);
+}
+
+void view(Call& c) {
+  const Tensor& self = c.self_tensor();
+  if (self.layout().spec.dtype == c.dtype()) return c.give_view(self, reshaped(self.shape(), c.shape()));
+  c.give(reinterpreted(self.read(), c.dtype(), c.shape()));
+  self.storage().aliased_unseen = c.results()[0].as<Tensor>()->storage().aliased_unseen = true;
+}
+
+/// For operators that take a list of tensors, and return a view of each.
+void view_each(Call& c, const std::function<View(const Shape&)>& view_of) {
+  const auto* list = c.at(0).as<Arguments>();
+  for (const Argument& item : list != nullptr ? *list : Arguments{c.at(0)}) {
+    const auto* tensor = item.as<Tensor>();
+    if (tensor == nullptr) fail("it needs tensors");
+    c.give_view(*tensor, view_of(tensor->shape()));
+  }
+}
+
+}  // namespace
+
+void add_views(Operators& ops) {
+  const auto rank_of = [](const Call& c) { return static_cast<int>(c.self_tensor().shape().size()); };
+  ops.define("view", view);
+  ops.add_view(
+      "_unsafe_view view_as unflatten squeeze unsqueeze alias detach lift_fresh positive real conj "
+      "_conj resolve_conj resolve_neg conj_physical _reshape_alias prims.view_of prims.squeeze prims.split_dim prims.collapse_view",
+      [](Call& c, const Shape& from) { return reshaped(from, c.shape()); });
+  ops.define("reshape reshape_as flatten ravel contiguous type_as to", [](Call& c) {
+    if (c.flag("copy")) return c.give(c.self());
+    c.give_view_or_copy(c.self_tensor(), reshaped(c.self_tensor().shape(), c.shape()));
+  });
+  ops.add_view("expand expand_as broadcast_to", [](Call& c, const Shape& from) { return expanded(from, c.shape()); });
+  ops.add_view("prims.broadcast_in_dim", [](Call& c, const Shape& from) {
+    const Indices axes = axes_of(c.shape());
+    const Shape places = c.sizes("broadcast_dimensions");
+    return View{c.shape(), {mapped(sequence(from.size()), [&](int axis) {
+                  return from[axis] == 1 ? 0 : axes.at(static_value(places.at(axis)));
+                })}};
+  });
+  ops.add_view("permute", [=](Call& c, const Shape& from) { return permuted(from, c.axes("dims", rank_of(c))); });
+  ops.add_view("transpose swapdims", [](Call& c, const Shape& from) { return swapped(from, c.integer("dim0"), c.integer("dim1")); });
+  ops.add_view("swapaxes", [](Call& c, const Shape& from) { return swapped(from, c.integer("axis0"), c.integer("axis1")); });
+  ops.add_view("t mT mH matrix_H adjoint", [](Call&, const Shape& from) { return swapped(from, -1, -2); });
+  ops.add_view("numpy_T", [](Call&, const Shape& from) {
+    std::vector<int> order = sequence(from.size());
+    std::ranges::reverse(order);
+    return permuted(from, order);
+  });
+  ops.add_view("movedim moveaxis", moved);
+  ops.add_view("slice narrow", [](Call& c, const Shape& from) { return sliced_as(c, from, c.shape()); });
+  ops.add_view("select", selected_as);
+  ops.add_view("diagonal", [](Call& c, const Shape& from) { return diagonal_of(c, from, c.shape()); });
+  ops.add_view("unfold", [=](Call& c, const Shape& from) {
+    Indices indices = axes_of(c.shape());
+    const Expr inside = indices.back();
+    indices.pop_back();
+    if (!from.empty()) {
+      Expr& index = indices[c.axis("dimension", rank_of(c))];
+      index = index * c.size("step") + inside;
+    }
+    return View{c.shape(), {indices}};
+  });
+  ops.define("as_strided", [](Call& c) { c.give_view(c.self_tensor().whole(), strided(c, c.self_tensor())); });
+
+  ops.define("split split_with_sizes chunk unsafe_split unsafe_chunk unsafe_split_with_sizes",
+             [=](Call& c) { split(c, c.axis("dim", rank_of(c), 0)); });
+  ops.define("tensor_split", [=](Call& c) { split_at(c, c.axis("dim", rank_of(c), 0)); });
+  ops.define("vsplit", [](Call& c) { split_at(c, 0); });
+  ops.define("hsplit", [=](Call& c) { split_at(c, rank_of(c) == 1 ? 0 : 1); });
+  ops.define("dsplit", [](Call& c) { split_at(c, 2); });
+  ops.define("unbind", [=](Call& c) {
+    const Tensor& self = c.self_tensor();
+    for (int i = 0; c.wants_more(); ++i) c.give_view(self, selected(self.shape(), c.axis("dim", rank_of(c), 0), i));
+  });
+  ops.define("atleast_1d atleast_2d atleast_3d", [](Call& c) {
+    view_each(c, [&](const Shape& from) { return reshaped(from, c.shape()); });
+  });
+  ops.define("broadcast_tensors", [](Call& c) {
+    view_each(c, [&](const Shape& from) { return expanded(from, c.shape()); });
+  });
+  ops.define("meshgrid", [](Call& c) {
+    view_each(c, [&](const Shape& from) {
+      size_t axis = c.results().size();
+      if (c.word("indexing") == "xy" && axis < 2 && c.shape().size() > 1) axis = 1 - axis;
+      return View{c.shape(), {Indices(from.size(), axes_of(c.shape()).at(axis))}};
+    });
+  });
+
+  // The pure forms of writing into a view.
+  const auto written = [](const Call& c, const View& view) {
+    return scatter(c.self(), expand(c.tensor("src"), view.shape), {view.map});
+  };
+  ops.add("slice_scatter", [=](Call& c) { return written(c, sliced_as(c, c.shape(), c.tensor("src").shape())); });
+  ops.add("select_scatter", [=](Call& c) { return written(c, selected_as(c, c.shape())); });
+  ops.add("diagonal_scatter", [=](Call& c) { return written(c, diagonal_of(c, c.shape(), c.tensor("src").shape())); });
+  ops.add("as_strided_scatter", [](Call& c) {
+    const Tensor& self = c.self_tensor();
+    const Value changed = scatter(self.storage().value, c.tensor("src"), {strided(c, self).map});
+    const Layout& layout = self.layout();
+    return reindex(changed, strided_view(self.storage().layout, self.shape(), layout.spec.strides, layout.offset));
+  });
+}
+
+}  // namespace flyback::import

@@ -1,0 +1,102 @@
+#include "import/schema.h"
+
+#include <cmath>
+
+#include "base/error.h"
+#include "base/util.h"
+#include "symbolic/syntax.h"
+
+namespace flyback::import {
+namespace {
+
+constexpr int kStridedLayout = 7;
+constexpr int kMaxJsonDepth = 256;
+
+}  // namespace
+
+Json parse_json(std::string_view source) {
+  int depth = 0;
+  bool quoted = false;
+  for (size_t i = 0; i < source.size(); ++i) {
+    const char letter = source[i];
+    if (quoted) {
+      i += letter == '\\' ? 1 : 0;
+    } else if (letter == ']' || letter == '}') {
+      --depth;
+    } else if ((letter == '[' || letter == '{') && ++depth > kMaxJsonDepth) {
+      fail("it nests deeper than {} levels", kMaxJsonDepth);
+    }
+    quoted = quoted != (letter == '"');
+  }
+  return Json::parse(source);
+}
+
+std::pair<std::string, const Json&> open_union(const Json& json) {
+  if (!json.is_object() || json.size() != 1) fail("the graph has a malformed entry");
+  return {json.begin().key(), json.begin().value()};
+}
+
+DType read_dtype(int code) {
+  if (const std::optional<DType> dtype = find_dtype(&DTypeTraits::export_code, code)) return *dtype;
+  static const std::map<int, std::string_view> names = {
+      {9, "complex32"},      {10, "complex64"},   {11, "complex128"},      {28, "uint16"},
+      {29, "float8_e4m3fn"}, {30, "float8_e5m2"}, {31, "float8_e4m3fnuz"}, {32, "float8_e5m2fnuz"},
+      {33, "float8_e8m0fnu"}, {34, "uint32"},      {35, "uint64"}};
+  const auto name = names.find(code);
+  unsupported("the dtype {} is not supported", name == names.end() ? text("#{}", code) : name->second);
+}
+
+double read_real(const Json& json) {
+  if (json == "NaN") return NAN;
+  if (json == "Infinity") return INFINITY;
+  return json == "-Infinity" ? -INFINITY : json.get<double>();
+}
+
+Sizes::Sizes(const Json& range_constraints) {
+  for (const auto& [name, range] : range_constraints.items()) {
+    const auto bound = [&range = range](const char* key, int64_t none) {
+      return range.at(key).is_null() ? none : range.at(key).get<int64_t>();
+    };
+    int64_t low = bound("min_val", -symbolic::kUnbounded);
+    // PyTorch traces with sizes of at least 2, and then accepts 1 as well.
+    if (name.starts_with('s') && low == 2) low = 1;
+    ranges_[name] = {low, bound("max_val", symbolic::kUnbounded)};
+  }
+}
+
+Expr Sizes::parse(const std::string& formula, int64_t hint) {
+  if (const auto known = formulas_.find(formula); known != formulas_.end()) return known->second;
+  return formulas_[formula] = symbolic::parse(formula, [&](const std::string& name) {
+           const auto [low, high] =
+               ranges_.try_emplace(name, -symbolic::kUnbounded, symbolic::kUnbounded).first->second;
+           return symbols_.try_emplace(name, Expr::size(name, low, high, hint)).first->second;
+         });
+}
+
+Expr Sizes::read(const Json& json) {
+  const auto [kind, value] = open_union(json);
+  if (kind == "as_int") return value.get<int64_t>();
+  if (kind == "as_bool") return value.get<bool>() ? 1 : 0;
+  const Json hint = value.value("hint", Json());
+  return parse(value.at("expr_str"), hint.is_object() ? hint.value("as_int", kDefaultHint) : kDefaultHint);
+}
+
+Layout Sizes::read_layout(const Json& tensor_meta) {
+  if (tensor_meta.value("layout", kStridedLayout) != kStridedLayout) {
+    unsupported("sparse and other tensors without strides are not supported");
+  }
+  const auto list = [&](const char* key) {
+    return mapped(tensor_meta.at(key), [&](const Json& size) { return read(size); });
+  };
+  const Layout layout{{read_dtype(tensor_meta.at("dtype")), list("sizes"), list("strides")},
+                      read(tensor_meta.at("storage_offset"))};
+  const auto is_negative = [](Expr size) { return size->high < 0; };
+  const auto& [dtype, shape, strides] = layout.spec;
+  if (shape.size() != strides.size() || std::ranges::any_of(shape, is_negative) ||
+      std::ranges::any_of(strides, is_negative) || is_negative(layout.offset)) {
+    fail("a tensor has the impossible shape [{}] with strides [{}]", join(shape), join(strides));
+  }
+  return layout;
+}
+
+}  // namespace flyback::import

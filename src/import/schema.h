@@ -1,0 +1,37 @@
+// The leaves of PyTorch's export schema: sizes, dtypes and tensor layouts.
+#pragma once
+
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "import/tensor.h"
+
+namespace flyback::import {
+
+using Json = nlohmann::json;
+
+Json parse_json(std::string_view source);
+/// The schema's unions are objects with one key, which says what the value is.
+std::pair<std::string, const Json&> open_union(const Json& json);
+DType read_dtype(int code);
+double read_real(const Json& json);
+
+/// Makes one `Expr` for each symbol, with its declared range.
+class Sizes {
+ public:
+  explicit Sizes(const Json& range_constraints = Json::object());
+
+  /// From a `SymInt` or a `SymBool`.
+  Expr read(const Json& json);
+  Layout read_layout(const Json& tensor_meta);
+  /// `hint` is for the symbols that have none yet.
+  Expr parse(const std::string& formula, int64_t hint = kDefaultHint);
+
+ private:
+  static constexpr int64_t kDefaultHint = 64;
+
+  std::map<std::string, std::pair<int64_t, int64_t>> ranges_;
+  std::map<std::string, Expr> symbols_, formulas_;
+};
+
+}  // namespace flyback::import

@@ -1,0 +1,48 @@
+#include "import/tensor.h"
+
+#include "base/error.h"
+#include "base/util.h"
+
+namespace flyback::import {
+
+Tensor::Tensor(graph::Value value, const Layout& layout, int parameter)
+    : storage_(std::make_shared<Storage>(Storage{value, layout, parameter})),
+      indices_(axes_of(value.shape())),
+      layout_(layout) {}
+
+graph::Value Tensor::read() const { return graph::reindex(storage_->value, {shape(), {indices_}}); }
+
+void Tensor::write(graph::Value value) const {
+  if (storage_->aliased_unseen) {
+    unsupported("it writes to memory that is also seen with another dtype or as another weight");
+  }
+  storage_->value = graph::scatter(storage_->value, graph::expand(value, shape()), {{indices_}});
+  storage_->written = true;
+}
+
+Tensor Tensor::viewed(const graph::View& view, const Layout& layout) const {
+  Tensor result = *this;
+  result.indices_ = mapped(indices_, [&](Expr index) { return at_indices(index, view.map.indices); });
+  result.layout_ = layout;
+  return result;
+}
+
+Tensor Tensor::whole() const {
+  Tensor result = *this;
+  result.layout_ = storage_->layout;
+  result.indices_ = axes_of(result.shape());
+  return result;
+}
+
+graph::View strided_view(const Layout& storage, const Shape& shape, const Shape& strides, Expr offset) {
+  const TensorSpec& held = storage.spec;
+  const Expr flat = offset_of(axes_of(shape), strides) + offset - storage.offset;
+  const Expr last = offset - storage.offset + span_of(shape, strides) - 1;
+  const bool inside = (offset - storage.offset).hint() >= 0 && last.hint() < element_count(held.shape).hint();
+  if (element_count(shape) != 0 && (!is_dense(held.shape, held.strides) || !inside)) {
+    unsupported("its strides reach memory that is not part of the tensor");
+  }
+  return {shape, {unflatten(flat, held.shape, stride_order(held.strides))}};
+}
+
+}  // namespace flyback::import

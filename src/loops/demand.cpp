@@ -1,0 +1,46 @@
+#include "loops/demand.h"
+
+#include "base/util.h"
+
+namespace flyback::loops {
+
+using namespace graph;
+
+std::vector<Demand> find_demands(const Graph& graph) {
+  std::vector<Demand> demands(graph.nodes().size());
+  const auto wanted_in = [&](Value value, const Shape& strides) {
+    Demand& demand = demands[value.node->id];
+    if (demand.strides.empty()) demand.strides = strides;
+  };
+  const auto deliver = [&](Value value, const TensorSpec& spec) {
+    ++demands[value.node->id].readers;
+    wanted_in(value, spec.strides);
+  };
+  for (const auto& [index, value] : graph.writes) deliver(value, graph.signature.parameters[index].spec);
+  for (const auto& [index, value] : graph.outputs) deliver(value, graph.signature.outputs[index]);
+
+  for (auto node = graph.nodes().rbegin(); node != graph.nodes().rend(); ++node) {
+    const Demand own = demands[node->id];
+    if (own.readers == 0 && !node->has_effect()) continue;
+    std::vector<Value> operands;
+    for (const Value operand : node->operands) push_unique(operands, operand);
+    for (const Value operand : operands) ++demands[operand.node->id].readers;
+    if (operands.empty()) continue;
+
+    const Value result{&*node}, first = operands[0];
+    if (const auto* view = result.as<Reindex>()) {
+      Demand& source = demands[first.node->id];
+      const bool is_gather = !view->extents.empty();
+      const int64_t slack = view->map.guard == 1 ? 1 : 4;  // Padding shows nothing twice.
+      if (!is_gather) source.readers += own.readers - 1;
+      source.repeated = source.repeated || own.repeated || result.count().hint() > slack * first.count().hint();
+    } else if (const auto* staged = result.as<Stage>()) {
+      wanted_in(first, staged->strides(first.type()));
+    } else if (result.as<Scatter>() != nullptr) {
+      wanted_in(first, own.strides);
+    }
+  }
+  return demands;
+}
+
+}  // namespace flyback::loops

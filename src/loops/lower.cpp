@@ -1,0 +1,321 @@
+#include "base/error.h"
+#include "base/target.h"
+#include "base/util.h"
+#include "loops/demand.h"
+#include "loops/module.h"
+
+namespace flyback::loops {
+namespace {
+
+using graph::Node;
+using graph::Value;
+using Place = Buffer::Place;
+
+/// A value as a formula of its axes.
+struct Lowered {
+  Scalar body = nullptr;
+  BufferId buffer = -1;  ///< If it is exactly a buffer's content, laid out by `strides`.
+  Shape strides = {};
+  // Of what is inlined in the body:
+  int loads = 0, cost = 0;
+  bool holds_accumulator = false;  ///< A heavy primitive's result, not yet narrowed.
+  std::vector<OriginRef> origins = {};
+};
+
+/// Storing is never final: fusion puts a value back in registers wherever it can.
+bool is_worth_storing(const Lowered& value, const Demand& demand) {
+  if (value.cost > 256) return true;
+  if (value.loads == 0 && value.cost <= 24) return false;
+  if (demand.readers > 1 && (value.loads > 1 || value.cost > 6)) return true;
+  return demand.repeated && (value.loads > 2 || value.cost > 8);
+}
+
+class Lowering {
+ public:
+  explicit Lowering(const graph::Graph& graph)
+      : graph_(graph), demands_(find_demands(graph)), values_(graph.nodes().size()) {
+    module_.signature = graph.signature;
+    for (const int index : sequence(graph.signature.parameters.size())) {
+      add_buffer(Place::Parameter, index, graph.signature.parameters[index].spec);
+    }
+  }
+
+  Module run() {
+    for (const Node& node : graph_.nodes()) {
+      if (demands_[node.id].readers == 0 && !node.has_effect()) continue;
+      node_ = &node;
+      std::visit([&](const auto& primitive) { lower(primitive); }, node.primitive);
+    }
+    node_ = nullptr;
+    for (const auto& [index, value] : graph_.outputs) {
+      const TensorSpec& spec = graph_.signature.outputs[index];
+      write(at(value), spec, add_buffer(Place::Output, index, spec));
+    }
+    // Every new value is complete before any parameter changes. Most of these copies go later.
+    const auto staged = mapped(graph_.writes, [&](const graph::Destination& to) {
+      return store(at(to.value), graph_.signature.parameters[to.index].spec);
+    });
+    for (const int i : sequence(staged.size())) {
+      const int parameter = graph_.writes[i].index;
+      write(staged[i], graph_.signature.parameters[parameter].spec, parameter);
+    }
+    return std::move(module_);
+  }
+
+ private:
+  Pool& pool() { return module_.pool; }
+  const Lowered& at(Value value) const { return values_[value.node->id][value.result]; }
+  const Lowered& operand(size_t i) const { return at(node_->operands[i]); }
+  const graph::Type& type() const { return node_->results[0]; }
+  void give(Lowered value) { values_[node_->id].push_back(std::move(value)); }
+
+  BufferId add_buffer(Place place, int index, const TensorSpec& spec) {
+    module_.buffers.push_back({place, index, spec.dtype, span_of(spec.shape, spec.strides)});
+    return static_cast<BufferId>(module_.buffers.size()) - 1;
+  }
+
+  Lowered content_of(BufferId buffer, const TensorSpec& spec) {
+    const Scalar load = pool().make({Kind::Load, spec.dtype, buffer, offset_of(axes_of(spec.shape), spec.strides)});
+    return {.body = load, .buffer = buffer, .strides = spec.strides, .loads = 1};
+  }
+
+  /// A value with this body that inlines all of the node's operands.
+  Lowered combined(Scalar body, int cost = 0) const {
+    Lowered value{.body = body, .cost = cost};
+    std::vector<Value> seen;
+    for (const Value from : node_->operands) {
+      if (contains(seen, from)) continue;
+      seen.push_back(from);
+      value.loads += at(from).loads;
+      value.cost += at(from).cost;
+      value.holds_accumulator = value.holds_accumulator || at(from).holds_accumulator;
+      for (const OriginRef& origin : at(from).origins) push_unique(value.origins, origin);
+    }
+    const bool is_view = std::holds_alternative<graph::Reindex>(node_->primitive) && cost == 0;
+    if (node_->origin && !is_view) push_unique(value.origins, node_->origin);
+    return value;
+  }
+
+  void add_nest(Nest nest, const Lowered& value) {
+    if (nest.host.index() == 0 && element_count(nest.shape) == 0) return;
+    nest.origins = value.origins;
+    nest.condition = node_ != nullptr ? node_->condition : 1;
+    module_.nests.push_back(std::move(nest));
+  }
+
+  void write(const Lowered& value, const TensorSpec& spec, BufferId buffer, Expr columns = 1) {
+    const Indices axes = axes_of(spec.shape);
+    const Expr offset = offset_of(axes, spec.strides);
+    const bool is_copy = value.buffer >= 0 && offset_of(axes, value.strides) == offset;
+    add_nest({.shape = spec.shape, .store = {buffer, offset, 1, value.body}, .columns = columns, .is_copy = is_copy}, value);
+  }
+
+  Lowered store(const Lowered& value, const TensorSpec& spec, Expr columns = 1) {
+    const BufferId buffer = add_buffer(Place::Temporary, 0, spec);
+    write(value, spec, buffer, columns);
+    return content_of(buffer, spec);
+  }
+
+  /// The layout that a user wants, else that of the first load that runs over all the axes.
+  TensorSpec layout_for(Scalar body, const graph::Type& type) const {
+    const Shape& wanted = demands_[node_->id].strides;
+    if (!wanted.empty()) return {type.dtype, type.shape, wanted};
+    const Indices axes = axes_of(type.shape);
+    std::vector<int> order = sequence(axes.size());
+    for (const Scalar load : all_of_kind({&body, 1}, Kind::Load)) {
+      const std::vector<double> slopes = mapped(axes, [&](Expr axis) { return axis == 0 ? 1e30 : slope(load->index, axis); });
+      if (contains(slopes, 0.0)) continue;
+      std::ranges::stable_sort(order, std::greater(), [&](int axis) { return slopes[axis]; });
+      break;
+    }
+    return {type.dtype, type.shape, strides_in_order(type.shape, order)};
+  }
+
+  void give_inlined_or_stored(const Lowered& value) {
+    // The first narrow value after a product is the cheapest place for its kernel to end.
+    const bool narrows = value.holds_accumulator && bytes_of(type().dtype) < 4;
+    give(narrows || is_worth_storing(value, demands_[node_->id]) ? store(value, layout_for(value.body, type())) : value);
+  }
+
+  /// The map, with its lookups replaced by the checked values of the operands from `first` on.
+  graph::IndexMap resolve(const graph::IndexMap& map, const Shape& extents, size_t first, std::vector<Expr>& checks) {
+    checks = mapped(sequence(extents.size()), [&](int i) { return pool().checked(operand(first + i).body, extents[i], map.guard); });
+    const auto resolved = [&](Expr index) {
+      return substitute(index, [&](Expr leaf) {
+        const bool is_lookup = leaf->kind == symbolic::Kind::Index && leaf->value >= graph::kFirstLookup;
+        return is_lookup ? checks[leaf->value - graph::kFirstLookup] : leaf;
+      });
+    };
+    return {mapped(map.indices, resolved), map.guard};
+  }
+
+  /// Makes `body` depend on each check, so that it is made even where the index does not matter.
+  Scalar with_checks(Scalar body, const std::vector<Expr>& checks, Expr address = 0) {
+    std::vector<Scalar> made = all_of_kind({&body, 1}, Kind::Checked);
+    for (const Scalar check : pool().checks_in(address)) made.push_back(check);
+    for (const Expr check : checks) {
+      if (check.is_constant() || contains(made, pool().behind(check))) continue;
+      body = pool().apply(Op::Select, body->dtype, {pool().formula(check, DType::Bool), body, body});
+    }
+    return body;
+  }
+
+  /// The operand with its last axis as the column.
+  Scalar along_columns() {
+    const Value rows = node_->operands[0];
+    return Substitution(pool(), rows.rank() - 1, Expr::index(kColumn, rows.size(-1)))(operand(0).body);
+  }
+
+  void give_reduction(Kind kind, decltype(ScalarNode::what) what, const graph::Type& result, Expr rank = 1) {
+    const Expr columns = node_->operands[0].size(-1);
+    const Scalar body = pool().make({kind, result.dtype, what, columns, rank, {along_columns()}});
+    give(store(combined(body), layout_for(body, result), columns));
+  }
+
+  void give_heavy(Scalar body, const std::vector<int>& order) {
+    Lowered value = store(combined(body), {type().dtype, type().shape, strides_in_order(type().shape, order)});
+    value.holds_accumulator = bytes_of(type().dtype) >= 4;
+    give(value);
+  }
+
+  void lower(const graph::Input& input) { give(content_of(input.parameter, graph_.signature.parameters[input.parameter].spec)); }
+  void lower(const graph::Empty&) { give({.body = pool().constant(0, type().dtype)}); }
+  void lower(const graph::Fill& fill) { give(combined(pool().constant(fill.number, type().dtype))); }
+  void lower(const graph::Iota& iota) { give(combined(pool().formula(iota.formula, type().dtype))); }
+  void lower(const graph::Sort&) { ensure(false, "a sort reached the loops"); }
+
+  void lower(const graph::Map& map) {
+    const auto bodies = mapped(node_->operands, [&](Value from) { return at(from).body; });
+    const Lowered value = combined(pool().apply(map.op, type().dtype, bodies), traits(map.op).cost);
+    if (map.op != Op::Assert) return give_inlined_or_stored(value);
+    const TensorSpec spec = layout_for(value.body, type());
+    write(value, spec, add_buffer(Place::Nowhere, 0, spec));
+  }
+
+  void lower(const graph::Reindex& view) {
+    std::vector<Expr> checks;
+    const graph::IndexMap map = resolve(view.map, view.extents, 1, checks);
+    Scalar body = Substitution::of_axes(pool(), map.indices, map.guard)(operand(0).body);
+    if (map.guard != 1 && body->kind != Kind::Load) {
+      body = pool().apply(Op::Select, body->dtype, {pool().formula(map.guard, DType::Bool), body, pool().constant(0, body->dtype)});
+    }
+    if (checks.empty()) return give(combined(body));
+    give_inlined_or_stored(combined(with_checks(body, checks), 2));
+  }
+
+  void lower(const graph::Scatter& scatter) {
+    const Value base = node_->operands[0], updates = node_->operands[1];
+    TensorSpec spec = layout_for(at(base).body, type());
+    if (demands_[node_->id].strides.empty() && at(base).buffer >= 0 && is_dense(spec.shape, at(base).strides)) {
+      spec.strides = at(base).strides;
+    }
+    const bool starts_empty = base.as<graph::Empty>() != nullptr;
+    const Lowered result = starts_empty ? content_of(add_buffer(Place::Temporary, 0, spec), spec) : store(at(base), spec);
+
+    std::vector<Expr> checks;
+    const graph::IndexMap map = resolve(scatter.map, scatter.extents, 2, checks);
+    const Expr offset = offset_of(map.indices, spec.strides);
+    Scalar body = with_checks(at(updates).body, checks, offset);
+    if (scatter.combiner) {
+      const Scalar before = pool().make({Kind::Load, spec.dtype, result.buffer, offset, map.guard});
+      body = pool().apply(joining_op(*scatter.combiner), spec.dtype, {before, body});
+    }
+
+    // Updates can only meet along the axes that are not themselves part of the address.
+    Indices axes = axes_of(updates.shape());
+    Shape shape = updates.shape(), meeting(shape.size(), 1);
+    for (const int axis : sequence(shape.size())) {
+      if (!checks.empty() && !scatter.distinct && !contains(map.indices, axes[axis])) std::swap(shape[axis], meeting[axis]);
+    }
+    const Expr columns = element_count(meeting);
+    const Indices turns = unflatten(Expr::index(kColumn, columns), meeting);
+    for (const int axis : sequence(shape.size())) {
+      if (meeting[axis] != 1) axes[axis] = turns[axis];
+    }
+    const Store store = Substitution::of_axes(pool(), axes)(Store{result.buffer, offset, map.guard, body});
+    add_nest({.shape = shape, .store = store, .columns = columns, .whole = false, .ordered = columns != 1}, combined(body));
+    give(result);
+  }
+
+  void lower(const graph::Reduce& reduce) {
+    const Combiner plain = reduce.combiner == Combiner::ArgMax   ? Combiner::Max
+                           : reduce.combiner == Combiner::ArgMin ? Combiner::Min
+                                                                 : reduce.combiner;
+    give_reduction(Kind::Reduce, plain, type());
+    if (finds_index(reduce.combiner)) give_reduction(Kind::Reduce, reduce.combiner, node_->results[1]);
+  }
+
+  void lower(const graph::Rank& rank) { give_reduction(Kind::Rank, {}, type(), rank.rank); }
+
+  void lower(const graph::Scan& scan) {
+    const Expr columns = type().shape.back();
+    const TensorSpec spec = layout_for(operand(0).body, type());
+    const BufferId buffer = add_buffer(Place::Temporary, 0, spec);
+    const Scalar body = pool().make({Kind::Scan, spec.dtype, scan.combiner, columns, 1, {along_columns()}});
+    Indices axes = axes_of(spec.shape);
+    axes.back() = Expr::index(kColumn, columns);
+    add_nest({.shape = {spec.shape.begin(), spec.shape.end() - 1},
+              .store = {buffer, offset_of(axes, spec.strides), 1, body},
+              .columns = columns,
+              .ordered = true},
+             combined(body));
+    give(content_of(buffer, spec));
+  }
+
+  /// The i-th operand, with its last two axes replaced.
+  Scalar heavy_operand(size_t i, Expr second_last, Coordinate last) {
+    const Value value = node_->operands[i];
+    const int rank = value.rank();
+    const Expr inner = last == kColumn ? axes_of(type().shape).back() : Expr::index(last, value.size(-1));
+    return Substitution(pool(), {{rank - 2, second_last}, {rank - 1, inner}})(operand(i).body);
+  }
+
+  void lower(const graph::Contraction& how) {
+    const Indices axes = axes_of(type().shape);
+    const auto operands = mapped(sequence(node_->operands.size()), [&](int i) {
+      return heavy_operand(i, axes[i == 0 ? 1 : 2], i < 2 ? kDepth : kKey);
+    });
+    give_heavy(pool().make({Kind::Product, type().dtype, how, node_->operands[0].size(2), 1, operands}), {0, 1, 2});
+  }
+
+  void lower(const graph::Attention& how) {
+    const Expr query = axes_of(type().shape)[2], keys = node_->operands[1].size(2), key = Expr::index(kKey, keys);
+    std::vector<Scalar> operands = {heavy_operand(0, query, kDepth), heavy_operand(1, key, kDepth), heavy_operand(2, key, kColumn)};
+    if (node_->operands.size() > 3) operands.push_back(heavy_operand(3, query, kKey));
+    // Each query's heads lie together, as the product that usually follows wants them.
+    give_heavy(pool().make({Kind::Attend, type().dtype, how, node_->operands[0].size(3), keys, operands}), {0, 2, 1, 3});
+  }
+
+  void lower(const graph::Stage& stage) {
+    const Lowered& value = operand(0);
+    const TensorSpec spec{type().dtype, type().shape, stage.strides(type())};
+    if (value.body->kind == Kind::Load && value.body->guard == 1 && value.body->inputs.empty() && !spec.shape.empty()) {
+      const Runs runs(axes_of(spec.shape)[stage.axis], kVectorBytes / bytes_of(spec.dtype));
+      const bool is_staged = value.body->index == offset_of(axes_of(spec.shape), spec.strides);
+      if (is_staged || runs.is_vector(value.body->index)) return give(value);
+    }
+    give(store(value, spec));
+  }
+
+  void lower(const graph::Read& read) {
+    const Lowered held = store(combined(operand(0).body), {node_->operands[0].dtype()});
+    add_nest({.shape = {}, .store = {.value = held.body}, .host = read}, combined(held.body));
+  }
+
+  void lower(const graph::Require& require) {
+    const Scalar nothing = pool().constant(0, DType::Bool);
+    add_nest({.shape = {}, .store = {.value = nothing}, .host = require}, combined(nothing));
+  }
+
+  const graph::Graph& graph_;
+  std::vector<Demand> demands_;
+  std::vector<std::vector<Lowered>> values_;
+  const Node* node_ = nullptr;
+  Module module_;
+};
+
+}  // namespace
+
+Module lower(const graph::Graph& graph) { return Lowering(graph).run(); }
+
+}  // namespace flyback::loops

@@ -1,0 +1,120 @@
+// The bodies of loops: interned expression graphs over single elements.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <unordered_map>
+
+#include "graph/graph.h"
+
+namespace flyback::loops {
+
+using BufferId = int;
+
+/// Loop variables beyond a tensor's axes. A kernel's body is written in these.
+enum Coordinate : uint8_t {
+  kBatch = 2 * kMaxRank - 8,
+  kRow,
+  kColumn,  ///< Also what a reduction or a scan runs over.
+  kDepth,   ///< What a product sums over.
+  kKey,     ///< The keys of an attention, or the runs of a product's codes.
+};
+/// The index `kFirstChecked + id` stands for the value of the `Checked` scalar with that id.
+inline constexpr int kFirstChecked = 64;
+
+enum class Kind : uint8_t {
+  Constant,
+  Formula,  ///< The value of `index`.
+  Load,     ///< `buffer[index]`, or 0 unless `guard`.
+  Apply,
+  Checked,  ///< Its operand, clamped to below `index`. Where `guard`, having to clamp is an error.
+  Reduce,   ///< Of its operand over the `index` columns.
+  Scan,
+  Rank,     ///< The `guard`-th smallest of its operand over the `index` columns.
+  Product,  ///< The operands of `graph::Contraction`, over a depth of `index`.
+  Attend,   ///< The operands of `graph::Attention`, over a depth of `index` and `guard` keys.
+};
+
+struct ScalarNode;
+using Scalar = const ScalarNode*;
+
+struct ScalarNode {
+  Kind kind;
+  DType dtype;
+  std::variant<std::monostate, graph::Fill, BufferId, Op, Combiner, graph::Contraction, graph::Attention> what = {};
+  Expr index = 0, guard = 1;
+  std::vector<Scalar> operands = {};
+
+  // The pool fills in the rest.
+  std::vector<Scalar> inputs = {};  ///< The operands, and the `Checked` that the formulas mention.
+  uint64_t indices = 0;             ///< The `index_bit` of each loop variable that it depends on.
+  int id = 0;
+
+  BufferId buffer() const { return std::get<BufferId>(what); }
+  Op op() const { return std::get<Op>(what); }
+  Combiner combiner() const { return std::get<Combiner>(what); }
+  Number number() const { return std::get<graph::Fill>(what).number; }
+  bool uses(int variable) const { return (indices & symbolic::index_bit(variable)) != 0; }
+  bool is_heavy() const { return kind >= Kind::Product; }
+};
+
+/// `buffer[offset] = value`, where `guard`.
+struct Store {
+  BufferId buffer = -1;
+  Expr offset = 0, guard = 1;
+  Scalar value = nullptr;
+};
+
+/// Makes scalars, so that equal ones are one pointer.
+class Pool {
+ public:
+  Pool() = default;
+  Pool(Pool&&) = default;
+
+  Scalar make(ScalarNode node);
+  Scalar constant(Number number, DType dtype);
+  Scalar formula(Expr formula, DType dtype);
+  Scalar apply(Op op, DType dtype, std::vector<Scalar> operands);
+  /// An index that stands for `value`, which must be below `extent`.
+  Expr checked(Scalar value, Expr extent, Expr guard);
+
+  Scalar behind(Expr checked) const { return &nodes_[checked->value - kFirstChecked]; }
+  /// The `Checked` scalars that a formula mentions.
+  std::vector<Scalar> checks_in(Expr formula) const;
+  /// What a store needs computed: its value, and the checks in its address.
+  std::vector<Scalar> roots_of(std::span<const Store> stores) const;
+
+ private:
+  std::deque<ScalarNode> nodes_;
+  std::unordered_multimap<uint64_t, Scalar> by_hash_;
+};
+
+/// Rewrites scalars: new values for loop variables, a further guard, and other values for loads.
+class Substitution {
+ public:
+  /// `values` maps the ids of loop variables.
+  Substitution(Pool& pool, std::unordered_map<int64_t, Expr> values, Expr guard = 1)
+      : pool_(pool), values_(std::move(values)), guard_(guard) {}
+  Substitution(Pool& pool, int64_t variable, Expr value) : pool_(pool), values_{{variable, value}}, guard_(1) {}
+  static Substitution of_axes(Pool& pool, const Indices& axes, Expr guard = 1);
+
+  Expr operator()(Expr formula);
+  Scalar operator()(Scalar scalar);
+  Store operator()(const Store& store);
+
+  /// Sees each load after the substitution, and returns what to use for it.
+  std::function<Scalar(Scalar)> on_load;
+
+ private:
+  Pool& pool_;
+  std::unordered_map<int64_t, Expr> values_;
+  Expr guard_;
+  std::unordered_map<Scalar, Scalar> done_;
+};
+
+/// The scalars under `roots`, each once and after its inputs. It leaves out, and does not look
+/// under, those for which `stop` holds.
+std::vector<Scalar> in_order(std::span<const Scalar> roots, const std::function<bool(Scalar)>& stop = {});
+std::vector<Scalar> all_of_kind(std::span<const Scalar> roots, Kind kind);
+
+}  // namespace flyback::loops

@@ -1,0 +1,176 @@
+#include "program/manifest.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/util.h"
+#include "symbolic/syntax.h"
+
+namespace flyback::program {
+namespace {
+
+using nlohmann::json;
+
+// Each `fields` lists a struct's members with their keys, for reading and writing alike.
+template <class T>
+using Is = std::type_identity<T>;
+
+void fields(Is<TensorSpec>, auto& x, auto field) {
+  field("dtype", x.dtype), field("shape", x.shape), field("strides", x.strides);
+}
+void fields(Is<Parameter>, auto& x, auto field) {
+  field("name", x.name), field("role", x.role), field("tensor", x.spec);
+  field("value", x.value), field("written", x.written);
+}
+void fields(Is<Result>, auto& x, auto field) {
+  field("kind", x.kind), field("source", x.source), field("tensor", x.spec);
+  field("value", x.value), field("literal", x.literal);
+}
+void fields(Is<Signature>, auto& x, auto field) {
+  field("parameters", x.parameters), field("outputs", x.outputs);
+  field("results", x.results), field("trees", x.trees);
+}
+void fields(Is<Code>, auto& x, auto field) { field("name", x.name), field("source", x.source); }
+void fields(Is<Operand>, auto& x, auto field) {
+  field("kind", x.kind), field("index", x.index), field("value", x.value);
+}
+void fields(Is<TensorMap>, auto& x, auto field) {
+  field("base", x.base), field("offset", x.offset), field("element_bytes", x.element_bytes);
+  field("sizes", x.sizes), field("strides", x.strides), field("box", x.box), field("swizzle_bytes", x.swizzle_bytes);
+}
+void fields(Is<Provenance>, auto& x, auto field) {
+  field("source_ops", x.source_ops), field("modules", x.modules), field("line", x.line);
+  field("kind", x.kind), field("shape", x.shape), field("tile", x.tile);
+  field("bytes", x.bytes), field("flops", x.flops);
+}
+void fields(Is<Launch>, auto& x, auto field) {
+  field("code", x.code), field("blocks", x.blocks), field("threads", x.threads);
+  field("scratch_bytes", x.scratch_bytes), field("maps", x.maps), field("operands", x.operands);
+  field("provenance", x.provenance);
+}
+void fields(Is<Read>, auto& x, auto field) {
+  field("source", x.source), field("dtype", x.dtype), field("size", x.size), field("origin", x.origin);
+}
+void fields(Is<Require>, auto& x, auto field) { field("condition", x.condition), field("message", x.message); }
+void fields(Is<Branch>, auto& x, auto field) {
+  field("condition", x.condition), field("then", x.then), field("otherwise", x.otherwise);
+}
+void fields(Is<Program>, auto& x, auto field) {
+  field("signature", x.signature), field("codes", x.codes);
+  field("arena_bytes", x.arena_bytes), field("steps", x.steps);
+}
+
+std::vector<std::string_view> names(Role) { return {"tensor", "host_scalar", "integer", "seed", "constant", "state"}; }
+std::vector<std::string_view> names(Result::Kind) { return {"output", "argument", "integer", "boolean", "real", "literal"}; }
+std::vector<std::string_view> names(Operand::Kind) { return {"parameter", "output", "arena", "late", "size", "errors"}; }
+std::vector<std::string_view> names(DType) { return mapped(all_dtypes(), [](const DTypeTraits& t) { return t.name; }); }
+constexpr std::array<std::string_view, 4> kStepNames = {"launch", "read", "require", "branch"};
+
+size_t position_in(std::span<const std::string_view> known, const std::string& name) {
+  const auto found = std::ranges::find(known, name);
+  if (found == known.end()) fail("its manifest has the unknown word '{}'", name);
+  return found - known.begin();
+}
+
+template <class T>
+concept Plain = std::is_arithmetic_v<T> || std::is_same_v<T, std::string>;
+
+class Writer {
+ public:
+  json sizes = json::object();
+
+  template <class T>
+  json write(const T& value) {
+    if constexpr (Plain<T>) {
+      return value;
+    } else if constexpr (std::is_enum_v<T>) {
+      return names(value)[static_cast<size_t>(value)];
+    } else {
+      json object = json::object();
+      fields(Is<T>(), value, [&](const char* key, const auto& member) { object[key] = this->write(member); });
+      return object;
+    }
+  }
+
+  template <class T>
+  json write(const std::vector<T>& items) {
+    json array = json::array();
+    for (const T& item : items) array.push_back(write(item));
+    return array;
+  }
+
+  json write(const Step& step) {
+    const Step::variant& which = step;
+    return {{kStepNames.at(step.index()), std::visit([&](const auto& inner) { return write(inner); }, which)}};
+  }
+
+  json write(Expr formula) {
+    walk(formula, [&](Expr part) {
+      if (part->kind != symbolic::Kind::Size) return;
+      sizes[part->name] = {{"low", part->low}, {"high", part->high}, {"hint", part->value}};
+    });
+    return formula.is_constant() ? json(formula->value) : json(formula.str());
+  }
+};
+
+class Reader {
+ public:
+  explicit Reader(const json& sizes) : sizes_(sizes) {}
+
+  template <class T>
+  void read(const json& from, T& value) {
+    if constexpr (Plain<T>) {
+      from.get_to(value);
+    } else if constexpr (std::is_enum_v<T>) {
+      value = static_cast<T>(position_in(names(value), from));
+    } else {
+      fields(Is<T>(), value, [&](const char* key, auto& member) { this->read(from.at(key), member); });
+    }
+  }
+
+  template <class T>
+  void read(const json& from, std::vector<T>& items) {
+    for (const json& item : from) read(item, items.emplace_back());
+  }
+
+  void read(const json& from, Step& step) {
+    if (!from.is_object() || from.size() != 1) fail("its manifest has a malformed step");
+    step = std::array<Step, 4>{Launch(), Read(), Require(), Branch()}.at(position_in(kStepNames, from.begin().key()));
+    Step::variant& which = step;
+    std::visit([&](auto& inner) { read(from.front(), inner); }, which);
+  }
+
+  void read(const json& from, Expr& formula) {
+    if (from.is_number_integer()) {
+      formula = from.get<int64_t>();
+      return;
+    }
+    formula = symbolic::parse(from.get<std::string>(), [&](const std::string& name) {
+      const json& size = sizes_.at(name);
+      return Expr::size(name, size.at("low"), size.at("high"), size.at("hint"));
+    });
+  }
+
+ private:
+  const json& sizes_;
+};
+
+}  // namespace
+
+json to_manifest(const Program& program) {
+  Writer writer;
+  json manifest = writer.write(program);
+  manifest["sizes"] = writer.sizes;
+  manifest["device"] = name_of(program.target.device);
+  manifest["arch"] = program.target.arch();
+  return manifest;
+}
+
+Program from_manifest(const json& manifest) {
+  Program program;
+  program.target = Target::named(parse_device(manifest.at("device").get<std::string>()), manifest.at("arch").get<std::string>());
+  Reader(manifest.at("sizes")).read(manifest, program);
+  return program;
+}
+
+}  // namespace flyback::program

@@ -1,0 +1,118 @@
+// A compiled model as plain data: kernels, size formulas, and a tree of steps.
+#pragma once
+
+#include <map>
+#include <variant>
+
+#include "base/file.h"
+#include "base/target.h"
+#include "symbolic/signature.h"
+
+namespace flyback::program {
+
+/// One kernel. Launches with equal code share it.
+///
+/// Its argument is one struct: 128 bytes for each of a launch's tensor maps, then 8 for each operand.
+/// A CUDA kernel takes it by value. A CPU kernel is `void name(const void*, int64_t task, char* scratch)`.
+struct Code {
+  std::string name;
+  std::string source;  ///< The generated part, for people to read.
+  Bytes binary = {};   ///< A shared library or a cubin.
+  Bytes ptx = {};      ///< For GPUs newer than the target.
+};
+
+struct Operand {
+  enum class Kind : uint8_t {
+    Parameter,  ///< Its address, or its element if it is passed by value.
+    Output,
+    Arena,  ///< At the offset `value`.
+    Late,   ///< A temporary of `value` bytes, whose size depends on data.
+    Size,
+    Errors,  ///< Where a kernel reports a `Fault`.
+  };
+  Kind kind = Kind::Size;
+  int index = 0;
+  Expr value = 0;
+};
+
+enum class Fault : uint8_t { None, IndexOutOfRange, FailedAssertion };
+
+/// Describes a tensor to the GPU's copy engine. Axes run from the innermost.
+struct TensorMap {
+  Operand base;
+  Expr offset = 0;  ///< In bytes, as are the strides.
+  int element_bytes = 0;
+  Shape sizes = {}, strides = {};
+  std::vector<int> box = {};
+  int swizzle_bytes = 0;
+};
+
+/// What a launch is for.
+struct Provenance {
+  std::vector<std::string> source_ops, modules;
+  std::string line;
+  std::string kind, shape, tile;
+  Expr bytes = 0, flops = 0;
+};
+
+struct Launch {
+  int code = 0;
+  Expr blocks = 1;  ///< A GPU's blocks, or a CPU's tasks.
+  int threads = 1;
+  int scratch_bytes = 0;  ///< For each block.
+  std::vector<TensorMap> maps = {};
+  std::vector<Operand> operands = {};
+  Provenance provenance = {};
+};
+
+/// The host waits for an element, which becomes the value of `size`.
+struct Read {
+  Operand source;
+  DType dtype = DType::I64;
+  Expr size;
+  std::string origin;
+};
+
+struct Require {
+  Expr condition;
+  std::string message;
+};
+
+struct Step;
+
+/// Chooses by sizes, which may have been read from data.
+struct Branch {
+  Expr condition;
+  std::vector<Step> then = {}, otherwise = {};
+};
+
+struct Step : std::variant<Launch, Read, Require, Branch> {
+  using variant::variant;
+};
+
+struct Program {
+  Target target;
+  Signature signature;
+  std::vector<Code> codes;
+  Expr arena_bytes = 0;
+  std::vector<Step> steps;
+
+  std::string str() const;
+};
+
+/// Every launch, on all branches.
+std::vector<const Launch*> launches_of(const std::vector<Step>& steps);
+
+/// What a `.fly` file holds. Entry points share the constants and the state that they name alike.
+struct Package {
+  std::vector<std::pair<std::string, Program>> entries;
+  std::map<std::string, Bytes> weights;
+};
+
+inline constexpr int kFormatVersion = 1;
+
+void write_package(const std::string& path, const Package& package);
+/// Checks every checksum. The weights stay mapped, and are not copied.
+Package read_package(const std::string& path);
+
+}  // namespace flyback::program

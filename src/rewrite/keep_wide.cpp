@@ -1,0 +1,44 @@
+#include "base/util.h"
+#include "graph/arithmetic.h"
+#include "graph/indexing.h"
+#include "graph/rebuild.h"
+#include "graph/reducing.h"
+#include "rewrite/passes.h"
+
+namespace flyback::rewrite {
+
+using namespace graph;
+
+namespace {
+
+bool is_arithmetic(const Node& node) {
+  const auto* step = std::get_if<Map>(&node.primitive);
+  return step != nullptr && !traits(step->op).exact && is_float(node.results[0].dtype);
+}
+
+}  // namespace
+
+GraphPtr keep_wide(const Graph& graph, const Context&) {
+  const std::vector<int> uses = count_uses(graph);
+  std::vector<bool> passes_on(uses.size());  // Its one use is another arithmetic step.
+  for (const Node& node : graph.nodes()) {
+    if (uses[node.id] == 0 || !is_arithmetic(node)) continue;
+    for (const Value operand : node.operands) {
+      // A quotient that is rounded to half precision can be taken by a much cheaper division.
+      passes_on[operand.node->id] = uses[operand.node->id] == 1 && is_arithmetic(*operand.node) && !operand.is(Op::Div);
+    }
+  }
+  return rebuild(graph, [&](const Node& old, const std::vector<Value>& in) -> std::vector<Value> {
+    if (!is_arithmetic(old)) return {};
+    Type type = old.results[0];
+    if (passes_on[old.id]) type.dtype = widened(type.dtype);
+    Graph& into = in[0].graph();
+    for (size_t i = 0; i < 2 && std::get<Map>(old.primitive).op == Op::Add; ++i) {
+      if (!passes_on[old.operands[i].node->id] || !in[i].is(Op::Mul)) continue;
+      return {into.add(Map{Op::Fma}, {in[i].operand(0), in[i].operand(1), in[1 - i]}, {type})};
+    }
+    return {into.add(old.primitive, in, {type})};
+  });
+}
+
+}  // namespace flyback::rewrite

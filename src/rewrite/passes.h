@@ -1,0 +1,57 @@
+// Algebra on the graph. Each pass is one file, and knows nothing of any model.
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "base/target.h"
+#include "graph/graph.h"
+
+namespace flyback::rewrite {
+
+/// What is known of the numbers in a tensor.
+struct ValueRange {
+  double low, high;
+  bool whole;  ///< All are whole numbers.
+};
+
+struct Context {
+  Target target;
+  /// Looks at a frozen weight. The program is then only right for weights within that range.
+  std::function<ValueRange(const Parameter&)> range_of;
+};
+
+/// Products of up to this many rows are limited by reading their weights, and have their own kernel.
+inline constexpr int kSkinnyRows = 16;
+
+/// Computes only the part of each value that something reads.
+graph::GraphPtr narrow(const graph::Graph& graph, const Context& context);
+/// Spells sorting with reductions, gathers and scatters over integer keys.
+graph::GraphPtr expand_sorts(const graph::Graph& graph, const Context& context);
+/// Spells out the attention that the target has no kernel for, and products too thin to tile.
+graph::GraphPtr expand_heavy(const graph::Graph& graph, const Context& context);
+/// Splits long reductions and scans in two levels, so that many processors share them.
+graph::GraphPtr split_long_rows(const graph::Graph& graph, const Context& context);
+/// Finds dequantized weights, packs frozen ones in the fewest bits, and lets products decode them.
+graph::GraphPtr decode_weights(const graph::Graph& graph, const Context& context);
+/// Fixes the rounding points: a value between two arithmetic steps stays wide if it has no other use.
+graph::GraphPtr keep_wide(const graph::Graph& graph, const Context& context);
+/// Puts the operands of heavy primitives in memory, in layouts that their kernels copy whole.
+graph::GraphPtr stage_operands(const graph::Graph& graph, const Context& context);
+
+struct Pass {
+  std::string_view name;
+  graph::GraphPtr (*run)(const graph::Graph&, const Context&);
+};
+/// All of the above, in order.
+std::span<const Pass> passes();
+
+struct Frozen {
+  graph::GraphPtr main;
+  /// Takes the frozen weights, and returns the constants of `main` in their order.
+  graph::GraphPtr packer;
+};
+/// Moves what depends only on frozen weights into a graph of its own, unless that takes more memory.
+Frozen split_frozen(const graph::Graph& graph);
+
+}  // namespace flyback::rewrite

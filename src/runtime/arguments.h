@@ -1,0 +1,72 @@
+// Checks a call's arguments against a signature, and learns the sizes from them.
+#pragma once
+
+#include <span>
+#include <variant>
+
+#include "base/target.h"
+#include "symbolic/signature.h"
+
+namespace flyback::runtime {
+
+struct Tensor {
+  void* data = nullptr;
+  DType dtype = DType::U8;
+  std::vector<int64_t> shape = {}, strides = {};
+  DeviceKind device = DeviceKind::Cpu;
+  int ordinal = 0;
+};
+
+using Argument = std::variant<Tensor, int64_t>;
+
+/// The value of each size during one call.
+class Sizes {
+ public:
+  void clear() { values_.clear(); }
+  /// Throws if the value is outside the size's range. `what` says where it came from.
+  void define(Expr size, int64_t value, const std::function<std::string()>& what);
+  int64_t operator()(Expr formula) const { return formula.is_constant() ? formula->value : evaluate(formula); }
+  std::vector<int64_t> operator()(const Shape& formulas) const;
+
+ private:
+  int64_t evaluate(Expr formula) const;
+
+  std::vector<std::pair<Expr, int64_t>> values_;
+};
+
+class ArgumentChecker {
+ public:
+  explicit ArgumentChecker(const Signature& signature);
+
+  /// The parameter that each argument is for.
+  const std::vector<int>& parameters() const { return parameters_; }
+  /// Checks all but the strides, which a caller can mend.
+  void bind(std::span<const Argument> arguments, DeviceKind device, int ordinal, Sizes& sizes) const;
+  static bool has_strides(const Tensor& tensor, const TensorSpec& spec, const Sizes& sizes);
+
+ private:
+  /// A number that an argument brings: a size, a stride, or the integer itself.
+  struct Source {
+    size_t argument;
+    int axis;
+    bool is_stride;
+  };
+  /// `size` follows from `source == size * factor + rest`.
+  struct Definition {
+    Source source;
+    Expr size, factor, rest;
+  };
+
+  const Parameter& parameter(size_t argument) const { return signature_.parameters[parameters_[argument]]; }
+  Expr formula(const Source& source) const;
+  std::string describe(const Source& source) const;
+  std::string explain(Expr formula) const;
+  void check_kind(size_t position, const Argument& argument, DeviceKind device, int ordinal) const;
+
+  const Signature& signature_;
+  std::vector<int> parameters_;
+  std::vector<Source> sources_;
+  std::vector<Definition> definitions_;
+};
+
+}  // namespace flyback::runtime

@@ -1,0 +1,183 @@
+#include <bit>
+#include <cstring>
+#include <mutex>
+#include <utility>
+
+#include "base/error.h"
+#include "base/util.h"
+#include "runtime/cuda_replay.h"
+
+namespace flyback::runtime {
+namespace {
+
+using namespace cuda;
+
+/// Small downloads go through pinned memory of this size, so that they share one wait.
+constexpr size_t kMailboxBytes = 4096;
+
+class CudaDevice : public Device {
+ public:
+  explicit CudaDevice(int ordinal) : ordinal_(ordinal) {
+    int device = 0;
+    check(driver().device_get(&device, ordinal), "find that GPU");
+    const auto attribute = [&](int which) {
+      int value = 0;
+      check(driver().device_attribute(&value, which, device), "query the GPU");
+      return value;
+    };
+    target_ = {.device = DeviceKind::Cuda,
+               .sm = attribute(kCapabilityMajor) * 10 + attribute(kCapabilityMinor),
+               .processors = attribute(kMultiprocessorCount),
+               .shared_bytes = attribute(kMaxSharedBytes)};
+    if (target_.sm < 80) unsupported("this GPU is {}, but Flyback needs sm_80 or later", target_.arch());
+    check(driver().retain_context(&context_, device), "open the GPU");
+    const Current current(context_);
+    void* pinned = nullptr;
+    check(driver().allocate_host(&pinned, kMailboxBytes + sizeof(int32_t), kPortableMappedMemory), "pin memory");
+    mailbox_ = static_cast<char*>(pinned);
+    fault_ = new (mailbox_ + kMailboxBytes) int32_t(0);
+  }
+
+  Target target() const override { return target_; }
+  int ordinal() const override { return ordinal_; }
+  int32_t* fault() override { return fault_; }
+
+  Memory allocate(size_t bytes, uint8_t byte) override {
+    const Current current(context_);
+    void* address = nullptr;
+    check(driver().allocate(&address, std::max<size_t>(bytes, 1)), text("allocate {} bytes", bytes).c_str());
+    Memory memory(address, [context = context_](void* held) {
+      const Current freeing(context);
+      driver().free(held);
+    });
+    check(driver().fill(address, byte, bytes), "fill GPU memory");
+    check(driver().stream_synchronize(nullptr), "fill GPU memory");
+    return memory;
+  }
+
+  void upload(void* to, std::string_view from, Stream stream) override {
+    const Current current(context_);
+    check(driver().upload(to, from.data(), from.size(), stream), "copy to the GPU");
+    check(driver().stream_synchronize(stream), "copy to the GPU");
+  }
+
+  void download(std::span<const Download> copies, Stream stream) override {
+    const Current current(context_);
+    const std::scoped_lock lock(mailbox_mutex_);
+    std::vector<Download> posted;
+    size_t used = 0;
+    for (const auto& [to, from, bytes] : copies) {
+      const bool fits = used + bytes <= kMailboxBytes;
+      check(driver().download(fits ? mailbox_ + used : to, from, bytes, stream), "copy from the GPU");
+      if (fits) posted.push_back({to, mailbox_ + std::exchange(used, used + bytes), bytes});
+    }
+    check(driver().stream_synchronize(stream), "copy from the GPU");
+    cpu_device().download(posted);
+  }
+
+  Memory load(const program::Code& code, const Target& compiled_for) override {
+    // Code for sm_90 uses instructions that no other chip has, so it carries no PTX.
+    const bool is_native = compiled_for.sm / 10 == target_.sm / 10 && compiled_for.sm <= target_.sm;
+    if (!is_native && (compiled_for.sm > target_.sm || code.ptx.view.empty())) {
+      fail("the program is for {}, which this GPU ({}) cannot run", compiled_for.arch(), target_.arch());
+    }
+    const Current current(context_);
+    const std::string image((is_native ? code.binary : code.ptx).view);
+    Handle module = nullptr, function = nullptr;
+    check(driver().module_load(&module, image.c_str()), "load a kernel");
+    const Memory owner(module, [context = context_](void* held) {
+      const Current unloading(context);
+      driver().synchronize();  // Its last launches may still be queued.
+      driver().module_unload(held);
+    });
+    int fixed_bytes = 0;
+    check(driver().module_function(&function, module, code.name.c_str()), "find a kernel");
+    check(driver().function_attribute(&fixed_bytes, kStaticSharedBytes, function), "query a kernel");
+    check(driver().set_function_attribute(function, kMaxDynamicSharedBytes, target_.shared_bytes - fixed_bytes), "give a kernel shared memory");
+    // Kernels can only share a multiprocessor if they split its memory alike.
+    check(driver().set_function_attribute(function, kSharedCarveout, 100), "give a kernel shared memory");
+    return {owner, function};
+  }
+
+  std::unique_ptr<Replay> make_replay(const Target& compiled_for, const LaunchOptions& options) override {
+    return cuda::make_replay(context_, {options.overlap && compiled_for.has_dependent_launch(), options.graphs});
+  }
+
+  void encode(const program::TensorMap& map, uint64_t address, const std::function<int64_t(Expr)>& value_of, uint64_t* words) const override {
+    constexpr int kPromoteTo128Bytes = 2;
+    const auto numbers = [&](const Shape& formulas) {
+      return mapped(formulas, [&](Expr formula) -> uint64_t { return std::max<int64_t>(value_of(formula), 1); });
+    };
+    const std::vector<uint32_t> box(map.box.begin(), map.box.end()), steps(box.size(), 1);
+    const int type = std::countr_zero(static_cast<unsigned>(map.element_bytes));
+    const int swizzle = map.swizzle_bytes == 0 ? 0 : std::countr_zero(map.swizzle_bytes / 16U);
+    alignas(64) std::array<uint64_t, kTensorMapWords> encoded{};
+    const Current current(context_);
+    check(driver().encode_tensor_map(encoded.data(), type, box.size(), address + value_of(map.offset), numbers(map.sizes).data(),
+                                     numbers(map.strides).data(), box.data(), steps.data(), 0, swizzle, kPromoteTo128Bytes, 0),
+          "describe a tensor to the GPU");
+    std::ranges::copy(encoded, words);
+  }
+
+  bool is_capturing(Stream stream) const override {
+    const Current current(context_);
+    return cuda::is_capturing(stream);
+  }
+
+  double time(const std::function<void()>& enqueue, Stream stream) override {
+    const Current current(context_);
+    const auto record = [&] {
+      Handle event = nullptr;
+      check(driver().event_create(&event, 0), "time the GPU");
+      Memory owner(event, driver().event_destroy);
+      check(driver().event_record(event, stream), "time the GPU");
+      return owner;
+    };
+    const Memory start = record();
+    enqueue();
+    const Memory end = record();
+    float milliseconds = 0;
+    check(driver().event_synchronize(end.get()), "run a kernel");
+    check(driver().event_elapsed(&milliseconds, start.get(), end.get()), "time the GPU");
+    return milliseconds * 1e-3;
+  }
+
+  void synchronize() override {
+    const Current current(context_);
+    check(driver().synchronize(), "wait for the GPU");
+  }
+
+ private:
+  int ordinal_;
+  Target target_;
+  Handle context_ = nullptr;
+  std::mutex mailbox_mutex_;
+  char* mailbox_ = nullptr;
+  int32_t* fault_ = nullptr;
+};
+
+struct OpenDevices {
+  std::mutex mutex;
+  std::map<int, CudaDevice> by_ordinal;
+};
+
+OpenDevices& open_devices() {
+  static auto& devices = *new OpenDevices;  // Outlives every program.
+  return devices;
+}
+
+}  // namespace
+
+Device& cuda_device(int ordinal) {
+  const std::scoped_lock lock(open_devices().mutex);
+  return open_devices().by_ordinal.try_emplace(ordinal, ordinal).first->second;
+}
+
+std::vector<Device*> open_cuda_devices() {
+  const std::scoped_lock lock(open_devices().mutex);
+  std::vector<Device*> devices;
+  for (auto& [ordinal, device] : open_devices().by_ordinal) devices.push_back(&device);
+  return devices;
+}
+
+}  // namespace flyback::runtime

@@ -1,0 +1,52 @@
+#include "runtime/cuda_driver.h"
+
+#include "base/error.h"
+#include "base/library.h"
+
+namespace flyback::runtime::cuda {
+namespace {
+
+const char* describe(const Driver& loaded, int status) {
+  const char* description = nullptr;
+  loaded.error_string(status, &description);
+  return description != nullptr ? description : "an unknown error";
+}
+
+Driver load() {
+  const std::optional<Library> library = Library::open("libcuda.so.1");
+  if (!library) fail("the device cuda needs an NVIDIA driver, and this machine has none (libcuda.so.1 was not found)");
+  Driver loaded;
+  try {
+#define FLYBACK_BIND(name, exported, ...) library->bind(loaded.name, #exported);
+    FLYBACK_CUDA_FUNCTIONS(FLYBACK_BIND)
+#undef FLYBACK_BIND
+  } catch (const Error& error) {
+    fail("the NVIDIA driver is too old: Flyback needs CUDA 12.3 or later ({})", error.what());
+  }
+  if (const int status = loaded.init(0); status != 0) fail("the NVIDIA driver cannot start: {}", describe(loaded, status));
+  return loaded;
+}
+
+}  // namespace
+
+const Driver& driver() {
+  static const Driver loaded = load();
+  return loaded;
+}
+
+void check(int status, const char* doing) {
+  if (status != 0) fail("cannot {}: {}", doing, status == kOutOfMemory ? "out of GPU memory" : describe(driver(), status));
+}
+
+Current::Current(Handle context) {
+  driver().push_context(context);
+  driver().exchange_capture_mode(&capture_mode_);
+}
+
+Current::~Current() {
+  Handle context = nullptr;
+  driver().exchange_capture_mode(&capture_mode_);
+  driver().pop_context(&context);
+}
+
+}  // namespace flyback::runtime::cuda

@@ -1,0 +1,186 @@
+#include "runtime/instance.h"
+
+#include <cstring>
+
+#include "base/error.h"
+#include "base/util.h"
+
+namespace flyback::runtime {
+namespace {
+
+using program::Operand;
+using program::Step;
+
+uint64_t bits_of(const void* address) { return reinterpret_cast<uint64_t>(address); }
+
+bool is_same_tensor(const Tensor& a, const Tensor& b) {
+  return a.data == b.data && !contains(a.shape, 0) && !contains(b.shape, 0);
+}
+
+}  // namespace
+
+Executable::Executable(program::Program compiled, Device& on) : program(std::move(compiled)), device(on) {
+  for (const program::Code& code : program.codes) kernels.push_back(device.load(code, program.target));
+}
+
+void prepare(const program::Launch& launch, const Device& device, const std::function<int64_t(Expr)>& value_of,
+             const std::function<uint64_t(const Operand&)>& address_of, Dispatch& dispatch) {
+  dispatch.blocks = value_of(launch.blocks);
+  dispatch.threads = launch.threads;
+  dispatch.scratch_bytes = launch.scratch_bytes;
+  // The struct's size is a multiple of its alignment, which a tensor map raises to 64 bytes.
+  const auto words = static_cast<int64_t>(launch.maps.size() * kTensorMapWords + launch.operands.size());
+  dispatch.arguments.resize(round_up(words + 1, 8));
+  uint64_t* next = dispatch.arguments.data();
+  for (const program::TensorMap& map : launch.maps) {
+    if (dispatch.blocks > 0) device.encode(map, address_of(map.base), value_of, next);
+    next += kTensorMapWords;
+  }
+  for (const Operand& operand : launch.operands) {
+    *next++ = operand.kind == Operand::Kind::Size ? value_of(operand.value) : address_of(operand);
+  }
+}
+
+Instance::Instance(std::shared_ptr<const Executable> executable, const std::vector<void*>& weights, const LaunchOptions& options)
+    : executable_(std::move(executable)), options_(options), checker_(signature()) {
+  size_t next = 0;
+  for (const Parameter& parameter : signature().parameters) {
+    parameters_.push_back(parameter.role >= Role::Constant ? bits_of(weights.at(next++)) : 0);
+  }
+}
+
+size_t Instance::argument_of(int parameter) const {
+  return std::ranges::find(checker_.parameters(), parameter) - checker_.parameters().begin();
+}
+
+void Instance::bind(std::span<const Argument> arguments, Caller& caller) {
+  const Device& device = executable_->device;
+  const Target& target = executable_->program.target;
+  checker_.bind(arguments, target.device, device.ordinal(), sizes_);
+  for (size_t position = 0; position < arguments.size(); ++position) {
+    const int index = checker_.parameters()[position];
+    const Parameter& parameter = signature().parameters[index];
+    const auto* tensor = std::get_if<Tensor>(&arguments[position]);
+    if (tensor == nullptr) continue;
+    if (parameter.is_by_value()) {
+      std::memcpy(&parameters_[index], tensor->data, bytes_of(tensor->dtype));
+      continue;
+    }
+    for (size_t other = 0; parameter.written && other < arguments.size(); ++other) {
+      const auto* twin = std::get_if<Tensor>(&arguments[other]);
+      if (other == position || twin == nullptr || !is_same_tensor(*tensor, *twin)) continue;
+      fail("the model writes its input '{}', so '{}' must not be the same tensor", parameter.name,
+           signature().parameters[checker_.parameters()[other]].name);
+    }
+    const bool is_aligned = bits_of(tensor->data) % (target.is_cuda() ? kVectorBytes : bytes_of(tensor->dtype)) == 0;
+    const bool has_strides = ArgumentChecker::has_strides(*tensor, parameter.spec, sizes_);
+    if (is_aligned && has_strides) {
+      parameters_[index] = bits_of(tensor->data);
+      continue;
+    }
+    const std::vector<int64_t> strides = sizes_(parameter.spec.strides);
+    for (size_t axis = 0; axis < strides.size(); ++axis) {
+      if (strides[axis] != 0 || tensor->shape[axis] <= 1 || tensor->strides[axis] == 0) continue;
+      fail("the input '{}' was broadcast along dimension {} when it was exported, and must be again", parameter.name, axis);
+    }
+    parameters_[index] = bits_of(caller.restride(position, strides, parameter.written));
+  }
+  for (const int index : sequence(parameters_.size())) {
+    if (signature().parameters[index].role == Role::Seed) parameters_[index] = caller.seed();
+  }
+}
+
+void Instance::run(std::span<const Argument> arguments, Caller& caller) {
+  Device& device = executable_->device;
+  device.raise_fault();
+  bind(arguments, caller);
+
+  // An arena is used on one stream only, so its allocator knows when it is free. A graph that the
+  // caller captures gets one of its own.
+  const bool is_capturing = device.is_capturing(caller.stream);
+  const int64_t bytes = sizes_(executable_->program.arena_bytes);
+  if (bytes > arena_bytes_ || caller.stream != arena_stream_ || is_capturing) {
+    arena_ = nullptr;
+    arena_bytes_ = 0;
+    arena_ = caller.allocate(bytes);
+    arena_bytes_ = is_capturing ? -1 : bytes;
+    arena_stream_ = caller.stream;
+  }
+  outputs_.assign(signature().outputs.size(), std::nullopt);
+  late_.clear();
+  run_steps(executable_->program.steps, caller);
+  for (const int index : sequence(outputs_.size())) address_of({Operand::Kind::Output, index}, caller);
+  late_.clear();
+  if (!executable_->program.target.is_cuda()) device.raise_fault();
+}
+
+void Instance::run_steps(Steps steps, Caller& caller) {
+  while (!steps.empty()) {
+    const Step& first = steps.front();
+    size_t count = 1;
+    if (const auto* require = std::get_if<program::Require>(&first)) {
+      if (sizes_(require->condition) == 0) fail("{}", require->message);
+    } else if (const auto* branch = std::get_if<program::Branch>(&first)) {
+      run_steps(sizes_(branch->condition) != 0 ? branch->then : branch->otherwise, caller);
+    } else {
+      while (count < steps.size() && steps[count].index() == first.index()) ++count;
+      std::holds_alternative<program::Read>(first) ? read(steps.first(count), caller) : launch(steps.first(count), caller);
+    }
+    steps = steps.subspan(count);
+  }
+}
+
+void Instance::launch(Steps launches, Caller& caller) {
+  Device& device = executable_->device;
+  Run& run = runs_[launches.data()];
+  if (!run.replay) {
+    run.dispatches.resize(launches.size());
+    run.replay = device.make_replay(executable_->program.target, options_);
+  }
+  const std::function<int64_t(Expr)> value_of = std::cref(sizes_);
+  const std::function<uint64_t(const Operand&)> address = [&](const Operand& operand) { return address_of(operand, caller); };
+  for (size_t i = 0; i < launches.size(); ++i) {
+    const auto& launch = std::get<program::Launch>(launches[i]);
+    run.dispatches[i].kernel = executable_->kernels.at(launch.code).get();
+    prepare(launch, device, value_of, address, run.dispatches[i]);
+  }
+  run.replay->run(run.dispatches, caller.stream);
+}
+
+void Instance::read(Steps reads, Caller& caller) {
+  std::vector<int64_t> elements(reads.size());
+  std::vector<Device::Download> copies;
+  for (const Step& step : reads) {
+    const auto& read = std::get<program::Read>(step);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): an address on the device.
+    const auto* from = reinterpret_cast<const void*>(address_of(read.source, caller));
+    copies.push_back({&elements[copies.size()], from, static_cast<size_t>(bytes_of(read.dtype))});
+  }
+  executable_->device.download(copies, caller.stream);
+  executable_->device.raise_fault();
+  for (size_t i = 0; i < reads.size(); ++i) {
+    const auto& read = std::get<program::Read>(reads[i]);
+    sizes_.define(read.size, read_integer(&elements[i], read.dtype), [&] { return "the value of " + read.origin; });
+  }
+}
+
+uint64_t Instance::address_of(const Operand& operand, Caller& caller) {
+  switch (operand.kind) {
+    case Operand::Kind::Parameter: return parameters_.at(operand.index);
+    case Operand::Kind::Arena: return bits_of(arena_.get()) + sizes_(operand.value);
+    case Operand::Kind::Output: {
+      std::optional<void*>& output = outputs_.at(operand.index);
+      const TensorSpec& spec = signature().outputs[operand.index];
+      if (!output) output = caller.allocate_output(operand.index, {nullptr, spec.dtype, sizes_(spec.shape), sizes_(spec.strides)});
+      return bits_of(*output);
+    }
+    case Operand::Kind::Late: {
+      Memory& memory = late_[operand.index];
+      if (!memory) memory = caller.allocate(sizes_(operand.value));
+      return bits_of(memory.get());
+    }
+    default: return bits_of(executable_->device.fault());
+  }
+}
+
+}  // namespace flyback::runtime

@@ -1,0 +1,67 @@
+#include "runtime/model.h"
+
+#include "base/error.h"
+#include "base/safetensors.h"
+#include "base/util.h"
+
+namespace flyback::runtime {
+namespace {
+
+/// All in one allocation, since a GPU rounds each up to a large page.
+std::map<std::string, Memory> allocate_together(Device& device, const std::map<std::string, Bytes>& contents) {
+  int64_t total = 0;
+  for (const auto& [name, content] : contents) total += round_up(std::ssize(content.view), kDataAlignment);
+  const Memory whole = device.allocate(total);
+  char* next = static_cast<char*>(whole.get());
+  std::map<std::string, Memory> parts;
+  for (const auto& [name, content] : contents) {
+    parts[name] = Memory(whole, next);
+    next += round_up(std::ssize(content.view), kDataAlignment);
+  }
+  return parts;
+}
+
+}  // namespace
+
+Model::Model(program::Package package, int ordinal) : device(Device::open(package.entries.at(0).second.target.device, ordinal)) {
+  for (auto& [name, program] : package.entries) {
+    for (const Parameter& parameter : program.signature.parameters) {
+      if (parameter.role == Role::State) initial_state.insert(package.weights.extract(parameter.name));
+    }
+    entries.emplace_back(name, std::make_shared<Executable>(std::move(program), device));
+  }
+  if (device.target().is_cuda()) constants = allocate_together(device, package.weights);
+  for (const auto& [name, content] : package.weights) {
+    if (device.target().is_cuda()) {
+      device.upload(constants[name].get(), content.view);
+    } else {
+      constants[name] = Memory(content.owner, const_cast<char*>(content.view.data()));
+    }
+  }
+}
+
+Session::Session(std::shared_ptr<const Model> model, const LaunchOptions& options)
+    : model_(std::move(model)), state_(allocate_together(model_->device, model_->initial_state)) {
+  reset();
+  for (const auto& [name, executable] : model_->entries) {
+    std::vector<void*> weights;
+    for (const Parameter& parameter : executable->program.signature.parameters) {
+      if (parameter.role < Role::Constant) continue;
+      weights.push_back((state_.contains(parameter.name) ? state_ : model_->constants).at(parameter.name).get());
+    }
+    instances_.push_back(std::make_unique<Instance>(executable, weights, options));
+  }
+}
+
+Instance& Session::entry(std::string_view name) {
+  const auto names = mapped(model_->entries, [](const auto& entry) { return entry.first; });
+  const size_t index = name.empty() ? 0 : std::ranges::find(names, name) - names.begin();
+  if (index == names.size()) fail("the program has no entry point '{}': it has {}", name, join(names));
+  return *instances_[index];
+}
+
+void Session::reset(Stream stream) {
+  for (const auto& [name, content] : model_->initial_state) model_->device.upload(state_[name].get(), content.view, stream);
+}
+
+}  // namespace flyback::runtime

@@ -1,0 +1,249 @@
+#include "schedule/group.h"
+
+#include "base/util.h"
+
+namespace flyback::schedule {
+namespace {
+
+using loops::kBatch;
+using loops::kColumn;
+using loops::kRow;
+using loops::Nest;
+using loops::Substitution;
+
+/// Bounds on one kernel, which keep its registers, its arguments and its compile time in hand.
+constexpr size_t kMostBuffers = 96, kMostStores = 96;
+constexpr int kWidestFanOut = 8;
+
+Kind kind_of(const Nest& nest) {
+  if (nest.host.index() != 0) return Kind::Host;
+  switch (nest.store.value->kind) {
+    case loops::Kind::Scan: return Kind::Scan;
+    case loops::Kind::Rank: return Kind::Rank;
+    case loops::Kind::Product: return Kind::Contraction;
+    case loops::Kind::Attend: return Kind::Attention;
+    default: return nest.ordered ? Kind::Scatter : Kind::Rows;
+  }
+}
+
+/// The positions of `variables`, from the one that moves `offset` most to the one that moves it least.
+std::vector<int> order_by(Expr offset, const Indices& variables) {
+  const auto slopes = mapped(variables, [&](Expr variable) { return slope(offset, variable); });
+  std::vector<int> order = sequence(variables.size());
+  std::ranges::stable_sort(order, std::greater(), [&](int i) { return slopes[i]; });
+  return order;
+}
+
+std::unordered_map<int64_t, Expr> values_for(const Indices& axes, Expr column) {
+  std::unordered_map<int64_t, Expr> values = {{kColumn, column}};
+  for (const int axis : sequence(axes.size())) values[axis] = axes[axis];
+  return values;
+}
+
+}  // namespace
+
+Group::Group(loops::Module& module, const Nest& first) : module_(&module) {
+  kernel = {.kind = kind_of(first), .host = first.host, .condition = first.condition, .origins = first.origins};
+  const Shape& shape = first.shape;
+  Indices axes;
+  Expr columns = first.columns;
+  if (first.store.value->is_heavy()) {
+    const Shape batch(shape.begin(), shape.end() - 2);
+    std::tie(kernel.batches, kernel.rows, columns) = std::tuple(element_count(batch), shape.end()[-2], shape.back());
+    axes = unflatten(Expr::index(kBatch, kernel.batches), batch);
+    axes.insert(axes.end(), {Expr::index(kRow, kernel.rows), Expr::index(kColumn, columns)});
+  } else {
+    kernel.rows = element_count(shape);
+    axes = unflatten(Expr::index(kRow, kernel.rows), shape, order_by(first.store.offset, axes_of(shape)));
+  }
+  kernel.parts = {{columns, {Substitution::of_axes(module.pool, axes)(first.store)}}};
+  folds_ = {Expr::index(kColumn, columns)};
+  read_ = module.buffers_read({&first.store, 1});
+  if (!first.whole) partly_written_.push_back(first.store.buffer);
+}
+
+bool Group::writes(BufferId buffer) const { return std::ranges::count(part().stores, buffer, &Store::buffer) > 0; }
+
+std::vector<Scalar> Group::own_loads(const Store& store) const {
+  std::vector<Scalar> loads = loops::all_of_kind(module_->pool.roots_of({&store, 1}), loops::Kind::Load);
+  std::erase_if(loads, [&](Scalar load) { return !writes(load->buffer()); });
+  return loads;
+}
+
+bool Group::conflicts_with(const Nest& nest) const {
+  const bool can_grow = kernel.kind == Kind::Rows || kernel.kind == Kind::Contraction || kernel.kind == Kind::Attention;
+  if (!can_grow || kind_of(nest) != Kind::Rows || nest.condition != kernel.condition) return true;
+  if (read_.size() > kMostBuffers || part().stores.size() > kMostStores) return true;
+  return writes(nest.store.buffer) || contains(read_, nest.store.buffer) ||
+         std::ranges::any_of(own_loads(nest.store), [&](Scalar load) { return contains(partly_written_, load->buffer()); });
+}
+
+std::vector<Group::Placement> Group::placements(const Nest& nest) const {
+  const Indices axes = axes_of(nest.shape);
+  const Expr count = element_count(nest.shape), rows = kernel.batches * kernel.rows;
+  const Expr batch = Expr::index(kBatch, kernel.batches), row = Expr::index(kRow, kernel.rows);
+  const Expr column = Expr::index(kColumn, columns());
+  const std::vector<Scalar> loads = own_loads(nest.store);
+
+  std::vector<std::vector<int>> orders;
+  for (const Scalar load : loads) push_unique(orders, order_by(load->index, axes));
+  push_unique(orders, order_by(nest.store.offset, axes));
+  if (!loads.empty()) push_unique(orders, sequence(axes.size()));
+
+  std::vector<Placement> found;
+  const auto add_each_order = [&](Expr flat, Expr own_column) {
+    for (const std::vector<int>& order : orders) found.push_back({unflatten(flat, nest.shape, order), own_column});
+  };
+  if (kernel.kind == Kind::Rows && count == rows && (nest.columns == 1 || nest.columns == columns())) {
+    add_each_order(row, column);
+  }
+  if (nest.columns != 1 || count != rows * columns() || (columns() == 1 && kernel.kind == Kind::Rows)) return found;
+
+  // The axes that pick a row's value are the rows, and the others are the columns.
+  for (const Scalar load : kernel.kind == Kind::Rows ? loads : std::vector<Scalar>()) {
+    Shape of_rows = nest.shape, of_columns(axes.size(), 1);
+    for (const int axis : sequence(axes.size())) {
+      if (!load->index.uses(axes[axis]->indices)) std::swap(of_rows[axis], of_columns[axis]);
+    }
+    if (element_count(of_rows) != rows) continue;
+    const Indices a = unflatten(row, of_rows, order_by(load->index, axes)), b = unflatten(column, of_columns);
+    found.push_back({mapped(sequence(axes.size()), [&](int axis) { return a[axis] + b[axis]; })});
+  }
+  // Otherwise both walk one dense buffer, which the kernel may store in an order of its own.
+  for (const Store& store : part().stores) {
+    const bool is_read = std::ranges::count(loads, store.buffer, &loops::ScalarNode::buffer) > 0;
+    const bool is_dense = module_->buffers[store.buffer].elements == count;
+    if (is_read && is_dense && folds_.size() == 1) add_each_order(store.offset, 0);
+  }
+  add_each_order((batch * kernel.rows + row) * columns() + column, 0);
+  return found;
+}
+
+bool Group::place(const Nest& nest) {
+  const Expr whole_column = Expr::index(kColumn, columns());
+  for (const Placement& placement : placements(nest)) {
+    bool fits = true;
+    const auto stores = mapped(folds_, [&](Expr fold) {
+      const auto folded = [&](Expr index) { return replaced(index, whole_column, fold); };
+      Substitution placed(module_->pool, values_for(mapped(placement.axes, folded), placement.column));
+      placed.on_load = [&](Scalar load) {
+        if (!writes(load->buffer())) return load;
+        for (const Store& store : part().stores) {
+          if (store.buffer != load->buffer() || store.offset != load->index) continue;
+          loops::Pool& pool = module_->pool;
+          return pool.apply(Op::Select, load->dtype, {pool.formula(load->guard, DType::Bool), store.value, pool.constant(0, load->dtype)});
+        }
+        fits = false;
+        return load;
+      };
+      return placed(nest.store);
+    });
+    if (!fits) continue;
+    part().stores.insert(part().stores.end(), stores.begin(), stores.end());
+    return true;
+  }
+  return false;
+}
+
+void Group::recoordinate(const std::vector<std::unordered_map<int64_t, Expr>>& copies) {
+  std::vector<Store> stores;
+  for (const auto& values : copies) {
+    Substitution moved(module_->pool, values);
+    for (const Store& store : part().stores) stores.push_back(moved(store));
+  }
+  part().stores = std::move(stores);
+}
+
+/// An elementwise kernel becomes rows and columns, so that a reduction of its values can join.
+bool Group::place_as_rows(const Nest& nest) {
+  const Expr rows = element_count(nest.shape);
+  if (kernel.kind != Kind::Rows || columns() != 1 || nest.columns == 1 || rows * nest.columns != kernel.rows) return false;
+  const Expr row = Expr::index(kRow, rows), column = Expr::index(kColumn, nest.columns);
+  std::vector<Expr> flats = {row * nest.columns + column, column * rows + row};
+  for (const Scalar load : own_loads(nest.store)) {
+    Indices axes = axes_of(nest.shape);
+    Shape shape = nest.shape;
+    const Indices placed = unflatten(row, shape, order_by(load->index, axes));
+    axes.push_back(column);
+    shape.push_back(nest.columns);
+    const Expr flat = offset_of(axes, strides_in_order(shape, order_by(load->index, axes)));
+    flats.insert(flats.begin(), at_indices(flat, placed));
+  }
+  for (const Expr flat : flats) {
+    Group trial = *this;
+    trial.recoordinate({{{kRow, flat}}});
+    trial.kernel.rows = rows;
+    trial.part().columns = nest.columns;
+    trial.folds_ = {column};
+    if (!trial.place(nest)) continue;
+    *this = std::move(trial);
+    return true;
+  }
+  return false;
+}
+
+/// Each position of a contraction takes two columns, a fixed distance apart, for a nest that mixes them.
+bool Group::place_paired(const Nest& nest) {
+  if (kernel.kind != Kind::Contraction || nest.shape.empty() || heavy_scalars(*module_, part()).size() > 1) return false;
+  for (const Expr distance : {Expr(1), nest.shape.back() / 2}) {
+    if (!columns().is_constant() || distance == 0 || !symbolic::divides(2 * distance, columns())) continue;
+    Group trial = *this;
+    trial.part().columns = columns() / 2;
+    const Expr pair = Expr::index(kColumn, trial.part().columns), first = pair / distance * distance * 2 + pair % distance;
+    trial.folds_ = {first, first + distance};
+    trial.recoordinate({{{kColumn, first}}, {{kColumn, first + distance}}});
+    if (!trial.place(nest)) continue;
+    *this = std::move(trial);
+    return true;
+  }
+  return false;
+}
+
+/// A nest that repeats each of the kernel's values a few times becomes that many stores.
+bool Group::place_fanned_out(const Nest& nest) {
+  const Expr copies = exact_quotient(element_count(nest.shape), kernel.batches * kernel.rows * columns()).value_or(0);
+  if (kernel.kind != Kind::Contraction || !copies.is_constant() || copies->value < 2 || copies->value > kWidestFanOut) return false;
+  for (const int axis : sequence(nest.shape.size())) {
+    if (!divides(copies, nest.shape[axis])) continue;
+    Group trial = *this;
+    Nest copy = nest;
+    copy.shape[axis] = nest.shape[axis] / copies;
+    const auto place_copy = [&](int number) {
+      copy.store = Substitution(module_->pool, axis, axes_of(copy.shape)[axis] * copies + number)(nest.store);
+      return trial.place(copy) || trial.place_paired(copy);
+    };
+    if (!std::ranges::all_of(sequence(copies->value), place_copy)) continue;
+    *this = std::move(trial);
+    partly_written_.push_back(nest.store.buffer);
+    return true;
+  }
+  return false;
+}
+
+bool Group::join(const Nest& nest) {
+  if (conflicts_with(nest)) return false;
+  const std::vector<BufferId> read = module_->buffers_read({&nest.store, 1});
+  if (!place(nest) && !place_as_rows(nest) && !place_paired(nest) && !place_fanned_out(nest)) return false;
+  for (const BufferId buffer : read) {
+    if (!writes(buffer)) push_unique(read_, buffer);
+  }
+  if (!nest.whole) partly_written_.push_back(nest.store.buffer);
+  for (const OriginRef& origin : nest.origins) push_unique(kernel.origins, origin);
+  return true;
+}
+
+bool Group::absorb(const Group& other) {
+  if (!can_share_kernel(*module_, kernel, other.kernel) || part().columns != other.part().columns) return false;
+  if (heavy_scalars(*module_, part()).size() + heavy_scalars(*module_, other.part()).size() > 2) return false;
+  const auto touches = [](const Group& a, const Group& b) {
+    return std::ranges::any_of(a.part().stores, [&](const Store& s) { return b.writes(s.buffer) || contains(b.read_, s.buffer); });
+  };
+  if (touches(*this, other) || touches(other, *this)) return false;
+  part().stores.insert(part().stores.end(), other.part().stores.begin(), other.part().stores.end());
+  for (const BufferId buffer : other.read_) push_unique(read_, buffer);
+  for (const BufferId buffer : other.partly_written_) partly_written_.push_back(buffer);
+  for (const OriginRef& origin : other.kernel.origins) push_unique(kernel.origins, origin);
+  return true;
+}
+
+}  // namespace flyback::schedule

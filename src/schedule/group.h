@@ -1,0 +1,49 @@
+// A kernel while it grows, and the ways in which a nest can join it.
+//
+// Joining guesses how the nest's axes lie over the kernel's coordinates, and then checks the guess:
+// each load of what the kernel stores must be of the element that the same position computes.
+#pragma once
+
+#include "schedule/schedule.h"
+
+namespace flyback::schedule {
+
+class Group {
+ public:
+  Group(loops::Module& module, const loops::Nest& first);
+
+  /// Adds the nest if it can be computed alongside.
+  bool join(const loops::Nest& nest);
+  /// Makes one contraction of two that have the same left operand and the same shape.
+  bool absorb(const Group& other);
+  bool writes(BufferId buffer) const;
+
+  Kernel kernel;
+
+ private:
+  /// Where a position of a nest, and its own column, lie in the kernel.
+  struct Placement {
+    Indices axes;
+    Expr column = 0;
+  };
+
+  Part& part() { return kernel.parts[0]; }
+  const Part& part() const { return kernel.parts[0]; }
+  Expr columns() const { return part().columns * std::ssize(folds_); }
+  bool conflicts_with(const loops::Nest& nest) const;
+  std::vector<Scalar> own_loads(const Store& store) const;
+
+  std::vector<Placement> placements(const loops::Nest& nest) const;
+  bool place(const loops::Nest& nest);
+  bool place_as_rows(const loops::Nest& nest);
+  bool place_paired(const loops::Nest& nest);
+  bool place_fanned_out(const loops::Nest& nest);
+  void recoordinate(const std::vector<std::unordered_map<int64_t, Expr>>& copies);
+
+  loops::Module* module_;
+  std::vector<BufferId> read_, partly_written_;
+  /// The columns that one position stands for. A pairing epilogue has two.
+  std::vector<Expr> folds_;
+};
+
+}  // namespace flyback::schedule

@@ -1,0 +1,91 @@
+// Groups loop nests into kernels, and gives each temporary its place in memory.
+#pragma once
+
+#include "base/target.h"
+#include "loops/module.h"
+
+namespace flyback::schedule {
+
+using loops::BufferId;
+using loops::Scalar;
+using loops::Store;
+
+enum class Kind : uint8_t {
+  Rows,  ///< Elementwise work, and any reductions along the columns.
+  Scan,
+  Scatter,  ///< Its columns run in order.
+  Rank,
+  Contraction,
+  Attention,
+  Host,
+};
+
+std::string_view name_of(Kind kind);
+
+/// Stores for each batch, row and column.
+struct Part {
+  Expr columns = 1;
+  std::vector<Store> stores = {};
+};
+
+/// Loops that run as one launch. Its scalars are written in `loops::Coordinate`s.
+struct Kernel {
+  Kind kind = Kind::Rows;
+  Expr batches = 1, rows = 1;
+  /// A contraction may have several, side by side, which share its left operand.
+  std::vector<Part> parts = {};
+  /// The stores of a `Rows` kernel that a contraction runs first, to make its left operand. The
+  /// first is that operand. Those to `Nowhere` stay on the chip.
+  std::vector<Store> prologue = {};
+  loops::HostStep host = {};
+  Expr condition = 1;
+  std::vector<OriginRef> origins = {};
+
+  std::vector<Store> all_stores() const;
+};
+
+/// The heavy scalars that a part's stores use.
+std::vector<Scalar> heavy_scalars(const loops::Module& module, const Part& part);
+/// Whether it is a product of few rows, which streams its weights.
+bool is_skinny(const loops::Module& module, const Kernel& kernel);
+
+/// Whether two contractions have one left operand, and weights that are read in the same way.
+bool can_share_kernel(const loops::Module& module, const Kernel& a, const Kernel& b);
+/// Whether the two must keep their order, since one writes what the other touches.
+bool depend(const loops::Module& module, const Kernel& a, const Kernel& b);
+
+struct Memory {
+  Expr arena_bytes = 0;
+  /// For each temporary in the arena. The others have sizes that depend on data.
+  std::unordered_map<BufferId, Expr> offsets;
+};
+
+struct Schedule {
+  loops::Module module;  ///< Its nests have moved into the kernels.
+  std::vector<Kernel> kernels;
+  Memory memory;
+
+  std::string str() const;
+};
+
+struct Options {
+  Target target;
+  bool reuse_memory = true;
+};
+
+Schedule schedule(loops::Module module, const Options& options);
+
+// Its steps, in order.
+
+/// Drops each copy whose source may simply become its destination. This makes writes in place.
+void elide_copies(loops::Module& module);
+/// Drops the nests whose results nothing reads, and groups the others greedily.
+std::vector<Kernel> fuse(loops::Module& module);
+/// Puts contractions that share their left operand side by side.
+void merge_contractions(const loops::Module& module, std::vector<Kernel>& kernels);
+/// Moves a row kernel into the contraction that it feeds, where repeating it costs less than a launch.
+void fuse_prologues(loops::Module& module, std::vector<Kernel>& kernels, const Target& target);
+/// Lets temporaries whose lifetimes do not overlap share memory.
+Memory plan_memory(const loops::Module& module, const std::vector<Kernel>& kernels, bool reuse);
+
+}  // namespace flyback::schedule

@@ -1,0 +1,172 @@
+// What values an expression can take: numeric intervals, and proofs that use symbolic extents.
+#include <array>
+
+#include "base/util.h"
+#include "symbolic/terms.h"
+
+namespace flyback::symbolic {
+namespace {
+
+struct Interval {
+  int64_t low, high;
+};
+
+Interval interval(Expr expr) { return {expr->low, expr->high}; }
+bool is_unbounded(int64_t bound) { return bound == kUnbounded || bound <= -kUnbounded; }
+
+int64_t saturate(__int128 value) {
+  return static_cast<int64_t>(std::clamp<__int128>(value, -kUnbounded, kUnbounded));
+}
+
+Interval operator+(Interval a, Interval b) {
+  const auto add = [](int64_t x, int64_t y, int64_t unbounded) {
+    return x == unbounded || y == unbounded ? unbounded : saturate(__int128{x} + y);
+  };
+  return {add(a.low, b.low, -kUnbounded), add(a.high, b.high, kUnbounded)};
+}
+
+template <class Function>
+Interval over_corners(Interval a, Interval b, Function function) {
+  const auto [low, high] = std::minmax({function(a.low, b.low), function(a.low, b.high),
+                                        function(a.high, b.low), function(a.high, b.high)});
+  return {low, high};
+}
+
+Interval operator*(Interval a, Interval b) {
+  return over_corners(a, b, [](int64_t x, int64_t y) { return saturate(__int128{x} * y); });
+}
+
+Interval interval_of(const Node& node) {
+  const auto at = [&](size_t i) { return interval(node.operands[i]); };
+  Interval total{node.value, node.value};
+  switch (node.kind) {
+    case Kind::Constant: break;
+    case Kind::Size: return {node.low, node.high};
+    case Kind::Index: return {0, at(0).high == kUnbounded ? kUnbounded : at(0).high - 1};
+    case Kind::Sum:
+      for (size_t i = 0; i < node.operands.size(); ++i) {
+        total = total + at(i) * Interval{node.weights[i], node.weights[i]};
+      }
+      break;
+    case Kind::Product:
+      total = {1, 1};
+      for (const Expr factor : node.operands) total = total * interval(factor);
+      break;
+    case Kind::Div: {
+      if (at(1).low < 0) return {-kUnbounded, kUnbounded};
+      const auto divide = [](int64_t x, int64_t y) { return is_unbounded(x) ? x : floor_div(x, y); };
+      return over_corners(at(0), at(1), divide);
+    }
+    case Kind::Mod:
+      if (at(1).low < 0) return {-kUnbounded, kUnbounded};
+      total = {0, at(1).high == kUnbounded ? kUnbounded : std::max<int64_t>(at(1).high - 1, 0)};
+      if (at(0).low >= 0) total.high = std::min(total.high, at(0).high);
+      break;
+    case Kind::Min: return {std::min(at(0).low, at(1).low), std::min(at(0).high, at(1).high)};
+    case Kind::Max: return {std::max(at(0).low, at(1).low), std::max(at(0).high, at(1).high)};
+    case Kind::NonNegative: return {0, 1};
+  }
+  return total;
+}
+
+/// A lower or upper bound that mentions only sizes.
+std::optional<Expr> limit(Expr expr, bool upper) {
+  if (expr->indices == 0) return expr;
+  const std::vector<Expr>& operands = expr->operands;
+  const bool size_divisor =
+      operands.size() == 2 && operands[1]->indices == 0 && operands[1]->low >= 0;
+  switch (expr->kind) {
+    case Kind::Index: return upper ? operands[0] - 1 : 0;
+    case Kind::Sum: {
+      Expr total = 0;
+      for (const Term& term : terms_of(expr)) {
+        const std::optional<Expr> part = limit(term.product, upper == (term.weight > 0));
+        if (!part) return std::nullopt;
+        total = total + *part * term.weight;
+      }
+      return total;
+    }
+    case Kind::Product: {
+      if (!upper || std::ranges::any_of(operands, [](Expr e) { return e->low < 0; })) break;
+      Expr total = 1;
+      for (const Expr factor : operands) {
+        const std::optional<Expr> part = limit(factor, upper);
+        if (!part) return std::nullopt;
+        total = total * *part;
+      }
+      return total;
+    }
+    case Kind::Div:
+      if (const auto part = size_divisor ? limit(operands[0], upper) : std::nullopt) {
+        return *part / operands[1];
+      }
+      break;
+    case Kind::Mod:
+      if (size_divisor && !operands[1].is_constant()) return upper ? operands[1] - 1 : 0;
+      break;
+    case Kind::Min:
+    case Kind::Max:
+      if (upper != (expr->kind == Kind::Min)) break;
+      for (const Expr operand : operands) {
+        if (operand->indices == 0) return operand;
+      }
+      break;
+    default: break;
+  }
+  const int64_t numeric = upper ? expr->high : expr->low;
+  return is_unbounded(numeric) ? std::nullopt : std::optional<Expr>(numeric);
+}
+
+/// Counts every atom from its lower bound, so that `a * b - a` shows its sign when `b >= 1`.
+Expr counted_from_zero(Expr expr) {
+  std::vector<Expr> atoms;
+  Expr total = 0;
+  for (const Term& term : terms_of(expr)) {
+    Expr product = term.weight;
+    for (const Expr atom : factors_of(term.product)) {
+      push_unique(atoms, atom);
+      const auto id = std::ranges::find(atoms, atom) - atoms.begin();
+      const bool shifts = atom->low > 0 && atom->low < (1 << 12);
+      const int64_t room = atom->high == kUnbounded ? kUnbounded : atom->high - (shifts ? atom->low : 0);
+      product = product * (shifts ? Expr::size(std::to_string(id), 0, room, 0) + atom->low : atom);
+    }
+    total = total + product;
+  }
+  return total;
+}
+
+/// Expressions without one of the sum's opaque atoms, none of which exceeds the sum.
+std::vector<Expr> weakenings(Expr sum) {
+  for (const auto [weight, atom] : terms_of(sum)) {
+    const Expr rest = sum - atom * weight;
+    if (atom->kind == (weight < 0 ? Kind::Min : Kind::Max)) {
+      return mapped(atom->operands, [&, w = weight](Expr choice) { return rest + choice * w; });
+    }
+    if (atom->kind == Kind::Div && atom->operands[1].is_constant() && atom->operands[1]->low > 0) {
+      // Scaled by the divisor, which keeps the sign. The slack is there since the sum is whole.
+      const Expr divisor = atom->operands[1];
+      const Expr dividend = atom->operands[0] - (weight > 0 ? divisor - 1 : 0);
+      return {rest * divisor + dividend * weight + (divisor - 1)};
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+void bound(Node& node) {
+  const Interval range = interval_of(node);
+  node.low = range.low;
+  node.high = range.high;
+}
+
+bool proves_non_negative(Expr a) {
+  if (a->low >= 0) return true;
+  if (a->high < 0 || a.hint() < 0) return false;
+  const std::optional<Expr> lowest = limit(a, false);
+  if (!lowest || lowest->hint() < 0) return false;
+  return counted_from_zero(*lowest)->low >= 0 ||
+         std::ranges::any_of(weakenings(*lowest), proves_non_negative);
+}
+
+}  // namespace flyback::symbolic

@@ -1,0 +1,208 @@
+#include "symbolic/syntax.h"
+
+#include <cctype>
+#include <charconv>
+
+#include "base/error.h"
+#include "base/util.h"
+#include "symbolic/terms.h"
+
+namespace flyback::symbolic {
+namespace {
+
+constexpr int kMaxNesting = 200;
+
+class Parser {
+ public:
+  Parser(std::string_view source, const std::function<Expr(const std::string&)>& size_named)
+      : source_(source), rest_(source), size_named_(size_named) {}
+
+  Expr whole() {
+    const Expr result = sum();
+    if (!rest_.empty()) malformed();
+    return result;
+  }
+
+ private:
+  [[noreturn]] void malformed() const { fail("cannot read the size formula '{:.200}'", source_); }
+
+  bool take(std::string_view token) {
+    while (rest_.starts_with(' ')) rest_.remove_prefix(1);
+    if (!rest_.starts_with(token)) return false;
+    rest_.remove_prefix(token.size());
+    return true;
+  }
+
+  void expect(std::string_view token) {
+    if (!take(token)) malformed();
+  }
+
+  std::string word() {
+    take("");
+    const auto is_letter = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
+    std::string found(rest_.begin(), std::ranges::find_if_not(rest_, is_letter));
+    if (found.empty()) malformed();
+    rest_.remove_prefix(found.size());
+    return found;
+  }
+
+  Expr sum() {
+    Expr total = product();
+    while (true) {
+      if (take("+")) {
+        total = total + product();
+      } else if (take("-")) {
+        total = total - product();
+      } else {
+        return total;
+      }
+    }
+  }
+
+  Expr product() {
+    Expr total = factor();
+    while (true) {
+      if (take("*")) {
+        total = total * factor();
+      } else if (take("//")) {
+        total = total / factor();
+      } else if (take("%")) {
+        total = total % factor();
+      } else {
+        return total;
+      }
+    }
+  }
+
+  Expr factor() {
+    if (++nesting_ > kMaxNesting) malformed();
+    Expr result = take("-") ? -factor() : primary();
+    if (take("**")) result = power(result, factor());
+    --nesting_;
+    return result;
+  }
+
+  Expr primary() {
+    if (take("(")) {
+      const Expr inner = sum();
+      expect(")");
+      return inner;
+    }
+    const std::string name = word();
+    if (std::isdigit(static_cast<unsigned char>(name[0])) != 0) {
+      int64_t value = 0;
+      const char* end = name.data() + name.size();
+      const auto [stop, error] = std::from_chars(name.data(), end, value);
+      if (error != std::errc() || stop != end) malformed();
+      return value;
+    }
+    if (name == "true" || name == "True") return 1;
+    if (name == "false" || name == "False") return 0;
+    if (!take("(")) return size_named_(name);
+    if (name == "Symbol") return symbol();
+    if (name.find("Float") != std::string::npos || name == "IntTrueDiv") {
+      unsupported("the size formula '{:.200}' uses floating point", source_);
+    }
+    std::vector<Expr> arguments = {sum()};
+    while (take(",")) arguments.push_back(sum());
+    expect(")");
+    return call(name, arguments);
+  }
+
+  /// The rest of `Symbol('s0', positive=True)`.
+  Expr symbol() {
+    expect("'");
+    const std::string name = word();
+    rest_.remove_prefix(std::min(rest_.find(')'), rest_.size()));
+    expect(")");
+    return size_named_(name);
+  }
+
+  Expr power(Expr base, Expr exponent) const {
+    if (!exponent.is_constant() || exponent->value < 0 || exponent->value > 62) {
+      unsupported("the size formula '{:.200}' has an unsupported power", source_);
+    }
+    Expr result = 1;
+    for (int64_t i = 0; i < exponent->value; ++i) result = result * base;
+    return result;
+  }
+
+  Expr call(const std::string& name, const std::vector<Expr>& arguments) const {
+    const Expr a = arguments.front(), b = arguments.back();
+    const auto fold = [&](auto combine) {
+      return std::accumulate(arguments.begin() + 1, arguments.end(), a, combine);
+    };
+    if (name == "Integer" || name == "Identity") return a;
+    if (name == "Add") return fold(std::plus());
+    if (name == "Mul" || name == "And") return fold(std::multiplies());
+    if (name == "Min") return fold(min);
+    if (name == "Max" || name == "Or") return fold(max);
+    if (name == "Not") return 1 - a;
+    if (name == "NonNegative") return non_negative(a);
+    if (arguments.size() == 3 && name == "ModularIndexing") return a / arguments[1] % b;
+    if (arguments.size() == 3 && name == "Where") return a * arguments[1] + (1 - a) * b;
+    if (arguments.size() == 2) {
+      if (name == "FloorDiv" || name == "CleanDiv") return a / b;
+      if (name == "CeilDiv") return -(-a / b);
+      if (name == "Mod" || name == "PythonMod") return a % b;
+      if (name == "Pow" || name == "PowByNatural") return power(a, b);
+      if (name == "LShift") return a * power(2, b);
+      if (name == "RShift") return a / power(2, b);
+      if (name == "Equality" || name == "Eq") return equal(a, b);
+      if (name == "Unequality" || name == "Ne") return 1 - equal(a, b);
+      if (name == "StrictLessThan") return less(a, b);
+      if (name == "StrictGreaterThan") return less(b, a);
+      if (name == "LessThan") return non_negative(b - a);
+      if (name == "GreaterThan") return non_negative(a - b);
+    }
+    unsupported("the size formula '{:.200}' uses the unsupported function {}", source_, name);
+  }
+
+  std::string_view source_, rest_;
+  const std::function<Expr(const std::string&)>& size_named_;
+  int nesting_ = 0;
+};
+
+std::string python_atom(Expr atom) {
+  const std::vector<Expr>& operands = atom->operands;
+  const auto tight = [](Expr e) {
+    return e->kind == Kind::Sum || e->kind == Kind::Product ? text("({})", e) : e.str();
+  };
+  switch (atom->kind) {
+    case Kind::Size: return atom->name;
+    case Kind::Index: return text("i{}", atom->value);
+    case Kind::Div: return text("({} // {})", tight(operands[0]), tight(operands[1]));
+    case Kind::Mod: return text("({} % {})", tight(operands[0]), tight(operands[1]));
+    case Kind::Min: return text("Min({})", join(operands));
+    case Kind::Max: return text("Max({})", join(operands));
+    default: return text("NonNegative({})", operands[0]);
+  }
+}
+
+}  // namespace
+
+Expr parse(std::string_view source, const std::function<Expr(const std::string&)>& size_named) {
+  return Parser(source, size_named).whole();
+}
+
+std::string print_infix(Expr expr, const std::function<std::string(Expr)>& atom) {
+  std::vector<std::tuple<bool, bool, std::string>> terms;  // Constant, negative, text.
+  for (const auto [weight, product] : terms_of(expr)) {
+    std::vector<std::string> factors = mapped(factors_of(product), atom);
+    std::ranges::sort(factors);
+    const std::string magnitude = std::to_string(weight).substr(weight < 0 ? 1 : 0);
+    if (magnitude != "1" || factors.empty()) factors.push_back(magnitude);
+    terms.emplace_back(product == 1, weight < 0, join(factors, " * "));
+  }
+  std::ranges::sort(terms);
+  std::string printed;
+  for (const auto& [constant, negative, term] : terms) {
+    if (!printed.empty()) printed += negative ? " - " : " + ";
+    printed += printed.empty() && negative ? "-" + term : term;
+  }
+  return printed.empty() ? "0" : printed;
+}
+
+std::string Expr::str() const { return print_infix(*this, python_atom); }
+
+}  // namespace flyback::symbolic

@@ -1,0 +1,25 @@
+// An expression taken apart into weighted products, for the simplifier's own use.
+#pragma once
+
+#include "symbolic/expr.h"
+
+namespace flyback::symbolic {
+
+struct Term {
+  int64_t weight;
+  Expr product;  ///< An atom, a `Product` of atoms, or 1 for the constant term.
+
+  Expr expr() const { return product * weight; }
+};
+
+std::vector<Term> terms_of(Expr expr);
+Expr sum_of(std::vector<Term> terms);
+std::vector<Expr> factors_of(Expr product);
+Expr product_of(std::vector<Expr> factors);
+
+int64_t floor_div(int64_t a, int64_t b);
+int64_t floor_mod(int64_t a, int64_t b);
+/// Fills in `low` and `high` from the node's operands.
+void bound(Node& node);
+
+}  // namespace flyback::symbolic
