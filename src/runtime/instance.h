@@ -43,6 +43,8 @@ class Instance {
   /// `weights` has the address of each constant and state parameter, in their order.
   Instance(std::shared_ptr<const Executable> executable, const std::vector<void*>& weights, const LaunchOptions& options = {});
 
+  Instance(Instance&&) = delete;
+
   void run(std::span<const Argument> arguments, Caller& caller);
 
   const Executable& executable() const { return *executable_; }

@@ -20,6 +20,8 @@ class Session {
  public:
   explicit Session(std::shared_ptr<const Model> model, const LaunchOptions& options = {});
 
+  Session(Session&&) = delete;
+
   const Model& model() const { return *model_; }
   /// An empty name means the first.
   Instance& entry(std::string_view name = {});

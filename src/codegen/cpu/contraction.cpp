@@ -102,7 +102,7 @@ class ContractionEmitter {
     const std::string name = id == kDepth ? "depth" : "column";
     if (length >= 4) stores = split_into_runs(out_.pool(), stores, Runs(variable, length));
     const std::vector<Scalar> roots = out_.pool().roots_of(stores);
-    for (const Scalar product : heavy_scalars(job_.module, {1, stores})) out_.bind(product, "");  // Hides their operands.
+    for (const Scalar product : schedule::heavy_scalars(job_.module, {1, stores})) out_.bind(product, "");  // Hides their operands.
     out_.hoist(roots, {id, kLane});
     if (length >= 4) {
       out_.open("for (Index {0} = begin / {1}; {0} < end / {1}; ++{0})", name, length);
@@ -124,7 +124,7 @@ class ContractionEmitter {
   void emit_epilogue(Expr column) {
     out_.open("static FLY_INLINE void epilogue(const Params& p, Index batch, Index row, Index begin, Index end, const Sum* sums0, const Sum* sums1)");
     emit_loop(part_.stores, column, kColumn, kTileGrain, [&](const std::vector<Store>& stores, const std::string& position) {
-      const std::vector<Scalar> products = heavy_scalars(job_.module, {1, stores});
+      const std::vector<Scalar> products = schedule::heavy_scalars(job_.module, {1, stores});
       for (size_t i = 0; i < products.size(); ++i) out_.bind(products[i], text("sums{}[{}]", i, position));
       for (const Scalar root : out_.pool().roots_of(stores)) out_.value(root);
       for (const Store& store : stores) out_.store(store);

@@ -298,7 +298,7 @@ void Hooks::epilogue(int64_t width) {
   for_each_span([&](size_t s, Split& split) {
     for (size_t i = 0; i < split.early.size(); ++i) split.lanes.bind_pack(split.early[i], text("early.v{}_{}", s, i));
     for (const Scalar load : split.from_prologue) out.bind(load, text("kept.v{}", std::ranges::find(kept, load->buffer()) - kept.begin()));
-    const std::vector<Scalar> products = heavy_scalars(out.module(), {1, split.stores});
+    const std::vector<Scalar> products = schedule::heavy_scalars(out.module(), {1, split.stores});
     for (size_t i = 0; i < products.size(); ++i) {
       out.bind(products[i], products.size() == 1 ? "sums[lane]" : text("sums[lane * 2 + {}]", i));
     }
