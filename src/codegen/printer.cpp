@@ -50,7 +50,7 @@ std::string literal(const Number& number, DType dtype) {
   }
   const double real = as_real(number);
   if (std::isnan(real)) return text("{}(reinterpret<f32>(0x7fc00000))", type);
-  if (std::isinf(real)) return text("{}({}__builtin_huge_valf())", type, real < 0 ? "-" : "");
+  if (std::isinf(real)) return text("{}({}infinity())", type, real < 0 ? "-" : "");
   std::string digits = dtype == DType::F64 ? text("{}", real) : text("{}", static_cast<float>(real));
   if (digits.find_first_of(".e") == std::string::npos) digits += ".0";
   return dtype == DType::F64 ? digits : digits + "F";

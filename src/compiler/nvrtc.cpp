@@ -89,7 +89,7 @@ class NvrtcToolchain : public Toolchain {
       : is_portable_(target.sm != 90),
         // Where to fuse a product and a sum is decided on the graph, once for all kernels.
         options_{text("--gpu-architecture={}{}", target.arch(), is_portable_ ? "" : "a"), "--std=c++20", "--fmad=false",
-                 "--device-as-default-execution-space"} {}
+                 "--device-as-default-execution-space", "-w"} {}
 
  private:
   std::string identity() const override {

@@ -57,8 +57,8 @@ FLY_INLINE f32 log(f32 x) {
   const f32 n = f32((i32(bits) >> 23) - (is_tiny ? 23 : 0)), m = reinterpret<f32>((bits & 0x7fffff) + kRootHalf);
   const f32 s = (m - 1.0F) / (m + 1.0F);
   const f32 result = multiply_add(n, 0.693147181F, s * polynomial(s * s, 2.0F, 0.666666853F, 0.399886995F, 0.295832467F));
-  const f32 special = x == 0 ? -__builtin_inff() : x < 0 ? __builtin_nanf("") : x;
-  return (x > 0) & (x < __builtin_inff()) ? result : special;
+  const f32 special = x == 0 ? -infinity() : x < 0 ? __builtin_nanf("") : x;
+  return (x > 0) & (x < infinity()) ? result : special;
 }
 
 FLY_INLINE f32 tanh(f32 x) {

@@ -11,11 +11,9 @@
 
 namespace fly {
 
-constexpr f32 kInfinity = __builtin_huge_valf();
-
 /// The running softmax of the two rows that a thread shares with its three neighbours.
 struct OnlineSoftmax {
-  f32 peak[2] = {-kInfinity, -kInfinity}, total[2] = {};
+  f32 peak[2] = {-infinity(), -infinity()}, total[2] = {};
 
   /// Turns scores into weights, and returns the factor by which earlier results shrink. The scores
   /// times `rate` are the exponents of 2; `Exact` keeps huge finite ones from overflowing.
@@ -26,7 +24,7 @@ struct OnlineSoftmax {
     for (int j = 0; j < N; ++j) highest = fmaxf(highest, fmaxf(scores[j][2 * half], scores[j][2 * half + 1]));
     highest = fmaxf(highest, __shfl_xor_sync(kWholeWarp, highest, 1));
     highest = fmaxf(highest, __shfl_xor_sync(kWholeWarp, highest, 2));
-    const f32 base = highest == -kInfinity ? 0 : highest, shrink = quick_exp2((peak[half] - base) * rate);
+    const f32 base = highest == -infinity() ? 0 : highest, shrink = quick_exp2((peak[half] - base) * rate);
     f32 added = 0;
 #pragma unroll
     for (int n = 0; n < 2 * N; ++n) {
@@ -64,7 +62,7 @@ FLY_INLINE void adjust_scores(const typename P::Params& p, f32 (&scores)[N][4], 
 #pragma unroll
   for (int n = 0; n < 4 * N; ++n) {
     const Index own = key + n / 4 * 8 + n % 2;
-    if (own >= end_key || (P::kCausal && own > query + n % 4 / 2 * 8)) scores[n / 4][n % 4] = -kInfinity;
+    if (own >= end_key || (P::kCausal && own > query + n % 4 / 2 * 8)) scores[n / 4][n % 4] = -infinity();
   }
 }
 
@@ -169,7 +167,7 @@ class Attention {
     if constexpr (P::kBiasIsPerKey) {
       Index own = 0;
 #pragma unroll 16
-      for (Index key = threadIdx.x; key < end; key += P::kThreads) own = P::bias(p, batch, 0, key) == -kInfinity ? own : key + 1;
+      for (Index key = threadIdx.x; key < end; key += P::kThreads) own = P::bias(p, batch, 0, key) == -infinity() ? own : key + 1;
       end = join_neighbours<P::kThreads, 0>(own, maximum<Index>);
     }
     return end;
@@ -241,7 +239,7 @@ class Attention {
       if constexpr (P::kSplit > 1) asm("mapa.u64 %0, %0, %1;" : "+l"(line) : "r"(i / P::kKeyWarps));
       return line;
     };
-    f32 peak = -kInfinity, total = 0;
+    f32 peak = -infinity(), total = 0;
 #pragma unroll
     for (int i = 0; i < kParts; ++i) peak = fmaxf(peak, part(i)[P::kColumns]);
     Sums<f32, P::kWidth> merged = {};
@@ -249,7 +247,7 @@ class Attention {
     for (int i = 0; i < kParts; ++i) {
       const Pack<f32, 2> statistics = load<2>(part(i) + P::kColumns);
       const Pack<f32, P::kWidth> values = load<P::kWidth>(part(i) + column);
-      const f32 weight = kParts == 1 || peak == -kInfinity ? 1 : quick_exp2((statistics[0] - peak) * kSoftmaxRate<P>);
+      const f32 weight = kParts == 1 || peak == -infinity() ? 1 : quick_exp2((statistics[0] - peak) * kSoftmaxRate<P>);
       total = multiply_add(statistics[1], weight, total);
 #pragma unroll
       for (int c = 0; c < P::kWidth; ++c) merged.values[c] = multiply_add(values[c], weight, merged[c]);

@@ -63,6 +63,8 @@ FLY_INLINE To reinterpret(From from) {
   return both.to;
 }
 
+FLY_INLINE f32 infinity() { return reinterpret<f32>(0x7f800000); }
+
 template <class T>
 constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;

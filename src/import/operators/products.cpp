@@ -188,9 +188,8 @@ Value attention(const Call& c) {
   if (Value bias = c.optional_tensor(c.has("attn_bias") ? "attn_bias" : "attn_mask")) {
     Shape scores = leading;
     scores.insert(scores.end(), {queries, keys});
-    bias = reshape(expand(bias, scores), {batches, heads, queries, keys});
-    const Value open = c.constant(0, widened(c.dtype()));
-    operands.push_back(bias.dtype() == DType::Bool ? where(bias, open, -INFINITY) : bias);
+    if (bias.dtype() == DType::Bool) bias = where(bias, c.constant(0, widened(c.dtype())), -INFINITY);
+    operands.push_back(reshape(expand(bias, scores), {batches, heads, queries, keys}));
   }
   Attention how{1, c.flag("is_causal")};
   if (c["scale"].as<double>() != nullptr || (!c.has("scale") && width.is_constant())) {

@@ -1,0 +1,24 @@
+import os
+import tempfile
+
+import pytest
+import torch
+
+os.environ.setdefault("FLYBACK_CACHE_DIR", os.path.join(tempfile.gettempdir(), "flyback-tests"))
+torch.backends.cudnn.allow_tf32 = False
+torch.set_num_threads(2)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def fresh_start(request):
+    if request.node.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
