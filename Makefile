@@ -31,7 +31,7 @@ build/installed: .venv/ready $(SOURCES)
 demo: setup
 	$(BIN)/python -m examples.demo
 
-test: setup lint
+test: setup
 	build/release/flyback_tests --gtest_brief=1
 	$(BIN)/pytest --quiet --numprocesses=auto
 
@@ -48,7 +48,8 @@ lint: setup
 	$(BIN)/ruff check --quiet
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
-	@$(BIN)/python .ci/tidy.py build/release
+	@echo $(filter %.cpp,$(CPP_FILES)) | xargs -n 4 -P $$(nproc) $(BIN)/clang-tidy --quiet -p build/release \
+		--extra-arg=-w --extra-arg=-fno-caret-diagnostics
 
 format: .venv/ready
 	$(BIN)/ruff check --quiet --fix-only

@@ -55,12 +55,12 @@ def test_products_that_share_an_input(rows, device):
 
 @pytest.mark.parametrize("freeze", [True, False], ids=["frozen", "live"])
 @pytest.mark.parametrize("rows", [1, 11, 40])
-@pytest.mark.parametrize("scheme", ["int8", "int4", "too wide for int4"])
+@pytest.mark.parametrize("scheme", ["int8", "int4", "int4 in long groups", "too wide for int4"])
 def test_quantized_weights(scheme, rows, freeze, device):
-    layer = linears.Int8WeightOnly(320, 72) if scheme == "int8" else linears.Int8ActInt4Weight(320, 72, 32)
+    layer = linears.Int8WeightOnly(384, 72) if scheme == "int8" else linears.Int8ActInt4Weight(384, 72, 128 if "long" in scheme else 32)
     if scheme == "too wide for int4":
         layer.weight[5, 7] = 100
-    x = randn(rows, 320, dtype=BF16)
+    x = randn(rows, 384, dtype=BF16)
     want = layer(x).float()
     got = compiled(layer.to(device), freeze=freeze)(x.to(device)).float().cpu()
     assert (got - want).norm() < 6e-3 * want.norm()

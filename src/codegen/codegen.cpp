@@ -15,7 +15,7 @@ constexpr size_t kMostNamedOps = 4;
 std::string short_name(std::string_view op) {
   op.remove_prefix(op.find('.') + 1);
   std::string name;
-  for (const unsigned char letter : op.substr(0, std::min<size_t>(op.find('.'), 32))) {
+  for (const unsigned char letter : op.substr(0, std::min<size_t>(op.find('.'), 14))) {
     if (letter < 128 && std::isalnum(letter) != 0) {
       name += static_cast<char>(letter);
     } else if (!name.empty() && name.back() != '_') {

@@ -58,11 +58,12 @@ View expanded(const Shape& from, const Shape& to) {
   Indices indices(axes.end() - std::ssize(from), axes.end());
   for (size_t i = 0; i < from.size(); ++i) {
     const Expr size = to[to.size() - from.size() + i];
-    if (from[i] == 1) {
-      indices[i] = 0;
-    } else if (from[i] != size && from[i].is_constant() && size.is_constant()) {
+    if (from[i] == size) continue;
+    if (from[i] != 1 && from[i].is_constant() && size.is_constant()) {
       fail("cannot broadcast [{}] to [{}]", join(from), join(to));
     }
+    // A formula that differs is either equal or 1 when the program runs, and this serves both.
+    indices[i] = from[i] == 1 ? 0 : min(indices[i], from[i] - 1);
   }
   return {to, {indices}};
 }
@@ -206,7 +207,8 @@ Shape broadcast_shape(std::span<const Value> values) {
     if (value.shape().size() > shape.size()) shape.insert(shape.begin(), value.rank() - shape.size(), 1);
     for (int back = 1; back <= value.rank(); ++back) {
       Expr& size = shape[shape.size() - back];
-      if (size == 1) size = value.size(-back);
+      const Expr own = value.size(-back);
+      if (size == 1 || (size.hint() == 1 && own.hint() != 1)) size = own;
     }
   }
   return shape;

@@ -13,6 +13,7 @@ namespace {
 
 /// Deflate cannot shrink data by more than this.
 constexpr uint64_t kMaxCompression = 1040;
+constexpr uint64_t kLongestFirstHeader = 1024;
 
 std::string inflate_current(void* archive, uint64_t size, const std::string& name) {
   std::string content(size, '\0');
@@ -29,10 +30,11 @@ std::string inflate_current(void* archive, uint64_t size, const std::string& nam
 
 Zip::Zip(const std::string& path) : file_(map_file(path)) {
   void* archive = unzOpen64(path.c_str());
-  if (archive == nullptr) {
-    fail(file_.view.starts_with("PK") ? "it is truncated" : "it is not a zip archive");
-  }
-  archive_ = {archive, unzClose};
+  if (archive != nullptr) archive_ = {archive, unzClose};
+  // The end record of a truncated archive may be that of another archive inside it.
+  const bool is_whole = archive != nullptr && unzGoToFirstFile(archive) == UNZ_OK && unzOpenCurrentFile(archive) == UNZ_OK &&
+                        unzGetCurrentFileZStreamPos64(archive) < kLongestFirstHeader;
+  if (!is_whole) fail(file_.view.starts_with("PK") ? "it is truncated" : "it is not a zip archive");
   for (int status = unzGoToFirstFile(archive); status == UNZ_OK; status = unzGoToNextFile(archive)) {
     std::array<char, 4096> name{};
     unzGetCurrentFileInfo64(archive, nullptr, name.data(), name.size() - 1, nullptr, 0, nullptr, 0);

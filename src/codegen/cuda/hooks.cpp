@@ -69,6 +69,27 @@ bool Heavy::is_constant_from(size_t operand) const {
   });
 }
 
+bool Heavy::is_always(size_t operand, double number) const {
+  if (operand >= first->operands.size()) return true;
+  const Scalar value = first->operands[operand];
+  return value->kind == loops::Kind::Constant && as_real(value->number()) == number;
+}
+
+int64_t Heavy::factor_groups() const {
+  if (first->operands.size() == 2) return 0;
+  std::vector<Scalar> factors;
+  for (const Span& span : spans) {
+    for (const Scalar product : span.products) factors.insert(factors.end(), product->operands.begin() + 2, product->operands.end());
+  }
+  const std::vector<Scalar> scalars = loops::in_order(factors);
+  const int64_t count = depth->value / graph::kCodeRun;
+  for (const int64_t length : {count, int64_t{16}, int64_t{8}, int64_t{4}, int64_t{2}}) {
+    const Runs runs(Expr::index(kKey, count), length);
+    if (count % length == 0 && std::ranges::all_of(scalars, [&](Scalar s) { return runs.is_uniform(s->index); })) return count / length;
+  }
+  return count;
+}
+
 Hooks::Hooks(const Heavy& heavy) : out(heavy.job.module), heavy_(heavy) {
   out.open("struct Problem");
   out.line("using Params = fly::Params;");
@@ -188,22 +209,19 @@ void Hooks::right(OperandPath path) {
   out.close(";");
 }
 
-void Hooks::factors(int64_t runs) {
+void Hooks::factors() {
   const auto& how = std::get<graph::Contraction>(heavy_.first->what);
-  const bool is_packed = how.packing != graph::Packing::None;
-  const auto is_always = [&](size_t operand, double number) {
-    const Scalar value = is_packed ? heavy_.first->operands[operand] : nullptr;
-    return !is_packed || (value->kind == loops::Kind::Constant && as_real(value->number()) == number);
-  };
-  out.line("static constexpr Packing kPacking = Packing::{};", !is_packed ? "None" : how.packing == graph::Packing::Bytes ? "Bytes" : "Nibbles");
+  const int64_t groups = heavy_.factor_groups();
+  out.line("static constexpr Packing kPacking = Packing::{};", groups == 0 ? "None" : how.packing == graph::Packing::Bytes ? "Bytes" : "Nibbles");
+  constant("kGroups", groups);
   constant("kBase", how.base);
   constant("kHasSmallWholeZeros", how.small_whole_zeros);
-  constant("kHasZeros", !is_always(2, 0));
-  constant("kHasScales", !is_always(3, 1) || !is_always(4, 0));
+  constant("kHasZeros", !heavy_.is_always(2, 0));
+  constant("kHasScales", !heavy_.is_always(3, 1) || !heavy_.is_always(4, 0));
+  constant("kHasOffsets", !heavy_.is_always(4, 0));
+  if (groups == 0) return;
 
-  // Counting runs within a step shows which factors stay the same throughout it.
-  const Expr run = Expr::index(kKey, ceil_div(heavy_.depth, runs * (how.packing == graph::Packing::Bytes ? 16 : 32))) * runs + Expr::index(kDepth, runs);
-  loops::Substitution at_run(out.pool(), kKey, how.packing == graph::Packing::Bytes ? run / 2 : run);
+  loops::Substitution at_run(out.pool(), kKey, Expr::index(kKey, groups) * (heavy_.depth / (graph::kCodeRun * groups)));
   const auto factors_of = [&](Scalar product) {
     return mapped(std::span(product->operands).subspan(2), [&](Scalar factor) { return at_run(factor); });
   };
@@ -211,7 +229,7 @@ void Hooks::factors(int64_t runs) {
   out.open("struct FactorLoads");
   for (size_t i = 0; i < loads.size(); ++i) out.line("Pack<{}, 1> v{};", stored_type(loads[i]->dtype), i);
   out.close(";");
-  out.open("static FLY_INLINE FactorLoads load_factors(const Params& p, Index outer, Index key, Index depth)");
+  out.open("static FLY_INLINE FactorLoads load_factors(const Params& p, Index outer, Index key)");
   const std::vector<Alternative> alternatives = open_alternatives();
   out.line("return {{{}}};", join(mapped(sequence(loads.size()), [&](int i) {
              const auto each = mapped(alternatives, [&](const Alternative& a) { return loops::all_of_kind(factors_of(a.product), loops::Kind::Load).at(i); });

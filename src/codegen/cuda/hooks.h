@@ -20,6 +20,11 @@ struct Heavy {
   /// Whether operands from the i-th on read only memory that the program never writes.
   bool is_constant_from(size_t operand) const;
 
+  /// How many sets of factors each column of packed weights has, or 0 if it needs none.
+  int64_t factor_groups() const;
+  /// Whether the i-th operand is absent, or always `number`.
+  bool is_always(size_t operand, double number) const;
+
   struct Span {
     const schedule::Part* part;
     std::vector<Scalar> products;
@@ -48,8 +53,8 @@ class Hooks {
   void operand(std::string_view name, Scalar value, int outer, Expr inner, bool transposed = false);
   void left(OperandPath path);
   void right(OperandPath path);
-  /// The zero, scale and offset of packed weights. A step has `runs` runs of 16 bytes.
-  void factors(int64_t runs);
+  /// The zero, scale and offset of packed weights.
+  void factors();
   /// Without a prologue in the kernel, it says so.
   void prologue(const RowTeam& team);
   /// Takes at most `width` of the template's columns at a time.

@@ -127,11 +127,13 @@ class TiledFamily {
     const double fetched_lines = lines(tile.rows, left_) + lines(tile.columns, right_) * (1 - 0.8 * early);
 
     // Cycles of one block that has a multiprocessor to itself.
-    const double arithmetic = slabs * area * (uses_tensor_cores_ ? 1.0 / 20 : 0.4) / std::min(warps / 4, 1.0);
+    const double arithmetic = slabs * area * (uses_tensor_cores_ ? 1.0 / 20 : 0.4) * real(round_up(tile.threads(), 128)) / real(tile.threads());
     const double shared = slabs * (fragment_lines + fetched_lines) * (warps < 8 ? 1.15 : 1);
     const double cache = slabs * fetched_lines * 128 / rates.cache_bytes_per_cycle;
     const double latency = 700 * step_count / real(tile.left_ahead) + 40 * step_count;
-    const double ends = area * (0.2 + 0.03 * real(tile.depth_warps)) + (has_prologue_ ? 0.15 * real(tile.rows * heavy_.depth.hint()) : 0);
+    // Prologues and epilogues are chains of dependent instructions, which only more warps hide.
+    const double prologue = has_prologue_ ? 0.2 * real(tile.rows * heavy_.depth.hint()) : 0;
+    const double ends = (area * (0.25 + 0.03 * real(tile.depth_warps)) + prologue) * std::max(8 / warps, 0.8);
 
     const double turns = real(ceil_div(blocks(tile).hint(), heavy_.job.target.processors));
     const double together = std::min(real(resident_blocks(tile)), turns), busy = std::max({arithmetic, shared, cache});
@@ -145,7 +147,7 @@ class TiledFamily {
       for (const int64_t column_warps : {1, 2, 3, 4, 6, 8}) {
         for (const int64_t depth_warps : {1, 2, 3, 4}) {
           Tile tile{rows, columns, row_warps, column_warps, depth_warps};
-          if (rows % (16 * row_warps) != 0 || columns % (16 * column_warps) != 0 || tile.threads() < 64 || tile.threads() > 384) continue;
+          if (rows % (16 * row_warps) != 0 || columns % (16 * column_warps) != 0 || tile.threads() < 128 || tile.threads() > 512) continue;
           if (sum_registers(tile) > (uses_tensor_cores_ && tile.threads() <= 256 ? 128 : 64)) continue;
           if ((has_prologue_ && rows % (tile.threads() / row_threads(tile)) != 0) || !fit(tile, budget)) continue;
           const double seconds = estimate(tile);

@@ -50,32 +50,40 @@ struct Factors {
   f32 zero, scale, offset;
 };
 
-/// Decodes 16 bytes of one row of weights, which share their factors.
+/// The factors of one group of weights, in the form that decoding wants.
 template <class P>
 class Decoder {
-  using Two = Pairs<typename P::Element>;
+  using Element = typename P::Element;
+  using Two = Pairs<Element>;
   static constexpr bool kIsNibbles = P::kPacking == Packing::Nibbles;
   static constexpr f32 kExcess = Two::kPower - P::kBase;
   static constexpr bool kSubtractsOnce = kIsNibbles && P::kHasSmallWholeZeros;
 
  public:
-  FLY_INLINE explicit Decoder(Factors factors)
-      : shift_(Two::twice(-factors.zero - (kSubtractsOnce ? kExcess : 0))), scale_(Two::twice(factors.scale)), offset_(Two::twice(factors.offset)) {}
+  Decoder() = default;
+  FLY_INLINE explicit Decoder(Factors factors) {
+    words_[0] = pair_of<Element>(-factors.zero - (kSubtractsOnce ? kExcess : 0), factors.scale);
+    if constexpr (P::kHasOffsets) words_[1] = Two::twice(factors.offset);
+  }
 
-  /// The `pair`-th two weights.
-  FLY_INLINE u32 operator()(const u32 (&words)[4], int pair) const {
+  FLY_INLINE f32 scale() const { return Pack<Element, 2>{{words_[0]}}[1]; }
+
+  /// The `pair`-th two weights of 16 bytes of codes. Unless `Scaled`, the caller scales its sums.
+  template <bool Scaled>
+  FLY_INLINE u32 weights(const u32 (&codes)[4], int pair) const {
     if constexpr (P::kPacking == Packing::None) {
-      return words[pair];
+      return codes[pair];
     } else {
-      u32 two = kIsNibbles ? Two::raised_nibbles(words[pair / 4], pair % 4) : Two::bytes(words[pair / 2], pair % 2);
+      u32 two = kIsNibbles ? Two::raised_nibbles(codes[pair / 4], pair % 4) : Two::bytes(codes[pair / 2], pair % 2);
       if constexpr (kIsNibbles && !kSubtractsOnce) two = Two::add(two, Two::twice(-kExcess));
-      if constexpr (kSubtractsOnce || P::kHasZeros) two = Two::add(two, shift_);
-      return P::kHasScales ? Two::multiply_add(two, scale_, offset_) : two;
+      if constexpr (kSubtractsOnce || P::kHasZeros) two = Two::add(two, __byte_perm(words_[0], 0, 0x1010));
+      if constexpr (!Scaled || !P::kHasScales) return two;
+      return Two::multiply_add(two, __byte_perm(words_[0], 0, 0x3232), P::kHasOffsets ? words_[P::kHasOffsets] : 0);
     }
   }
 
  private:
-  u32 shift_, scale_, offset_;
+  u32 words_[P::kHasOffsets ? 2 : 1];
 };
 
 }  // namespace fly

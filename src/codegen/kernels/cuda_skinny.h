@@ -1,9 +1,10 @@
 // The contraction of up to 16 rows, which runs at the speed at which its weights can be read.
 //
-// Weights go straight from memory to registers, are decoded there, and enter the tensor cores as
-// the 16-row operand. A block owns `kTiles` tiles of 16 columns. Its warps split those and the depth,
-// and each keeps `kAhead` steps of loads in flight, from before the kernel waits for its predecessor.
-// The order of the depth within a step is free, so each thread simply takes whole 16-byte runs.
+// Weights are decoded in registers, and enter the tensor cores as the 16-row operand. A block owns
+// `kTiles` tiles of 16 columns, and its warps split those and the depth. Each thread copies its own
+// weights into a ring of its own in shared memory, `kAhead` steps ahead, so no barrier slows the
+// stream; the ring fills before the kernel waits for its predecessor. The order of the depth within a
+// step is free, so a thread simply takes whole 16-byte runs.
 #pragma once
 
 #include "cuda_decode.h"
@@ -21,18 +22,20 @@ class SkinnyContraction {
   /// How many 16-byte runs of the left operand meet one of the right.
   static constexpr int kGrowth = P::kPacking == Packing::Nibbles ? 4 : P::kPacking == Packing::Bytes ? 2 : 1;
   static constexpr int kLeftRuns = P::kDepth * sizeof(Element) / 16, kRightRuns = kLeftRuns / kGrowth;
-  static constexpr int kRuns = P::kRunsPerThread, kStepRuns = 4 * kRuns;
+  static constexpr int kRuns = 2, kStepRuns = 4 * kRuns;
   static constexpr int kTileWarps = P::kThreads / 32 / P::kDepthWarps;
   static constexpr int kStepsPerTile = ceil_div(kRightRuns, kStepRuns * P::kDepthWarps);
   static constexpr bool kIsRagged = kRightRuns % (kStepRuns * P::kDepthWarps) != 0;
   static constexpr int kRowGroups = ceil_div(P::kMostRows, 8);
   static constexpr int kLeftPitch = ceil_div(kLeftRuns, 8) * 128 + 32;
   static constexpr int kColumns = P::kTiles * 16, kSumPitch = kColumns + 4;
+  static constexpr int kSlotBytes = P::kThreads * kRuns * 2 * 16;
+  static constexpr int kGroupRuns = P::kGroups > 0 ? kRightRuns / P::kGroups : kStepRuns, kGroupPitch = P::kGroups | 1;
+  /// Scaling a few sums costs far less than scaling each weight. It needs one scale in all of a
+  /// tensor core's depth, which four threads' runs make up.
+  static constexpr bool kScalesSums = P::kHasScales && !P::kHasOffsets && kGroupRuns % 4 == 0;
 
-  struct Step {
-    u32 words[kRuns][2][4];
-    typename P::FactorLoads factors[kRuns][2];
-  };
+  using TileSums = Sum[kRowGroups][4];
 
   /// Where a warp is in its share of the work.
   struct Cursor {
@@ -41,9 +44,10 @@ class SkinnyContraction {
     FLY_INLINE void advance() {
       if (++step == kStepsPerTile) step = 0, tile += kTileWarps;
     }
-    FLY_INLINE int depth_step() const { return step * P::kDepthWarps + threadIdx.x / 32 % P::kDepthWarps; }
-    FLY_INLINE int run(int i) const { return depth_step() * kStepRuns + i * 4 + threadIdx.x % 4; }
+    FLY_INLINE u32 first_run() const { return (step * P::kDepthWarps + threadIdx.x / 32 % P::kDepthWarps) * kStepRuns; }
+    FLY_INLINE u32 run(int i) const { return first_run() + i * 4 + threadIdx.x % 4; }
     FLY_INLINE bool has_run(int i) const { return !kIsRagged || run(i) < kRightRuns; }
+    FLY_INLINE int column(int half) const { return tile * 16 + half * 8 + threadIdx.x % 32 / 4; }
   };
 
  public:
@@ -52,60 +56,55 @@ class SkinnyContraction {
     const Index all_tiles = ceil_div<Index>(P::columns(p), 16);
     const Index first_tile = i64(all_tiles) * blockIdx.x / gridDim.x, column = first_tile * 16;
     const int tiles = i64(all_tiles) * (blockIdx.x + 1) / gridDim.x - first_tile;
-    const Cursor start{int(threadIdx.x / 32 / P::kDepthWarps)};
-    const auto column_of = [&](const Cursor& at, int half) {
-      return minimum<Index>(column + at.tile * 16 + half * 8 + threadIdx.x % 32 / 4, P::columns(p) - 1);
-    };
+    const auto clamped = [&](int own) { return minimum<Index>(column + own, P::columns(p) - 1); };
 
-    Step ring[P::kAhead];
+    __shared__ typename P::Kept kept[P::kMostRows];
+    char* ring = dynamic_shared_memory() + threadIdx.x * 16;
+    Sum* partial = reinterpret_cast<Sum*>(dynamic_shared_memory() + P::kAhead * kSlotBytes);
+    auto* decoders = reinterpret_cast<Decoder<P>*>(partial + P::kDepthWarps * P::kMostRows * kSumPitch);
+    char* left = reinterpret_cast<char*>(decoders + (P::kGroups > 0 ? kColumns * kGroupPitch : 0));
+
+    const Cursor start{int(threadIdx.x / 32 / P::kDepthWarps)};
     Cursor loading = start;
-    const auto load_next = [&](Step& step) {
-      if (loading.tile >= tiles) return;
+    const auto load_next = [&](char* slot) {
+      if (loading.tile < tiles) {
 #pragma unroll
-      for (int n = 0; n < kRuns * 2; ++n) {
-        const int i = n % kRuns, half = n / kRuns;
-        if (!loading.has_run(i)) continue;
-        load_weights(p, step.words[i][half], column_of(loading, half), loading.run(i));
-        step.factors[i][half] = P::load_factors(p, column_of(loading, half), loading.depth_step(), i * 4 + threadIdx.x % 4);
+        for (int n = 0; n < kRuns * 2; ++n) {
+          fetch_run<Right>(p, slot + n * P::kThreads * 16, 0, clamped(loading.column(n / kRuns)), loading.run(n % kRuns), loading.has_run(n % kRuns));
+        }
       }
+      commit_copies();
       loading.advance();
     };
     if constexpr (!Right::kConstant) wait_for_previous();
-#pragma unroll
-    for (Step& step : ring) {
-      step = {};
-      load_next(step);
-    }
+#pragma unroll 1
+    for (int slot = 0; slot < P::kAhead; ++slot) load_next(ring + slot * kSlotBytes);
+    if constexpr (P::kGroups > 0) prepare_decoders(p, decoders, tiles * 16, clamped);
     if constexpr (P::kWarmSteps > 0) {
       // Memory would idle while the prologue runs, so L2 fetches further ahead meanwhile.
-      if constexpr (P::kWarmsAfterWait) wait_for_previous();
+      wait_for_previous();
       Cursor warming = loading;
       for (int i = 0; i < P::kWarmSteps && warming.tile < tiles; ++i, warming.advance()) {
-        const int run = warming.depth_step() * kStepRuns + threadIdx.x % 4 / 2 * (kStepRuns / 2);
-        if (run < kRightRuns) prefetch_to_l2(Right::source(p, 0, column_of(warming, threadIdx.x % 2), run).address);
+        if (threadIdx.x % 4 < 2 && warming.has_run(0)) prefetch_to_l2(Right::source(p, 0, clamped(warming.column(threadIdx.x % 2)), warming.run(0)).address);
       }
     }
-
-    __shared__ typename P::Kept kept[P::kMostRows];
-    Sum* partial = reinterpret_cast<Sum*>(dynamic_shared_memory());
-    char* left = reinterpret_cast<char*>(partial + P::kDepthWarps * P::kMostRows * kSumPitch);
     make_left_resident(p, left, kept);
     TileEpilogue<P, P::kMostRows, kColumns, P::kThreads, 1> epilogue(p, threadIdx.x, 0, 0, column, P::rows(p), minimum<Index>(column + tiles * 16, P::columns(p)));
-    if constexpr (P::kLoadsEarly) epilogue.load_first_batch();
+    epilogue.load_first_batch();
     __syncthreads();
 
-    Sum sums[2][kRowGroups][4] = {};
-    for (Cursor at = start; at.tile < tiles;) {
-#pragma unroll
-      for (Step& step : ring) {
-        if (at.tile >= tiles) break;
-        multiply(p, sums, step, left, at);
-        load_next(step);
-        if (at.step == kStepsPerTile - 1) put_aside(sums, partial, at.tile);
-        at.advance();
+    int slot = 0;
+    for (Cursor at = start; at.tile < tiles; at.tile += kTileWarps) {
+      TileSums sums = {};
+#pragma unroll 1
+      for (at.step = 0; at.step < kStepsPerTile; ++at.step) {
+        wait_for_copies<P::kAhead - 1>();
+        multiply(p, sums, ring + slot * kSlotBytes, decoders, left, at);
+        load_next(ring + slot * kSlotBytes);
+        slot = slot == P::kAhead - 1 ? 0 : slot + 1;
       }
+      put_aside(sums, partial, at.tile);
     }
-    if constexpr (!P::kLoadsEarly) epilogue.load_first_batch();
     __syncthreads();
     epilogue.finish(kept, [&](int r, int c) {
       Sums<Sum, P::kWidth> total;
@@ -116,15 +115,23 @@ class SkinnyContraction {
   }
 
  private:
-  static FLY_INLINE void load_weights(const Params& p, u32 (&to)[4], Index column, Index run) {
-    if constexpr (Right::kCopies && Right::kConstant) {
-      // They are read once, so they should not push anything out of the caches.
-      asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(Right::source(p, 0, column, run).address));
-    } else {
-      const auto gathered = Right::gather(p, 0, column, run);
+  /// Many loads go out together, so that they share one wait for memory.
+  template <class Clamped>
+  static FLY_INLINE void prepare_decoders(const Params& p, Decoder<P>* decoders, u32 columns, Clamped clamped) {
+    constexpr int kTurns = ceil_div(kColumns * P::kGroups, P::kThreads), kBatch = kTurns < 8 ? kTurns : 8;
+#pragma unroll 1
+    for (u32 first = threadIdx.x; first < columns * P::kGroups; first += kBatch * P::kThreads) {
+      typename P::FactorLoads loads[kBatch];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) to[i] = gathered.words[i];
+      for (int i = 0; i < kBatch; ++i) {
+        const u32 entry = first + i * P::kThreads;
+        loads[i] = P::load_factors(p, clamped(entry / P::kGroups), entry % P::kGroups);
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const u32 entry = first + i * P::kThreads;
+        if (entry < columns * P::kGroups) decoders[entry / P::kGroups * kGroupPitch + entry % P::kGroups] = Decoder<P>(P::factors(p, loads[i]));
+      }
     }
   }
 
@@ -154,46 +161,56 @@ class SkinnyContraction {
     }
   }
 
-  /// Rows past the last repeat it, and their sums are dropped.
-  static FLY_INLINE auto left_run(const Params& p, const char* left, int group, int run, bool exists) {
+  /// The `part`-th run that meets the thread's i-th run of weights. Rows past the last repeat it, and
+  /// their sums are dropped.
+  static FLY_INLINE auto left_run(const Params& p, const char* left, int group, const Cursor& at, int i, int part) {
     const int row = minimum<Index>(group * 8 + threadIdx.x % 32 / 4, P::rows(p) - 1);
+    const u32 first = at.first_run() * kGrowth, own = (i * 4 + threadIdx.x % 4) * kGrowth + part;
     if constexpr (P::kLeftIsResident) {
-      return load<4>(reinterpret_cast<const u32*>(left + left_offset(row, run)), exists);
+      return load<4>(reinterpret_cast<const u32*>(left + first * 16 + left_offset(row, own)), at.has_run(i));
     } else {
-      return exists ? P::Left::gather(p, 0, row, run) : decltype(P::Left::gather(p, 0, row, run)){};
+      return at.has_run(i) ? P::Left::gather(p, 0, row, first + own) : decltype(P::Left::gather(p, 0, row, 0)){};
     }
   }
 
-  static FLY_INLINE void multiply(const Params& p, Sum (&sums)[2][kRowGroups][4], const Step& step, const char* left, const Cursor& at) {
+  static FLY_INLINE void multiply(const Params& p, TileSums& sums, const char* slot, const Decoder<P>* decoders, const char* left, const Cursor& at) {
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
-      const Decoder<P> low(P::factors(p, step.factors[i][0])), high(P::factors(p, step.factors[i][1]));
+      Pack<u32, 4> codes[2];
+      Decoder<P> decoder[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        codes[half] = load<4>(reinterpret_cast<const u32*>(slot + (half * kRuns + i) * P::kThreads * 16));
+        const u32 group = (kGroupRuns % kStepRuns == 0 ? at.first_run() : at.run(i)) / kGroupRuns;
+        if constexpr (P::kGroups > 0) decoder[half] = decoders[at.column(half) * kGroupPitch + (kIsRagged ? minimum<u32>(group, P::kGroups - 1) : group)];
+      }
+      TileSums unscaled = {};
+      TileSums& into = kScalesSums ? unscaled : sums;
 #pragma unroll
       for (int part = 0; part < kGrowth; ++part) {
         u32 weights[2][4];
 #pragma unroll
-        for (int pair = 0; pair < 4; ++pair) {
-          // A thread past the end holds an older step, which may not be finite.
-          weights[pair / 2][pair % 2 * 2] = at.has_run(i) ? low(step.words[i][0], part * 4 + pair) : 0;
-          weights[pair / 2][pair % 2 * 2 + 1] = at.has_run(i) ? high(step.words[i][1], part * 4 + pair) : 0;
-        }
+        for (int n = 0; n < 8; ++n) weights[n / 4][n % 4] = decoder[n % 2].template weights<!kScalesSums>(codes[n % 2].words, part * 4 + n / 2);
 #pragma unroll
         for (int group = 0; group < kRowGroups; ++group) {
-          const auto x = left_run(p, left, group, at.run(i) * kGrowth + part, at.has_run(i));
-          multiply_tiles<Element>(sums[0][group], weights[0], x.words[0], x.words[1]);
-          multiply_tiles<Element>(sums[1][group], weights[1], x.words[2], x.words[3]);
+          const auto x = left_run(p, left, group, at, i, part);
+          multiply_tiles<Element>(into[group], weights[0], x.words[0], x.words[1]);
+          multiply_tiles<Element>(into[group], weights[1], x.words[2], x.words[3]);
         }
+      }
+      if constexpr (kScalesSums) {
+#pragma unroll
+        for (int n = 0; n < kRowGroups * 4; ++n) sums[n / 4][n % 4] = multiply_add(unscaled[n / 4][n % 4], decoder[n % 4 / 2].scale(), sums[n / 4][n % 4]);
       }
     }
   }
 
-  static FLY_INLINE void put_aside(Sum (&sums)[2][kRowGroups][4], Sum* partial, int tile) {
+  static FLY_INLINE void put_aside(const TileSums& sums, Sum* partial, int tile) {
     partial += threadIdx.x / 32 % P::kDepthWarps * P::kMostRows * kSumPitch + tile * 16 + threadIdx.x % 32 / 4;
 #pragma unroll
     for (int n = 0; n < kRowGroups * 4; ++n) {
       const int group = n / 4, i = n % 4, row = group * 8 + threadIdx.x % 4 * 2 + i % 2;
-      if (row < P::kMostRows) partial[row * kSumPitch + i / 2 * 8] = add(sums[0][group][i], sums[1][group][i]);
-      sums[0][group][i] = sums[1][group][i] = 0;
+      if (row < P::kMostRows) partial[row * kSumPitch + i / 2 * 8] = sums[group][i];
     }
   }
 };

@@ -31,6 +31,8 @@ Range code_range(const Call& c, DType dtype) {
 
 Value clamped(const Call& c, Value codes) {
   const auto [low, high] = code_range(c, c.dtype());
+  // The same codes, from steps that are far cheaper than those on doubles.
+  if (codes.dtype() == DType::F64 && bytes_of(c.dtype()) < 4) codes = cast(codes, DType::I32);
   return clamp(codes, low, high);
 }
 
@@ -83,6 +85,17 @@ Value round_then_shift(const Call& c, Value x, Value inverse_scale, Value zero) 
 Value dequantize(const Call& c, const Blocks& blocks) {
   const Value codes = c.has("zero_points") ? minus(c.self(), blocks.spread(c.tensor("zero_points"))) : c.self();
   return times(codes, blocks.spread(c.tensor("scales")));
+}
+
+/// Chosen parameters come as float64 and int64, but hold narrower values. A product of two float32
+/// numbers is exact in float64, so taking it in float32 gives the same result unless that is float64.
+Value dequantize_per_token(const Call& c) {
+  const Blocks blocks = per_token(c.self());
+  const Value scales = c.tensor("scales"), zeros = c.tensor("zero_points");
+  const auto is_narrow = [](Value v) { return v.is(Op::Cast) && widened(v.operand(0).dtype()) == DType::F32; };
+  const bool is_code = is_narrow(zeros) && zeros.operand(0).is(Op::Round) && zeros.operand(0).operand(0).is(Op::Min);
+  if (!is_narrow(scales) || !is_code || bytes_of(c.self().dtype()) > 2 || c.dtype() == DType::F64) return dequantize(c, blocks);
+  return times(minus(cast(c.self(), DType::F32), blocks.spread(zeros.operand(0))), blocks.spread(scales.operand(0)));
 }
 
 void choose_per_token_asymmetric(Call& c) {
@@ -138,7 +151,7 @@ Value int4_product(const Call& c) {
 void add_quantization(Operators& ops) {
   const auto add = [&](const std::string& name, auto meaning) { ops.add("quantized_decomposed." + name, meaning); };
   add("quantize_per_token", [](Call& c) { return quantize_then_round(c, per_token(c.self())); });
-  add("dequantize_per_token", [](Call& c) { return dequantize(c, per_token(c.self())); });
+  add("dequantize_per_token", dequantize_per_token);
   add("quantize_per_channel_group", [](Call& c) { return quantize_then_round(c, per_group(c, c.self())); });
   add("dequantize_per_channel_group", [](Call& c) { return dequantize(c, per_group(c, c.self())); });
   add("quantize_per_channel", [](Call& c) {
