@@ -13,13 +13,31 @@ import torch
 
 from workloads import NAMES
 
-COLUMNS = ("name", "engine", "ms", "kernels", "first_call_s", "held_gib", "error", "eager_error", "correct")
+COLUMNS = (
+    "name",
+    "engine",
+    "ms",
+    "kernels",
+    "first_call_s",
+    "held_gib",
+    "error",
+    "eager_error",
+    "correct",
+)
 
 
 def measure(name: str, engine: str, size: str, device: str) -> dict[str, Any]:
     options = ["--engine", engine, "--size", size, "--device", device]
-    done = subprocess.run([sys.executable, "-m", "workloads.measure", name, *options], stdout=subprocess.PIPE, check=False)
-    row: dict[str, Any] = json.loads(done.stdout) if done.stdout else {"name": name, "engine": engine, "correct": False}
+    done = subprocess.run(
+        [sys.executable, "-m", "workloads.measure", name, *options],
+        stdout=subprocess.PIPE,
+        check=False,
+    )
+    row: dict[str, Any] = (
+        json.loads(done.stdout)
+        if done.stdout
+        else {"name": name, "engine": engine, "correct": False}
+    )
     return row
 
 

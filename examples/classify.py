@@ -30,12 +30,18 @@ def timed(model: Callable[..., Any], pixels: Tensor) -> tuple[Tensor, float]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="google/vit-base-patch16-224", help="a name on the Hugging Face Hub, or a folder")
+    parser.add_argument(
+        "--model",
+        default="google/vit-base-patch16-224",
+        help="a name on the Hugging Face Hub, or a folder",
+    )
     parser.add_argument("--image", help="default: scikit-image's photograph of a cat")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     args = parser.parse_args()
     try:
-        photograph = Image.open(args.image) if args.image else Image.fromarray(skimage.data.chelsea())
+        photograph = (
+            Image.open(args.image) if args.image else Image.fromarray(skimage.data.chelsea())
+        )
         image = ImageOps.exif_transpose(photograph).convert("RGB")
     except OSError as error:
         parser.error(f"cannot read the image: {error}")

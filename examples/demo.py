@@ -25,7 +25,9 @@ def main() -> int:
 
     symbolic_config.use_duck_shape = False  # A square first frame must not tie height to width.
     options = {"fallback": False, "freeze": True}
-    fast = torch.compile(model, backend="flyback", dynamic=name == "local_attention", options=options)  # type: ignore[arg-type]
+    fast = torch.compile(
+        model, backend="flyback", dynamic=name == "local_attention", options=options
+    )  # type: ignore[arg-type]
     print(f"traced and compiled in {burst_seconds(fast, calls, 1):.1f} s\n")
     judge.examine(fast)
     print(f"{'':8}{'ms a call':>10}  distance from float32")

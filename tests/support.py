@@ -13,7 +13,9 @@ PROGRAM = shutil.which("flyback", path=f"{os.path.dirname(sys.executable)}:{os.e
 
 def compiled(function, dynamic=None, **options):
     options = {"fallback": False, "tune": False} | options
-    return torch.compile(function, backend="flyback", fullgraph=True, dynamic=dynamic, options=options)
+    return torch.compile(
+        function, backend="flyback", fullgraph=True, dynamic=dynamic, options=options
+    )
 
 
 def on(device, values):

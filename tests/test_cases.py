@@ -4,7 +4,12 @@ import pytest
 
 from .cases import check, quantized, reported
 
-CASES = {name: case for module in (quantized, reported) for name, case in vars(module).items() if name.startswith("case_")}
+CASES = {
+    name: case
+    for module in (quantized, reported)
+    for name, case in vars(module).items()
+    if name.startswith("case_")
+}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -9,6 +9,12 @@ ROOT = Path(__file__).parent.parent
 
 def test_classify_finds_the_cat():
     pytest.importorskip("torchao")
-    done = subprocess.run([sys.executable, "examples/classify.py"], cwd=ROOT, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        [sys.executable, "examples/classify.py"],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "cat" in done.stdout.split("flyback:")[1].splitlines()[1]

@@ -4,11 +4,10 @@ import subprocess
 import sys
 import zipfile
 
+import flyback
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-
-import flyback
 
 from .support import PROGRAM, command, saved
 
@@ -66,7 +65,9 @@ def test_numpy_needs_no_torch(files):
         "import sys, numpy, flyback; x = numpy.ones((2, 4), 'f'); "
         "print(flyback.load(sys.argv[1])(x, x)['total'][0], 'torch' in sys.modules)"
     )
-    total, has_torch = subprocess.check_output([sys.executable, "-c", script, fly], text=True).split()
+    total, has_torch = subprocess.check_output(
+        [sys.executable, "-c", script, fly], text=True
+    ).split()
     assert float(total) == pytest.approx(2 * model.scale(torch.ones(4))[0].item(), abs=1e-5)
     assert has_torch == "False"
 
@@ -79,10 +80,18 @@ def test_the_program_links_neither_python_nor_torch():
 
 def test_untuned_compilations_are_identical_even_from_a_compressed_copy(files, tmp_path):
     _, source, fly, _ = files
-    with zipfile.ZipFile(source) as old, zipfile.ZipFile(tmp_path / "renamed.zip", "w", zipfile.ZIP_DEFLATED) as new:
+    with (
+        zipfile.ZipFile(source) as old,
+        zipfile.ZipFile(tmp_path / "renamed.zip", "w", zipfile.ZIP_DEFLATED) as new,
+    ):
         for name in old.namelist():
             new.writestr(name, old.read(name))
-    assert command("compile", tmp_path / "renamed.zip", "-o", tmp_path / "again", "--no-tune").returncode == 0
+    assert (
+        command(
+            "compile", tmp_path / "renamed.zip", "-o", tmp_path / "again", "--no-tune"
+        ).returncode
+        == 0
+    )
     assert (tmp_path / "again").read_bytes() == fly.read_bytes()
 
 
@@ -93,7 +102,10 @@ def test_untuned_compilations_are_identical_even_from_a_compressed_copy(files, t
         ({"x": torch.ones(3, 5)}, "dimension 1 of the input 'x' must be 4, but is 5"),
         ({"x": torch.ones(12)}, "the input 'x' must have the shape ["),
         ({"x": torch.ones(17, 4)}, "dimension 0 of the input 'x' must be from 0 to 16, but is 17"),
-        ({"y": torch.ones(2, 4)}, "input 'y' must be 3, to match dimension 0 of the input 'x', but is 2"),
+        (
+            {"y": torch.ones(2, 4)},
+            "input 'y' must be 3, to match dimension 0 of the input 'x', but is 2",
+        ),
         ({"y": None}, "the input 'y' is missing"),
         ({"z": torch.ones(1)}, "the program has no input 'z'"),
     ],
@@ -133,10 +145,17 @@ def test_unsupported_operator(tmp_path):
         def forward(self, x):
             return torch.linalg.inv(x)
 
-    source = saved(torch.nn.Sequential(torch.nn.Tanh(), Inverse()), (torch.eye(3),), tmp_path / "m.pt2")
-    assert_refused(command("compile", source, "-o", tmp_path / "out"), "aten.linalg_inv.default in module 1 at test_files.py:")
+    source = saved(
+        torch.nn.Sequential(torch.nn.Tanh(), Inverse()), (torch.eye(3),), tmp_path / "m.pt2"
+    )
+    assert_refused(
+        command("compile", source, "-o", tmp_path / "out"),
+        "aten.linalg_inv.default in module 1 at test_files.py:",
+    )
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_cuda_without_a_driver(files, tmp_path):
-    assert_refused(command("compile", files[1], "-o", tmp_path / "out", "--device", "cuda"), "NVIDIA driver")
+    assert_refused(
+        command("compile", files[1], "-o", tmp_path / "out", "--device", "cuda"), "NVIDIA driver"
+    )

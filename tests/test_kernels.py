@@ -27,7 +27,9 @@ def test_products(m, n, k, dtype, device):
 
 @pytest.mark.parametrize("m, n, k", [(3, 40, 64), (33, 50, 77), (197, 136, 1280)])
 def test_int8_products_are_exact_at_the_extremes(m, n, k, device):
-    a, b = (torch.tensor([-128, 127, 3], dtype=torch.int8)[torch.randint(3, (r, k))] for r in (m, n))
+    a, b = (
+        torch.tensor([-128, 127, 3], dtype=torch.int8)[torch.randint(3, (r, k))] for r in (m, n)
+    )
     got = compiled(lambda a, b: torch._int_mm(a, b.T))(a.to(device), b.to(device))
     assert torch.equal(got.cpu(), a.int() @ b.int().T)
 
@@ -47,7 +49,9 @@ def test_products_that_share_an_input(rows, device):
     def gated(x, gate, up, other):
         normed = F.rms_norm(x, x.shape[-1:])
         first, second = F.linear(normed, other).unflatten(-1, (-1, 32)).chunk(2, -1)
-        return F.silu(F.linear(normed, gate)) * F.linear(normed, up), torch.cat([-second, first], -1)
+        return F.silu(F.linear(normed, gate)) * F.linear(normed, up), torch.cat(
+            [-second, first], -1
+        )
 
     weights = (randn(n, 128, dtype=BF16) / 11 for n in (72, 72, 96))
     assert_matches_eager(gated, randn(rows, 128, dtype=BF16), *weights, device=device)
@@ -57,7 +61,11 @@ def test_products_that_share_an_input(rows, device):
 @pytest.mark.parametrize("rows", [1, 11, 40])
 @pytest.mark.parametrize("scheme", ["int8", "int4", "int4 in long groups", "too wide for int4"])
 def test_quantized_weights(scheme, rows, freeze, device):
-    layer = linears.Int8WeightOnly(384, 72) if scheme == "int8" else linears.Int8ActInt4Weight(384, 72, 128 if "long" in scheme else 32)
+    layer = (
+        linears.Int8WeightOnly(384, 72)
+        if scheme == "int8"
+        else linears.Int8ActInt4Weight(384, 72, 128 if "long" in scheme else 32)
+    )
     if scheme == "too wide for int4":
         layer.weight[5, 7] = 100
     x = randn(rows, 384, dtype=BF16)
@@ -71,17 +79,24 @@ def test_quantized_weights(scheme, rows, freeze, device):
 def test_convolutions(channels, groups, dtype, device):
     def convolve(x, weight, bias):
         y = F.conv2d(x, weight, bias, stride=(2, 1), padding=(1, 2), dilation=(1, 2), groups=groups)
-        return F.max_pool2d(y.relu(), 3, 2, 1), F.conv_transpose2d(y, weight, stride=2, groups=groups)
+        return F.max_pool2d(y.relu(), 3, 2, 1), F.conv_transpose2d(
+            y, weight, stride=2, groups=groups
+        )
 
     shapes = (2, channels, 11, 9), (24, channels // groups, 3, 3), (24,)
     assert_matches_eager(convolve, *(randn(*s, dtype=dtype) / 2 for s in shapes), device=device)
 
 
 @pytest.mark.parametrize("mask", ["none", "causal", "per key", "bias"])
-@pytest.mark.parametrize("queries, keys, width, dtype", [(1, 700, 128, BF16), (197, 197, 64, BF16), (70, 45, 72, F16), (9, 5, 20, F32)])
+@pytest.mark.parametrize(
+    "queries, keys, width, dtype",
+    [(1, 700, 128, BF16), (197, 197, 64, BF16), (70, 45, 72, F16), (9, 5, 20, F32)],
+)
 def test_attention(queries, keys, width, dtype, mask, device):
     def attend(q, k, v, given=None):
-        return F.scaled_dot_product_attention(q, k, v, given, is_causal=mask == "causal", enable_gqa=True)
+        return F.scaled_dot_product_attention(
+            q, k, v, given, is_causal=mask == "causal", enable_gqa=True
+        )
 
     args = [randn(2, h, n, width, dtype=dtype) for h, n in ((4, queries), (2, keys), (2, keys))]
     if mask == "per key":
@@ -103,7 +118,12 @@ def test_reductions_and_scans(shape, device):
 @pytest.mark.parametrize("length", [9, 3000])
 def test_sorting(length, device):
     def order(x):
-        return x.sort(stable=True), x.topk(7).values, x.topk(5).values[:, -1], x.topk(length - 2).values[:, -1]
+        return (
+            x.sort(stable=True),
+            x.topk(7).values,
+            x.topk(5).values[:, -1],
+            x.topk(length - 2).values[:, -1],
+        )
 
     x = randn(3, length).mul(100).round()
     x[0, 4] = torch.nan
@@ -112,13 +132,23 @@ def test_sorting(length, device):
 
 def test_elementary_functions(device):
     def functions(x):
-        return x.exp(), x.log(), x.tanh(), x.erf(), x.sigmoid(), x.half().float(), x.bfloat16().float()
+        return (
+            x.exp(),
+            x.log(),
+            x.tanh(),
+            x.erf(),
+            x.sigmoid(),
+            x.half().float(),
+            x.bfloat16().float(),
+        )
 
     edges = torch.tensor([0.0, 1e-40, 6e-8, 65519.0, 65520.0, 88.5, 3e38, torch.inf, torch.nan])
     x = torch.cat([torch.logspace(-9, 2.1, 3000), edges])
     x = torch.cat([x, -x])
     got = compiled(functions)(x.to(device))
-    torch.testing.assert_close([t.cpu() for t in got], functions(x), rtol=1e-5, atol=1e-30, equal_nan=True)
+    torch.testing.assert_close(
+        [t.cpu() for t in got], functions(x), rtol=1e-5, atol=1e-30, equal_nan=True
+    )
 
 
 def test_sizes_that_depend_on_data(device):
@@ -126,10 +156,17 @@ def test_sizes_that_depend_on_data(device):
         n = count.item()
         torch._check(n >= 0)
         torch._check(n <= 6)
-        return x[x > 0].exp(), x.nonzero(), x[:n].sum(0), torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+        return (
+            x[x > 0].exp(),
+            x.nonzero(),
+            x[:n].sum(0),
+            torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
+        )
 
     for sign in (1, -1):
-        assert_matches_eager(select, randn(6, 5).round() * sign, torch.tensor(3 + sign), device=device)
+        assert_matches_eager(
+            select, randn(6, 5).round() * sign, torch.tensor(3 + sign), device=device
+        )
 
 
 def test_one_compilation_serves_all_sizes(device):

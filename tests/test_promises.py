@@ -4,10 +4,10 @@ import copy
 import gc
 import weakref
 
+import flyback
 import pytest
 import torch
 
-import flyback
 from workloads import linears
 
 from .support import compiled
@@ -20,7 +20,9 @@ def mlp():
 @pytest.mark.parametrize("freeze", [True, False], ids=["frozen", "live"])
 def test_new_weights_and_a_second_instance_are_seen(freeze, device):
     def convolution():
-        return torch.nn.Sequential(torch.nn.Conv2d(8, 8, 3), torch.nn.BatchNorm2d(8)).to(device).eval()
+        return (
+            torch.nn.Sequential(torch.nn.Conv2d(8, 8, 3), torch.nn.BatchNorm2d(8)).to(device).eval()
+        )
 
     first, second, x = convolution(), convolution(), torch.randn(1, 8, 5, 5, device=device)
     fast = compiled(lambda model, x: model(x), freeze=freeze)
@@ -107,7 +109,9 @@ def test_without_fallback_the_error_names_operator_module_and_line():
             return torch.linalg.inv(x)
 
     model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Sequential(Inverse()))
-    with pytest.raises(Exception, match=r"aten\.linalg_inv_ex\S* in module \S*1\.0 at test_promises\.py:\d+"):
+    with pytest.raises(
+        Exception, match=r"aten\.linalg_inv_ex\S* in module \S*1\.0 at test_promises\.py:\d+"
+    ):
         compiled(model)(torch.eye(3))
 
 
@@ -120,7 +124,9 @@ def test_gradients_run_in_eager():
 
 def test_modes_are_accepted_and_unknown_options_are_not():
     x = torch.randn(3)
-    torch.testing.assert_close(torch.compile(torch.neg, backend="flyback", mode="reduce-overhead")(x), -x)
+    torch.testing.assert_close(
+        torch.compile(torch.neg, backend="flyback", mode="reduce-overhead")(x), -x
+    )
     with pytest.raises(Exception, match="no option 'freze'"):
         compiled(lambda x: x + 1, freze=True)(x)
 

@@ -2,12 +2,12 @@
 
 import copy
 
+import flyback
 import pytest
 import torch
 import torch.fx.experimental._config as symbolic_config
 from safetensors.torch import load_file, save_file
 
-import flyback
 from workloads import NAMES, build
 from workloads.judge import Judge
 
@@ -38,7 +38,9 @@ def test_export_and_load(name, device, tmp_path):
 def test_native_compile_and_run(device, tmp_path):
     model, calls = build("vit", "tiny")
     fly, inputs, outputs = (tmp_path / name for name in ("vit.fly", "in put.st", "out.st"))
-    done = command("compile", saved(model, calls[0], tmp_path / "vit.pt2"), "-o", fly, "--device", device)
+    done = command(
+        "compile", saved(model, calls[0], tmp_path / "vit.pt2"), "-o", fly, "--device", device
+    )
     assert (done.returncode, done.stderr) == (0, "")
 
     def run(image):
@@ -83,6 +85,17 @@ def test_vit_layer_takes_at_most_eight_launches(tmp_path):
         model, calls = build("vit", "tiny")
         model.blocks = torch.nn.Sequential(*(copy.deepcopy(model.blocks[0]) for _ in range(depth)))
         source = saved(model, calls[0], tmp_path / "vit.pt2")
-        done = command("compile", source, "-o", tmp_path / "vit.fly", "--device", "cuda", "--arch", "sm_90", "--no-tune", "--stages")
+        done = command(
+            "compile",
+            source,
+            "-o",
+            tmp_path / "vit.fly",
+            "--device",
+            "cuda",
+            "--arch",
+            "sm_90",
+            "--no-tune",
+            "--stages",
+        )
         launches.append(done.stdout.count("\nlaunch "))
     assert 0 < launches[1] - launches[0] <= 8

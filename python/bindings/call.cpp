@@ -14,7 +14,8 @@ class PythonCaller : public runtime::Caller {
  public:
   PythonCaller(const nb::sequence& given, nb::handle framework, size_t output_count)
       : outputs(output_count), framework_(framework), capsule_of_(framework.attr("capsule")) {
-    stream = reinterpret_cast<runtime::Stream>(nb::cast<uintptr_t>(framework.attr("stream")()));  // NOLINT(performance-no-int-to-ptr)
+    stream = reinterpret_cast<runtime::Stream>(
+        nb::cast<uintptr_t>(framework.attr("stream")()));  // NOLINT(performance-no-int-to-ptr)
     for (const nb::handle argument : given) {
       tensors.push_back(nb::borrow(argument));
       if (nb::isinstance<nb::int_>(argument)) {
@@ -72,7 +73,8 @@ class PythonCaller : public runtime::Caller {
   std::vector<std::pair<nb::object, nb::object>> written_copies_;
 };
 
-nb::object result_of(const Result& result, const runtime::Instance& instance, const PythonCaller& caller, nb::handle framework) {
+nb::object result_of(const Result& result, const runtime::Instance& instance,
+                     const PythonCaller& caller, nb::handle framework) {
   const runtime::Sizes& sizes = instance.sizes();
   switch (result.kind) {
     case Result::Kind::Integer: return nb::int_(sizes(result.value));
@@ -83,29 +85,41 @@ nb::object result_of(const Result& result, const runtime::Instance& instance, co
   }
   const bool is_output = result.kind == Result::Kind::Output;
   const Signature& signature = instance.signature();
-  nb::object base = is_output ? caller.outputs[result.source] : caller.tensors[instance.argument_of(result.source)];
-  const TensorSpec& whole = is_output ? signature.outputs[result.source] : signature.parameters[result.source].spec;
+  nb::object base = is_output ? caller.outputs[result.source]
+                              : caller.tensors[instance.argument_of(result.source)];
+  const TensorSpec& whole =
+      is_output ? signature.outputs[result.source] : signature.parameters[result.source].spec;
   if (result.spec == whole && result.value == 0) return base;
-  return framework.attr("view")(base, sizes(result.spec.shape), sizes(result.spec.strides), sizes(result.value));
+  return framework.attr("view")(base, sizes(result.spec.shape), sizes(result.spec.strides),
+                                sizes(result.value));
 }
 
 }  // namespace
 
 runtime::Tensor read_capsule(nb::handle capsule) {
   constexpr int kCpu = 1, kCuda = 2, kPinned = 3;
-  const auto* held = static_cast<const nb::dlpack::dltensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
+  const auto* held =
+      static_cast<const nb::dlpack::dltensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
   if (held == nullptr) throw nb::python_error();
-  const auto is_its_type = [&](const DTypeTraits& t) { return t.dlpack_code == held->dtype.code && t.bytes * 8 == held->dtype.bits; };
+  const auto is_its_type = [&](const DTypeTraits& t) {
+    return t.dlpack_code == held->dtype.code && t.bytes * 8 == held->dtype.bits;
+  };
   const auto type = std::ranges::find_if(all_dtypes(), is_its_type);
   if (type == all_dtypes().end()) fail("an input has a dtype that Flyback does not support");
   const int device = held->device.device_type;
-  if (device != kCpu && device != kCuda && device != kPinned) fail("an input is on a device that Flyback does not support");
-  runtime::Tensor tensor{static_cast<char*>(held->data) + held->byte_offset, type->dtype, {held->shape, held->shape + held->ndim}, {},
-                         device == kCuda ? DeviceKind::Cuda : DeviceKind::Cpu, held->device.device_id};
+  if (device != kCpu && device != kCuda && device != kPinned)
+    fail("an input is on a device that Flyback does not support");
+  runtime::Tensor tensor{static_cast<char*>(held->data) + held->byte_offset,
+                         type->dtype,
+                         {held->shape, held->shape + held->ndim},
+                         {},
+                         device == kCuda ? DeviceKind::Cuda : DeviceKind::Cpu,
+                         held->device.device_id};
   if (held->strides != nullptr) {
     tensor.strides.assign(held->strides, held->strides + held->ndim);
   } else {
-    tensor.strides = runtime::Sizes()(contiguous_strides({tensor.shape.begin(), tensor.shape.end()}));
+    tensor.strides =
+        runtime::Sizes()(contiguous_strides({tensor.shape.begin(), tensor.shape.end()}));
   }
   return tensor;
 }
@@ -118,7 +132,8 @@ nb::list call(runtime::Instance& instance, const nb::sequence& arguments, nb::ha
   }
   caller.copy_back();
   nb::list results;
-  for (const Result& result : instance.signature().results) results.append(result_of(result, instance, caller, framework));
+  for (const Result& result : instance.signature().results)
+    results.append(result_of(result, instance, caller, framework));
   return results;
 }
 

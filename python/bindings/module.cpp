@@ -29,7 +29,8 @@ struct Settings {
   Observer observe;
 
   compiler::Options options(DeviceKind model_device) const {
-    compiler::Options chosen = compiler::Options::for_device(device.empty() ? model_device : parse_device(device), arch, tune, ordinal);
+    compiler::Options chosen = compiler::Options::for_device(
+        device.empty() ? model_device : parse_device(device), arch, tune, ordinal);
     chosen.reuse_memory = reuse_memory;
     chosen.observe = observe;
     return chosen;
@@ -38,30 +39,36 @@ struct Settings {
 
 using RangeCallback = std::function<std::tuple<double, double, bool>(const std::string&)>;
 
-std::pair<ExecutablePtr, ExecutablePtr> compile(const std::string& json, const Settings& settings, const RangeCallback& range_of) {
+std::pair<ExecutablePtr, ExecutablePtr> compile(const std::string& json, const Settings& settings,
+                                                const RangeCallback& range_of) {
   const import::Model model = import::read_program(json, {}, settings.pytorch);
   const compiler::Options options = settings.options(model.device);
   runtime::Device& device = runtime::Device::open(options.target.device, settings.ordinal);
-  compiler::Compiled compiled = compiler::compile(*model.graph, options, options.target, [&](const Parameter& weight) {
-    return std::make_from_tuple<rewrite::ValueRange>(range_of(weight.name));
-  });
+  compiler::Compiled compiled =
+      compiler::compile(*model.graph, options, options.target, [&](const Parameter& weight) {
+        return std::make_from_tuple<rewrite::ValueRange>(range_of(weight.name));
+      });
   return {std::make_shared<runtime::Executable>(std::move(compiled.main), device),
           std::make_shared<runtime::Executable>(std::move(compiled.packer), device)};
 }
 
 void add_entry(program::Package& package, const std::string& name, const std::string& json,
-               const std::map<std::string, std::pair<uintptr_t, size_t>>& weights, const Settings& settings) {
+               const std::map<std::string, std::pair<uintptr_t, size_t>>& weights,
+               const Settings& settings) {
   import::Weights held;
   for (const auto& [key, place] : weights) {
-    held[key].view = {reinterpret_cast<const char*>(place.first), place.second};  // NOLINT(performance-no-int-to-ptr)
+    held[key].view = {reinterpret_cast<const char*>(place.first),
+                      place.second};  // NOLINT(performance-no-int-to-ptr)
   }
   const import::Model model = import::read_program(json, std::move(held), settings.pytorch);
   compiler::add_entry(package, name, model, settings.options(model.device));
 }
 
 void define_errors(nb::module_& module) {
-  static const nb::handle error = nb::exception<Error>(module, "Error", PyExc_RuntimeError).release();
-  static const nb::handle unsupported = nb::exception<Unsupported>(module, "Unsupported", error).release();
+  static const nb::handle error =
+      nb::exception<Error>(module, "Error", PyExc_RuntimeError).release();
+  static const nb::handle unsupported =
+      nb::exception<Unsupported>(module, "Unsupported", error).release();
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
     try {
       std::rethrow_exception(thrown);
@@ -76,15 +83,25 @@ void define_errors(nb::module_& module) {
 void define_compiler(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> unlocked;
   nb::class_<Settings>(module, "Settings")
-      .def("__init__",
-           [](Settings* self, std::string device, std::string arch, int ordinal, bool tune, bool reuse_memory, std::pair<bool, bool> tf32, Observer observe) {
-             new (self) Settings{std::move(device), std::move(arch), ordinal, tune, reuse_memory, {tf32.first, tf32.second}, std::move(observe)};
-           },
-           "device"_a, "arch"_a, "ordinal"_a, "tune"_a, "reuse_memory"_a, "tf32"_a, "observe"_a.none());
+      .def(
+          "__init__",
+          [](Settings* self, std::string device, std::string arch, int ordinal, bool tune,
+             bool reuse_memory, std::pair<bool, bool> tf32, Observer observe) {
+            new (self)
+                Settings{std::move(device), std::move(arch),           ordinal,           tune,
+                         reuse_memory,      {tf32.first, tf32.second}, std::move(observe)};
+          },
+          "device"_a, "arch"_a, "ordinal"_a, "tune"_a, "reuse_memory"_a, "tf32"_a,
+          "observe"_a.none());
   nb::class_<program::Package>(module, "Package")
       .def(nb::init())
       .def("add_entry", add_entry, unlocked)
-      .def("write", [](const program::Package& package, const std::string& path) { write_package(path, package); }, unlocked);
+      .def(
+          "write",
+          [](const program::Package& package, const std::string& path) {
+            write_package(path, package);
+          },
+          unlocked);
   module.def("compile", compile, unlocked);
   module.def("check", [](const std::string& json) { import::read_program(json, {}); }, unlocked);
   module.def("knows_operator", import::knows_operator);
@@ -96,25 +113,43 @@ void define_runtime(nb::module_& module) {
   const nb::class_<runtime::Executable> executable(module, "Executable");
   nb::class_<runtime::Instance>(module, "Instance")
       .def("__init__",
-           [](runtime::Instance* self, const ExecutablePtr& code, const std::vector<uintptr_t>& constants, bool overlap, bool graphs) {
-             const auto addresses = mapped(constants, [](uintptr_t bits) { return reinterpret_cast<void*>(bits); });  // NOLINT(performance-no-int-to-ptr)
+           [](runtime::Instance* self, const ExecutablePtr& code,
+              const std::vector<uintptr_t>& constants, bool overlap, bool graphs) {
+             const auto addresses = mapped(constants, [](uintptr_t bits) {
+               return reinterpret_cast<void*>(bits);
+             });  // NOLINT(performance-no-int-to-ptr)
              new (self) runtime::Instance(code, addresses, {overlap, graphs});
            })
       .def("__call__", call)
-      .def_prop_ro("device", [](const runtime::Instance& self) { return name_of(self.executable().program.target.device); })
+      .def_prop_ro("device",
+                   [](const runtime::Instance& self) {
+                     return name_of(self.executable().program.target.device);
+                   })
       .def_prop_ro("trees", [](const runtime::Instance& self) { return self.signature().trees; })
-      .def_prop_ro("launch_count", [](const runtime::Instance& self) { return launches_of(self.executable().program.steps).size(); });
+      .def_prop_ro("launch_count", [](const runtime::Instance& self) {
+        return launches_of(self.executable().program.steps).size();
+      });
   nb::class_<runtime::Session>(module, "Session")
-      .def("__init__",
-           [](runtime::Session* self, const std::string& path, int ordinal) {
-             new (self) runtime::Session(std::make_shared<runtime::Model>(program::read_package(path), ordinal));
-           }, unlocked)
-      .def_prop_ro("entries", [](const runtime::Session& self) { return mapped(self.model().entries, [](const auto& entry) { return entry.first; }); })
+      .def(
+          "__init__",
+          [](runtime::Session* self, const std::string& path, int ordinal) {
+            new (self) runtime::Session(
+                std::make_shared<runtime::Model>(program::read_package(path), ordinal));
+          },
+          unlocked)
+      .def_prop_ro("entries",
+                   [](const runtime::Session& self) {
+                     return mapped(self.model().entries,
+                                   [](const auto& entry) { return entry.first; });
+                   })
       .def("entry", &runtime::Session::entry, nb::rv_policy::reference_internal)
-      .def("reset", [](runtime::Session& self) {
-        self.model().device.synchronize();
-        self.reset();
-      }, unlocked);
+      .def(
+          "reset",
+          [](runtime::Session& self) {
+            self.model().device.synchronize();
+            self.reset();
+          },
+          unlocked);
   module.def("synchronize", runtime::Device::synchronize_all, unlocked);
 }
 

@@ -35,7 +35,10 @@ def lift_literals(module: fx.GraphModule) -> dict[str, Tensor]:
 def unwritten_weights(module: fx.GraphModule) -> set[str]:
     metadata = torch._guards.TracingContext.get().fw_metadata
     inputs = module.graph.find_nodes(op="placeholder")
-    written = {n.args[0] for n in module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)}
+    written = {
+        n.args[0]
+        for n in module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    }
     weights = [inputs[position] for position in metadata.static_input_indices] if metadata else []
     return {
         node.name
@@ -47,8 +50,12 @@ def unwritten_weights(module: fx.GraphModule) -> set[str]:
 
 
 def needs_gradients(module: fx.GraphModule) -> bool:
-    results = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
-    return torch.is_grad_enabled() and any(isinstance(r, Tensor) and r.requires_grad for r in results)
+    results = [
+        node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes
+    ]
+    return torch.is_grad_enabled() and any(
+        isinstance(r, Tensor) and r.requires_grad for r in results
+    )
 
 
 def compile_graph(

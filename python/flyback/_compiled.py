@@ -111,12 +111,18 @@ class CompiledGraph:
         self.builds.append(Build(main, _native.Instance(packer, [], False, False), assumed))
         return self.builds[-1]
 
-    def pack(self, inputs: Sequence[Any], addresses: tuple[int, ...], versions: list[int]) -> Packed:
+    def pack(
+        self, inputs: Sequence[Any], addresses: tuple[int, ...], versions: list[int]
+    ) -> Packed:
         build = self.build_for(inputs)
         weights = self.pick_weights(inputs)
         constants = build.packer([weight.to(self.device) for weight in weights], self.framework)
         places = [constant.data_ptr() for constant in constants]
-        if self.device.type == "cuda" and constants and not torch.cuda.is_current_stream_capturing():
+        if (
+            self.device.type == "cuda"
+            and constants
+            and not torch.cuda.is_current_stream_capturing()
+        ):
             torch.cuda.current_stream(self.device).synchronize()  # Later calls may use any stream.
 
         def forget(_: Any, packed: dict[tuple[int, ...], Packed] = self.packed) -> None:

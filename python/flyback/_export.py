@@ -28,7 +28,11 @@ def _held_weights(exported: ExportedProgram) -> dict[str, Any]:
 
 def _as_json(exported: ExportedProgram) -> str:
     signature = exported.graph_signature
-    weights = {s.arg.name: s.target for s in signature.input_specs if s.kind != InputKind.USER_INPUT and s.target}
+    weights = {
+        s.arg.name: s.target
+        for s in signature.input_specs
+        if s.kind != InputKind.USER_INPUT and s.target
+    }
     program = write_program(exported.graph_module, weights)
     described = program["graph_module"]
     for position, spec in enumerate(signature.output_specs):

@@ -40,7 +40,9 @@ class Instance:
     device: str
     trees: str
     launch_count: int
-    def __init__(self, code: Executable, constants: list[int], overlap: bool, graphs: bool, /) -> None: ...
+    def __init__(
+        self, code: Executable, constants: list[int], overlap: bool, graphs: bool, /
+    ) -> None: ...
     def __call__(self, arguments: Sequence[Any], framework: Framework, /) -> list[Any]: ...
 
 class Session:

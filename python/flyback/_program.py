@@ -123,7 +123,9 @@ def _check_constant(leaf: dict[str, Any], value: Any) -> None:
     ((kind, wanted),) = leaf["constant"].items()
     wanted = None if kind == "as_none" else float(wanted) if kind == "as_float" else wanted
     if not isinstance(value, int | float | str | None) or value != wanted:
-        raise Error(f"the export fixed the input '{leaf['name']}' as {wanted!r}, but it is {value!r}")
+        raise Error(
+            f"the export fixed the input '{leaf['name']}' as {wanted!r}, but it is {value!r}"
+        )
 
 
 def load(path: str | os.PathLike[str], *, gpu: int = 0) -> Program:

@@ -43,7 +43,9 @@ def describe(node: fx.Node) -> str:
     frames = re.findall(r'File "([^"]*)", line (\d+)', node.meta.get("stack_trace") or "")
     own = [frame for frame in frames if "/torch/" not in frame[0]] or frames
     line = f" at {own[-1][0].rpartition('/')[2]}:{own[-1][1]}" if own else ""
-    return _target(node).removeprefix("torch.ops.") + (f" in module {module}" if module else "") + line
+    return (
+        _target(node).removeprefix("torch.ops.") + (f" in module {module}" if module else "") + line
+    )
 
 
 def _target(node: fx.Node) -> str:
@@ -92,7 +94,9 @@ class Writer:
 
     def node(self, node: fx.Node) -> Json:
         schema = getattr(node.target, "_schema", None)
-        names = [argument.name for argument in schema.arguments] if schema else [""] * len(node.args)
+        names = (
+            [argument.name for argument in schema.arguments] if schema else [""] * len(node.args)
+        )
         given = [*zip(names, node.args, strict=False), *node.kwargs.items()]
         value = node.meta.get("val")
         if isinstance(value, tuple | list):

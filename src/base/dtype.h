@@ -14,7 +14,7 @@ enum class DType : uint8_t { Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64 };
 struct DTypeTraits {
   DType dtype;
   int bytes;
-  std::string_view name;  ///< As in PyTorch and NumPy.
+  std::string_view name;   ///< As in PyTorch and NumPy.
   std::string_view brief;  ///< In printed graphs and generated code.
   std::string_view safetensors;
   int export_code;

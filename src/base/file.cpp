@@ -28,7 +28,7 @@ Bytes Bytes::own(std::string content) {
 
 Bytes map_file(const std::string& path) {
   const File file(std::fopen(path.c_str(), "rbe"));
-  struct stat status {};
+  struct stat status{};
   if (!file || fstat(fileno(file.get()), &status) != 0) {
     fail("cannot read {}: {}", path, last_error());
   }
@@ -42,7 +42,7 @@ Bytes map_file(const std::string& path) {
 }
 
 void write_file(const std::string& path, std::span<const std::string_view> pieces) {
-  struct stat status {};
+  struct stat status{};
   if (stat(path.c_str(), &status) == 0 && !S_ISREG(status.st_mode)) {
     fail("cannot write {}: it is not a regular file", path);
   }

@@ -22,16 +22,20 @@ struct Settings {
 
 void refuse_to_overwrite(const std::string& output, const std::string& input) {
   std::error_code missing;
-  if (std::filesystem::equivalent(output, input, missing)) fail("the output {} would replace an input", output);
+  if (std::filesystem::equivalent(output, input, missing))
+    fail("the output {} would replace an input", output);
 }
 
 void compile(const Settings& settings) {
   refuse_to_overwrite(settings.output, settings.model);
   const import::Model model = import::read_archive(settings.model);
   const DeviceKind device = settings.device.empty() ? model.device : parse_device(settings.device);
-  compiler::Options options = compiler::Options::for_device(device, settings.arch, !settings.no_tune);
+  compiler::Options options =
+      compiler::Options::for_device(device, settings.arch, !settings.no_tune);
   if (settings.stages) {
-    options.observe = [](std::string_view stage, const std::string& printed) { std::cout << "== " << stage << "\n" << printed; };
+    options.observe = [](std::string_view stage, const std::string& printed) {
+      std::cout << "== " << stage << "\n" << printed;
+    };
   }
   program::Package package;
   compiler::add_entry(package, "forward", model, options);
@@ -55,19 +59,29 @@ int run_command_line(int count, char** words) {
   app.set_version_flag("--version", FLYBACK_VERSION);
   app.require_subcommand(1);
 
-  CLI::App* command = app.add_subcommand("compile", "Compile a .pt2 file from torch.export.save into a .fly file");
+  CLI::App* command =
+      app.add_subcommand("compile", "Compile a .pt2 file from torch.export.save into a .fly file");
   command->add_option("model", settings.model, "MODEL.pt2")->required();
   command->add_option("-o,--output", settings.output, "MODEL.fly")->required();
-  command->add_option("--device", settings.device, "cpu or cuda (default: where the exported tensors were)");
-  command->add_option("--arch", settings.arch, "A GPU such as sm_80, or a CPU level such as avx2 (default: this machine's)");
-  command->add_flag("--no-tune", settings.no_tune, "Take the model's first choice for each kernel, and time nothing");
+  command->add_option("--device", settings.device,
+                      "cpu or cuda (default: where the exported tensors were)");
+  command->add_option("--arch", settings.arch,
+                      "A GPU such as sm_80, or a CPU level such as avx2 (default: this machine's)");
+  command->add_flag("--no-tune", settings.no_tune,
+                    "Take the model's first choice for each kernel, and time nothing");
   command->add_flag("--stages", settings.stages, "Print the result of each stage");
   command->callback([&] { compile(settings); });
 
   command = app.add_subcommand("run", "Run a .fly file once");
   command->add_option("model", settings.model, "MODEL.fly")->required();
-  command->add_option("-i,--input", settings.input, "A safetensors file with each input under its name")->required();
-  command->add_option("-o,--output", settings.output, "The safetensors file that gets output_0, output_1, ...")->required();
+  command
+      ->add_option("-i,--input", settings.input,
+                   "A safetensors file with each input under its name")
+      ->required();
+  command
+      ->add_option("-o,--output", settings.output,
+                   "The safetensors file that gets output_0, output_1, ...")
+      ->required();
   command->add_option("--entry", settings.entry, "The entry point (default: the first)");
   command->add_option("--seed", settings.seed, "For random operators (default: a new one)");
   command->callback([&] { run(settings); });

@@ -29,7 +29,8 @@ struct Candidate {
 };
 
 /// The best first. They refer to the module and the kernel.
-std::vector<Candidate> candidates(loops::Module& module, const schedule::Kernel& kernel, const Target& target);
+std::vector<Candidate> candidates(loops::Module& module, const schedule::Kernel& kernel,
+                                  const Target& target);
 
 /// What an emitter needs for one kernel.
 struct Job {
@@ -45,7 +46,9 @@ struct Job {
 Expr bytes_moved(const loops::Module& module, const schedule::Kernel& kernel);
 Expr flops(const loops::Module& module, const schedule::Kernel& kernel);
 
-/// Wraps the printer's code into a whole file that includes `header`. `entry` follows the namespace.
-Generated assemble(const Job& job, const Printer& printer, std::string_view header, const std::string& entry, int tensor_maps = 0);
+/// Wraps the printer's code into a whole file that includes `header`. `entry` follows the
+/// namespace.
+Generated assemble(const Job& job, const Printer& printer, std::string_view header,
+                   const std::string& entry, int tensor_maps = 0);
 
 }  // namespace flyback::codegen

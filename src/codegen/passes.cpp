@@ -23,8 +23,10 @@ Passes plan_passes(const loops::Pool& pool, const std::vector<Store>& stores) {
   }
   Pass last;
   for (const Store& store : stores) {
-    const bool per_column = (store.offset + store.guard).uses(symbolic::index_bit(loops::kColumn) | symbolic::index_bit(kLane)) ||
-                            std::ranges::any_of(pool.roots_of({&store, 1}), varies_along_row);
+    const bool per_column =
+        (store.offset + store.guard)
+            .uses(symbolic::index_bit(loops::kColumn) | symbolic::index_bit(kLane)) ||
+        std::ranges::any_of(pool.roots_of({&store, 1}), varies_along_row);
     (per_column ? last.stores : plan.row_stores).push_back(store);
   }
   last.roots = pool.roots_of(last.stores);
@@ -36,12 +38,15 @@ Passes plan_passes(const loops::Pool& pool, const std::vector<Store>& stores) {
       const auto earlier = computed_in.find(scalar);
       if (earlier == computed_in.end()) return !varies_along_row(scalar);
       // Reading an element again costs no more than reading a copy of it.
-      const Scalar source = scalar->kind == Kind::Apply && scalar->op() == Op::Cast ? scalar->operands[0] : scalar;
-      const bool is_cheap = source->kind == Kind::Load || source->kind == Kind::Formula || source->kind == Kind::Checked;
+      const Scalar source =
+          scalar->kind == Kind::Apply && scalar->op() == Op::Cast ? scalar->operands[0] : scalar;
+      const bool is_cheap = source->kind == Kind::Load || source->kind == Kind::Formula ||
+                            source->kind == Kind::Checked;
       if (!is_cheap) push_unique(earlier->second->carried, scalar);
       return !is_cheap;
     };
-    for (const Scalar scalar : loops::in_order(pass.roots, is_known)) computed_in.try_emplace(scalar, &pass);
+    for (const Scalar scalar : loops::in_order(pass.roots, is_known))
+      computed_in.try_emplace(scalar, &pass);
   }
   return plan;
 }
@@ -57,12 +62,15 @@ Accumulator::Accumulator(Scalar reduction) : combiner(reduction->combiner()) {
   start = text("{{{}, i64(1) << 62}}", start);
 }
 
-std::string Accumulator::update(const std::string& name, const std::string& element, const std::string& position) const {
-  if (finds_index(combiner)) return text("{0} = {1}({0}, {{{2}, {3}}});", name, join, element, position);
+std::string Accumulator::update(const std::string& name, const std::string& element,
+                                const std::string& position) const {
+  if (finds_index(combiner))
+    return text("{0} = {1}({0}, {{{2}, {3}}});", name, join, element, position);
   return text("{0} = {1}({0}, {2});", name, joining_op(combiner), element);
 }
 
-std::vector<Store> split_into_runs(loops::Pool& pool, const std::vector<Store>& stores, const Runs& runs) {
+std::vector<Store> split_into_runs(loops::Pool& pool, const std::vector<Store>& stores,
+                                   const Runs& runs) {
   if (runs.whole.is_constant()) return stores;
   loops::Substitution split(pool, runs.whole->value, runs.split(runs.whole));
   return mapped(stores, [&](const Store& store) { return split(store); });

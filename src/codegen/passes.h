@@ -25,15 +25,19 @@ struct Accumulator {
   explicit Accumulator(Scalar reduction);
 
   /// The statement that adds an element, which is at the column `position`.
-  std::string update(const std::string& name, const std::string& element, const std::string& position) const;
+  std::string update(const std::string& name, const std::string& element,
+                     const std::string& position) const;
   /// The reduction's value, once the accumulator is complete.
-  std::string result(const std::string& name) const { return finds_index(combiner) ? name + ".index" : name; }
+  std::string result(const std::string& name) const {
+    return finds_index(combiner) ? name + ".index" : name;
+  }
 
   Combiner combiner;
   std::string type, start, join;
 };
 
 /// The stores with `variable` split into runs.
-std::vector<Store> split_into_runs(loops::Pool& pool, const std::vector<Store>& stores, const Runs& runs);
+std::vector<Store> split_into_runs(loops::Pool& pool, const std::vector<Store>& stores,
+                                   const Runs& runs);
 
 }  // namespace flyback::codegen

@@ -29,14 +29,16 @@ std::string_view infix_of(Op op, DType dtype) {
 
 /// Whether its result is a value of its dtype without being rounded.
 bool needs_no_rounding(Scalar scalar) {
-  static constexpr std::array keepers = {Op::Select, Op::Min,   Op::Max,   Op::Neg,  Op::Abs,
-                                         Op::Floor,  Op::Ceil,  Op::Round, Op::Trunc, Op::Cast};
+  static constexpr std::array keepers = {Op::Select, Op::Min,  Op::Max,   Op::Neg,   Op::Abs,
+                                         Op::Floor,  Op::Ceil, Op::Round, Op::Trunc, Op::Cast};
   if (!contains(keepers, scalar->op())) return false;
-  return std::ranges::all_of(std::span(scalar->operands).subspan(scalar->op() == Op::Select ? 1 : 0), [&](Scalar operand) {
-    const bool is_exact_constant = operand->kind == Kind::Constant && is_float(operand->dtype) &&
-                                   convert(operand->number(), scalar->dtype) == operand->number();
-    return operand->dtype == scalar->dtype || (is_exact_constant && scalar->op() != Op::Cast);
-  });
+  return std::ranges::all_of(
+      std::span(scalar->operands).subspan(scalar->op() == Op::Select ? 1 : 0), [&](Scalar operand) {
+        const bool is_exact_constant =
+            operand->kind == Kind::Constant && is_float(operand->dtype) &&
+            convert(operand->number(), scalar->dtype) == operand->number();
+        return operand->dtype == scalar->dtype || (is_exact_constant && scalar->op() != Op::Cast);
+      });
 }
 
 }  // namespace
@@ -46,12 +48,14 @@ std::string literal(const Number& number, DType dtype) {
   if (dtype == DType::Bool) return as_real(number) != 0 ? "true" : "false";
   if (!is_float(dtype)) {
     const int64_t whole = std::get<int64_t>(convert(number, dtype));
-    return whole == std::numeric_limits<int64_t>::min() ? "i64(1ULL << 63)" : text("{}({})", type, whole);
+    return whole == std::numeric_limits<int64_t>::min() ? "i64(1ULL << 63)"
+                                                        : text("{}({})", type, whole);
   }
   const double real = as_real(number);
   if (std::isnan(real)) return text("{}(reinterpret<f32>(0x7fc00000))", type);
   if (std::isinf(real)) return text("{}({}infinity())", type, real < 0 ? "-" : "");
-  std::string digits = dtype == DType::F64 ? text("{}", real) : text("{}", static_cast<float>(real));
+  std::string digits =
+      dtype == DType::F64 ? text("{}", real) : text("{}", static_cast<float>(real));
   if (digits.find_first_of(".e") == std::string::npos) digits += ".0";
   return dtype == DType::F64 ? digits : digits + "F";
 }
@@ -62,12 +66,14 @@ bool reaches_memory(const loops::Module& module, const Store& store) {
 
 bool is_by_value(const loops::Module& module, BufferId buffer) {
   const loops::Buffer& held = module.buffers[buffer];
-  return held.place == loops::Buffer::Place::Parameter && module.signature.parameters[held.index].is_by_value();
+  return held.place == loops::Buffer::Place::Parameter &&
+         module.signature.parameters[held.index].is_by_value();
 }
 
 Printer::Printer(loops::Module& module) : module_(&module), scopes_(1) {
-  scopes_[0].variables = {{loops::kBatch, "batch"}, {loops::kRow, "row"}, {loops::kColumn, "column"},
-                          {loops::kDepth, "depth"}, {loops::kKey, "key"}, {kLane, "lane"}};
+  scopes_[0].variables = {{loops::kBatch, "batch"},   {loops::kRow, "row"},
+                          {loops::kColumn, "column"}, {loops::kDepth, "depth"},
+                          {loops::kKey, "key"},       {kLane, "lane"}};
 }
 
 void Printer::close(std::string_view suffix) {
@@ -86,8 +92,11 @@ std::string Printer::argument_members() const {
   std::string members;
   for (const int position : sequence(arguments_.size())) {
     const auto* buffer = std::get_if<BufferId>(&arguments_[position]);
-    const std::string type = buffer != nullptr ? text("{}{}", stored_type(module_->buffers[*buffer].dtype), is_by_value(*module_, *buffer) ? "" : "*")
-                             : std::holds_alternative<Expr>(arguments_[position]) ? "Index" : "i32*";
+    const std::string type = buffer != nullptr
+                                 ? text("{}{}", stored_type(module_->buffers[*buffer].dtype),
+                                        is_by_value(*module_, *buffer) ? "" : "*")
+                             : std::holds_alternative<Expr>(arguments_[position]) ? "Index"
+                                                                                  : "i32*";
     members += text("  {}{} a{};\n", type.ends_with('*') ? "" : "alignas(8) ", type, position);
   }
   return members;
@@ -96,8 +105,11 @@ std::string Printer::argument_members() const {
 std::string Printer::atom(Expr atom) {
   using symbolic::Kind;
   const std::vector<Expr>& operands = atom->operands;
-  if (atom->indices == 0) return argument(atom);  // The host works out all that mentions only sizes.
-  const auto call = [&](std::string_view name) { return text("{}({}, {})", name, index(operands[0]), index(operands[1])); };
+  if (atom->indices == 0)
+    return argument(atom);  // The host works out all that mentions only sizes.
+  const auto call = [&](std::string_view name) {
+    return text("{}({}, {})", name, index(operands[0]), index(operands[1]));
+  };
   const bool is_plain = operands.size() == 2 && operands[0]->low >= 0 && operands[1]->low > 0;
   switch (atom->kind) {
     case Kind::Div: return call(is_plain ? "quotient" : "floor_divide<Index>");
@@ -116,25 +128,31 @@ std::string Printer::atom(Expr atom) {
 }
 
 std::string Printer::index(Expr formula) {
-  walk(formula, [&](Expr part) { wide_ = wide_ || part->high > kLargestNarrowIndex || part->low < -kLargestNarrowIndex; });
+  walk(formula, [&](Expr part) {
+    wide_ = wide_ || part->high > kLargestNarrowIndex || part->low < -kLargestNarrowIndex;
+  });
   return print_infix(formula, [&](Expr part) { return atom(part); });
 }
 
 std::string Printer::condition(Expr formula) {
   if (formula.is_constant()) return formula == 0 ? "false" : "true";
   if (formula->kind == symbolic::Kind::Product) {
-    auto parts = mapped(formula->operands, [&](Expr factor) { return text("({})", condition(factor)); });
+    auto parts =
+        mapped(formula->operands, [&](Expr factor) { return text("({})", condition(factor)); });
     std::ranges::sort(parts);
     return join(parts, " & ");
   }
-  if (formula->kind != symbolic::Kind::NonNegative || formula->indices == 0) return index(formula) + " != 0";
+  if (formula->kind != symbolic::Kind::NonNegative || formula->indices == 0)
+    return index(formula) + " != 0";
   Expr larger = 0;
-  for (const symbolic::Term& term : terms_of(formula->operands[0])) larger = larger + (term.weight > 0 ? term.expr() : 0);
+  for (const symbolic::Term& term : terms_of(formula->operands[0]))
+    larger = larger + (term.weight > 0 ? term.expr() : 0);
   return text("{} <= {}", index(larger - formula->operands[0]), index(larger));
 }
 
 bool Printer::is_bound(Scalar scalar) const {
-  return std::ranges::any_of(scopes_, [&](const Scope& scope) { return scope.values.contains(scalar); });
+  return std::ranges::any_of(scopes_,
+                             [&](const Scope& scope) { return scope.values.contains(scalar); });
 }
 
 std::vector<Scalar> Printer::missing(std::span<const Scalar> roots) const {
@@ -149,11 +167,13 @@ std::string Printer::application(Scalar scalar) {
   if (op == Op::Bitcast) return text("bitcast<{}, {}>({})", type, stored_type(from), in[0]);
   if (op == Op::Random) return text("{}<{}>({})", op, type, join(in));
   if (op == Op::Assert) return text("{}({}, {})", op, in[0], argument(std::monostate()));
-  const bool is_coarse = op == Op::Div && scalar->dtype == DType::BF16 && scalar->operands[0]->dtype == DType::BF16 && from == DType::BF16;
-  const std::string exact = op == Op::Cast     ? in[0]
-                            : op == Op::Select ? text("{} ? {} : {}", in[0], in[1], in[2])
-                            : !infix.empty()   ? text("{} {} {}", in[0], infix, in[1])
-                                               : text("{}({})", is_coarse ? "divide_coarsely" : name_of(op), join(in));
+  const bool is_coarse = op == Op::Div && scalar->dtype == DType::BF16 &&
+                         scalar->operands[0]->dtype == DType::BF16 && from == DType::BF16;
+  const std::string exact =
+      op == Op::Cast     ? in[0]
+      : op == Op::Select ? text("{} ? {} : {}", in[0], in[1], in[2])
+      : !infix.empty()   ? text("{} {} {}", in[0], infix, in[1])
+                         : text("{}({})", is_coarse ? "divide_coarsely" : name_of(op), join(in));
   const bool converts = op == Op::Cast ? widened(from) != scalar->dtype : is_half(scalar->dtype);
   return converts && !needs_no_rounding(scalar) ? text("cast<{}>({})", type, exact) : exact;
 }
@@ -161,14 +181,21 @@ std::string Printer::application(Scalar scalar) {
 std::string Printer::expression(Scalar scalar) {
   switch (scalar->kind) {
     case Kind::Formula:
-      return scalar->dtype == DType::Bool ? condition(scalar->index) : text("{}({})", register_type(scalar->dtype), index(scalar->index));
+      return scalar->dtype == DType::Bool
+                 ? condition(scalar->index)
+                 : text("{}({})", register_type(scalar->dtype), index(scalar->index));
     case Kind::Load: {
       const std::string from = buffer(scalar->buffer());
-      const std::string element = is_by_value(*module_, scalar->buffer()) ? text("widen({})", from) : text("read({}, {})", from, index(scalar->index));
-      return scalar->guard == 1 ? element : text("{} ? {} : {}", condition(scalar->guard), element, literal(0, scalar->dtype));
+      const std::string element = is_by_value(*module_, scalar->buffer())
+                                      ? text("widen({})", from)
+                                      : text("read({}, {})", from, index(scalar->index));
+      return scalar->guard == 1 ? element
+                                : text("{} ? {} : {}", condition(scalar->guard), element,
+                                       literal(0, scalar->dtype));
     }
     case Kind::Checked:
-      return text("checked({}, {}, {}, {})", value(scalar->operands[0]), index(scalar->index), condition(scalar->guard), argument(std::monostate()));
+      return text("checked({}, {}, {}, {})", value(scalar->operands[0]), index(scalar->index),
+                  condition(scalar->guard), argument(std::monostate()));
     case Kind::Apply: return application(scalar);
     default: ensure(false, "a kernel uses a result before it has been computed"); return {};
   }
@@ -176,13 +203,17 @@ std::string Printer::expression(Scalar scalar) {
 
 std::string Printer::value(Scalar scalar) {
   for (auto scope = scopes_.rbegin(); scope != scopes_.rend(); ++scope) {
-    if (const auto known = scope->values.find(scalar); known != scope->values.end()) return known->second;
+    if (const auto known = scope->values.find(scalar); known != scope->values.end())
+      return known->second;
   }
   if (scalar->kind == Kind::Constant) return literal(scalar->number(), scalar->dtype);
   const std::string computed = expression(scalar);
-  if (scalar->kind == Kind::Apply && scalar->op() == Op::Cast && computed == value(scalar->operands[0])) return computed;
+  if (scalar->kind == Kind::Apply && scalar->op() == Op::Cast &&
+      computed == value(scalar->operands[0]))
+    return computed;
   const std::string name = fresh("v");
-  line("const {} {} = {};", scalar->kind == Kind::Checked ? "Index" : register_type(scalar->dtype), name, computed);
+  line("const {} {} = {};", scalar->kind == Kind::Checked ? "Index" : register_type(scalar->dtype),
+       name, computed);
   bind(scalar, name);
   return name;
 }
@@ -190,16 +221,21 @@ std::string Printer::value(Scalar scalar) {
 void Printer::store(const Store& store) {
   const std::string stored = value(store.value);
   if (!reaches_memory(*module_, store)) return;
-  const std::string guard = store.guard == 1 ? "" : text("if ({}) ", condition(store.guard)), to = buffer(store.buffer);
+  const std::string guard = store.guard == 1 ? "" : text("if ({}) ", condition(store.guard)),
+                    to = buffer(store.buffer);
   line("{}write({}, {}, {});", guard, to, index(store.offset), stored);
 }
 
 void Printer::hoist(std::span<const Scalar> roots, std::initializer_list<int> variables) {
   std::vector<Scalar> waiting;  // On a result that only the kernel itself can compute.
   for (const Scalar scalar : missing(roots)) {
-    const bool waits = scalar->kind >= Kind::Reduce || std::ranges::any_of(scalar->inputs, [&](Scalar input) { return contains(waiting, input); });
+    const bool waits =
+        scalar->kind >= Kind::Reduce ||
+        std::ranges::any_of(scalar->inputs, [&](Scalar input) { return contains(waiting, input); });
     if (waits) waiting.push_back(scalar);
-    if (!waits && std::ranges::none_of(variables, [&](int variable) { return scalar->uses(variable); })) value(scalar);
+    if (!waits &&
+        std::ranges::none_of(variables, [&](int variable) { return scalar->uses(variable); }))
+      value(scalar);
   }
 }
 

@@ -35,7 +35,9 @@ class Printer {
   }
   void close(std::string_view suffix = "");
   /// A name that nothing else in the kernel has.
-  std::string fresh(std::string_view stem) { return text("{}{}", stem, counts_[std::string(stem)]++); }
+  std::string fresh(std::string_view stem) {
+    return text("{}{}", stem, counts_[std::string(stem)]++);
+  }
 
   std::string index(Expr formula);
   /// The formula as a C++ condition.
@@ -44,12 +46,17 @@ class Printer {
   /// Writes the statements that are still missing for it, and returns its name.
   std::string value(Scalar scalar);
   void store(const Store& store);
-  /// Writes everything under `roots` that uses none of `variables`, so that a loop over those need not.
+  /// Writes everything under `roots` that uses none of `variables`, so that a loop over those need
+  /// not.
   void hoist(std::span<const Scalar> roots, std::initializer_list<int> variables);
 
-  void bind(Scalar scalar, std::string expression) { scopes_.back().values[scalar] = std::move(expression); }
+  void bind(Scalar scalar, std::string expression) {
+    scopes_.back().values[scalar] = std::move(expression);
+  }
   bool is_bound(Scalar scalar) const;
-  void name_variable(int variable, std::string name) { scopes_.back().variables[variable] = std::move(name); }
+  void name_variable(int variable, std::string name) {
+    scopes_.back().variables[variable] = std::move(name);
+  }
   /// What under `roots` has no name yet, each after its inputs.
   std::vector<Scalar> missing(std::span<const Scalar> roots) const;
 

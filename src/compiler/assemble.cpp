@@ -19,13 +19,16 @@ Operand operand_of(const schedule::Schedule& plan, loops::BufferId id) {
   return {Operand::Kind::Late, id, buffer.elements * bytes_of(buffer.dtype)};
 }
 
-program::Provenance provenance_of(const loops::Module& module, const schedule::Kernel& kernel, const std::string& tile) {
-  const auto columns = mapped(kernel.parts, [](const schedule::Part& part) { return part.columns; });
-  program::Provenance provenance{.kind = std::string(name_of(kernel.kind)),
-                                 .shape = text("{} x {} x {}", kernel.batches, kernel.rows, join(columns, " | ")),
-                                 .tile = tile,
-                                 .bytes = codegen::bytes_moved(module, kernel),
-                                 .flops = codegen::flops(module, kernel)};
+program::Provenance provenance_of(const loops::Module& module, const schedule::Kernel& kernel,
+                                  const std::string& tile) {
+  const auto columns =
+      mapped(kernel.parts, [](const schedule::Part& part) { return part.columns; });
+  program::Provenance provenance{
+      .kind = std::string(name_of(kernel.kind)),
+      .shape = text("{} x {} x {}", kernel.batches, kernel.rows, join(columns, " | ")),
+      .tile = tile,
+      .bytes = codegen::bytes_moved(module, kernel),
+      .flops = codegen::flops(module, kernel)};
   for (const OriginRef& origin : kernel.origins) {
     push_unique(provenance.source_ops, origin->op);
     push_unique(provenance.modules, origin->module);
@@ -40,12 +43,14 @@ program::Step host_step(const schedule::Schedule& plan, const schedule::Kernel& 
     return program::Require{require->condition, text("{} ({})", require->message, origin)};
   }
   const loops::Scalar load = kernel.parts[0].stores[0].value;
-  return program::Read{operand_of(plan, load->buffer()), load->dtype, std::get<graph::Read>(kernel.host).size, origin};
+  return program::Read{operand_of(plan, load->buffer()), load->dtype,
+                       std::get<graph::Read>(kernel.host).size, origin};
 }
 
 }  // namespace
 
-Choices::Choices(schedule::Schedule& plan, const Target& target) : target(target), class_of_(plan.kernels.size()) {
+Choices::Choices(schedule::Schedule& plan, const Target& target)
+    : target(target), class_of_(plan.kernels.size()) {
   std::unordered_map<std::string, size_t> by_source;
   for (const schedule::Kernel& kernel : plan.kernels) {
     const size_t index = candidates_.size();
@@ -69,8 +74,11 @@ const codegen::Generated& Choices::generated(size_t kernel, size_t candidate) {
 }
 
 program::Launch launch_of(const schedule::Schedule& plan, const codegen::Generated& generated) {
-  program::Launch launch{.blocks = generated.blocks, .threads = generated.threads, .scratch_bytes = generated.scratch_bytes};
-  for (const auto& [buffer, map] : generated.maps) launch.maps.emplace_back(map).base = operand_of(plan, buffer);
+  program::Launch launch{.blocks = generated.blocks,
+                         .threads = generated.threads,
+                         .scratch_bytes = generated.scratch_bytes};
+  for (const auto& [buffer, map] : generated.maps)
+    launch.maps.emplace_back(map).base = operand_of(plan, buffer);
   launch.operands = mapped(generated.arguments, [&](const codegen::Argument& argument) {
     return std::visit(Overloaded{[&](loops::BufferId buffer) { return operand_of(plan, buffer); },
                                  [](Expr size) { return Operand{Operand::Kind::Size, 0, size}; },
@@ -87,7 +95,8 @@ program::Program assemble(const schedule::Schedule& plan, Choices& choices) {
     const schedule::Kernel& kernel = plan.kernels[index];
     if (kernel.kind == schedule::Kind::Host) return host_step(plan, kernel);
     const codegen::Generated& generated = choices.generated(index, choices.chosen(index));
-    const auto [entry, is_new] = code_of.try_emplace(generated.source, static_cast<int>(program.codes.size()));
+    const auto [entry, is_new] =
+        code_of.try_emplace(generated.source, static_cast<int>(program.codes.size()));
     if (is_new) program.codes.push_back({generated.name, generated.source});
     program::Launch launch = launch_of(plan, generated);
     launch.code = entry->second;
@@ -100,8 +109,10 @@ program::Program assemble(const schedule::Schedule& plan, Choices& choices) {
       program.steps.push_back(step_of(index));
       continue;
     }
-    auto* branch = program.steps.empty() ? nullptr : std::get_if<program::Branch>(&program.steps.back());
-    if (branch == nullptr || (branch->condition != condition && branch->condition != 1 - condition) ||
+    auto* branch =
+        program.steps.empty() ? nullptr : std::get_if<program::Branch>(&program.steps.back());
+    if (branch == nullptr ||
+        (branch->condition != condition && branch->condition != 1 - condition) ||
         (branch->condition == condition && !branch->otherwise.empty())) {
       branch = &std::get<program::Branch>(program.steps.emplace_back(program::Branch{condition}));
     }

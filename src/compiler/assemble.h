@@ -17,7 +17,9 @@ class Choices {
     size_t chosen = 0;
   };
 
-  const std::vector<codegen::Candidate>& candidates(size_t kernel) const { return candidates_[kernel]; }
+  const std::vector<codegen::Candidate>& candidates(size_t kernel) const {
+    return candidates_[kernel];
+  }
   const codegen::Generated& generated(size_t kernel, size_t candidate);
   size_t chosen(size_t kernel) const { return classes[class_of_[kernel]].chosen; }
 

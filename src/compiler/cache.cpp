@@ -31,9 +31,12 @@ std::string Cache::path_of(std::string_view key) const {
 std::vector<Bytes> Cache::find(std::string_view key) const {
   try {
     Safetensors entry = read_safetensors(path_of(key));
-    const auto is_intact = [&](const StoredTensor& part) { return entry.metadata[part.name] == digest(part.data.view); };
+    const auto is_intact = [&](const StoredTensor& part) {
+      return entry.metadata[part.name] == digest(part.data.view);
+    };
     if (!std::ranges::all_of(entry.tensors, is_intact)) return {};
-    return mapped(entry.tensors, [](const StoredTensor& part) { return Bytes::own(std::string(part.data.view)); });
+    return mapped(entry.tensors,
+                  [](const StoredTensor& part) { return Bytes::own(std::string(part.data.view)); });
   } catch (const Error&) {
     return {};
   }

@@ -17,12 +17,14 @@ const Stage& observed(const Options& options, std::string_view name, const Stage
 program::Program compile_graph(const graph::Graph& graph, const Options& options) {
   loops::Module module = loops::lower(graph);
   observed(options, "loops", module);
-  schedule::Schedule plan = schedule::schedule(std::move(module), {options.target, options.reuse_memory});
+  schedule::Schedule plan =
+      schedule::schedule(std::move(module), {options.target, options.reuse_memory});
   observed(options, "schedule", plan);
 
   const std::unique_ptr<Toolchain> toolchain = Toolchain::for_target(options.target);
   Choices choices(plan, options.target);
-  if (options.tuning_device != nullptr) tune(plan, choices, *toolchain, *options.tuning_device, options.observe);
+  if (options.tuning_device != nullptr)
+    tune(plan, choices, *toolchain, *options.tuning_device, options.observe);
   program::Program program = assemble(plan, choices);
   if (!program.codes.empty()) toolchain->build(program.codes);
   for (const program::Code& code : program.codes) {
@@ -35,7 +37,8 @@ program::Program compile_graph(const graph::Graph& graph, const Options& options
 }  // namespace
 
 Options Options::for_device(DeviceKind device, std::string_view arch, bool tune, int ordinal) {
-  if (device == DeviceKind::Cpu) return {arch.empty() ? Target::this_cpu() : Target::named(device, arch)};
+  if (device == DeviceKind::Cpu)
+    return {arch.empty() ? Target::this_cpu() : Target::named(device, arch)};
   if (arch.empty()) {
     runtime::Device& gpu = runtime::cuda_device(ordinal);
     return {gpu.target(), tune ? &gpu : nullptr};
@@ -44,7 +47,8 @@ Options Options::for_device(DeviceKind device, std::string_view arch, bool tune,
   try {
     runtime::Device* gpu = tune ? &runtime::cuda_device(ordinal) : nullptr;
     const Target here = gpu != nullptr ? gpu->target() : Target();
-    const bool runs_here = here.sm == options.target.sm || (here.sm > options.target.sm && options.target.sm != 90);
+    const bool runs_here =
+        here.sm == options.target.sm || (here.sm > options.target.sm && options.target.sm != 90);
     if (runs_here && here.shared_bytes >= options.target.shared_bytes) {
       options.tuning_device = gpu;
       options.target.processors = here.processors;
@@ -54,14 +58,16 @@ Options Options::for_device(DeviceKind device, std::string_view arch, bool tune,
   return options;
 }
 
-Compiled compile(const graph::Graph& graph, const Options& options, const Target& packer_target, const RangeOfWeight& range_of) {
+Compiled compile(const graph::Graph& graph, const Options& options, const Target& packer_target,
+                 const RangeOfWeight& range_of) {
   const rewrite::Context context{options.target, range_of};
   graph::GraphPtr current = graph::rebuild(graph);
   observed(options, "import", *current);
   for (const rewrite::Pass& pass : rewrite::passes()) current = pass.run(*current, context);
   rewrite::Frozen frozen = rewrite::split_frozen(*current);
   observed(options, "rewrite", *frozen.main);
-  if (packer_target.device != options.target.device) frozen.packer = rewrite::expand_heavy(*frozen.packer, {packer_target, {}});
+  if (packer_target.device != options.target.device)
+    frozen.packer = rewrite::expand_heavy(*frozen.packer, {packer_target, {}});
   return {compile_graph(*frozen.main, options), compile_graph(*frozen.packer, {packer_target})};
 }
 

@@ -15,7 +15,8 @@ struct Options {
   /// Sees each stage's result in its printed form.
   std::function<void(std::string_view stage, const std::string& printed)> observe = {};
 
-  /// For `arch`, or for this machine's device if that is empty. It tunes only where the code can run.
+  /// For `arch`, or for this machine's device if that is empty. It tunes only where the code can
+  /// run.
   static Options for_device(DeviceKind device, std::string_view arch, bool tune, int ordinal = 0);
 };
 
@@ -28,9 +29,11 @@ struct Compiled {
 using RangeOfWeight = std::function<rewrite::ValueRange(const Parameter&)>;
 
 /// The packer runs on `packer_target`, which is wherever the weights are.
-Compiled compile(const graph::Graph& graph, const Options& options, const Target& packer_target, const RangeOfWeight& range_of);
+Compiled compile(const graph::Graph& graph, const Options& options, const Target& packer_target,
+                 const RangeOfWeight& range_of);
 
 /// Compiles a model whose weights are in host memory, packs them, and adds it as an entry point.
-void add_entry(program::Package& package, const std::string& name, const import::Model& model, const Options& options);
+void add_entry(program::Package& package, const std::string& name, const import::Model& model,
+               const Options& options);
 
 }  // namespace flyback::compiler

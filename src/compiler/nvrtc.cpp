@@ -15,7 +15,8 @@ namespace {
 std::vector<std::string>& package_folders() {
   // A program in an environment's `bin` has that environment's packages beside it.
   static std::vector<std::string> folders = {
-      std::filesystem::read_symlink("/proc/self/exe").parent_path().string() + "/../lib/python3*/site-packages"};
+      std::filesystem::read_symlink("/proc/self/exe").parent_path().string() +
+      "/../lib/python3*/site-packages"};
   return folders;
 }
 
@@ -28,19 +29,24 @@ std::vector<std::string> matches(const std::string& pattern) {
 }
 
 Library find_nvrtc() {
-  std::vector<std::string> folders = mapped(package_folders(), [](const std::string& packages) { return packages + "/nvidia/*/lib"; });
+  std::vector<std::string> folders = mapped(
+      package_folders(), [](const std::string& packages) { return packages + "/nvidia/*/lib"; });
   folders.emplace_back("/usr/local/cuda/lib64");
   for (const std::string& folder : folders) {
     for (const std::string& path : matches(folder + "/libnvrtc.so.1[2-9]")) {
       // NVRTC asks for this by name, and would not find it outside the loader's path.
-      for (const std::string& builtins : matches(path.substr(0, path.rfind('/')) + "/libnvrtc-builtins.so.*")) Library::open(builtins);
+      for (const std::string& builtins :
+           matches(path.substr(0, path.rfind('/')) + "/libnvrtc-builtins.so.*"))
+        Library::open(builtins);
       if (const std::optional<Library> library = Library::open(path)) return *library;
     }
   }
   for (const char* name : {"libnvrtc.so.13", "libnvrtc.so.12"}) {
     if (const std::optional<Library> library = Library::open(name)) return *library;
   }
-  fail("compiling for cuda needs NVRTC, which was not found: install PyTorch for CUDA, or the CUDA toolkit");
+  fail(
+      "compiling for cuda needs NVRTC, which was not found: install PyTorch for CUDA, or the CUDA "
+      "toolkit");
 }
 
 struct Nvrtc {
@@ -64,7 +70,8 @@ struct Nvrtc {
     library.bind(create, "nvrtcCreateProgram");
     library.bind(destroy, "nvrtcDestroyProgram");
     library.bind(compile, "nvrtcCompileProgram");
-    for (const auto& [getter, name] : {std::pair(&log, "ProgramLog"), {&cubin, "CUBIN"}, {&ptx, "PTX"}}) {
+    for (const auto& [getter, name] :
+         {std::pair(&log, "ProgramLog"), {&cubin, "CUBIN"}, {&ptx, "PTX"}}) {
       library.bind(getter->size, text("nvrtcGet{}Size", name).c_str());
       library.bind(getter->bytes, text("nvrtcGet{}", name).c_str());
     }
@@ -72,7 +79,8 @@ struct Nvrtc {
 
   Library library;
   int (*version)(int*, int*) = nullptr;
-  int (*create)(Handle*, const char*, const char*, int, const char* const*, const char* const*) = nullptr;
+  int (*create)(Handle*, const char*, const char*, int, const char* const*,
+                const char* const*) = nullptr;
   int (*destroy)(Handle*) = nullptr;
   int (*compile)(Handle, int, const char* const*) = nullptr;
   Getter log{}, cubin{}, ptx{};
@@ -88,8 +96,8 @@ class NvrtcToolchain : public Toolchain {
   explicit NvrtcToolchain(const Target& target)
       : is_portable_(target.sm != 90),
         // Where to fuse a product and a sum is decided on the graph, once for all kernels.
-        options_{text("--gpu-architecture={}{}", target.arch(), is_portable_ ? "" : "a"), "--std=c++20", "--fmad=false",
-                 "--device-as-default-execution-space", "-w"} {}
+        options_{text("--gpu-architecture={}{}", target.arch(), is_portable_ ? "" : "a"),
+                 "--std=c++20", "--fmad=false", "--device-as-default-execution-space", "-w"} {}
 
  private:
   std::string identity() const override {
@@ -104,7 +112,8 @@ class NvrtcToolchain : public Toolchain {
     const auto contents = mapped(headers, [](const auto& header) { return header.content.data(); });
     const auto options = mapped(options_, [](const std::string& option) { return option.c_str(); });
     Nvrtc::Handle program = nullptr;
-    nvrtc().create(&program, source.c_str(), "kernel.cu", static_cast<int>(names.size()), contents.data(), names.data());
+    nvrtc().create(&program, source.c_str(), "kernel.cu", static_cast<int>(names.size()),
+                   contents.data(), names.data());
     const std::shared_ptr<void> owner(program, [](void* held) { nvrtc().destroy(&held); });
     if (nvrtc().compile(program, static_cast<int>(options.size()), options.data()) != 0) {
       fail("NVRTC could not compile a kernel:\n{:.4000}\n{}", nvrtc().log(program).c_str(), source);
@@ -118,8 +127,12 @@ class NvrtcToolchain : public Toolchain {
 
 }  // namespace
 
-void add_package_folder(const std::string& folder) { package_folders().insert(package_folders().begin(), folder); }
+void add_package_folder(const std::string& folder) {
+  package_folders().insert(package_folders().begin(), folder);
+}
 
-std::unique_ptr<Toolchain> nvrtc_toolchain(const Target& target) { return std::make_unique<NvrtcToolchain>(target); }
+std::unique_ptr<Toolchain> nvrtc_toolchain(const Target& target) {
+  return std::make_unique<NvrtcToolchain>(target);
+}
 
 }  // namespace flyback::compiler

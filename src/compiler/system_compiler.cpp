@@ -36,7 +36,8 @@ class ScratchFolder {
 std::string run_compiler(std::vector<std::string> words, const ScratchFolder& folder) {
   const char* chosen = std::getenv("CXX");
   words.insert(words.begin(), chosen != nullptr && *chosen != '\0' ? chosen : "c++");
-  std::vector<char*> arguments = mapped(words, [](const std::string& word) { return const_cast<char*>(word.c_str()); });
+  std::vector<char*> arguments =
+      mapped(words, [](const std::string& word) { return const_cast<char*>(word.c_str()); });
   arguments.push_back(nullptr);
   const std::string log = folder / "log";
   posix_spawn_file_actions_t actions;
@@ -44,13 +45,21 @@ std::string run_compiler(std::vector<std::string> words, const ScratchFolder& fo
   posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT, 0600);
   posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
   pid_t child = 0;
-  const int error = posix_spawnp(&child, arguments[0], &actions, nullptr, arguments.data(), environ);
+  const int error =
+      posix_spawnp(&child, arguments[0], &actions, nullptr, arguments.data(), environ);
   posix_spawn_file_actions_destroy(&actions);
-  if (error != 0) fail("compiling for the CPU needs a C++ compiler, and '{}' cannot be run: install g++, or set CXX", words[0]);
+  if (error != 0)
+    fail(
+        "compiling for the CPU needs a C++ compiler, and '{}' cannot be run: install g++, or set "
+        "CXX",
+        words[0]);
   int status = 0;
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {}
+  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  }
   std::string printed(map_file(log).view);
-  if (status != 0) fail("{} could not compile a kernel (it must be GCC 12 or Clang 14, or later):\n{:.4000}", words[0], printed);
+  if (status != 0)
+    fail("{} could not compile a kernel (it must be GCC 12 or Clang 14, or later):\n{:.4000}",
+         words[0], printed);
   return printed;
 }
 
@@ -58,10 +67,25 @@ class SystemToolchain : public Toolchain {
  public:
   explicit SystemToolchain(const Target& target) {
     // Where to fuse a product and a sum is decided on the graph, once for all kernels.
-    flags_ = {"-std=c++20", "-O3", "-shared", "-fPIC", "-s", "-w", "-pipe", "-fopenmp-simd", "-ffp-contract=off", "-fno-math-errno",
-              "-fno-trapping-math", "-fno-strict-aliasing", "-fno-exceptions", "-fno-stack-protector", "-nostdlib"};
+    flags_ = {"-std=c++20",
+              "-O3",
+              "-shared",
+              "-fPIC",
+              "-s",
+              "-w",
+              "-pipe",
+              "-fopenmp-simd",
+              "-ffp-contract=off",
+              "-fno-math-errno",
+              "-fno-trapping-math",
+              "-fno-strict-aliasing",
+              "-fno-exceptions",
+              "-fno-stack-protector",
+              "-nostdlib"};
     if (target.level >= CpuLevel::Avx2) flags_.emplace_back("-march=x86-64-v3");
-    if (target.level >= CpuLevel::Avx512) flags_.insert(flags_.end(), {"-march=x86-64-v4", "-mavx512vnni", "-mprefer-vector-width=512"});
+    if (target.level >= CpuLevel::Avx512)
+      flags_.insert(flags_.end(),
+                    {"-march=x86-64-v4", "-mavx512vnni", "-mprefer-vector-width=512"});
     if (target.level >= CpuLevel::Avx512Bf16) flags_.emplace_back("-mavx512bf16");
   }
 
@@ -92,6 +116,8 @@ class SystemToolchain : public Toolchain {
 
 }  // namespace
 
-std::unique_ptr<Toolchain> system_toolchain(const Target& target) { return std::make_unique<SystemToolchain>(target); }
+std::unique_ptr<Toolchain> system_toolchain(const Target& target) {
+  return std::make_unique<SystemToolchain>(target);
+}
 
 }  // namespace flyback::compiler

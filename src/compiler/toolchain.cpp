@@ -43,7 +43,8 @@ void Toolchain::build(std::span<program::Code> codes) const {
     }
   };
   std::vector<std::future<void>> workers;
-  while (workers.size() < std::min(usable_cores(), codes.size())) workers.push_back(std::async(std::launch::async, work));
+  while (workers.size() < std::min(usable_cores(), codes.size()))
+    workers.push_back(std::async(std::launch::async, work));
   for (std::future<void>& worker : workers) worker.get();
 }
 

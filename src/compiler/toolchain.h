@@ -1,4 +1,5 @@
-// Turns generated source into machine code: with NVRTC for a GPU, and the system's compiler for a CPU.
+// Turns generated source into machine code: with NVRTC for a GPU, and the system's compiler for a
+// CPU.
 #pragma once
 
 #include <span>

@@ -23,17 +23,22 @@ constexpr uint8_t kFiller = 0x2c;
 
 class Tuner {
  public:
-  Tuner(const schedule::Schedule& plan, Choices& choices, runtime::Device& device) : plan_(plan), choices_(choices), device_(device) {}
+  Tuner(const schedule::Schedule& plan, Choices& choices, runtime::Device& device)
+      : plan_(plan), choices_(choices), device_(device) {}
 
   /// The kernels around the class's first, up to a step that the host must make.
   std::vector<size_t> stretch_around(const Choices::Class& group) const {
     const size_t first = group.kernels[0];
-    const auto runs = [&](size_t kernel) { return kernel < plan_.kernels.size() && !choices_.candidates(kernel).empty(); };
+    const auto runs = [&](size_t kernel) {
+      return kernel < plan_.kernels.size() && !choices_.candidates(kernel).empty();
+    };
     std::vector<size_t> stretch = {first};
     if (seconds(first) > kStretchSeconds / 10) return {first, first, first, first};
-    for (size_t kernel = first - 1; stretch.size() < 3 && runs(kernel); --kernel) stretch.insert(stretch.begin(), kernel);
+    for (size_t kernel = first - 1; stretch.size() < 3 && runs(kernel); --kernel)
+      stretch.insert(stretch.begin(), kernel);
     double total = 0;
-    for (size_t kernel = first + 1; runs(kernel) && total < kStretchSeconds && stretch.size() < kLongestStretch; ++kernel) {
+    for (size_t kernel = first + 1;
+         runs(kernel) && total < kStretchSeconds && stretch.size() < kLongestStretch; ++kernel) {
       if (kernel > group.kernels.back() + 2) break;
       stretch.push_back(kernel);
       total += seconds(kernel);
@@ -45,12 +50,14 @@ class Tuner {
 
   void want(size_t kernel, size_t candidate) {
     const codegen::Generated& generated = choices_.generated(kernel, candidate);
-    if (loaded_.try_emplace(generated.source).second) codes_.push_back({generated.name, generated.source});
+    if (loaded_.try_emplace(generated.source).second)
+      codes_.push_back({generated.name, generated.source});
   }
 
   void build(const Toolchain& toolchain) {
     toolchain.build(codes_);
-    for (const program::Code& code : codes_) loaded_[code.source] = device_.load(code, choices_.target);
+    for (const program::Code& code : codes_)
+      loaded_[code.source] = device_.load(code, choices_.target);
   }
 
   /// The time of the stretch, with the choices as they now stand.
@@ -58,12 +65,16 @@ class Tuner {
     const auto dispatches = mapped(stretch, [&](size_t kernel) {
       const codegen::Generated& generated = choices_.generated(kernel, choices_.chosen(kernel));
       runtime::Dispatch dispatch{loaded_.at(generated.source).get()};
-      runtime::prepare(launch_of(plan_, generated), device_, &Expr::hint, [&](const Operand& operand) { return address_of(operand); }, dispatch);
+      runtime::prepare(
+          launch_of(plan_, generated), device_, &Expr::hint,
+          [&](const Operand& operand) { return address_of(operand); }, dispatch);
       return dispatch;
     });
     const std::unique_ptr<runtime::Replay> replay = device_.make_replay(choices_.target, {});
     const auto run = [&](int times) {
-      return device_.time([&] { for (int i = 0; i < times; ++i) replay->run(dispatches, nullptr); }) / times;
+      return device_.time([&] {
+        for (int i = 0; i < times; ++i) replay->run(dispatches, nullptr);
+      }) / times;
     };
     run(1);
     const int times = std::clamp(static_cast<int>(1e-3 / run(1)), 2, 16);
@@ -73,16 +84,23 @@ class Tuner {
  private:
   uint64_t address_of(const Operand& operand) {
     const Signature& signature = plan_.module.signature;
-    if (operand.kind == Operand::Kind::Parameter && signature.parameters[operand.index].is_by_value()) return 0;
+    if (operand.kind == Operand::Kind::Parameter &&
+        signature.parameters[operand.index].is_by_value())
+      return 0;
     runtime::Memory& memory = memory_[{operand.kind, operand.index}];
     if (!memory) {
-      const TensorSpec* spec = operand.kind == Operand::Kind::Parameter ? &signature.parameters[operand.index].spec
-                               : operand.kind == Operand::Kind::Output  ? &signature.outputs[operand.index]
-                                                                        : nullptr;
-      const Expr bytes = spec != nullptr ? spec->bytes() : operand.kind == Operand::Kind::Arena ? plan_.memory.arena_bytes : operand.value + 4;
-      memory = device_.allocate(bytes.hint(), spec != nullptr && spec->dtype == DType::Bool ? 1 : kFiller);
+      const TensorSpec* spec =
+          operand.kind == Operand::Kind::Parameter ? &signature.parameters[operand.index].spec
+          : operand.kind == Operand::Kind::Output  ? &signature.outputs[operand.index]
+                                                   : nullptr;
+      const Expr bytes = spec != nullptr                        ? spec->bytes()
+                         : operand.kind == Operand::Kind::Arena ? plan_.memory.arena_bytes
+                                                                : operand.value + 4;
+      memory = device_.allocate(bytes.hint(),
+                                spec != nullptr && spec->dtype == DType::Bool ? 1 : kFiller);
     }
-    return reinterpret_cast<uint64_t>(memory.get()) + (operand.kind == Operand::Kind::Arena ? operand.value.hint() : 0);
+    return reinterpret_cast<uint64_t>(memory.get()) +
+           (operand.kind == Operand::Kind::Arena ? operand.value.hint() : 0);
   }
 
   const schedule::Schedule& plan_;
@@ -95,20 +113,28 @@ class Tuner {
 
 size_t worth_timing(const std::vector<codegen::Candidate>& ranked) {
   size_t count = 1;
-  while (count < std::min(ranked.size(), kMostTimed) && ranked[count].seconds < kWorstTimed * ranked[0].seconds) ++count;
+  while (count < std::min(ranked.size(), kMostTimed) &&
+         ranked[count].seconds < kWorstTimed * ranked[0].seconds)
+    ++count;
   return count;
 }
 
 }  // namespace
 
-void tune(const schedule::Schedule& plan, Choices& choices, const Toolchain& toolchain, runtime::Device& device, const Log& log) {
+void tune(const schedule::Schedule& plan, Choices& choices, const Toolchain& toolchain,
+          runtime::Device& device, const Log& log) {
   const Cache cache;
   Tuner tuner(plan, choices, device);
-  const auto class_seconds = [&](const Choices::Class& group) { return tuner.seconds(group.kernels[0]) * static_cast<double>(group.kernels.size()); };
+  const auto class_seconds = [&](const Choices::Class& group) {
+    return tuner.seconds(group.kernels[0]) * static_cast<double>(group.kernels.size());
+  };
   const auto key_of = [&](const Choices::Class& group) {
-    std::string key = text("tuning for {} on {} with {}", choices.target.arch(), device.target().arch(), device.target().processors);
+    std::string key = text("tuning for {} on {} with {}", choices.target.arch(),
+                           device.target().arch(), device.target().processors);
     const size_t first = group.kernels[0];
-    for (size_t i = 0; i < worth_timing(choices.candidates(first)); ++i) key += text("{}{}", choices.generated(first, i).source, choices.generated(first, i).blocks.hint());
+    for (size_t i = 0; i < worth_timing(choices.candidates(first)); ++i)
+      key += text("{}{}", choices.generated(first, i).source,
+                  choices.generated(first, i).blocks.hint());
     return key;
   };
   double total = 0;
@@ -116,27 +142,36 @@ void tune(const schedule::Schedule& plan, Choices& choices, const Toolchain& too
 
   std::vector<Choices::Class*> open;
   for (Choices::Class& group : choices.classes) {
-    if (worth_timing(choices.candidates(group.kernels[0])) == 1 || class_seconds(group) < kLeastShare * total) continue;
+    if (worth_timing(choices.candidates(group.kernels[0])) == 1 ||
+        class_seconds(group) < kLeastShare * total)
+      continue;
     const std::vector<Bytes> known = cache.find(key_of(group));
     if (known.empty()) open.push_back(&group);
-    for (const Bytes& number : known) std::from_chars(number.view.begin(), number.view.end(), group.chosen);
+    for (const Bytes& number : known)
+      std::from_chars(number.view.begin(), number.view.end(), group.chosen);
   }
   if (open.empty()) return;
   for (const Choices::Class& group : choices.classes) tuner.want(group.kernels[0], group.chosen);
   for (const Choices::Class* group : open) {
-    for (size_t i = 0; i < worth_timing(choices.candidates(group->kernels[0])); ++i) tuner.want(group->kernels[0], i);
+    for (size_t i = 0; i < worth_timing(choices.candidates(group->kernels[0])); ++i)
+      tuner.want(group->kernels[0], i);
   }
   tuner.build(toolchain);
 
-  std::ranges::stable_sort(open, std::greater(), [&](const Choices::Class* group) { return class_seconds(*group); });
+  std::ranges::stable_sort(open, std::greater(),
+                           [&](const Choices::Class* group) { return class_seconds(*group); });
   for (Choices::Class* group : open) {
     const size_t first = group->kernels[0];
     const std::vector<size_t> stretch = tuner.stretch_around(*group);
     std::vector<double> times;
-    std::string report = text("{}, {} times, in a stretch of {}\n", choices.generated(first, 0).name, group->kernels.size(), stretch.size());
-    for (group->chosen = 0; group->chosen < worth_timing(choices.candidates(first)); ++group->chosen) {
+    std::string report =
+        text("{}, {} times, in a stretch of {}\n", choices.generated(first, 0).name,
+             group->kernels.size(), stretch.size());
+    for (group->chosen = 0; group->chosen < worth_timing(choices.candidates(first));
+         ++group->chosen) {
       times.push_back(tuner.time(stretch));
-      report += text("  {:8.1f} us  (model {:.1f} each)  {}\n", times.back() * 1e6, choices.candidates(first)[group->chosen].seconds * 1e6,
+      report += text("  {:8.1f} us  (model {:.1f} each)  {}\n", times.back() * 1e6,
+                     choices.candidates(first)[group->chosen].seconds * 1e6,
                      choices.generated(first, group->chosen).tile);
     }
     group->chosen = std::ranges::min_element(times) - times.begin();

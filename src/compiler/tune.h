@@ -12,6 +12,7 @@ namespace flyback::compiler {
 
 using Log = std::function<void(std::string_view stage, const std::string& printed)>;
 
-void tune(const schedule::Schedule& plan, Choices& choices, const Toolchain& toolchain, runtime::Device& device, const Log& log);
+void tune(const schedule::Schedule& plan, Choices& choices, const Toolchain& toolchain,
+          runtime::Device& device, const Log& log);
 
 }  // namespace flyback::compiler

@@ -14,10 +14,10 @@ std::optional<Number> uniform_number(Value value);
 /// A tensor, or a number beside one.
 class Operand {
  public:
-  Operand(Value value) : value_(value) {}                 // NOLINT(google-explicit-constructor)
-  Operand(double number) : number_(number) {}             // NOLINT(google-explicit-constructor)
-  Operand(int64_t number) : number_(number) {}            // NOLINT(google-explicit-constructor)
-  Operand(int number) : number_(int64_t{number}) {}       // NOLINT(google-explicit-constructor)
+  Operand(Value value) : value_(value) {}            // NOLINT(google-explicit-constructor)
+  Operand(double number) : number_(number) {}        // NOLINT(google-explicit-constructor)
+  Operand(int64_t number) : number_(number) {}       // NOLINT(google-explicit-constructor)
+  Operand(int number) : number_(int64_t{number}) {}  // NOLINT(google-explicit-constructor)
 
   Value tensor() const { return value_; }
   Value beside(Graph& graph, DType dtype) const {

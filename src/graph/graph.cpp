@@ -23,19 +23,20 @@ uint64_t bits_of(const Number& number) {
 }
 
 uint64_t hash_of(const Node& node) {
-  uint64_t hash = std::visit(
-      Overloaded{[](const Input& input) -> uint64_t { return input.parameter; },
-                 [](const Fill& fill) { return bits_of(fill.number); },
-                 [](const Iota& iota) { return iota.formula->hash; },
-                 [](const Map& map) { return static_cast<uint64_t>(map.op); },
-                 [](const Reindex& reindex) {
-                   uint64_t mixed = 0;
-                   for (const Expr index : reindex.map.indices) mixed = hash_combine(mixed, index->hash);
-                   return mixed;
-                 },
-                 [](const Require& require) { return require.condition->hash; },
-                 [](const auto&) -> uint64_t { return 0; }},
-      node.primitive);
+  uint64_t hash =
+      std::visit(Overloaded{[](const Input& input) -> uint64_t { return input.parameter; },
+                            [](const Fill& fill) { return bits_of(fill.number); },
+                            [](const Iota& iota) { return iota.formula->hash; },
+                            [](const Map& map) { return static_cast<uint64_t>(map.op); },
+                            [](const Reindex& reindex) {
+                              uint64_t mixed = 0;
+                              for (const Expr index : reindex.map.indices)
+                                mixed = hash_combine(mixed, index->hash);
+                              return mixed;
+                            },
+                            [](const Require& require) { return require.condition->hash; },
+                            [](const auto&) -> uint64_t { return 0; }},
+                 node.primitive);
   hash = hash_combine(hash, node.primitive.index());
   for (const Value operand : node.operands) hash = hash_combine(hash, operand.node->id);
   for (const Type& type : node.results) {
@@ -57,7 +58,9 @@ bool is_constant(const Node& node) {
   };
   const auto& parameters = node.graph->signature.parameters;
   return std::ranges::all_of(node.operands, &Value::is_constant) &&
-         std::visit(Overloaded{[&](const Input& p) { return parameters[p.parameter].role == Role::Constant; },
+         std::visit(Overloaded{[&](const Input& p) {
+                                 return parameters[p.parameter].role == Role::Constant;
+                               },
                                [&](const Iota& p) { return !mentions_sizes(p.formula); },
                                [&](const Rank& p) { return !mentions_sizes(p.rank); },
                                [&](const Reindex& p) { return is_fixed(p.map); },

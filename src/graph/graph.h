@@ -113,7 +113,8 @@ struct Rank {
 enum class Packing : uint8_t {
   None,
   Bytes,    ///< int8 codes.
-  Nibbles,  ///< Each int32 holds eight codes, less `base`: numbers 0, 2, 4, 6, 1, 3, 5, 7 from bit 0.
+  Nibbles,  ///< Each int32 holds eight codes, less `base`: numbers 0, 2, 4, 6, 1, 3, 5, 7 from bit
+            ///< 0.
 };
 /// Left [batch, m, k] and right [batch, n, k]. Gives [batch, m, n] in the accumulator's dtype.
 /// A packed right operand is followed by zeros, scales and offsets [batch, n, k / kCodeRun], and
@@ -153,8 +154,8 @@ struct Require {
   bool operator==(const Require&) const = default;
 };
 
-using Primitive = std::variant<Input, Empty, Fill, Iota, Map, Reindex, Scatter, Reduce, Scan, Sort, Rank,
-                               Contraction, Attention, Stage, Read, Require>;
+using Primitive = std::variant<Input, Empty, Fill, Iota, Map, Reindex, Scatter, Reduce, Scan, Sort,
+                               Rank, Contraction, Attention, Stage, Read, Require>;
 
 class Graph;
 struct Node;

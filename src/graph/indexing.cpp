@@ -94,14 +94,16 @@ Value reindex(Value source, View view, std::vector<Value> indices, Shape extents
   if (source.count() == 0) fail("cannot index a tensor that has no elements");
   if (indices.empty() && map.guard == 1) {
     if (shape == source.shape() && map.indices == axes_of(shape)) return source;
-    if (const auto* filled = source.as<Fill>()) return fill(graph, filled->number, source.dtype(), shape);
+    if (const auto* filled = source.as<Fill>())
+      return fill(graph, filled->number, source.dtype(), shape);
     if (const auto* counted = source.as<Iota>()) {
       return iota(graph, at_indices(counted->formula, map.indices), source.dtype(), shape);
     }
   }
   if (const auto* inner = source.as<Reindex>(); inner != nullptr && inner->extents.empty()) {
     const auto composed = [&](Expr index) { return at_indices(index, view.map.indices); };
-    const IndexMap whole{mapped(inner->map.indices, composed), map.guard * composed(inner->map.guard)};
+    const IndexMap whole{mapped(inner->map.indices, composed),
+                         map.guard * composed(inner->map.guard)};
     return reindex(source.operand(0), {shape, whole}, std::move(indices), std::move(extents));
   }
   indices = as_index_operands(indices, shape);
@@ -121,7 +123,8 @@ Value reindex_padded(Value source, const Shape& shape, const Indices& indices, N
   const Value inside = reindex(source, {shape, {indices, guard}});
   if (Fill{convert(outside, source.dtype())} == Fill{0} || guard == 1) return inside;
   Graph& graph = source.graph();
-  return where(iota(graph, guard, DType::Bool, shape), inside, fill(graph, outside, source.dtype()));
+  return where(iota(graph, guard, DType::Bool, shape), inside,
+               fill(graph, outside, source.dtype()));
 }
 
 Value unsqueeze(Value value, int axis) {
@@ -148,8 +151,8 @@ Value scatter(Value base, Value updates, Scatter how, std::vector<Value> indices
   updates = cast(updates, base.dtype());
   if (updates.count() == 0) return base;
   if (base.count() == 0) fail("cannot index a tensor that has no elements");
-  const bool covers = indices.empty() && !how.combiner && how.map.guard == 1 &&
-                      updates.count() == base.count();
+  const bool covers =
+      indices.empty() && !how.combiner && how.map.guard == 1 && updates.count() == base.count();
   if (covers && how.map.indices == axes_of(updates.shape())) return reshape(updates, base.shape());
   if (covers) base = base.graph().add(Empty{}, {}, {base.type()});
   indices = as_index_operands(indices, updates.shape());
@@ -182,8 +185,9 @@ Value concatenate(std::vector<Value> parts, int axis) {
       const Expr index = axes[axis] - start;
       const IndexMap map{with_size(axes, axis, index), within(index, part.size(axis))};
       const Value placed = reindex(part, {type.shape, map});
-      whole = whole ? where(iota(graph, non_negative(index), DType::Bool, type.shape), placed, whole)
-                    : placed;
+      whole = whole
+                  ? where(iota(graph, non_negative(index), DType::Bool, type.shape), placed, whole)
+                  : placed;
     } else {
       whole = scatter(whole, part, {sliced(type.shape, axis, start, part.size(axis)).map});
     }
@@ -204,7 +208,8 @@ Value stage(Value value, int axis, bool padded) {
 Shape broadcast_shape(std::span<const Value> values) {
   Shape shape;
   for (const Value value : values) {
-    if (value.shape().size() > shape.size()) shape.insert(shape.begin(), value.rank() - shape.size(), 1);
+    if (value.shape().size() > shape.size())
+      shape.insert(shape.begin(), value.rank() - shape.size(), 1);
     for (int back = 1; back <= value.rank(); ++back) {
       Expr& size = shape[shape.size() - back];
       const Expr own = value.size(-back);

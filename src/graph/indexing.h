@@ -17,7 +17,8 @@ View expanded(const Shape& from, const Shape& to);
 View sliced(const Shape& from, int axis, Expr start, Expr length, Expr step = 1);
 View selected(const Shape& from, int axis, Expr index);
 
-/// `indices` are the operands that the map's `lookup`s stand for, each below its entry in `extents`.
+/// `indices` are the operands that the map's `lookup`s stand for, each below its entry in
+/// `extents`.
 Value reindex(Value source, View view, std::vector<Value> indices = {}, Shape extents = {});
 /// `index_of` maps the axes of `shape` to the source's indices.
 Value reindex(Value source, const Shape& shape, const std::function<Indices(Indices)>& index_of);

@@ -14,7 +14,9 @@ std::string describe(const Node& node) {
   const Text in = join(node.operands);
   return std::visit(
       Overloaded{
-          [&](const Input& p) { return "input " + node.graph->signature.parameters[p.parameter].name; },
+          [&](const Input& p) {
+            return "input " + node.graph->signature.parameters[p.parameter].name;
+          },
           [&](const Empty&) { return Text("empty"); },
           [&](const Fill& p) { return text("fill {}", as_real(p.number)); },
           [&](const Iota& p) { return text("iota {}", p.formula); },
@@ -31,7 +33,9 @@ std::string describe(const Node& node) {
           [&](const Contraction& p) {
             return text("contraction{}({})", p.packing == Packing::Nibbles ? "<nibbles>" : "", in);
           },
-          [&](const Attention& p) { return text("attention{}({})", p.causal ? "<causal>" : "", in); },
+          [&](const Attention& p) {
+            return text("attention{}({})", p.causal ? "<causal>" : "", in);
+          },
           [&](const Stage&) { return text("stage({})", in); },
           [&](const Read& p) { return text("read {} from {}", p.size, in); },
           [&](const Require& p) { return text("require {}", p.condition); }},

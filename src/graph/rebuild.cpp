@@ -18,7 +18,8 @@ std::vector<int> count_uses(const Graph& graph) {
 }
 
 std::vector<Value> copy_node(const Node& node, const std::vector<Value>& operands, Graph& into) {
-  if (const auto* view = std::get_if<Reindex>(&node.primitive)) {  // It may merge with a new source.
+  if (const auto* view =
+          std::get_if<Reindex>(&node.primitive)) {  // It may merge with a new source.
     return {reindex(operands[0], {node.results[0].shape, view->map},
                     {operands.begin() + 1, operands.end()}, view->extents)};
   }
@@ -39,7 +40,9 @@ void rebuild(const Graph& graph, Graph& into, const Rule& rule) {
     if (renewed[node.id].empty()) renewed[node.id] = copy_node(node, operands, into);
   }
   into.condition = 1;
-  const auto moved = [&](const Destination& old) { return Destination{old.index, renew(old.value)}; };
+  const auto moved = [&](const Destination& old) {
+    return Destination{old.index, renew(old.value)};
+  };
   into.outputs = mapped(graph.outputs, moved);
   into.writes = mapped(graph.writes, moved);
 }

@@ -56,7 +56,8 @@ Found find_extreme(Value value, Combiner combiner) {
   if (value.count() == 0 || value.size(-1) == 1) {
     return {reduce(value, Combiner::Max), fill(graph, 0, DType::I64, kept)};
   }
-  const Value found = graph.add(Reduce{combiner}, {value}, {{value.dtype(), rows}, {DType::I64, rows}});
+  const Value found =
+      graph.add(Reduce{combiner}, {value}, {{value.dtype(), rows}, {DType::I64, rows}});
   return {reshape(found, kept), reshape({found.node, 1}, kept)};
 }
 
@@ -64,7 +65,8 @@ Found top(Value value, Expr count, bool descending) {
   const Shape shape = with_size(value.shape(), -1, count);
   const Expr n = value.size(-1), rows = element_count(leading(shape, 1));
   Graph& graph = value.graph();
-  if (rows * count == 0 || n == 1) return {slice(value, -1, 0, count), fill(graph, 0, DType::I64, shape)};
+  if (rows * count == 0 || n == 1)
+    return {slice(value, -1, 0, count), fill(graph, 0, DType::I64, shape)};
   const Value sorted = graph.add(Sort{descending}, {reshape(value, {rows, n})},
                                  {{value.dtype(), {rows, count}}, {DType::I64, {rows, count}}});
   return {reshape(sorted, shape), reshape({sorted.node, 1}, shape)};
@@ -79,11 +81,15 @@ Ranks rank_true(Value mask) {
   const Indices at = axes_of(bits);
   const Value set = cast(reindex_padded(mask, bits, {at[0] * kWord + at[1]}), DType::I32);
   const Value words = reshape(sum(set << iota(graph, at[1], DType::I32, bits)), {bits[0]});
-  const Value counts = cast(map(Op::Popcount, {words}), dtype), through = scan(counts, Combiner::Sum);
+  const Value counts = cast(map(Op::Popcount, {words}), dtype),
+              through = scan(counts, Combiner::Sum);
 
   const Expr position = axes_of(mask.shape())[0];
-  const auto of_word = [&](Value per_word) { return reindex(per_word, {mask.shape(), {{position / kWord}}}); };
-  const Value from_here = fill(graph, -1, DType::I32) << iota(graph, position % kWord, DType::I32, mask.shape());
+  const auto of_word = [&](Value per_word) {
+    return reindex(per_word, {mask.shape(), {{position / kWord}}});
+  };
+  const Value from_here = fill(graph, -1, DType::I32)
+                          << iota(graph, position % kWord, DType::I32, mask.shape());
   return {of_word(through) - map(Op::Popcount, {of_word(words) & from_here}),
           reindex_padded(through, {}, {bits[0] - 1})};
 }
@@ -113,8 +119,9 @@ Value contract(Value left, Value right, Contraction how) {
     right = expand(right, with(n, k));
   }
   how.tf32 = how.tf32 && left.dtype() == DType::F32;
-  const Value product = graph.add(how, {reshape(left, {batches, rows, k}), reshape(right, {batches, n, k})},
-                                  {{dtype, {batches, rows, n}}});
+  const Value product =
+      graph.add(how, {reshape(left, {batches, rows, k}), reshape(right, {batches, n, k})},
+                {{dtype, {batches, rows, n}}});
   return reshape(product, with(m, n));
 }
 

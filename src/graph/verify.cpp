@@ -25,35 +25,37 @@ bool is_well_formed(const Node& node) {
   if (node.results.empty()) return in.empty() || in[0].count() == 1;
   const Type& out = node.results[0];
   return std::visit(
-      Overloaded{
-          [&](const Map&) { return !in.empty() && all_shaped(in, out.shape); },
-          [&](const Reindex& p) {
-            return in[0].dtype() == out.dtype && std::ssize(p.map.indices) == in[0].rank() &&
-                   index_operands_fit(in.subspan(1), p.extents, out.shape);
-          },
-          [&](const Scatter& p) {
-            return in[0].type() == out && in[1].dtype() == out.dtype &&
-                   std::ssize(p.map.indices) == in[0].rank() &&
-                   index_operands_fit(in.subspan(2), p.extents, in[1].shape());
-          },
-          [&](const Reduce&) { return in[0].rank() > 0 && without_last(in[0].shape()) == out.shape; },
-          [&](const Scan&) { return in[0].rank() > 0 && in[0].type() == out; },
-          [&](const Sort&) { return in[0].rank() == 2 && node.results.size() == 2; },
-          [&](const Rank&) { return in[0].rank() == 2 && !is_float(in[0].dtype()); },
-          [&](const Contraction& p) {
-            const int per_element = p.packing == Packing::Nibbles ? 8 : 1;
-            return all_ranked(in, 3) && in[0].size(0) == in[1].size(0) &&
-                   in[0].size(2) == in[1].size(2) * per_element &&
-                   out.shape == Shape{in[0].size(0), in[0].size(1), in[1].size(1)};
-          },
-          [&](const Attention&) {
-            const Expr b = out.shape[0], h = out.shape[1], q = out.shape[2], k = in[1].size(2);
-            return all_ranked(in, 4) && in[1].shape() == Shape{b, h, k, in[0].size(3)} &&
-                   in[2].shape() == Shape{b, h, k, out.shape[3]} &&
-                   all_shaped(in.subspan(3), {b, h, q, k});
-          },
-          [&](const Stage&) { return in[0].type() == out; },
-          [&](const auto&) { return in.empty(); }},
+      Overloaded{[&](const Map&) { return !in.empty() && all_shaped(in, out.shape); },
+                 [&](const Reindex& p) {
+                   return in[0].dtype() == out.dtype && std::ssize(p.map.indices) == in[0].rank() &&
+                          index_operands_fit(in.subspan(1), p.extents, out.shape);
+                 },
+                 [&](const Scatter& p) {
+                   return in[0].type() == out && in[1].dtype() == out.dtype &&
+                          std::ssize(p.map.indices) == in[0].rank() &&
+                          index_operands_fit(in.subspan(2), p.extents, in[1].shape());
+                 },
+                 [&](const Reduce&) {
+                   return in[0].rank() > 0 && without_last(in[0].shape()) == out.shape;
+                 },
+                 [&](const Scan&) { return in[0].rank() > 0 && in[0].type() == out; },
+                 [&](const Sort&) { return in[0].rank() == 2 && node.results.size() == 2; },
+                 [&](const Rank&) { return in[0].rank() == 2 && !is_float(in[0].dtype()); },
+                 [&](const Contraction& p) {
+                   const int per_element = p.packing == Packing::Nibbles ? 8 : 1;
+                   return all_ranked(in, 3) && in[0].size(0) == in[1].size(0) &&
+                          in[0].size(2) == in[1].size(2) * per_element &&
+                          out.shape == Shape{in[0].size(0), in[0].size(1), in[1].size(1)};
+                 },
+                 [&](const Attention&) {
+                   const Expr b = out.shape[0], h = out.shape[1], q = out.shape[2],
+                              k = in[1].size(2);
+                   return all_ranked(in, 4) && in[1].shape() == Shape{b, h, k, in[0].size(3)} &&
+                          in[2].shape() == Shape{b, h, k, out.shape[3]} &&
+                          all_shaped(in.subspan(3), {b, h, q, k});
+                 },
+                 [&](const Stage&) { return in[0].type() == out; },
+                 [&](const auto&) { return in.empty(); }},
       node.primitive);
 }
 
@@ -62,7 +64,8 @@ bool is_well_formed(const Node& node) {
 void verify(const Node& node) {
   if (is_well_formed(node)) return;
   fail("operands of the types {} cannot give {}",
-       join(mapped(node.operands, [](Value operand) { return operand.type(); })), join(node.results));
+       join(mapped(node.operands, [](Value operand) { return operand.type(); })),
+       join(node.results));
 }
 
 }  // namespace flyback::graph

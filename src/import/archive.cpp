@@ -12,7 +12,8 @@ constexpr std::string_view kGraphEntry = "models/model.json";
 std::string find_root(const Zip& zip) {
   for (const std::string& name : zip.names()) {
     if (name.ends_with(kGraphEntry)) return name.substr(0, name.size() - kGraphEntry.size());
-    if (name.ends_with("/data.pkl")) fail("torch.save or torch.jit.save wrote it, not torch.export.save");
+    if (name.ends_with("/data.pkl"))
+      fail("torch.save or torch.jit.save wrote it, not torch.export.save");
     if (name.ends_with("serialized_exported_program.json")) {
       fail("an old PyTorch wrote it: export the model again with PyTorch 2.10 or later");
     }
@@ -20,7 +21,8 @@ std::string find_root(const Zip& zip) {
   fail("it holds no exported program");
 }
 
-void read_weights(Zip& zip, const std::string& folder, const std::string& config, Weights& weights) {
+void read_weights(Zip& zip, const std::string& folder, const std::string& config,
+                  Weights& weights) {
   if (!zip.has(folder + config)) {
     fail("its weights are pickled: export the model again with PyTorch 2.10 or later");
   }

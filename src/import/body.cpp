@@ -18,7 +18,8 @@ std::pair<std::string, std::string> split_target(std::string_view target) {
   const std::string_view name = after(target, "torch.ops.");
   const bool has_overload = name != target && std::ranges::count(name, '.') == 2;
   const size_t dot = has_overload ? name.rfind('.') : name.size();
-  return {std::string(after(name.substr(0, dot), "aten.")), std::string(after(name.substr(dot), "."))};
+  return {std::string(after(name.substr(0, dot), "aten.")),
+          std::string(after(name.substr(dot), "."))};
 }
 
 /// The innermost frame of a Python traceback that is not PyTorch's own, as `file.py:12`.
@@ -29,10 +30,13 @@ std::string source_line(std::string_view trace) {
     at += kFile.size();
     const size_t end = trace.find(kLine, at);
     if (end == std::string_view::npos) break;
-    const std::string_view file = trace.substr(at, end - at), rest = trace.substr(end + kLine.size());
-    const bool is_library = file.find("/torch/") != std::string_view::npos || file.starts_with("<eval");
+    const std::string_view file = trace.substr(at, end - at),
+                           rest = trace.substr(end + kLine.size());
+    const bool is_library =
+        file.find("/torch/") != std::string_view::npos || file.starts_with("<eval");
     if (found.empty() || !is_library) {
-      found = text("{}:{}", file.substr(file.rfind('/') + 1), rest.substr(0, rest.find_first_of(",\n")));
+      found = text("{}:{}", file.substr(file.rfind('/') + 1),
+                   rest.substr(0, rest.find_first_of(",\n")));
     }
   }
   return found;
@@ -95,7 +99,8 @@ Argument Body::read(const std::string& kind, const Json& value) const {
   if (kind == "as_tensor" || kind == "as_name") {
     const std::string name = kind == "as_name" ? value : value.at("name");
     const auto found = named_.find(name);
-    if (found == named_.end()) unsupported("it uses '{}', a result that Flyback does not compute", name);
+    if (found == named_.end())
+      unsupported("it uses '{}', a result that Flyback does not compute", name);
     return found->second;
   }
   if (value.is_array()) {
@@ -125,7 +130,8 @@ Arguments Body::run(const Arguments& inputs) {
     } catch (const UnsupportedNode& inner) {
       throw UnsupportedNode(inner.what(), node.value("name", ""));
     } catch (const Error& error) {
-      throw UnsupportedNode(text("cannot compile {}: {}", *origin, error.what()), node.value("name", ""));
+      throw UnsupportedNode(text("cannot compile {}: {}", *origin, error.what()),
+                            node.value("name", ""));
     }
   }
   return mapped(graph_.at("outputs"), [&](const Json& output) { return read(output); });
@@ -137,7 +143,8 @@ void Body::run_node(const Json& node) {
   const auto arguments = mapped(node.at("inputs"), [&](const Json& input) {
     return std::pair(input.at("name").get<std::string>(), read(input.at("arg")));
   });
-  Call call(context_, overload, arguments, mapped(outputs, [&](const Json& o) { return expected(o); }));
+  Call call(context_, overload, arguments,
+            mapped(outputs, [&](const Json& o) { return expected(o); }));
 
   const auto is_known_size = [&](const Expected& result) {
     const auto* formula = std::get_if<Expr>(&result);
@@ -145,8 +152,10 @@ void Body::run_node(const Json& node) {
   };
   if (name.starts_with(kNestedPrefix)) {
     run_nested(after(name, kNestedPrefix), node.at("inputs"), call);
-  } else if (outputs.size() == 1 && is_known_size(call.expected()[0]) && !Operators::all().knows(name)) {
-    call.give_argument(std::get<Expr>(call.expected()[0]));  // Arithmetic on sizes is in the record.
+  } else if (outputs.size() == 1 && is_known_size(call.expected()[0]) &&
+             !Operators::all().knows(name)) {
+    call.give_argument(
+        std::get<Expr>(call.expected()[0]));  // Arithmetic on sizes is in the record.
   } else {
     Operators::all().run(name, call);
   }
@@ -161,7 +170,8 @@ void Body::run_node(const Json& node) {
 
 Arguments Body::run_subgraph(const Json& input, const Arguments& arguments) {
   const OriginRef origin = context_.graph().origin;
-  Arguments results = Body(input.at("arg").at("as_graph").at("graph"), context_, sizes_).run(arguments);
+  Arguments results =
+      Body(input.at("arg").at("as_graph").at("graph"), context_, sizes_).run(arguments);
   context_.graph().origin = origin;
   return results;
 }
@@ -182,10 +192,11 @@ void Body::run_nested(std::string_view name, const Json& inputs, Call& call) {
 void Body::run_cond(const Json& inputs, Call& call) {
   graph::Graph& graph = context_.graph();
   const Argument& test = call.at(0);
-  const Expr taken = test.as<Expr>() != nullptr ? *test.as<Expr>()
-                     : test.as<bool>() != nullptr
-                         ? Expr(*test.as<bool>() ? 1 : 0)
-                         : context_.read_size(cast(call.self(), DType::Bool), context_.new_size(0, 1));
+  const Expr taken =
+      test.as<Expr>() != nullptr ? *test.as<Expr>()
+      : test.as<bool>() != nullptr
+          ? Expr(*test.as<bool>() ? 1 : 0)
+          : context_.read_size(cast(call.self(), DType::Bool), context_.new_size(0, 1));
   // The operands are a list, or follow one by one.
   Arguments arguments;
   for (size_t i = 3; i < inputs.size(); ++i) arguments.push_back(call.at(i));
@@ -205,7 +216,8 @@ void Body::run_cond(const Json& inputs, Call& call) {
   };
   const std::vector<Value> chosen = branch(1, taken), otherwise = branch(2, 1 - taken);
   for (size_t i = 0; i < chosen.size(); ++i) {
-    if (chosen[i].type() != otherwise.at(i).type()) unsupported("its branches return different shapes");
+    if (chosen[i].type() != otherwise.at(i).type())
+      unsupported("its branches return different shapes");
     call.give(where(call.formula(taken, DType::Bool), chosen[i], otherwise[i]));
   }
 }

@@ -9,7 +9,8 @@ namespace {
 /// Bool, integer or floating.
 int category(DType dtype) { return is_float(dtype) ? 2 : dtype == DType::Bool ? 0 : 1; }
 
-/// `value` with the axes of `shape`, when they differ only in unit axes and in how sizes are spelled.
+/// `value` with the axes of `shape`, when they differ only in unit axes and in how sizes are
+/// spelled.
 std::optional<Value> relabel(Value value, const Shape& shape) {
   Indices indices(value.shape().size());
   const Indices axes = axes_of(shape);
@@ -89,7 +90,8 @@ void Context::require(Value condition) const {
 
 const Argument& Call::operator[](Name name) const {
   static const Argument none;
-  const auto found = std::ranges::find(arguments_, name, [](const auto& a) { return Name(a.first); });
+  const auto found =
+      std::ranges::find(arguments_, name, [](const auto& a) { return Name(a.first); });
   return found == arguments_.end() ? none : found->second;
 }
 
@@ -176,7 +178,8 @@ Value Call::operand(const Argument& argument, DType dtype) const {
 }
 
 Value Call::operand(Name name, DType dtype, std::optional<double> otherwise) const {
-  return !has(name) && otherwise ? constant(*otherwise, widened(dtype)) : operand((*this)[name], dtype);
+  return !has(name) && otherwise ? constant(*otherwise, widened(dtype))
+                                 : operand((*this)[name], dtype);
 }
 
 DType Call::common_dtype(const std::vector<const Argument*>& operands) const {
@@ -188,7 +191,9 @@ DType Call::common_dtype(const std::vector<const Argument*>& operands) const {
                         : argument->as<bool>() != nullptr ? DType::Bool
                         : argument->as<Expr>() != nullptr ? DType::I64
                                                           : DType::F32;
-    std::optional<DType>& held = by_standing[tensor == nullptr ? 2 : tensor->shape().empty() ? 1 : 0];
+    std::optional<DType>& held = by_standing[tensor == nullptr         ? 2
+                                             : tensor->shape().empty() ? 1
+                                                                       : 0];
     held = promote(held.value_or(dtype), dtype);
   }
   std::optional<DType> common;

@@ -19,8 +19,8 @@ struct Argument;
 using Arguments = std::vector<Argument>;
 
 /// Integers and enumerations are `Expr`s. `std::monostate` is None.
-struct Argument : std::variant<std::monostate, Tensor, Expr, double, bool, RuntimeFloat, std::string,
-                               DType, Arguments> {
+struct Argument : std::variant<std::monostate, Tensor, Expr, double, bool, RuntimeFloat,
+                               std::string, DType, Arguments> {
   using variant::variant;
 
   template <class T>

@@ -26,7 +26,8 @@ std::string literal_json(const Argument& constant) {
   }
   if (const auto* truth = constant.as<bool>()) return Json(*truth).dump();
   if (const auto* word = constant.as<std::string>()) return Json(*word).dump();
-  if (!constant.is_none()) unsupported("the model returns something that is not a tensor or a number");
+  if (!constant.is_none())
+    unsupported("the model returns something that is not a tensor or a number");
   return "null";
 }
 
@@ -85,18 +86,22 @@ class ProgramReader {
     }
   }
 
-  bool is_off_device(const Json& argument) const { return device_of(argument) != name_of(model_.device); }
+  bool is_off_device(const Json& argument) const {
+    return device_of(argument) != name_of(model_.device);
+  }
 
   Tensor add_parameter(Parameter parameter, const Layout& layout) {
     std::vector<Parameter>& parameters = graph_.signature.parameters;
     const int index = static_cast<int>(parameters.size());
     parameter.spec = layout.spec;
-    if (parameter.role == Role::HostScalar) parameter.spec.strides.assign(layout.spec.shape.size(), 0);
+    if (parameter.role == Role::HostScalar)
+      parameter.spec.strides.assign(layout.spec.shape.size(), 0);
     parameters.push_back(parameter);
     for (const Shape* sizes : {&layout.spec.shape, &layout.spec.strides}) {
       for (const Expr size : *sizes) context_.define_sizes(size);
     }
-    const Value value = graph_.add(graph::Input{index}, {}, {{layout.spec.dtype, layout.spec.shape}});
+    const Value value =
+        graph_.add(graph::Input{index}, {}, {{layout.spec.dtype, layout.spec.shape}});
     return by_name_.insert_or_assign(parameter.name, Tensor(value, layout, index)).first->second;
   }
 
@@ -112,14 +117,16 @@ class ProgramReader {
     }
     std::vector<Storage*> overlapping;
     for (const auto& [held, tensor] : weights_) {
-      if (bytes.data() >= held.data() + held.size() || held.data() >= bytes.data() + bytes.size()) continue;
+      if (bytes.data() >= held.data() + held.size() || held.data() >= bytes.data() + bytes.size())
+        continue;
       if (held.data() == bytes.data() && tensor.layout().spec == layout.spec) {
         return by_name_.insert_or_assign(name, tensor).first->second;
       }
       overlapping.push_back(&tensor.storage());
     }
     const Tensor tensor = add_parameter({.name = name, .role = Role::Constant}, layout);
-    for (Storage* other : overlapping) other->aliased_unseen = tensor.storage().aliased_unseen = true;
+    for (Storage* other : overlapping)
+      other->aliased_unseen = tensor.storage().aliased_unseen = true;
     weights_.emplace_back(bytes, tensor);
     return tensor;
   }
@@ -128,18 +135,21 @@ class ProgramReader {
     const auto [kind, spec] = open_union(input_spec);
     const Expected expected = body_.expected(argument);
     const auto* layout = std::get_if<Layout>(&expected);
-    if (layout != nullptr && kind != "user_input") return read_weight(spec.at(kind + "_name"), *layout);
+    if (layout != nullptr && kind != "user_input")
+      return read_weight(spec.at(kind + "_name"), *layout);
     if (kind != "user_input" && kind != "constant_input") {
       unsupported("the model has an input of the kind '{}', which is not supported", kind);
     }
-    const std::string name = kind == "constant_input" ? spec.at("name").get<std::string>() : name_in_graph(argument);
+    const std::string name =
+        kind == "constant_input" ? spec.at("name").get<std::string>() : name_in_graph(argument);
     leaves_.push_back({{"name", name}});
     if (layout != nullptr) {
       const bool on_host = is_off_device(argument);
       if (on_host && element_count(layout->spec.shape) != 1) {
         unsupported("the input '{}' is on the CPU, but the rest of the model is on a GPU", name);
       }
-      return add_parameter({.name = name, .role = on_host ? Role::HostScalar : Role::Tensor}, *layout);
+      return add_parameter({.name = name, .role = on_host ? Role::HostScalar : Role::Tensor},
+                           *layout);
     }
     if (const auto* size = std::get_if<Expr>(&expected)) {
       graph_.signature.parameters.push_back({name, Role::Integer, {DType::I64}, *size});
@@ -147,7 +157,8 @@ class ProgramReader {
       return *size;
     }
     if (!name_in_graph(argument).empty()) {
-      return RuntimeFloat{add_parameter({.name = name, .role = Role::HostScalar}, {{DType::F64}}).read()};
+      return RuntimeFloat{
+          add_parameter({.name = name, .role = Role::HostScalar}, {{DType::F64}}).read()};
     }
     leaves_.back()["constant"] = argument;
     return {};
@@ -191,7 +202,8 @@ class ProgramReader {
     const Storage& storage = tensor.storage();
     const TensorSpec &spec = tensor.layout().spec, &whole = storage.layout.spec;
     const Expr offset = tensor.layout().offset - storage.layout.offset;
-    if (storage.parameter >= 0 && graph_.signature.parameters[storage.parameter].role == Role::Tensor) {
+    if (storage.parameter >= 0 &&
+        graph_.signature.parameters[storage.parameter].role == Role::Tensor) {
       return {Result::Kind::Argument, storage.parameter, spec, offset};
     }
     if (views_returned_[&storage] == 1 && has_distinct_elements(spec) &&
@@ -222,11 +234,11 @@ class ProgramReader {
     const Json calls = module_.value("module_call_graph", Json::array());
     if (calls.empty()) return;
     const Json& call = calls.at(0).at("signature");
-    graph_.signature.trees = Json{{"arguments", parse_json(call.at("in_spec").get<std::string>()).at(1)},
-                                  {"results", parse_json(call.at("out_spec").get<std::string>()).at(1)},
-                                  {"names", call.value("forward_arg_names", Json::array())},
-                                  {"leaves", leaves_}}
-                                 .dump();
+    graph_.signature.trees = Json{
+        {"arguments", parse_json(call.at("in_spec").get<std::string>()).at(1)},
+        {"results", parse_json(call.at("out_spec").get<std::string>()).at(1)},
+        {"names", call.value("forward_arg_names", Json::array())},
+        {"leaves", leaves_}}.dump();
   }
 
   const Json &module_, &source_;

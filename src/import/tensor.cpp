@@ -22,7 +22,8 @@ void Tensor::write(graph::Value value) const {
 
 Tensor Tensor::viewed(const graph::View& view, const Layout& layout) const {
   Tensor result = *this;
-  result.indices_ = mapped(indices_, [&](Expr index) { return at_indices(index, view.map.indices); });
+  result.indices_ =
+      mapped(indices_, [&](Expr index) { return at_indices(index, view.map.indices); });
   result.layout_ = layout;
   return result;
 }
@@ -34,11 +35,13 @@ Tensor Tensor::whole() const {
   return result;
 }
 
-graph::View strided_view(const Layout& storage, const Shape& shape, const Shape& strides, Expr offset) {
+graph::View strided_view(const Layout& storage, const Shape& shape, const Shape& strides,
+                         Expr offset) {
   const TensorSpec& held = storage.spec;
   const Expr flat = offset_of(axes_of(shape), strides) + offset - storage.offset;
   const Expr last = offset - storage.offset + span_of(shape, strides) - 1;
-  const bool inside = (offset - storage.offset).hint() >= 0 && last.hint() < element_count(held.shape).hint();
+  const bool inside =
+      (offset - storage.offset).hint() >= 0 && last.hint() < element_count(held.shape).hint();
   if (element_count(shape) != 0 && (!is_dense(held.shape, held.strides) || !inside)) {
     unsupported("its strides reach memory that is not part of the tensor");
   }

@@ -43,6 +43,7 @@ class Tensor {
 };
 
 /// The positions in a storage that `as_strided` means. `offset` counts from the storage's start.
-graph::View strided_view(const Layout& storage, const Shape& shape, const Shape& strides, Expr offset);
+graph::View strided_view(const Layout& storage, const Shape& shape, const Shape& strides,
+                         Expr offset);
 
 }  // namespace flyback::import

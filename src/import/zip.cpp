@@ -32,10 +32,12 @@ Zip::Zip(const std::string& path) : file_(map_file(path)) {
   void* archive = unzOpen64(path.c_str());
   if (archive != nullptr) archive_ = {archive, unzClose};
   // The end record of a truncated archive may be that of another archive inside it.
-  const bool is_whole = archive != nullptr && unzGoToFirstFile(archive) == UNZ_OK && unzOpenCurrentFile(archive) == UNZ_OK &&
+  const bool is_whole = archive != nullptr && unzGoToFirstFile(archive) == UNZ_OK &&
+                        unzOpenCurrentFile(archive) == UNZ_OK &&
                         unzGetCurrentFileZStreamPos64(archive) < kLongestFirstHeader;
   if (!is_whole) fail(file_.view.starts_with("PK") ? "it is truncated" : "it is not a zip archive");
-  for (int status = unzGoToFirstFile(archive); status == UNZ_OK; status = unzGoToNextFile(archive)) {
+  for (int status = unzGoToFirstFile(archive); status == UNZ_OK;
+       status = unzGoToNextFile(archive)) {
     std::array<char, 4096> name{};
     unzGetCurrentFileInfo64(archive, nullptr, name.data(), name.size() - 1, nullptr, 0, nullptr, 0);
     entries_[name.data()].directory_offset = unzGetOffset64(archive);

@@ -16,7 +16,8 @@ std::vector<Demand> find_demands(const Graph& graph) {
     ++demands[value.node->id].readers;
     wanted_in(value, spec.strides);
   };
-  for (const auto& [index, value] : graph.writes) deliver(value, graph.signature.parameters[index].spec);
+  for (const auto& [index, value] : graph.writes)
+    deliver(value, graph.signature.parameters[index].spec);
   for (const auto& [index, value] : graph.outputs) deliver(value, graph.signature.outputs[index]);
 
   for (auto node = graph.nodes().rbegin(); node != graph.nodes().rend(); ++node) {
@@ -33,7 +34,8 @@ std::vector<Demand> find_demands(const Graph& graph) {
       const bool is_gather = !view->extents.empty();
       const int64_t slack = view->map.guard == 1 ? 1 : 4;  // Padding shows nothing twice.
       if (!is_gather) source.readers += own.readers - 1;
-      source.repeated = source.repeated || own.repeated || result.count().hint() > slack * first.count().hint();
+      source.repeated =
+          source.repeated || own.repeated || result.count().hint() > slack * first.count().hint();
     } else if (const auto* staged = result.as<Stage>()) {
       wanted_in(first, staged->strides(first.type()));
     } else if (result.as<Scatter>() != nullptr) {

@@ -75,7 +75,8 @@ class Lowering {
   }
 
   Lowered content_of(BufferId buffer, const TensorSpec& spec) {
-    const Scalar load = pool().make({Kind::Load, spec.dtype, buffer, offset_of(axes_of(spec.shape), spec.strides)});
+    const Scalar load =
+        pool().make({Kind::Load, spec.dtype, buffer, offset_of(axes_of(spec.shape), spec.strides)});
     return {.body = load, .buffer = buffer, .strides = spec.strides, .loads = 1};
   }
 
@@ -107,7 +108,11 @@ class Lowering {
     const Indices axes = axes_of(spec.shape);
     const Expr offset = offset_of(axes, spec.strides);
     const bool is_copy = value.buffer >= 0 && offset_of(axes, value.strides) == offset;
-    add_nest({.shape = spec.shape, .store = {buffer, offset, 1, value.body}, .columns = columns, .is_copy = is_copy}, value);
+    add_nest({.shape = spec.shape,
+              .store = {buffer, offset, 1, value.body},
+              .columns = columns,
+              .is_copy = is_copy},
+             value);
   }
 
   Lowered store(const Lowered& value, const TensorSpec& spec, Expr columns = 1) {
@@ -123,7 +128,8 @@ class Lowering {
     const Indices axes = axes_of(type.shape);
     std::vector<int> order = sequence(axes.size());
     for (const Scalar load : all_of_kind({&body, 1}, Kind::Load)) {
-      const std::vector<double> slopes = mapped(axes, [&](Expr axis) { return axis == 0 ? 1e30 : slope(load->index, axis); });
+      const std::vector<double> slopes =
+          mapped(axes, [&](Expr axis) { return axis == 0 ? 1e30 : slope(load->index, axis); });
       if (contains(slopes, 0.0)) continue;
       std::ranges::stable_sort(order, std::greater(), [&](int axis) { return slopes[axis]; });
       break;
@@ -134,15 +140,21 @@ class Lowering {
   void give_inlined_or_stored(const Lowered& value) {
     // The first narrow value after a product is the cheapest place for its kernel to end.
     const bool narrows = value.holds_accumulator && bytes_of(type().dtype) < 4;
-    give(narrows || is_worth_storing(value, demands_[node_->id]) ? store(value, layout_for(value.body, type())) : value);
+    give(narrows || is_worth_storing(value, demands_[node_->id])
+             ? store(value, layout_for(value.body, type()))
+             : value);
   }
 
   /// The map, with its lookups replaced by the checked values of the operands from `first` on.
-  graph::IndexMap resolve(const graph::IndexMap& map, const Shape& extents, size_t first, std::vector<Expr>& checks) {
-    checks = mapped(sequence(extents.size()), [&](int i) { return pool().checked(operand(first + i).body, extents[i], map.guard); });
+  graph::IndexMap resolve(const graph::IndexMap& map, const Shape& extents, size_t first,
+                          std::vector<Expr>& checks) {
+    checks = mapped(sequence(extents.size()), [&](int i) {
+      return pool().checked(operand(first + i).body, extents[i], map.guard);
+    });
     const auto resolved = [&](Expr index) {
       return substitute(index, [&](Expr leaf) {
-        const bool is_lookup = leaf->kind == symbolic::Kind::Index && leaf->value >= graph::kFirstLookup;
+        const bool is_lookup =
+            leaf->kind == symbolic::Kind::Index && leaf->value >= graph::kFirstLookup;
         return is_lookup ? checks[leaf->value - graph::kFirstLookup] : leaf;
       });
     };
@@ -155,7 +167,8 @@ class Lowering {
     for (const Scalar check : pool().checks_in(address)) made.push_back(check);
     for (const Expr check : checks) {
       if (check.is_constant() || contains(made, pool().behind(check))) continue;
-      body = pool().apply(Op::Select, body->dtype, {pool().formula(check, DType::Bool), body, body});
+      body =
+          pool().apply(Op::Select, body->dtype, {pool().formula(check, DType::Bool), body, body});
     }
     return body;
   }
@@ -163,25 +176,34 @@ class Lowering {
   /// The operand with its last axis as the column.
   Scalar along_columns() {
     const Value rows = node_->operands[0];
-    return Substitution(pool(), rows.rank() - 1, Expr::index(kColumn, rows.size(-1)))(operand(0).body);
+    return Substitution(pool(), rows.rank() - 1,
+                        Expr::index(kColumn, rows.size(-1)))(operand(0).body);
   }
 
-  void give_reduction(Kind kind, decltype(ScalarNode::what) what, const graph::Type& result, Expr rank = 1) {
+  void give_reduction(Kind kind, decltype(ScalarNode::what) what, const graph::Type& result,
+                      Expr rank = 1) {
     const Expr columns = node_->operands[0].size(-1);
     const Scalar body = pool().make({kind, result.dtype, what, columns, rank, {along_columns()}});
     give(store(combined(body), layout_for(body, result), columns));
   }
 
   void give_heavy(Scalar body, const std::vector<int>& order) {
-    Lowered value = store(combined(body), {type().dtype, type().shape, strides_in_order(type().shape, order)});
+    Lowered value =
+        store(combined(body), {type().dtype, type().shape, strides_in_order(type().shape, order)});
     value.holds_accumulator = bytes_of(type().dtype) >= 4;
     give(value);
   }
 
-  void lower(const graph::Input& input) { give(content_of(input.parameter, graph_.signature.parameters[input.parameter].spec)); }
+  void lower(const graph::Input& input) {
+    give(content_of(input.parameter, graph_.signature.parameters[input.parameter].spec));
+  }
   void lower(const graph::Empty&) { give({.body = pool().constant(0, type().dtype)}); }
-  void lower(const graph::Fill& fill) { give(combined(pool().constant(fill.number, type().dtype))); }
-  void lower(const graph::Iota& iota) { give(combined(pool().formula(iota.formula, type().dtype))); }
+  void lower(const graph::Fill& fill) {
+    give(combined(pool().constant(fill.number, type().dtype)));
+  }
+  void lower(const graph::Iota& iota) {
+    give(combined(pool().formula(iota.formula, type().dtype)));
+  }
   void lower(const graph::Sort&) { ensure(false, "a sort reached the loops"); }
 
   void lower(const graph::Map& map) {
@@ -197,7 +219,9 @@ class Lowering {
     const graph::IndexMap map = resolve(view.map, view.extents, 1, checks);
     Scalar body = Substitution::of_axes(pool(), map.indices, map.guard)(operand(0).body);
     if (map.guard != 1 && body->kind != Kind::Load) {
-      body = pool().apply(Op::Select, body->dtype, {pool().formula(map.guard, DType::Bool), body, pool().constant(0, body->dtype)});
+      body = pool().apply(
+          Op::Select, body->dtype,
+          {pool().formula(map.guard, DType::Bool), body, pool().constant(0, body->dtype)});
     }
     if (checks.empty()) return give(combined(body));
     give_inlined_or_stored(combined(with_checks(body, checks), 2));
@@ -206,11 +230,13 @@ class Lowering {
   void lower(const graph::Scatter& scatter) {
     const Value base = node_->operands[0], updates = node_->operands[1];
     TensorSpec spec = layout_for(at(base).body, type());
-    if (demands_[node_->id].strides.empty() && at(base).buffer >= 0 && is_dense(spec.shape, at(base).strides)) {
+    if (demands_[node_->id].strides.empty() && at(base).buffer >= 0 &&
+        is_dense(spec.shape, at(base).strides)) {
       spec.strides = at(base).strides;
     }
     const bool starts_empty = base.as<graph::Empty>() != nullptr;
-    const Lowered result = starts_empty ? content_of(add_buffer(Place::Temporary, 0, spec), spec) : store(at(base), spec);
+    const Lowered result = starts_empty ? content_of(add_buffer(Place::Temporary, 0, spec), spec)
+                                        : store(at(base), spec);
 
     std::vector<Expr> checks;
     const graph::IndexMap map = resolve(scatter.map, scatter.extents, 2, checks);
@@ -225,15 +251,22 @@ class Lowering {
     Indices axes = axes_of(updates.shape());
     Shape shape = updates.shape(), meeting(shape.size(), 1);
     for (const int axis : sequence(shape.size())) {
-      if (!checks.empty() && !scatter.distinct && !contains(map.indices, axes[axis])) std::swap(shape[axis], meeting[axis]);
+      if (!checks.empty() && !scatter.distinct && !contains(map.indices, axes[axis]))
+        std::swap(shape[axis], meeting[axis]);
     }
     const Expr columns = element_count(meeting);
     const Indices turns = unflatten(Expr::index(kColumn, columns), meeting);
     for (const int axis : sequence(shape.size())) {
       if (meeting[axis] != 1) axes[axis] = turns[axis];
     }
-    const Store store = Substitution::of_axes(pool(), axes)(Store{result.buffer, offset, map.guard, body});
-    add_nest({.shape = shape, .store = store, .columns = columns, .whole = false, .ordered = columns != 1}, combined(body));
+    const Store store =
+        Substitution::of_axes(pool(), axes)(Store{result.buffer, offset, map.guard, body});
+    add_nest({.shape = shape,
+              .store = store,
+              .columns = columns,
+              .whole = false,
+              .ordered = columns != 1},
+             combined(body));
     give(result);
   }
 
@@ -242,7 +275,8 @@ class Lowering {
                            : reduce.combiner == Combiner::ArgMin ? Combiner::Min
                                                                  : reduce.combiner;
     give_reduction(Kind::Reduce, plain, type());
-    if (finds_index(reduce.combiner)) give_reduction(Kind::Reduce, reduce.combiner, node_->results[1]);
+    if (finds_index(reduce.combiner))
+      give_reduction(Kind::Reduce, reduce.combiner, node_->results[1]);
   }
 
   void lower(const graph::Rank& rank) { give_reduction(Kind::Rank, {}, type(), rank.rank); }
@@ -251,7 +285,8 @@ class Lowering {
     const Expr columns = type().shape.back();
     const TensorSpec spec = layout_for(operand(0).body, type());
     const BufferId buffer = add_buffer(Place::Temporary, 0, spec);
-    const Scalar body = pool().make({Kind::Scan, spec.dtype, scan.combiner, columns, 1, {along_columns()}});
+    const Scalar body =
+        pool().make({Kind::Scan, spec.dtype, scan.combiner, columns, 1, {along_columns()}});
     Indices axes = axes_of(spec.shape);
     axes.back() = Expr::index(kColumn, columns);
     add_nest({.shape = {spec.shape.begin(), spec.shape.end() - 1},
@@ -266,7 +301,8 @@ class Lowering {
   Scalar heavy_operand(size_t i, Expr second_last, Coordinate last) {
     const Value value = node_->operands[i];
     const int rank = value.rank();
-    const Expr inner = last == kColumn ? axes_of(type().shape).back() : Expr::index(last, value.size(-1));
+    const Expr inner =
+        last == kColumn ? axes_of(type().shape).back() : Expr::index(last, value.size(-1));
     return Substitution(pool(), {{rank - 2, second_last}, {rank - 1, inner}})(operand(i).body);
   }
 
@@ -275,21 +311,28 @@ class Lowering {
     const auto operands = mapped(sequence(node_->operands.size()), [&](int i) {
       return heavy_operand(i, axes[i == 0 ? 1 : 2], i < 2 ? kDepth : kKey);
     });
-    give_heavy(pool().make({Kind::Product, type().dtype, how, node_->operands[0].size(2), 1, operands}), {0, 1, 2});
+    give_heavy(
+        pool().make({Kind::Product, type().dtype, how, node_->operands[0].size(2), 1, operands}),
+        {0, 1, 2});
   }
 
   void lower(const graph::Attention& how) {
-    const Expr query = axes_of(type().shape)[2], keys = node_->operands[1].size(2), key = Expr::index(kKey, keys);
-    std::vector<Scalar> operands = {heavy_operand(0, query, kDepth), heavy_operand(1, key, kDepth), heavy_operand(2, key, kColumn)};
+    const Expr query = axes_of(type().shape)[2], keys = node_->operands[1].size(2),
+               key = Expr::index(kKey, keys);
+    std::vector<Scalar> operands = {heavy_operand(0, query, kDepth), heavy_operand(1, key, kDepth),
+                                    heavy_operand(2, key, kColumn)};
     if (node_->operands.size() > 3) operands.push_back(heavy_operand(3, query, kKey));
     // Each query's heads lie together, as the product that usually follows wants them.
-    give_heavy(pool().make({Kind::Attend, type().dtype, how, node_->operands[0].size(3), keys, operands}), {0, 2, 1, 3});
+    give_heavy(
+        pool().make({Kind::Attend, type().dtype, how, node_->operands[0].size(3), keys, operands}),
+        {0, 2, 1, 3});
   }
 
   void lower(const graph::Stage& stage) {
     const Lowered& value = operand(0);
     const TensorSpec spec{type().dtype, type().shape, stage.strides(type())};
-    if (value.body->kind == Kind::Load && value.body->guard == 1 && value.body->inputs.empty() && !spec.shape.empty()) {
+    if (value.body->kind == Kind::Load && value.body->guard == 1 && value.body->inputs.empty() &&
+        !spec.shape.empty()) {
       const Runs runs(axes_of(spec.shape)[stage.axis], kVectorBytes / bytes_of(spec.dtype));
       const bool is_staged = value.body->index == offset_of(axes_of(spec.shape), spec.strides);
       if (is_staged || runs.is_vector(value.body->index)) return give(value);

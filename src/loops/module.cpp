@@ -11,11 +11,15 @@ namespace {
 /// Spells loop variables by their meaning.
 std::string spelled(Expr formula, const std::function<std::string(Expr)>& check_name) {
   static constexpr std::array names = {"batch", "row", "column", "depth", "key"};
-  return substitute(formula, [&](Expr leaf) {
-           if (leaf->kind != symbolic::Kind::Index || leaf->value < kBatch) return leaf;
-           const std::string name = leaf->value >= kFirstChecked ? check_name(leaf) : names.at(leaf->value - kBatch);
-           return Expr::size(name, leaf->low, leaf->high, 0);
-         }).str();
+  return substitute(formula,
+                    [&](Expr leaf) {
+                      if (leaf->kind != symbolic::Kind::Index || leaf->value < kBatch) return leaf;
+                      const std::string name = leaf->value >= kFirstChecked
+                                                   ? check_name(leaf)
+                                                   : names.at(leaf->value - kBatch);
+                      return Expr::size(name, leaf->low, leaf->high, 0);
+                    })
+      .str();
 }
 
 }  // namespace
@@ -27,7 +31,8 @@ bool Module::is_read_only(BufferId buffer) const {
 
 std::vector<BufferId> Module::buffers_read(std::span<const Store> stores) const {
   std::vector<BufferId> read;
-  for (const Scalar load : all_of_kind(pool.roots_of(stores), Kind::Load)) push_unique(read, load->buffer());
+  for (const Scalar load : all_of_kind(pool.roots_of(stores), Kind::Load))
+    push_unique(read, load->buffer());
   return read;
 }
 
@@ -47,19 +52,25 @@ std::string Module::str(std::span<const Store> stores) const {
 
   std::string printed;
   std::unordered_map<Scalar, std::string> texts;
-  const auto formula = [&](Expr e) { return spelled(e, [&](Expr check) { return texts.at(pool.behind(check)); }); };
+  const auto formula = [&](Expr e) {
+    return spelled(e, [&](Expr check) { return texts.at(pool.behind(check)); });
+  };
   const auto element = [&](BufferId buffer, Expr offset, Expr guard) {
-    return text("{}[{}{}]", name(buffer), formula(offset), guard == 1 ? "" : " if " + formula(guard));
+    return text("{}[{}{}]", name(buffer), formula(offset),
+                guard == 1 ? "" : " if " + formula(guard));
   };
   int named = 0;
   for (const Scalar s : scalars) {
-    const std::string in = join(mapped(s->operands, [&](Scalar operand) { return texts.at(operand); }));
+    const std::string in =
+        join(mapped(s->operands, [&](Scalar operand) { return texts.at(operand); }));
     std::string& own = texts[s];
     switch (s->kind) {
       case Kind::Constant: own = text("{:g}", as_real(s->number())); continue;
       case Kind::Formula: own = formula(s->index); break;
       case Kind::Load: own = element(s->buffer(), s->index, s->guard); break;
-      case Kind::Apply: own = text("{}({})", s->op() == Op::Cast ? traits(s->dtype).brief : name_of(s->op()), in); break;
+      case Kind::Apply:
+        own = text("{}({})", s->op() == Op::Cast ? traits(s->dtype).brief : name_of(s->op()), in);
+        break;
       case Kind::Checked: own = text("checked({}, {})", in, s->index); break;
       case Kind::Reduce: own = text("{}(column < {}: {})", s->combiner(), s->index, in); break;
       case Kind::Scan: own = text("running {}({})", s->combiner(), in); break;
@@ -72,7 +83,8 @@ std::string Module::str(std::span<const Store> stores) const {
     own = text("v{}", named++);
   }
   for (const Store& store : stores) {
-    printed += text("  {} = {}\n", element(store.buffer, store.offset, store.guard), texts.at(store.value));
+    printed += text("  {} = {}\n", element(store.buffer, store.offset, store.guard),
+                    texts.at(store.value));
   }
   return printed;
 }
@@ -80,7 +92,9 @@ std::string Module::str(std::span<const Store> stores) const {
 std::string Module::str() const {
   std::string printed;
   for (const Nest& nest : nests) {
-    printed += nest.host.index() != 0 ? "on the host\n" : text("for [{}]:\n{}", join(nest.shape), str({&nest.store, 1}));
+    printed += nest.host.index() != 0
+                   ? "on the host\n"
+                   : text("for [{}]:\n{}", join(nest.shape), str({&nest.store, 1}));
   }
   return printed;
 }

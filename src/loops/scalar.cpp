@@ -12,15 +12,18 @@ using symbolic::index_bit;
 
 /// The loop variables that a scalar runs over itself.
 uint64_t bound_by(Kind kind) {
-  if (kind == Kind::Reduce || kind == Kind::Rank) return index_bit(kColumn) | index_bit(Runs::kLane);
+  if (kind == Kind::Reduce || kind == Kind::Rank)
+    return index_bit(kColumn) | index_bit(Runs::kLane);
   return kind >= Kind::Product ? index_bit(kDepth) | index_bit(kKey) : 0;
 }
 
 uint64_t hash_of(const ScalarNode& node) {
-  uint64_t hash = hash_combine(hash_combine(static_cast<uint64_t>(node.kind), node.index->hash), node.guard->hash);
+  uint64_t hash = hash_combine(hash_combine(static_cast<uint64_t>(node.kind), node.index->hash),
+                               node.guard->hash);
   if (node.kind == Kind::Load) hash = hash_combine(hash, node.buffer());
   if (node.kind == Kind::Apply) hash = hash_combine(hash, static_cast<uint64_t>(node.op()));
-  if (node.kind == Kind::Constant) hash = hash_combine(hash, std::bit_cast<uint64_t>(as_real(node.number())));
+  if (node.kind == Kind::Constant)
+    hash = hash_combine(hash, std::bit_cast<uint64_t>(as_real(node.number())));
   for (const Scalar operand : node.operands) hash = hash_combine(hash, operand->id);
   return hash;
 }
@@ -28,9 +31,12 @@ uint64_t hash_of(const ScalarNode& node) {
 }  // namespace
 
 Scalar Pool::make(ScalarNode node) {
-  if (node.kind == Kind::Formula && node.index.is_constant()) return constant(node.index->value, node.dtype);
-  if ((node.kind == Kind::Load || node.kind == Kind::Checked) && node.guard == 0) return constant(0, node.dtype);
-  if (node.kind == Kind::Apply && node.op() == Op::Select && node.operands[0]->kind == Kind::Constant) {
+  if (node.kind == Kind::Formula && node.index.is_constant())
+    return constant(node.index->value, node.dtype);
+  if ((node.kind == Kind::Load || node.kind == Kind::Checked) && node.guard == 0)
+    return constant(0, node.dtype);
+  if (node.kind == Kind::Apply && node.op() == Op::Select &&
+      node.operands[0]->kind == Kind::Constant) {
     const Scalar chosen = node.operands[as_real(node.operands[0]->number()) != 0 ? 1 : 2];
     return chosen->dtype == node.dtype ? chosen : apply(Op::Cast, node.dtype, {chosen});
   }
@@ -50,7 +56,8 @@ Scalar Pool::make(ScalarNode node) {
   for (const Scalar input : node.inputs) node.indices |= input->indices;
   node.indices &= ~bound_by(node.kind);
   // These have a value of their own in each column, even if their operands do not.
-  if (node.kind == Kind::Scan || node.is_heavy()) node.indices |= index_bit(kColumn) | index_bit(Runs::kLane);
+  if (node.kind == Kind::Scan || node.is_heavy())
+    node.indices |= index_bit(kColumn) | index_bit(Runs::kLane);
   node.id = static_cast<int>(nodes_.size());
   return by_hash_.emplace(hash, &nodes_.emplace_back(std::move(node)))->second;
 }
@@ -59,7 +66,9 @@ Scalar Pool::constant(Number number, DType dtype) {
   return make({Kind::Constant, dtype, graph::Fill{convert(number, dtype)}});
 }
 
-Scalar Pool::formula(Expr formula, DType dtype) { return make({Kind::Formula, dtype, {}, formula}); }
+Scalar Pool::formula(Expr formula, DType dtype) {
+  return make({Kind::Formula, dtype, {}, formula});
+}
 
 Scalar Pool::apply(Op op, DType dtype, std::vector<Scalar> operands) {
   return make({.kind = Kind::Apply, .dtype = dtype, .what = op, .operands = std::move(operands)});
@@ -68,14 +77,17 @@ Scalar Pool::apply(Op op, DType dtype, std::vector<Scalar> operands) {
 Expr Pool::checked(Scalar value, Expr extent, Expr guard) {
   const Scalar check = make({Kind::Checked, DType::I64, {}, extent, guard, {value}});
   // An extent of 1 would make it the constant 0, and lose the check.
-  return check->kind == Kind::Constant ? 0 : Expr::index(kFirstChecked + check->id, extent->high > 1 ? extent : 2);
+  return check->kind == Kind::Constant
+             ? 0
+             : Expr::index(kFirstChecked + check->id, extent->high > 1 ? extent : 2);
 }
 
 std::vector<Scalar> Pool::checks_in(Expr formula) const {
   std::vector<Scalar> checks;
   if (!formula.uses(index_bit(kFirstChecked))) return checks;
   walk(formula, [&](Expr part) {
-    if (part->kind == symbolic::Kind::Index && part->value >= kFirstChecked) push_unique(checks, behind(part));
+    if (part->kind == symbolic::Kind::Index && part->value >= kFirstChecked)
+      push_unique(checks, behind(part));
   });
   std::ranges::sort(checks, {}, &ScalarNode::id);
   return checks;
@@ -104,7 +116,9 @@ Expr Substitution::operator()(Expr formula) {
     if (leaf->kind != symbolic::Kind::Index) return leaf;
     if (leaf->value >= kFirstChecked) {
       const Scalar check = (*this)(pool_.behind(leaf));
-      return check->kind == Kind::Constant ? 0 : Expr::index(kFirstChecked + check->id, leaf->operands[0]);
+      return check->kind == Kind::Constant
+                 ? 0
+                 : Expr::index(kFirstChecked + check->id, leaf->operands[0]);
     }
     const auto found = values_.find(leaf->value);
     return found == values_.end() ? leaf : found->second;
@@ -114,9 +128,10 @@ Expr Substitution::operator()(Expr formula) {
 Scalar Substitution::operator()(Scalar scalar) {
   if (const auto known = done_.find(scalar); known != done_.end()) return known->second;
   const bool reads = scalar->kind == Kind::Load || scalar->kind == Kind::Checked;
-  Scalar result = pool_.make({scalar->kind, scalar->dtype, scalar->what, (*this)(scalar->index),
-                              (*this)(scalar->guard) * (reads ? guard_ : 1),
-                              mapped(scalar->operands, [&](Scalar operand) { return (*this)(operand); })});
+  Scalar result =
+      pool_.make({scalar->kind, scalar->dtype, scalar->what, (*this)(scalar->index),
+                  (*this)(scalar->guard) * (reads ? guard_ : 1),
+                  mapped(scalar->operands, [&](Scalar operand) { return (*this)(operand); })});
   if (on_load && scalar->kind == Kind::Load && result->kind == Kind::Load) result = on_load(result);
   return done_[scalar] = result;
 }
@@ -125,7 +140,8 @@ Store Substitution::operator()(const Store& store) {
   return {store.buffer, (*this)(store.offset), (*this)(store.guard), (*this)(store.value)};
 }
 
-std::vector<Scalar> in_order(std::span<const Scalar> roots, const std::function<bool(Scalar)>& stop) {
+std::vector<Scalar> in_order(std::span<const Scalar> roots,
+                             const std::function<bool(Scalar)>& stop) {
   std::vector<Scalar> order;
   std::unordered_set<Scalar> seen;
   const std::function<void(Scalar)> visit = [&](Scalar scalar) {

@@ -41,7 +41,9 @@ using Scalar = const ScalarNode*;
 struct ScalarNode {
   Kind kind;
   DType dtype;
-  std::variant<std::monostate, graph::Fill, BufferId, Op, Combiner, graph::Contraction, graph::Attention> what = {};
+  std::variant<std::monostate, graph::Fill, BufferId, Op, Combiner, graph::Contraction,
+               graph::Attention>
+      what = {};
   Expr index = 0, guard = 1;
   std::vector<Scalar> operands = {};
 
@@ -95,7 +97,8 @@ class Substitution {
   /// `values` maps the ids of loop variables.
   Substitution(Pool& pool, std::unordered_map<int64_t, Expr> values, Expr guard = 1)
       : pool_(pool), values_(std::move(values)), guard_(guard) {}
-  Substitution(Pool& pool, int64_t variable, Expr value) : pool_(pool), values_{{variable, value}}, guard_(1) {}
+  Substitution(Pool& pool, int64_t variable, Expr value)
+      : pool_(pool), values_{{variable, value}}, guard_(1) {}
   static Substitution of_axes(Pool& pool, const Indices& axes, Expr guard = 1);
 
   Expr operator()(Expr formula);
@@ -114,7 +117,8 @@ class Substitution {
 
 /// The scalars under `roots`, each once and after its inputs. It leaves out, and does not look
 /// under, those for which `stop` holds.
-std::vector<Scalar> in_order(std::span<const Scalar> roots, const std::function<bool(Scalar)>& stop = {});
+std::vector<Scalar> in_order(std::span<const Scalar> roots,
+                             const std::function<bool(Scalar)>& stop = {});
 std::vector<Scalar> all_of_kind(std::span<const Scalar> roots, Kind kind);
 
 }  // namespace flyback::loops

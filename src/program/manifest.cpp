@@ -36,7 +36,8 @@ void fields(Is<Operand>, auto& x, auto field) {
 }
 void fields(Is<TensorMap>, auto& x, auto field) {
   field("base", x.base), field("offset", x.offset), field("element_bytes", x.element_bytes);
-  field("sizes", x.sizes), field("strides", x.strides), field("box", x.box), field("swizzle_bytes", x.swizzle_bytes);
+  field("sizes", x.sizes), field("strides", x.strides), field("box", x.box),
+      field("swizzle_bytes", x.swizzle_bytes);
 }
 void fields(Is<Provenance>, auto& x, auto field) {
   field("source_ops", x.source_ops), field("modules", x.modules), field("line", x.line);
@@ -49,9 +50,12 @@ void fields(Is<Launch>, auto& x, auto field) {
   field("provenance", x.provenance);
 }
 void fields(Is<Read>, auto& x, auto field) {
-  field("source", x.source), field("dtype", x.dtype), field("size", x.size), field("origin", x.origin);
+  field("source", x.source), field("dtype", x.dtype), field("size", x.size),
+      field("origin", x.origin);
 }
-void fields(Is<Require>, auto& x, auto field) { field("condition", x.condition), field("message", x.message); }
+void fields(Is<Require>, auto& x, auto field) {
+  field("condition", x.condition), field("message", x.message);
+}
 void fields(Is<Branch>, auto& x, auto field) {
   field("condition", x.condition), field("then", x.then), field("otherwise", x.otherwise);
 }
@@ -60,10 +64,18 @@ void fields(Is<Program>, auto& x, auto field) {
   field("arena_bytes", x.arena_bytes), field("steps", x.steps);
 }
 
-std::vector<std::string_view> names(Role) { return {"tensor", "host_scalar", "integer", "seed", "constant", "state"}; }
-std::vector<std::string_view> names(Result::Kind) { return {"output", "argument", "integer", "boolean", "real", "literal"}; }
-std::vector<std::string_view> names(Operand::Kind) { return {"parameter", "output", "arena", "late", "size", "errors"}; }
-std::vector<std::string_view> names(DType) { return mapped(all_dtypes(), [](const DTypeTraits& t) { return t.name; }); }
+std::vector<std::string_view> names(Role) {
+  return {"tensor", "host_scalar", "integer", "seed", "constant", "state"};
+}
+std::vector<std::string_view> names(Result::Kind) {
+  return {"output", "argument", "integer", "boolean", "real", "literal"};
+}
+std::vector<std::string_view> names(Operand::Kind) {
+  return {"parameter", "output", "arena", "late", "size", "errors"};
+}
+std::vector<std::string_view> names(DType) {
+  return mapped(all_dtypes(), [](const DTypeTraits& t) { return t.name; });
+}
 constexpr std::array<std::string_view, 4> kStepNames = {"launch", "read", "require", "branch"};
 
 size_t position_in(std::span<const std::string_view> known, const std::string& name) {
@@ -87,7 +99,8 @@ class Writer {
       return names(value)[static_cast<size_t>(value)];
     } else {
       json object = json::object();
-      fields(Is<T>(), value, [&](const char* key, const auto& member) { object[key] = this->write(member); });
+      fields(Is<T>(), value,
+             [&](const char* key, const auto& member) { object[key] = this->write(member); });
       return object;
     }
   }
@@ -101,7 +114,8 @@ class Writer {
 
   json write(const Step& step) {
     const Step::variant& which = step;
-    return {{kStepNames.at(step.index()), std::visit([&](const auto& inner) { return write(inner); }, which)}};
+    return {{kStepNames.at(step.index()),
+             std::visit([&](const auto& inner) { return write(inner); }, which)}};
   }
 
   json write(Expr formula) {
@@ -124,7 +138,8 @@ class Reader {
     } else if constexpr (std::is_enum_v<T>) {
       value = static_cast<T>(position_in(names(value), from));
     } else {
-      fields(Is<T>(), value, [&](const char* key, auto& member) { this->read(from.at(key), member); });
+      fields(Is<T>(), value,
+             [&](const char* key, auto& member) { this->read(from.at(key), member); });
     }
   }
 
@@ -135,7 +150,8 @@ class Reader {
 
   void read(const json& from, Step& step) {
     if (!from.is_object() || from.size() != 1) fail("its manifest has a malformed step");
-    step = std::array<Step, 4>{Launch(), Read(), Require(), Branch()}.at(position_in(kStepNames, from.begin().key()));
+    step = std::array<Step, 4>{Launch(), Read(), Require(), Branch()}.at(
+        position_in(kStepNames, from.begin().key()));
     Step::variant& which = step;
     std::visit([&](auto& inner) { read(from.front(), inner); }, which);
   }
@@ -168,7 +184,8 @@ json to_manifest(const Program& program) {
 
 Program from_manifest(const json& manifest) {
   Program program;
-  program.target = Target::named(parse_device(manifest.at("device").get<std::string>()), manifest.at("arch").get<std::string>());
+  program.target = Target::named(parse_device(manifest.at("device").get<std::string>()),
+                                 manifest.at("arch").get<std::string>());
   Reader(manifest.at("sizes")).read(manifest, program);
   return program;
 }

@@ -16,7 +16,9 @@ constexpr const char* kVersionKey = "flyback.version";
 constexpr const char* kManifestKey = "flyback.manifest";
 constexpr const char* kChecksumKey = "flyback.checksum";
 
-std::string code_key(size_t entry, size_t code, std::string_view kind) { return text("code.{}.{}.{}", entry, code, kind); }
+std::string code_key(size_t entry, size_t code, std::string_view kind) {
+  return text("code.{}.{}.{}", entry, code, kind);
+}
 std::string weight_key(const std::string& name) { return "weight." + name; }
 
 Package unpack(const Safetensors& file) {
@@ -25,7 +27,8 @@ Package unpack(const Safetensors& file) {
     return file.metadata.at(key);
   };
   if (metadata(kVersionKey) != std::to_string(kFormatVersion)) {
-    fail("it has format version {:.20}, but this Flyback reads version {}", metadata(kVersionKey), kFormatVersion);
+    fail("it has format version {:.20}, but this Flyback reads version {}", metadata(kVersionKey),
+         kFormatVersion);
   }
   if (digest(metadata(kManifestKey)) != metadata(kChecksumKey)) fail("its manifest is damaged");
   const json manifest = json::parse(metadata(kManifestKey));
@@ -33,7 +36,8 @@ Package unpack(const Safetensors& file) {
   std::map<std::string, Bytes> contents;
   for (const StoredTensor& tensor : file.tensors) contents[tensor.name] = tensor.data;
   for (const auto& [name, checksum] : manifest.at("checksums").items()) {
-    if (!contents.contains(name) || digest(contents[name].view) != checksum) fail("its part '{}' is damaged", name);
+    if (!contents.contains(name) || digest(contents[name].view) != checksum)
+      fail("its part '{}' is damaged", name);
   }
 
   Package package;
@@ -46,7 +50,8 @@ Package unpack(const Safetensors& file) {
     for (const Parameter& parameter : program.signature.parameters) {
       if (parameter.role < Role::Constant) continue;
       const Bytes& weight = package.weights[parameter.name] = contents[weight_key(parameter.name)];
-      if (parameter.spec.bytes() != std::ssize(weight.view)) fail("its weight '{}' has the wrong size", parameter.name);
+      if (parameter.spec.bytes() != std::ssize(weight.view))
+        fail("its weight '{}' has the wrong size", parameter.name);
     }
     package.entries.emplace_back(entry.at("name"), std::move(program));
   }
@@ -66,7 +71,8 @@ void write_package(const std::string& path, const Package& package) {
   const auto add_aligned = [&](const std::string& name, const Bytes& content) {
     if (content.view.empty()) return;
     add(name, content);
-    const int64_t gap = round_up(std::ssize(content.view), kDataAlignment) - std::ssize(content.view);
+    const int64_t gap =
+        round_up(std::ssize(content.view), kDataAlignment) - std::ssize(content.view);
     if (gap > 0) add(text("padding.{}", file.tensors.size()), Bytes::own(std::string(gap, '\0')));
   };
   manifest["checksums"] = json::object();
@@ -81,7 +87,9 @@ void write_package(const std::string& path, const Package& package) {
   }
   for (const auto& [name, content] : package.weights) add_aligned(weight_key(name), content);
   const std::string written = manifest.dump();
-  file.metadata = {{kVersionKey, std::to_string(kFormatVersion)}, {kManifestKey, written}, {kChecksumKey, digest(written)}};
+  file.metadata = {{kVersionKey, std::to_string(kFormatVersion)},
+                   {kManifestKey, written},
+                   {kChecksumKey, digest(written)}};
   write_safetensors(path, file);
 }
 

@@ -17,21 +17,27 @@ std::string describe(const Program& program, const Operand& operand) {
   }
 }
 
-std::string describe(const Program& program, const std::vector<Step>& steps, const std::string& indent) {
+std::string describe(const Program& program, const std::vector<Step>& steps,
+                     const std::string& indent) {
   std::string printed;
   for (const Step& step : steps) {
     printed += indent;
     if (const auto* launch = std::get_if<Launch>(&step)) {
-      auto operands = mapped(launch->maps, [&](const TensorMap& map) { return describe(program, map.base); });
-      for (const Operand& operand : launch->operands) operands.push_back(describe(program, operand));
-      printed += text("launch {}[{} x {}]({})\n", program.codes[launch->code].name, launch->blocks, launch->threads, join(operands));
+      auto operands =
+          mapped(launch->maps, [&](const TensorMap& map) { return describe(program, map.base); });
+      for (const Operand& operand : launch->operands)
+        operands.push_back(describe(program, operand));
+      printed += text("launch {}[{} x {}]({})\n", program.codes[launch->code].name, launch->blocks,
+                      launch->threads, join(operands));
     } else if (const auto* read = std::get_if<Read>(&step)) {
       printed += text("read {} from {}\n", read->size, describe(program, read->source));
     } else if (const auto* require = std::get_if<Require>(&step)) {
       printed += text("require {}\n", require->condition);
     } else if (const auto* branch = std::get_if<Branch>(&step)) {
-      printed += text("if {}:\n{}", branch->condition, describe(program, branch->then, indent + "  "));
-      if (!branch->otherwise.empty()) printed += text("{}else:\n{}", indent, describe(program, branch->otherwise, indent + "  "));
+      printed +=
+          text("if {}:\n{}", branch->condition, describe(program, branch->then, indent + "  "));
+      if (!branch->otherwise.empty())
+        printed += text("{}else:\n{}", indent, describe(program, branch->otherwise, indent + "  "));
     }
   }
   return printed;

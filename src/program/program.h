@@ -12,8 +12,9 @@ namespace flyback::program {
 
 /// One kernel. Launches with equal code share it.
 ///
-/// Its argument is one struct: 128 bytes for each of a launch's tensor maps, then 8 for each operand.
-/// A CUDA kernel takes it by value. A CPU kernel is `void name(const void*, int64_t task, char* scratch)`.
+/// Its argument is one struct: 128 bytes for each of a launch's tensor maps, then 8 for each
+/// operand. A CUDA kernel takes it by value. A CPU kernel is `void name(const void*, int64_t task,
+/// char* scratch)`.
 struct Code {
   std::string name;
   std::string source;  ///< The generated part, for people to read.

@@ -24,7 +24,9 @@ std::optional<Step> last_step(Value value) {
   const auto* view = value.as<Reindex>();
   if (view == nullptr || !view->extents.empty() || view->map.guard != 1) return std::nullopt;
   std::optional<Step> step = last_step(value.operand(0));
-  if (step) step->operands = mapped(step->operands, [&](Value v) { return reindex(v, {value.shape(), view->map}); });
+  if (step)
+    step->operands =
+        mapped(step->operands, [&](Value v) { return reindex(v, {value.shape(), view->map}); });
   return step;
 }
 
@@ -33,13 +35,16 @@ Value per_run(Value value) {
   const Shape shape = with_size(value.shape(), -1, value.size(-1) / kCodeRun);
   if (const std::optional<Step> step = last_step(value)) {
     const std::vector<Value> operands = mapped(step->operands, per_run);
-    return contains(operands, Value()) ? Value() : value.graph().add(Map{step->op}, operands, {{value.dtype(), shape}});
+    return contains(operands, Value())
+               ? Value()
+               : value.graph().add(Map{step->op}, operands, {{value.dtype(), shape}});
   }
   const Runs runs(axes_of(value.shape()).back(), kCodeRun);
   const auto* view = value.as<Reindex>();
-  const bool is_uniform = value.as<Fill>() != nullptr ||
-                          (view != nullptr && view->extents.empty() && view->map.guard == 1 &&
-                           std::ranges::all_of(view->map.indices, [&](Expr index) { return runs.is_uniform(index); }));
+  const bool is_uniform =
+      value.as<Fill>() != nullptr ||
+      (view != nullptr && view->extents.empty() && view->map.guard == 1 &&
+       std::ranges::all_of(view->map.indices, [&](Expr index) { return runs.is_uniform(index); }));
   return is_uniform ? slice(value, -1, 0, shape.back(), kCodeRun) : Value();
 }
 
@@ -48,10 +53,13 @@ class Ranges {
   explicit Ranges(const Context& context) : context_(context) {}
 
   ValueRange of(Value value, int budget = 12) const {
-    const ValueRange all{as_real(lowest(value.dtype())), as_real(highest(value.dtype())), !is_float(value.dtype())};
+    const ValueRange all{as_real(lowest(value.dtype())), as_real(highest(value.dtype())),
+                         !is_float(value.dtype())};
     const ValueRange found = budget > 0 ? unclamped(value, budget - 1).value_or(all) : all;
     // Anything that does not fit may have wrapped.
-    return found.low >= all.low && found.high <= all.high ? ValueRange{found.low, found.high, found.whole || all.whole} : all;
+    return found.low >= all.low && found.high <= all.high
+               ? ValueRange{found.low, found.high, found.whole || all.whole}
+               : all;
   }
 
  private:
@@ -64,10 +72,12 @@ class Ranges {
       const double real = as_real(*number);
       return ValueRange{real, real, real == std::floor(real)};
     }
-    if (const auto* input = value.as<Input>(); input != nullptr && value.is_constant() && context_.range_of) {
+    if (const auto* input = value.as<Input>();
+        input != nullptr && value.is_constant() && context_.range_of) {
       return context_.range_of(value.graph().signature.parameters[input->parameter]);
     }
-    if (const auto* view = value.as<Reindex>()) return view->map.guard == 1 ? at(0) : around(at(0), {0, 0, true});
+    if (const auto* view = value.as<Reindex>())
+      return view->map.guard == 1 ? at(0) : around(at(0), {0, 0, true});
     if (value.is(Op::Select)) return around(at(1), at(2));
     if (value.is(Op::Cast) && at(0).whole) return at(0);
     if (is_float(value.dtype()) && !value.is(Op::Neg)) return std::nullopt;
@@ -93,7 +103,8 @@ struct Dequantized {
 /// Takes steps off a weight, from the last to the first.
 class Peeler {
  public:
-  Peeler(Value weight, const Ranges& ranges) : rest_(weight), dtype_(weight.dtype()), ranges_(ranges) {}
+  Peeler(Value weight, const Ranges& ranges)
+      : rest_(weight), dtype_(weight.dtype()), ranges_(ranges) {}
 
   std::optional<Dequantized> match() {
     const Value whole = rest_;
@@ -105,7 +116,9 @@ class Peeler {
     skip_casts();
     if (is_float(rest_.dtype()) || !is_exact(scale) || !is_exact(offset)) return std::nullopt;
     const Shape runs = with_size(rest_.shape(), -1, rest_.size(-1) / kCodeRun);
-    const auto or_else = [&](Value given, int otherwise) { return given ? given : fill(rest_.graph(), otherwise, dtype_, runs); };
+    const auto or_else = [&](Value given, int otherwise) {
+      return given ? given : fill(rest_.graph(), otherwise, dtype_, runs);
+    };
     const Dequantized found{rest_, or_else(zero, 0), or_else(scale, 1), or_else(offset, 0)};
     return is_exact(zero) ? std::optional(found) : std::nullopt;
   }
@@ -115,8 +128,9 @@ class Peeler {
   void skip_casts() {
     for (auto step = last_step(rest_); step && step->op == Op::Cast; step = last_step(rest_)) {
       const Value from = step->operands[0];
-      const bool keeps = is_float(rest_.dtype()) ? !is_half(rest_.dtype()) || rest_.dtype() == dtype_
-                                                 : promote(rest_.dtype(), from.dtype()) == rest_.dtype();
+      const bool keeps = is_float(rest_.dtype())
+                             ? !is_half(rest_.dtype()) || rest_.dtype() == dtype_
+                             : promote(rest_.dtype(), from.dtype()) == rest_.dtype();
       if (!keeps) return;
       rest_ = from;
     }
@@ -129,7 +143,8 @@ class Peeler {
     if (!step || step->op != op) return {};
     for (size_t i = op == Op::Sub ? 1 : 0; i < 2; ++i) {
       const Value number = per_run(step->operands[i]), other = step->operands[1 - i];
-      if (!number || (!is_float(rest_.dtype()) && (op == Op::Mul || may_wrap(other, number)))) continue;
+      if (!number || (!is_float(rest_.dtype()) && (op == Op::Mul || may_wrap(other, number))))
+        continue;
       rest_ = other;
       return number;
     }
@@ -139,13 +154,15 @@ class Peeler {
   bool may_wrap(Value codes, Value number) const {
     const ValueRange a = ranges_.of(codes), b = ranges_.of(number);
     const double reach = std::max(-b.low, b.high);
-    return a.low - reach < as_real(lowest(codes.dtype())) || a.high + reach > as_real(highest(codes.dtype()));
+    return a.low - reach < as_real(lowest(codes.dtype())) ||
+           a.high + reach > as_real(highest(codes.dtype()));
   }
 
   /// Whether the product's dtype holds it without rounding.
   bool is_exact(Value number) const {
     if (!number || number.dtype() == dtype_ || bytes_of(number.dtype()) == 1) return true;
-    if (number.is(Op::Neg) || (number.is(Op::Cast) && bytes_of(number.dtype()) >= 4 && is_float(number.dtype()))) {
+    if (number.is(Op::Neg) ||
+        (number.is(Op::Cast) && bytes_of(number.dtype()) >= 4 && is_float(number.dtype()))) {
       return is_exact(number.operand(0));
     }
     const ValueRange range = ranges_.of(number);
@@ -174,8 +191,13 @@ Value pack_nibbles(Value codes, int base) {
 Value unpacked(const Dequantized& weight, Value words, int base, DType dtype) {
   const Shape& shape = weight.codes.shape();
   const Indices at = axes_of(shape);
-  const auto spread = [&](Value value, int run) { return reindex(value, {shape, {with_size(at, -1, at.back() / run)}}); };
-  const Value codes = ((spread(words, 8) >> iota(words.graph(), nibble_shift(at.back() % 8), DType::I32, shape)) & 15) + base;
+  const auto spread = [&](Value value, int run) {
+    return reindex(value, {shape, {with_size(at, -1, at.back() / run)}});
+  };
+  const Value codes =
+      ((spread(words, 8) >> iota(words.graph(), nibble_shift(at.back() % 8), DType::I32, shape)) &
+       15) +
+      base;
   const Value steps = pin(cast(codes, dtype) - spread(cast(weight.zero, dtype), kCodeRun));
   const Value scale = spread(cast(weight.scale, dtype), kCodeRun);
   if (uniform_number(weight.offset) == Number(0.0)) return steps * scale;
@@ -198,16 +220,24 @@ GraphPtr decode_weights(const Graph& graph, const Context& context) {
     if (codes.low < -128 || codes.high > 127) return {};
     const bool packs = weight->codes.is_constant() && codes.high - codes.low <= 15;
     // The usual bases come first, so that weights of one scheme share their kernels.
-    const int base = !packs ? 0 : codes.low >= -8 && codes.high <= 7 ? -8 : codes.low >= 0 && codes.high <= 15 ? 0 : static_cast<int>(codes.low);
+    const int base = !packs                               ? 0
+                     : codes.low >= -8 && codes.high <= 7 ? -8
+                     : codes.low >= 0 && codes.high <= 15 ? 0
+                                                          : static_cast<int>(codes.low);
     const Value stored = packs ? pack_nibbles(weight->codes, base) : cast(weight->codes, DType::I8);
     if (!context.target.is_cuda() || in[0].size(1)->high > kSkinnyRows || in[0].size(0) != 1) {
       if (!packs) return {};
-      return {into.add(old.primitive, {in[0], unpacked(*weight, stored, base, dtype)}, old.results)};
+      return {
+          into.add(old.primitive, {in[0], unpacked(*weight, stored, base, dtype)}, old.results)};
     }
-    const Contraction how{.packing = packs ? Packing::Nibbles : Packing::Bytes,
-                          .base = base,
-                          .small_whole_zeros = zeros.whole && zeros.low >= base - 100 && zeros.high <= base + 100};
-    return {into.add(how, {in[0], stored, cast(weight->zero, dtype), cast(weight->scale, dtype), cast(weight->offset, dtype)}, old.results)};
+    const Contraction how{
+        .packing = packs ? Packing::Nibbles : Packing::Bytes,
+        .base = base,
+        .small_whole_zeros = zeros.whole && zeros.low >= base - 100 && zeros.high <= base + 100};
+    return {into.add(how,
+                     {in[0], stored, cast(weight->zero, dtype), cast(weight->scale, dtype),
+                      cast(weight->offset, dtype)},
+                     old.results)};
   });
 }
 

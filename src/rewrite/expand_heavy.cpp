@@ -14,8 +14,11 @@ namespace {
 constexpr int kWidestHead = 256;
 
 bool has_attention_kernel(const Target& target, const std::vector<Value>& operands) {
-  const auto fits = [](Expr width) { return width.is_constant() && width->value % 8 == 0 && width->value <= kWidestHead; };
-  return target.is_cuda() && is_half(operands[0].dtype()) && fits(operands[0].size(3)) && fits(operands[2].size(3));
+  const auto fits = [](Expr width) {
+    return width.is_constant() && width->value % 8 == 0 && width->value <= kWidestHead;
+  };
+  return target.is_cuda() && is_half(operands[0].dtype()) && fits(operands[0].size(3)) &&
+         fits(operands[2].size(3));
 }
 
 /// Whether a tile of it would be mostly empty, as for a depthwise convolution.
@@ -26,15 +29,17 @@ bool is_thin(Value left, Value right) {
 }  // namespace
 
 GraphPtr expand_heavy(const Graph& graph, const Context& context) {
-  const GraphPtr spelled = rebuild(graph, [&](const Node& old, const std::vector<Value>& in) -> std::vector<Value> {
-    const auto* how = std::get_if<Attention>(&old.primitive);
-    if (how == nullptr || has_attention_kernel(context.target, in)) return {};
-    return {spelled_attention(in[0], in[1], in[2], in.size() > 3 ? in[3] : Value(), *how)};
-  });
+  const GraphPtr spelled =
+      rebuild(graph, [&](const Node& old, const std::vector<Value>& in) -> std::vector<Value> {
+        const auto* how = std::get_if<Attention>(&old.primitive);
+        if (how == nullptr || has_attention_kernel(context.target, in)) return {};
+        return {spelled_attention(in[0], in[1], in[2], in.size() > 3 ? in[3] : Value(), *how)};
+      });
   return rebuild(*spelled, [](const Node& old, const std::vector<Value>& in) -> std::vector<Value> {
     if (!std::holds_alternative<Contraction>(old.primitive) || !is_thin(in[0], in[1])) return {};
     const auto& [dtype, shape] = old.results[0];
-    return {reshape(sum(cast(unsqueeze(in[0], 2), dtype) * cast(unsqueeze(in[1], 1), dtype)), shape)};
+    return {
+        reshape(sum(cast(unsqueeze(in[0], 2), dtype) * cast(unsqueeze(in[1], 1), dtype)), shape)};
   });
 }
 

@@ -40,8 +40,9 @@ Value places_in_runs(Value keys, Expr length) {
   const Indices at = axes_of(pairs);
   const Expr other = at[1] / length * length + at[2];
   const Value mine = unsqueeze(keys, -1), theirs = reindex_padded(keys, pairs, {at[0], other});
-  const Value ahead = where(iota(graph, less(other, at[1]), DType::Bool, pairs), theirs <= mine, theirs < mine) &
-                      iota(graph, less(other, keys.size(1)), DType::Bool, pairs);
+  const Value ahead =
+      where(iota(graph, less(other, at[1]), DType::Bool, pairs), theirs <= mine, theirs < mine) &
+      iota(graph, less(other, keys.size(1)), DType::Bool, pairs);
   return iota(graph, at[1] / length * length, DType::I64, keys.shape()) +
          reshape(sum(cast(ahead, DType::I32)), keys.shape());
 }
@@ -49,7 +50,9 @@ Value places_in_runs(Value keys, Expr length) {
 /// Where each key goes when neighbouring sorted runs of `length` merge: a binary search in the
 /// other run.
 Value places_when_merged(Value keys, int64_t length) {
-  const auto formula = [&](Expr e, DType dtype) { return iota(keys.graph(), e, dtype, keys.shape()); };
+  const auto formula = [&](Expr e, DType dtype) {
+    return iota(keys.graph(), e, dtype, keys.shape());
+  };
   const Expr at = axes_of(keys.shape()).back(), pair = at / (2 * length) * (2 * length);
   const Expr is_second = at / length % 2;
   const Value other_start = formula(pair + (1 - is_second) * length, DType::I64);
@@ -82,9 +85,11 @@ Value sorted_positions(Value keys) {
 /// The positions of the `count` smallest keys [rows, n], in their present order.
 Value smallest_positions(Value keys, Expr count) {
   Graph& graph = keys.graph();
-  const Value last = unsqueeze(graph.add(Rank{count - 1}, {keys}, {{keys.dtype(), {keys.size(0)}}}), -1);
+  const Value last =
+      unsqueeze(graph.add(Rank{count - 1}, {keys}, {{keys.dtype(), {keys.size(0)}}}), -1);
   const Value below = cast(keys < last, DType::I32), tied = cast(equals(keys, last), DType::I32);
-  const Value slot = where(keys < last, scan(below, Combiner::Sum), sum(below) + scan(tied, Combiner::Sum)) - 1;
+  const Value slot =
+      where(keys < last, scan(below, Combiner::Sum), sum(below) + scan(tied, Combiner::Sum)) - 1;
   const Value spare = iota(graph, count, DType::I32);  // Takes all that are not chosen.
   const Value slots = graph.add(Empty{}, {}, {{DType::I64, {keys.size(0), count + 1}}});
   const Value places = where(keys <= last, minimum(slot, spare), spare);
@@ -109,7 +114,8 @@ std::vector<Value> take_one_rank(const Node& old, const std::vector<Value>& oper
   if (rank->indices != 0 || view->map.guard != 1 || rows.size(1).hint() <= kRunLength) return {};
   const Value keys = sort_keys(rows, how->descending);
   const Value key = rows.graph().add(Rank{rank}, {keys}, {{keys.dtype(), {rows.size(0)}}});
-  return {reindex(from_keys(key, rows.dtype(), how->descending), {old.results[0].shape, {{view->map.indices[0]}}})};
+  return {reindex(from_keys(key, rows.dtype(), how->descending),
+                  {old.results[0].shape, {{view->map.indices[0]}}})};
 }
 
 std::vector<Value> spell_out(const Node& old, const std::vector<Value>& operands) {

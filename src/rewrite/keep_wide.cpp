@@ -25,7 +25,8 @@ GraphPtr keep_wide(const Graph& graph, const Context&) {
     if (uses[node.id] == 0 || !is_arithmetic(node)) continue;
     for (const Value operand : node.operands) {
       // A quotient that is rounded to half precision can be taken by a much cheaper division.
-      passes_on[operand.node->id] = uses[operand.node->id] == 1 && is_arithmetic(*operand.node) && !operand.is(Op::Div);
+      passes_on[operand.node->id] =
+          uses[operand.node->id] == 1 && is_arithmetic(*operand.node) && !operand.is(Op::Div);
     }
   }
   return rebuild(graph, [&](const Node& old, const std::vector<Value>& in) -> std::vector<Value> {

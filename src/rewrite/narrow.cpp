@@ -15,8 +15,12 @@ namespace {
 struct Range {
   int64_t first = 0, last = symbolic::kUnbounded;
 
-  bool covers(Expr size) const { return !size.is_constant() || (first == 0 && last >= size->value - 1); }
-  Expr length(Expr size) const { return covers(size) ? size : std::min(last, size->value - 1) - first + 1; }
+  bool covers(Expr size) const {
+    return !size.is_constant() || (first == 0 && last >= size->value - 1);
+  }
+  Expr length(Expr size) const {
+    return covers(size) ? size : std::min(last, size->value - 1) - first + 1;
+  }
   Expr start(Expr size) const { return covers(size) ? 0 : first; }
 };
 using Box = std::vector<Range>;
@@ -27,14 +31,15 @@ std::vector<Box> needed_of_operands(const Node& node, const Box& box) {
   const Range all;
   using Boxes = std::vector<Box>;
   return std::visit(
-      Overloaded{[&](const Map&) { return Boxes(node.has_effect() ? 0 : node.operands.size(), box); },
-                 [&](const Reduce&) {
-                   Box rows = box;
-                   rows.push_back(all);
-                   return Boxes{rows};
-                 },
-                 [&](const Contraction&) { return Boxes{{box[0], box[1], all}, {box[0], box[2], all}}; },
-                 [](const auto&) { return Boxes(); }},
+      Overloaded{
+          [&](const Map&) { return Boxes(node.has_effect() ? 0 : node.operands.size(), box); },
+          [&](const Reduce&) {
+            Box rows = box;
+            rows.push_back(all);
+            return Boxes{rows};
+          },
+          [&](const Contraction&) { return Boxes{{box[0], box[1], all}, {box[0], box[2], all}}; },
+          [](const auto&) { return Boxes(); }},
       node.primitive);
 }
 
@@ -45,14 +50,16 @@ Box needed_of_source(const Reindex& view, const Shape& shape, const Box& box, co
   });
   return mapped(sequence(source.size()), [&](int axis) {
     const Expr index = at_indices(view.map.indices[axis], at);
-    const int64_t top = source[axis].is_constant() ? std::max<int64_t>(source[axis]->value - 1, 0) : symbolic::kUnbounded;
+    const int64_t top = source[axis].is_constant() ? std::max<int64_t>(source[axis]->value - 1, 0)
+                                                   : symbolic::kUnbounded;
     return Range{std::clamp<int64_t>(index->low, 0, top), std::clamp<int64_t>(index->high, 0, top)};
   });
 }
 
 Value part_of(Value value, const Box& box) {
   for (int axis = 0; axis < value.rank(); ++axis) {
-    value = slice(value, axis, box[axis].start(value.size(axis)), box[axis].length(value.size(axis)));
+    value =
+        slice(value, axis, box[axis].start(value.size(axis)), box[axis].length(value.size(axis)));
   }
   return value;
 }
@@ -76,7 +83,8 @@ std::vector<std::optional<Box>> find_needs(const Graph& graph) {
     if (!box && !node->has_effect()) continue;
     std::vector<Box> parts = box ? needed_of_operands(*node, *box) : std::vector<Box>();
     // A gather may be stored whole, so it needs all that it could read.
-    if (const auto* view = std::get_if<Reindex>(&node->primitive); box && view != nullptr && view->extents.empty()) {
+    if (const auto* view = std::get_if<Reindex>(&node->primitive);
+        box && view != nullptr && view->extents.empty()) {
       parts = {needed_of_source(*view, node->results[0].shape, *box, node->operands[0].shape())};
     }
     for (size_t i = 0; i < node->operands.size(); ++i) {
@@ -90,25 +98,30 @@ std::vector<std::optional<Box>> find_needs(const Graph& graph) {
 
 GraphPtr narrow(const Graph& graph, const Context&) {
   const std::vector<std::optional<Box>> needs = find_needs(graph);
-  return rebuild(graph, [&](const Node& old, const std::vector<Value>& operands) -> std::vector<Value> {
-    if (!needs[old.id]) return {};
-    const Box box = needs[old.id].value_or(Box());
-    const std::vector<Box> parts = needed_of_operands(old, box);
-    const Shape& whole = old.results[0].shape;
-    const std::vector<int> axes = sequence(whole.size());
-    const Shape shape = mapped(axes, [&](int axis) { return box[axis].length(whole[axis]); });
-    if (parts.empty() || shape == whole) return {};
+  return rebuild(
+      graph, [&](const Node& old, const std::vector<Value>& operands) -> std::vector<Value> {
+        if (!needs[old.id]) return {};
+        const Box box = needs[old.id].value_or(Box());
+        const std::vector<Box> parts = needed_of_operands(old, box);
+        const Shape& whole = old.results[0].shape;
+        const std::vector<int> axes = sequence(whole.size());
+        const Shape shape = mapped(axes, [&](int axis) { return box[axis].length(whole[axis]); });
+        if (parts.empty() || shape == whole) return {};
 
-    const auto types = mapped(old.results, [&](const Type& type) { return Type{type.dtype, shape}; });
-    const auto inputs = mapped(sequence(parts.size()), [&](int i) { return part_of(operands[i], parts[i]); });
-    const Value part = operands[0].graph().add(old.primitive, inputs, types);
-    // It stands in for the whole, of which nothing else is read.
-    return mapped(sequence(types.size()), [&](int result) {
-      return reindex({part.node, result}, whole, [&](const Indices& at) {
-        return mapped(axes, [&](int axis) { return shape[axis] == 1 ? 0 : at[axis] - box[axis].start(whole[axis]); });
+        const auto types =
+            mapped(old.results, [&](const Type& type) { return Type{type.dtype, shape}; });
+        const auto inputs =
+            mapped(sequence(parts.size()), [&](int i) { return part_of(operands[i], parts[i]); });
+        const Value part = operands[0].graph().add(old.primitive, inputs, types);
+        // It stands in for the whole, of which nothing else is read.
+        return mapped(sequence(types.size()), [&](int result) {
+          return reindex({part.node, result}, whole, [&](const Indices& at) {
+            return mapped(axes, [&](int axis) {
+              return shape[axis] == 1 ? 0 : at[axis] - box[axis].start(whole[axis]);
+            });
+          });
+        });
       });
-    });
-  });
 }
 
 }  // namespace flyback::rewrite

@@ -21,7 +21,8 @@ struct Context {
   std::function<ValueRange(const Parameter&)> range_of;
 };
 
-/// Products of up to this many rows are limited by reading their weights, and have their own kernel.
+/// Products of up to this many rows are limited by reading their weights, and have their own
+/// kernel.
 inline constexpr int kSkinnyRows = 16;
 
 /// Computes only the part of each value that something reads.
@@ -34,7 +35,8 @@ graph::GraphPtr expand_heavy(const graph::Graph& graph, const Context& context);
 graph::GraphPtr split_long_rows(const graph::Graph& graph, const Context& context);
 /// Finds dequantized weights, packs frozen ones in the fewest bits, and lets products decode them.
 graph::GraphPtr decode_weights(const graph::Graph& graph, const Context& context);
-/// Fixes the rounding points: a value between two arithmetic steps stays wide if it has no other use.
+/// Fixes the rounding points: a value between two arithmetic steps stays wide if it has no other
+/// use.
 graph::GraphPtr keep_wide(const graph::Graph& graph, const Context& context);
 /// Puts the operands of heavy primitives in memory, in layouts that their kernels copy whole.
 graph::GraphPtr stage_operands(const graph::Graph& graph, const Context& context);
@@ -51,7 +53,8 @@ struct Frozen {
   /// Takes the frozen weights, and returns the constants of `main` in their order.
   graph::GraphPtr packer;
 };
-/// Moves what depends only on frozen weights into a graph of its own, unless that takes more memory.
+/// Moves what depends only on frozen weights into a graph of its own, unless that takes more
+/// memory.
 Frozen split_frozen(const graph::Graph& graph);
 
 }  // namespace flyback::rewrite

@@ -16,12 +16,15 @@ namespace {
 /// A result this small is folded even if it is larger than what it comes from.
 constexpr int64_t kSmallBytes = 16 << 10;
 
-int64_t bytes_in(const Type& type) { return element_count(type.shape).hint() * bytes_of(type.dtype); }
+int64_t bytes_in(const Type& type) {
+  return element_count(type.shape).hint() * bytes_of(type.dtype);
+}
 
 /// For each node, whether its results are to be constants of the program.
 std::vector<bool> choose_constants(const Graph& graph) {
   std::vector<bool> stored(graph.nodes().size());
-  std::vector<int64_t> held(stored.size());  // The bytes of the constants that each node comes from.
+  std::vector<int64_t> held(
+      stored.size());  // The bytes of the constants that each node comes from.
   for (const Node& node : graph.nodes()) {
     if (!node.is_constant) continue;
     const Value value{&node};
@@ -29,8 +32,10 @@ std::vector<bool> choose_constants(const Graph& graph) {
     int64_t sources = 0;
     for (const Value operand : node.operands) sources += held[operand.node->id];
     const bool is_view = value.as<Reindex>() != nullptr && node.operands.size() == 1;
-    const bool is_worth_it = own <= sources + sources / 4 || (own <= kSmallBytes && !value.is(Op::Cast));
-    stored[node.id] = value.as<Input>() != nullptr || (!node.operands.empty() && !is_view && is_worth_it);
+    const bool is_worth_it =
+        own <= sources + sources / 4 || (own <= kSmallBytes && !value.is(Op::Cast));
+    stored[node.id] =
+        value.as<Input>() != nullptr || (!node.operands.empty() && !is_view && is_worth_it);
     held[node.id] = stored[node.id] ? own : std::min(own, sources);
   }
   return stored;
@@ -67,10 +72,12 @@ class Splitter {
     rebuild(graph_, *main_, [&](const Node& old, const std::vector<Value>&) -> std::vector<Value> {
       if (old.is_constant) copy_to_packer(old);
       const auto* input = std::get_if<Input>(&old.primitive);
-      if (!old.is_constant && input != nullptr) return {main_->add(Input{new_index_[input->parameter]}, {}, old.results)};
+      if (!old.is_constant && input != nullptr)
+        return {main_->add(Input{new_index_[input->parameter]}, {}, old.results)};
       if (!stored_[old.id]) return {};
       return mapped(sequence(old.results.size()), [&](int result) {
-        return is_read[old.id] ? add_constant({&old, result}) : main_->add(Empty{}, {}, {old.results[result]});
+        return is_read[old.id] ? add_constant({&old, result})
+                               : main_->add(Empty{}, {}, {old.results[result]});
       });
     });
     for (Destination& write : main_->writes) write.index = new_index_[write.index];
@@ -82,8 +89,10 @@ class Splitter {
     packer_->origin = old.origin;
     const auto* input = std::get_if<Input>(&old.primitive);
     const auto operands = mapped(old.operands, [&](Value operand) { return in_packer(operand); });
-    packed_[old.id] = input != nullptr ? std::vector{packer_->add(Input{new_index_[input->parameter]}, {}, old.results)}
-                                       : copy_node(old, operands, *packer_);
+    packed_[old.id] =
+        input != nullptr
+            ? std::vector{packer_->add(Input{new_index_[input->parameter]}, {}, old.results)}
+            : copy_node(old, operands, *packer_);
   }
 
   Value in_packer(Value old) const { return packed_.at(old.node->id)[old.result]; }
@@ -91,13 +100,17 @@ class Splitter {
   Value add_constant(Value old) {
     Signature& packing = packer_->signature;
     std::vector<Parameter>& parameters = main_->signature.parameters;
-    Parameter constant{.name = "packed." + std::to_string(packing.outputs.size()), .role = Role::Constant};
+    Parameter constant{.name = "packed." + std::to_string(packing.outputs.size()),
+                       .role = Role::Constant};
     if (const auto* input = old.as<Input>()) {
       constant = graph_.signature.parameters[input->parameter];
-      packing.results.push_back({Result::Kind::Argument, new_index_[input->parameter], constant.spec});
+      packing.results.push_back(
+          {Result::Kind::Argument, new_index_[input->parameter], constant.spec});
     } else {
       const auto* staged = old.as<Stage>();
-      constant.spec = {old.dtype(), old.shape(), staged != nullptr ? staged->strides(old.type()) : contiguous_strides(old.shape())};
+      constant.spec = {
+          old.dtype(), old.shape(),
+          staged != nullptr ? staged->strides(old.type()) : contiguous_strides(old.shape())};
       const int index = static_cast<int>(packing.outputs.size());
       packing.outputs.push_back(constant.spec);
       packing.results.push_back({Result::Kind::Output, index, constant.spec});

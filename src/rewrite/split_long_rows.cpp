@@ -20,7 +20,8 @@ Value in_pieces(Value rows, Combiner combiner) {
   Indices at = axes_of(shape);
   const Expr inside = at.back();
   at.pop_back();
-  return reindex_padded(rows, shape, with_size(at, -1, at.back() * kPiece + inside), neutral(combiner, rows.dtype()));
+  return reindex_padded(rows, shape, with_size(at, -1, at.back() * kPiece + inside),
+                        neutral(combiner, rows.dtype()));
 }
 
 Value without_unit_axis(Value value) { return select(value, -1, 0); }
@@ -32,7 +33,8 @@ std::vector<Value> reduce_in_pieces(Value rows, Combiner combiner) {
   }
   const Found each = find_extreme(pieces, combiner);
   const Found best = find_extreme(without_unit_axis(each.values), combiner);
-  const Value index = best.indices * kPiece + gather(without_unit_axis(each.indices), -1, best.indices);
+  const Value index =
+      best.indices * kPiece + gather(without_unit_axis(each.indices), -1, best.indices);
   return {without_unit_axis(best.values), without_unit_axis(index)};
 }
 
@@ -41,7 +43,8 @@ Value scan_in_pieces(Value rows, Combiner combiner) {
   const Value through = scan(select(inside, -1, kPiece - 1), combiner);
   const Indices at = axes_of(rows.shape());
   Indices split = with_size(at, -1, at.back() / kPiece);
-  const Value before = reindex_padded(through, rows.shape(), with_size(split, -1, split.back() - 1), neutral(combiner, rows.dtype()));
+  const Value before = reindex_padded(through, rows.shape(), with_size(split, -1, split.back() - 1),
+                                      neutral(combiner, rows.dtype()));
   split.push_back(at.back() % kPiece);
   return map(joining_op(combiner), {before, reindex(inside, {rows.shape(), {split}})});
 }
@@ -55,7 +58,8 @@ GraphPtr split_long_rows(const Graph& graph, const Context&) {
       return reduce_in_pieces(in[0], reduction->combiner);
     }
     const auto* running = std::get_if<Scan>(&old.primitive);
-    if (running != nullptr && in[0].size(-1).hint() > kLongestScan) return {scan_in_pieces(in[0], running->combiner)};
+    if (running != nullptr && in[0].size(-1).hint() > kLongestScan)
+      return {scan_in_pieces(in[0], running->combiner)};
     return {};
   });
 }

@@ -29,16 +29,19 @@ Viewed viewed(Value operand) {
 /// Whether a kernel can copy it from a parameter in whole vectors along `axis`.
 bool is_copyable(Value operand, int axis) {
   const auto [source, map] = viewed(operand);
-  const Shape& strides = source.graph().signature.parameters[source.as<Input>()->parameter].spec.strides;
+  const Shape& strides =
+      source.graph().signature.parameters[source.as<Input>()->parameter].spec.strides;
   const Runs runs(axes_of(operand.shape())[axis], kVectorBytes / bytes_of(operand.dtype()));
   return runs.is_vector(offset_of(map.indices, strides)) && runs.is_uniform(map.guard);
 }
 
 /// Whether its elements are weights, widened or decoded on the way.
 bool is_cheap_to_repeat(Value value, int budget = 8) {
-  if (value.is_constant() || value.as<Input>() != nullptr || value.as<Fill>() != nullptr) return true;
+  if (value.is_constant() || value.as<Input>() != nullptr || value.as<Fill>() != nullptr)
+    return true;
   if (budget == 0 || (value.as<Map>() == nullptr && value.as<Reindex>() == nullptr)) return false;
-  return std::ranges::all_of(value.node->operands, [&](Value from) { return is_cheap_to_repeat(from, budget - 1); });
+  return std::ranges::all_of(value.node->operands,
+                             [&](Value from) { return is_cheap_to_repeat(from, budget - 1); });
 }
 
 class Stager {
@@ -53,12 +56,14 @@ class Stager {
     if (source.as<Input>() != nullptr) {
       if (is_copyable(operand, last)) return operand;
       if (operand.is_constant()) return stage(operand, last, true);
-      const bool is_fine = !target_.is_cuda() || !is_shared || operand.count().hint() > 2 * source.count().hint() ||
-                           (may_be_transposed && bytes_of(operand.dtype()) == 2 && is_copyable(operand, last - 1));
+      const bool is_fine =
+          !target_.is_cuda() || !is_shared || operand.count().hint() > 2 * source.count().hint() ||
+          (may_be_transposed && bytes_of(operand.dtype()) == 2 && is_copyable(operand, last - 1));
       return is_fine ? operand : stage(operand, last, true);
     }
     if (source.as<Map>() == nullptr && source.as<Reindex>() == nullptr) return operand;
-    if (may_be_transposed && (!is_shared || !target_.is_cuda()) && is_decoded_weight(source)) return operand;
+    if (may_be_transposed && (!is_shared || !target_.is_cuda()) && is_decoded_weight(source))
+      return operand;
     if (source.count().hint() > 4 * operand.count().hint()) return stage(operand, last, true);
 
     // The source's axis that runs along the operand's last becomes contiguous.
@@ -73,13 +78,17 @@ class Stager {
 
  private:
   /// Whether it comes cheaply from parameters, at least one of them narrower integers.
-  static bool is_decoded_weight(Value value) { return is_cheap_to_repeat(value) && has_codes(value, 8); }
+  static bool is_decoded_weight(Value value) {
+    return is_cheap_to_repeat(value) && has_codes(value, 8);
+  }
 
   static bool has_codes(Value value, int budget) {
     if (value.as<Input>() != nullptr || value.as<Stage>() != nullptr) {
       return !is_float(value.dtype()) && value.rank() > 1;
     }
-    return budget > 0 && std::ranges::any_of(value.node->operands, [&](Value from) { return has_codes(from, budget - 1); });
+    return budget > 0 && std::ranges::any_of(value.node->operands, [&](Value from) {
+             return has_codes(from, budget - 1);
+           });
   }
 
   Target target_;
@@ -92,7 +101,8 @@ GraphPtr stage_operands(const Graph& graph, const Context& context) {
   return rebuild(graph, [&](const Node& old, std::vector<Value> in) -> std::vector<Value> {
     if (std::holds_alternative<Contraction>(old.primitive)) {
       const Expr rows = in[0].size(1);
-      in[0] = staged(in[0], in[1].size(1), in[0].as<Reindex>() != nullptr && viewed(in[0]).source.as<Input>() != nullptr);
+      in[0] = staged(in[0], in[1].size(1),
+                     in[0].as<Reindex>() != nullptr && viewed(in[0]).source.as<Input>() != nullptr);
       in[1] = staged(in[1], rows, true);
     } else if (std::holds_alternative<Attention>(old.primitive)) {
       for (size_t i = 0; i < 3; ++i) in[i] = staged(in[i], i == 0 ? 1 : in[0].size(2), false);

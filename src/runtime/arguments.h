@@ -25,7 +25,9 @@ class Sizes {
   void clear() { values_.clear(); }
   /// Throws if the value is outside the size's range. `what` says where it came from.
   void define(Expr size, int64_t value, const std::function<std::string()>& what);
-  int64_t operator()(Expr formula) const { return formula.is_constant() ? formula->value : evaluate(formula); }
+  int64_t operator()(Expr formula) const {
+    return formula.is_constant() ? formula->value : evaluate(formula);
+  }
   std::vector<int64_t> operator()(const Shape& formulas) const;
 
  private:
@@ -41,7 +43,8 @@ class ArgumentChecker {
   /// The parameter that each argument is for.
   const std::vector<int>& parameters() const { return parameters_; }
   /// Checks all but the strides, which a caller can mend.
-  void bind(std::span<const Argument> arguments, DeviceKind device, int ordinal, Sizes& sizes) const;
+  void bind(std::span<const Argument> arguments, DeviceKind device, int ordinal,
+            Sizes& sizes) const;
   static bool has_strides(const Tensor& tensor, const TensorSpec& spec, const Sizes& sizes);
 
  private:
@@ -57,7 +60,9 @@ class ArgumentChecker {
     Expr size, factor, rest;
   };
 
-  const Parameter& parameter(size_t argument) const { return signature_.parameters[parameters_[argument]]; }
+  const Parameter& parameter(size_t argument) const {
+    return signature_.parameters[parameters_[argument]];
+  }
   Expr formula(const Source& source) const;
   std::string describe(const Source& source) const;
   std::string explain(Expr formula) const;

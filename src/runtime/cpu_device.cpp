@@ -25,7 +25,8 @@ class CpuReplay : public Replay {
   void run(std::span<const Dispatch> dispatches, Stream) override {
     for (const Dispatch& dispatch : dispatches) {
       auto* kernel = reinterpret_cast<Kernel*>(dispatch.kernel);
-      const int threads = static_cast<int>(std::min<int64_t>(omp_get_max_threads(), dispatch.blocks));
+      const int threads =
+          static_cast<int>(std::min<int64_t>(omp_get_max_threads(), dispatch.blocks));
       if (threads <= 0) continue;
       const size_t stride = (dispatch.scratch_bytes + size_t{4095}) & ~size_t{4095};
       if (threads * stride > scratch_bytes_) {
@@ -33,10 +34,13 @@ class CpuReplay : public Replay {
         scratch_bytes_ = threads * stride;
       }
       char* scratch = static_cast<char*>(scratch_.get());
-      // The team keeps one size, since OpenMP would otherwise end and start threads between kernels.
+      // The team keeps one size, since OpenMP would otherwise end and start threads between
+      // kernels.
 #pragma omp parallel if (threads > 1)
-      if (const int thread = omp_get_thread_num(), team = std::min(threads, omp_get_num_threads()); thread < team) {
-        for (int64_t task = dispatch.blocks * thread / team; task < dispatch.blocks * (thread + 1) / team; ++task) {
+      if (const int thread = omp_get_thread_num(), team = std::min(threads, omp_get_num_threads());
+          thread < team) {
+        for (int64_t task = dispatch.blocks * thread / team;
+             task < dispatch.blocks * (thread + 1) / team; ++task) {
           kernel(dispatch.arguments.data(), task, scratch + thread * stride);
         }
       }
@@ -58,15 +62,19 @@ class CpuDevice : public Device {
     return memory;
   }
 
-  void upload(void* to, std::string_view from, Stream) override { from.copy(static_cast<char*>(to), from.size()); }
+  void upload(void* to, std::string_view from, Stream) override {
+    from.copy(static_cast<char*>(to), from.size());
+  }
 
   void download(std::span<const Download> copies, Stream) override {
-    for (const auto& [to, from, bytes] : copies) std::copy_n(static_cast<const char*>(from), bytes, static_cast<char*>(to));
+    for (const auto& [to, from, bytes] : copies)
+      std::copy_n(static_cast<const char*>(from), bytes, static_cast<char*>(to));
   }
 
   Memory load(const program::Code& code, const Target& compiled_for) override {
     if (compiled_for.level > target().level) {
-      fail("the program needs the instructions of {}, but this processor only has {}", compiled_for.arch(), target().arch());
+      fail("the program needs the instructions of {}, but this processor only has {}",
+           compiled_for.arch(), target().arch());
     }
     const auto library = std::make_shared<Library>(Library::from_image(code.binary.view));
     Kernel* kernel = nullptr;
@@ -74,7 +82,9 @@ class CpuDevice : public Device {
     return {library, reinterpret_cast<void*>(kernel)};
   }
 
-  std::unique_ptr<Replay> make_replay(const Target&, const LaunchOptions&) override { return std::make_unique<CpuReplay>(); }
+  std::unique_ptr<Replay> make_replay(const Target&, const LaunchOptions&) override {
+    return std::make_unique<CpuReplay>();
+  }
 
   double time(const std::function<void()>& enqueue, Stream) override {
     const auto start = std::chrono::steady_clock::now();

@@ -29,11 +29,13 @@ class CudaDevice : public Device {
                .sm = attribute(kCapabilityMajor) * 10 + attribute(kCapabilityMinor),
                .processors = attribute(kMultiprocessorCount),
                .shared_bytes = attribute(kMaxSharedBytes)};
-    if (target_.sm < 80) unsupported("this GPU is {}, but Flyback needs sm_80 or later", target_.arch());
+    if (target_.sm < 80)
+      unsupported("this GPU is {}, but Flyback needs sm_80 or later", target_.arch());
     check(driver().retain_context(&context_, device), "open the GPU");
     const Current current(context_);
     void* pinned = nullptr;
-    check(driver().allocate_host(&pinned, kMailboxBytes + sizeof(int32_t), kPortableMappedMemory), "pin memory");
+    check(driver().allocate_host(&pinned, kMailboxBytes + sizeof(int32_t), kPortableMappedMemory),
+          "pin memory");
     mailbox_ = static_cast<char*>(pinned);
     fault_ = new (mailbox_ + kMailboxBytes) int32_t(0);
   }
@@ -45,7 +47,8 @@ class CudaDevice : public Device {
   Memory allocate(size_t bytes, uint8_t byte) override {
     const Current current(context_);
     void* address = nullptr;
-    check(driver().allocate(&address, std::max<size_t>(bytes, 1)), text("allocate {} bytes", bytes).c_str());
+    check(driver().allocate(&address, std::max<size_t>(bytes, 1)),
+          text("allocate {} bytes", bytes).c_str());
     Memory memory(address, [context = context_](void* held) {
       const Current freeing(context);
       driver().free(held);
@@ -68,7 +71,8 @@ class CudaDevice : public Device {
     size_t used = 0;
     for (const auto& [to, from, bytes] : copies) {
       const bool fits = used + bytes <= kMailboxBytes;
-      check(driver().download(fits ? mailbox_ + used : to, from, bytes, stream), "copy from the GPU");
+      check(driver().download(fits ? mailbox_ + used : to, from, bytes, stream),
+            "copy from the GPU");
       if (fits) posted.push_back({to, mailbox_ + std::exchange(used, used + bytes), bytes});
     }
     check(driver().stream_synchronize(stream), "copy from the GPU");
@@ -79,7 +83,8 @@ class CudaDevice : public Device {
     // Code for sm_90 uses instructions that no other chip has, so it carries no PTX.
     const bool is_native = compiled_for.sm / 10 == target_.sm / 10 && compiled_for.sm <= target_.sm;
     if (!is_native && (compiled_for.sm > target_.sm || code.ptx.view.empty())) {
-      fail("the program is for {}, which this GPU ({}) cannot run", compiled_for.arch(), target_.arch());
+      fail("the program is for {}, which this GPU ({}) cannot run", compiled_for.arch(),
+           target_.arch());
     }
     const Current current(context_);
     const std::string image((is_native ? code.binary : code.ptx).view);
@@ -92,30 +97,41 @@ class CudaDevice : public Device {
     });
     int fixed_bytes = 0;
     check(driver().module_function(&function, module, code.name.c_str()), "find a kernel");
-    check(driver().function_attribute(&fixed_bytes, kStaticSharedBytes, function), "query a kernel");
-    check(driver().set_function_attribute(function, kMaxDynamicSharedBytes, target_.shared_bytes - fixed_bytes), "give a kernel shared memory");
+    check(driver().function_attribute(&fixed_bytes, kStaticSharedBytes, function),
+          "query a kernel");
+    check(driver().set_function_attribute(function, kMaxDynamicSharedBytes,
+                                          target_.shared_bytes - fixed_bytes),
+          "give a kernel shared memory");
     // Kernels can only share a multiprocessor if they split its memory alike.
-    check(driver().set_function_attribute(function, kSharedCarveout, 100), "give a kernel shared memory");
+    check(driver().set_function_attribute(function, kSharedCarveout, 100),
+          "give a kernel shared memory");
     return {owner, function};
   }
 
-  std::unique_ptr<Replay> make_replay(const Target& compiled_for, const LaunchOptions& options) override {
-    return cuda::make_replay(context_, {options.overlap && compiled_for.has_dependent_launch(), options.graphs});
+  std::unique_ptr<Replay> make_replay(const Target& compiled_for,
+                                      const LaunchOptions& options) override {
+    return cuda::make_replay(
+        context_, {options.overlap && compiled_for.has_dependent_launch(), options.graphs});
   }
 
-  void encode(const program::TensorMap& map, uint64_t address, const std::function<int64_t(Expr)>& value_of, uint64_t* words) const override {
+  void encode(const program::TensorMap& map, uint64_t address,
+              const std::function<int64_t(Expr)>& value_of, uint64_t* words) const override {
     constexpr int kPromoteTo128Bytes = 2;
     const auto numbers = [&](const Shape& formulas) {
-      return mapped(formulas, [&](Expr formula) -> uint64_t { return std::max<int64_t>(value_of(formula), 1); });
+      return mapped(formulas, [&](Expr formula) -> uint64_t {
+        return std::max<int64_t>(value_of(formula), 1);
+      });
     };
     const std::vector<uint32_t> box(map.box.begin(), map.box.end()), steps(box.size(), 1);
     const int type = std::countr_zero(static_cast<unsigned>(map.element_bytes));
     const int swizzle = map.swizzle_bytes == 0 ? 0 : std::countr_zero(map.swizzle_bytes / 16U);
     alignas(64) std::array<uint64_t, kTensorMapWords> encoded{};
     const Current current(context_);
-    check(driver().encode_tensor_map(encoded.data(), type, box.size(), address + value_of(map.offset), numbers(map.sizes).data(),
-                                     numbers(map.strides).data(), box.data(), steps.data(), 0, swizzle, kPromoteTo128Bytes, 0),
-          "describe a tensor to the GPU");
+    check(
+        driver().encode_tensor_map(encoded.data(), type, box.size(), address + value_of(map.offset),
+                                   numbers(map.sizes).data(), numbers(map.strides).data(),
+                                   box.data(), steps.data(), 0, swizzle, kPromoteTo128Bytes, 0),
+        "describe a tensor to the GPU");
     std::ranges::copy(encoded, words);
   }
 

@@ -14,7 +14,10 @@ const char* describe(const Driver& loaded, int status) {
 
 Driver load() {
   const std::optional<Library> library = Library::open("libcuda.so.1");
-  if (!library) fail("the device cuda needs an NVIDIA driver, and this machine has none (libcuda.so.1 was not found)");
+  if (!library)
+    fail(
+        "the device cuda needs an NVIDIA driver, and this machine has none (libcuda.so.1 was not "
+        "found)");
   Driver loaded;
   try {
 #define FLYBACK_BIND(name, exported, ...) library->bind(loaded.name, #exported);
@@ -23,7 +26,8 @@ Driver load() {
   } catch (const Error& error) {
     fail("the NVIDIA driver is too old: Flyback needs CUDA 12.3 or later ({})", error.what());
   }
-  if (const int status = loaded.init(0); status != 0) fail("the NVIDIA driver cannot start: {}", describe(loaded, status));
+  if (const int status = loaded.init(0); status != 0)
+    fail("the NVIDIA driver cannot start: {}", describe(loaded, status));
   return loaded;
 }
 
@@ -35,7 +39,9 @@ const Driver& driver() {
 }
 
 void check(int status, const char* doing) {
-  if (status != 0) fail("cannot {}: {}", doing, status == kOutOfMemory ? "out of GPU memory" : describe(driver(), status));
+  if (status != 0)
+    fail("cannot {}: {}", doing,
+         status == kOutOfMemory ? "out of GPU memory" : describe(driver(), status));
 }
 
 Current::Current(Handle context) {

@@ -12,7 +12,8 @@ namespace {
 constexpr size_t kFewestInGraph = 4;
 
 Dimensions grid_of(const Dispatch& dispatch) {
-  if (dispatch.blocks > std::numeric_limits<int32_t>::max()) fail("a tensor is too large for one kernel");
+  if (dispatch.blocks > std::numeric_limits<int32_t>::max())
+    fail("a tensor is too large for one kernel");
   return {static_cast<unsigned>(dispatch.blocks)};
 }
 
@@ -30,8 +31,10 @@ class CudaReplay : public Replay {
 
   void run(std::span<const Dispatch> dispatches, Stream stream) override {
     const Current current(context_);
-    const bool has_empty = std::ranges::any_of(dispatches, [](const Dispatch& one) { return one.blocks <= 0; });
-    if (!options_.graphs || dispatches.size() < kFewestInGraph || has_empty || is_capturing(stream)) {
+    const bool has_empty =
+        std::ranges::any_of(dispatches, [](const Dispatch& one) { return one.blocks <= 0; });
+    if (!options_.graphs || dispatches.size() < kFewestInGraph || has_empty ||
+        is_capturing(stream)) {
       return launch_each(dispatches, stream);
     }
     if (instance_ == nullptr) build(dispatches);
@@ -49,8 +52,11 @@ class CudaReplay : public Replay {
  private:
   static KernelNode describe(const Dispatch& dispatch, void*& arguments) {
     arguments = const_cast<uint64_t*>(dispatch.arguments.data());
-    return {dispatch.kernel, grid_of(dispatch), {static_cast<unsigned>(dispatch.threads)},
-            static_cast<unsigned>(dispatch.scratch_bytes), &arguments};
+    return {dispatch.kernel,
+            grid_of(dispatch),
+            {static_cast<unsigned>(dispatch.threads)},
+            static_cast<unsigned>(dispatch.scratch_bytes),
+            &arguments};
   }
 
   void launch_each(std::span<const Dispatch> dispatches, Stream stream) const {
@@ -60,7 +66,8 @@ class CudaReplay : public Replay {
       if (dispatch.blocks <= 0) continue;
       void* arguments = nullptr;
       const KernelNode node = describe(dispatch, arguments);
-      const LaunchConfig config{node.grid, node.block, node.shared_bytes, stream, &overlap, options_.overlap && !is_first ? 1U : 0U};
+      const LaunchConfig config{node.grid, node.block, node.shared_bytes,
+                                stream,    &overlap,   options_.overlap && !is_first ? 1U : 0U};
       check(driver().launch(&config, node.function, node.parameters, nullptr), "launch a kernel");
       is_first = false;
     }
@@ -73,9 +80,11 @@ class CudaReplay : public Replay {
     for (size_t i = 0; i < dispatches.size(); ++i) {
       void* arguments = nullptr;
       const KernelNode node = describe(dispatches[i], arguments);
-      check(driver().graph_add_kernel(&nodes_[i], graph_, nullptr, 0, &node), "add a kernel to a CUDA graph");
+      check(driver().graph_add_kernel(&nodes_[i], graph_, nullptr, 0, &node),
+            "add a kernel to a CUDA graph");
       if (i == 0) continue;
-      check(driver().graph_add_edges(graph_, &nodes_[i - 1], &nodes_[i], options_.overlap ? &kProgrammaticEdge : nullptr, 1),
+      check(driver().graph_add_edges(graph_, &nodes_[i - 1], &nodes_[i],
+                                     options_.overlap ? &kProgrammaticEdge : nullptr, 1),
             "order the kernels of a CUDA graph");
     }
     check(driver().graph_instantiate(&instance_, graph_, 0), "prepare a CUDA graph");

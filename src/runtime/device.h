@@ -50,7 +50,8 @@ class Device {
 
   /// Filled with `byte`.
   virtual Memory allocate(size_t bytes, uint8_t byte = 0) = 0;
-  /// Both wait for the stream first. `upload` also waits for the copy; `download` for all its copies.
+  /// Both wait for the stream first. `upload` also waits for the copy; `download` for all its
+  /// copies.
   virtual void upload(void* to, std::string_view from, Stream stream = nullptr) = 0;
   struct Download {
     void* to;
@@ -61,7 +62,8 @@ class Device {
 
   /// The result points at what `Dispatch::kernel` takes. Throws if this device cannot run the code.
   virtual Memory load(const program::Code& code, const Target& compiled_for) = 0;
-  virtual std::unique_ptr<Replay> make_replay(const Target& compiled_for, const LaunchOptions& options) = 0;
+  virtual std::unique_ptr<Replay> make_replay(const Target& compiled_for,
+                                              const LaunchOptions& options) = 0;
   virtual void encode(const program::TensorMap& map, uint64_t address,
                       const std::function<int64_t(Expr)>& value_of, uint64_t* words) const;
   virtual bool is_capturing(Stream) const { return false; }

@@ -14,19 +14,23 @@ std::vector<int64_t> dense_strides(const std::vector<int64_t>& shape) {
   return Sizes()(contiguous_strides(as_formulas(shape)));
 }
 
-size_t bytes_spanned(const Tensor& t) { return TensorSpec{t.dtype, as_formulas(t.shape), as_formulas(t.strides)}.bytes().hint(); }
+size_t bytes_spanned(const Tensor& t) {
+  return TensorSpec{t.dtype, as_formulas(t.shape), as_formulas(t.strides)}.bytes().hint();
+}
 
 /// The elements of `from`, laid out with other strides.
 std::string with_strides(const Tensor& from, const std::vector<int64_t>& strides) {
   std::string to(bytes_spanned({nullptr, from.dtype, from.shape, strides}), '\0');
   const auto* source = static_cast<const char*>(from.data);
   const int size = bytes_of(from.dtype);
-  const std::function<void(size_t, int64_t, int64_t)> copy = [&](size_t axis, int64_t read, int64_t written) {
+  const std::function<void(size_t, int64_t, int64_t)> copy = [&](size_t axis, int64_t read,
+                                                                 int64_t written) {
     if (axis == strides.size()) {
       std::memcpy(&to[written * size], source + read * size, size);
       return;
     }
-    for (int64_t i = 0; i < from.shape[axis]; ++i) copy(axis + 1, read + i * from.strides[axis], written + i * strides[axis]);
+    for (int64_t i = 0; i < from.shape[axis]; ++i)
+      copy(axis + 1, read + i * from.strides[axis], written + i * strides[axis]);
   };
   if (from.strides == strides) {
     std::copy_n(source, to.size(), to.begin());
@@ -38,7 +42,10 @@ std::string with_strides(const Tensor& from, const std::vector<int64_t>& strides
 
 template <class Number>
 StoredTensor scalar(std::string name, DType dtype, Number value) {
-  return {std::move(name), dtype, {}, Bytes::own({reinterpret_cast<const char*>(&value), sizeof value})};
+  return {std::move(name),
+          dtype,
+          {},
+          Bytes::own({reinterpret_cast<const char*>(&value), sizeof value})};
 }
 
 }  // namespace
@@ -53,27 +60,34 @@ HostCall::HostCall(Instance& instance, const std::vector<StoredTensor>& inputs, 
   for (const Parameter& parameter : wanted) {
     const auto input = std::ranges::find(inputs, parameter.name, &StoredTensor::name);
     if (input == inputs.end()) {
-      const auto given = mapped(inputs, [](const StoredTensor& other) { return text("'{}'", other.name); });
-      fail("the input '{}' is missing: the program takes {}, but got {}", parameter.name, expected, given.empty() ? "nothing" : join(given));
+      const auto given =
+          mapped(inputs, [](const StoredTensor& other) { return text("'{}'", other.name); });
+      fail("the input '{}' is missing: the program takes {}, but got {}", parameter.name, expected,
+           given.empty() ? "nothing" : join(given));
     }
     inputs_.push_back(*input);
     const std::string_view content = input->data.view;
     if (parameter.role == Role::Integer) {
-      if (input->dtype != DType::I64 || !input->shape.empty()) fail("the input '{}' must be a 0-d int64 tensor", input->name);
+      if (input->dtype != DType::I64 || !input->shape.empty())
+        fail("the input '{}' must be a 0-d int64 tensor", input->name);
       int64_t value = 0;
       std::memcpy(&value, content.data(), sizeof value);
       arguments_.emplace_back(value);
       continue;
     }
-    Tensor tensor{const_cast<char*>(content.data()), input->dtype, input->shape, dense_strides(input->shape)};
+    Tensor tensor{const_cast<char*>(content.data()), input->dtype, input->shape,
+                  dense_strides(input->shape)};
     if (!parameter.is_by_value()) {
-      std::tie(tensor.device, tensor.ordinal) = std::pair(device_.target().device, device_.ordinal());
+      std::tie(tensor.device, tensor.ordinal) =
+          std::pair(device_.target().device, device_.ordinal());
       tensor.data = place(arguments_.size(), content);
     }
     // A file cannot say that a tensor is broadcast, but its content can show it.
-    for (size_t axis = 0; axis < std::min(tensor.shape.size(), parameter.spec.strides.size()); ++axis) {
+    for (size_t axis = 0; axis < std::min(tensor.shape.size(), parameter.spec.strides.size());
+         ++axis) {
       if (parameter.spec.strides[axis] != 0) continue;
-      Tensor repeated{const_cast<char*>(content.data()), tensor.dtype, tensor.shape, tensor.strides};
+      Tensor repeated{const_cast<char*>(content.data()), tensor.dtype, tensor.shape,
+                      tensor.strides};
       repeated.strides[axis] = 0;
       if (with_strides(repeated, dense_strides(tensor.shape)) == content) tensor.strides[axis] = 0;
     }
@@ -81,7 +95,8 @@ HostCall::HostCall(Instance& instance, const std::vector<StoredTensor>& inputs, 
   }
   for (const StoredTensor& input : inputs) {
     if (std::ranges::count(wanted, input.name, &Parameter::name) > 0) continue;
-    fail("the program has no input '{}': it takes {}", input.name, expected.empty() ? "none" : expected);
+    fail("the program has no input '{}': it takes {}", input.name,
+         expected.empty() ? "none" : expected);
   }
 }
 
@@ -116,18 +131,23 @@ std::vector<StoredTensor> HostCall::results() {
   int number = 0;
   for (const Result& result : instance_.signature().results) {
     const std::string name = text("output_{}", number++);
-    if (result.kind == Result::Kind::Integer) stored.push_back(scalar(name, DType::I64, sizes(result.value)));
-    if (result.kind == Result::Kind::Boolean) stored.push_back(scalar(name, DType::Bool, sizes(result.value) != 0));
+    if (result.kind == Result::Kind::Integer)
+      stored.push_back(scalar(name, DType::I64, sizes(result.value)));
+    if (result.kind == Result::Kind::Boolean)
+      stored.push_back(scalar(name, DType::Bool, sizes(result.value) != 0));
     if (result.kind > Result::Kind::Argument && result.kind != Result::Kind::Real) continue;
 
     const bool is_argument = result.kind == Result::Kind::Argument;
-    const Memory& memory = is_argument ? placed_.at(instance_.argument_of(result.source)) : outputs_.at(result.source).first;
+    const Memory& memory = is_argument ? placed_.at(instance_.argument_of(result.source))
+                                       : outputs_.at(result.source).first;
     Tensor view{nullptr, result.spec.dtype, sizes(result.spec.shape), sizes(result.spec.strides)};
     std::string content(bytes_spanned(view), '\0');
-    const char* start = static_cast<char*>(memory.get()) + sizes(result.value) * bytes_of(view.dtype);
+    const char* start =
+        static_cast<char*>(memory.get()) + sizes(result.value) * bytes_of(view.dtype);
     device_.download({{{content.data(), start, content.size()}}});
     view.data = content.data();
-    stored.push_back({name, view.dtype, view.shape, Bytes::own(with_strides(view, dense_strides(view.shape)))});
+    stored.push_back(
+        {name, view.dtype, view.shape, Bytes::own(with_strides(view, dense_strides(view.shape)))});
   }
   return stored;
 }

@@ -19,17 +19,21 @@ bool is_same_tensor(const Tensor& a, const Tensor& b) {
 
 }  // namespace
 
-Executable::Executable(program::Program compiled, Device& on) : program(std::move(compiled)), device(on) {
-  for (const program::Code& code : program.codes) kernels.push_back(device.load(code, program.target));
+Executable::Executable(program::Program compiled, Device& on)
+    : program(std::move(compiled)), device(on) {
+  for (const program::Code& code : program.codes)
+    kernels.push_back(device.load(code, program.target));
 }
 
-void prepare(const program::Launch& launch, const Device& device, const std::function<int64_t(Expr)>& value_of,
+void prepare(const program::Launch& launch, const Device& device,
+             const std::function<int64_t(Expr)>& value_of,
              const std::function<uint64_t(const Operand&)>& address_of, Dispatch& dispatch) {
   dispatch.blocks = value_of(launch.blocks);
   dispatch.threads = launch.threads;
   dispatch.scratch_bytes = launch.scratch_bytes;
   // The struct's size is a multiple of its alignment, which a tensor map raises to 64 bytes.
-  const auto words = static_cast<int64_t>(launch.maps.size() * kTensorMapWords + launch.operands.size());
+  const auto words =
+      static_cast<int64_t>(launch.maps.size() * kTensorMapWords + launch.operands.size());
   dispatch.arguments.resize(round_up(words + 1, 8));
   uint64_t* next = dispatch.arguments.data();
   for (const program::TensorMap& map : launch.maps) {
@@ -41,7 +45,8 @@ void prepare(const program::Launch& launch, const Device& device, const std::fun
   }
 }
 
-Instance::Instance(std::shared_ptr<const Executable> executable, const std::vector<void*>& weights, const LaunchOptions& options)
+Instance::Instance(std::shared_ptr<const Executable> executable, const std::vector<void*>& weights,
+                   const LaunchOptions& options)
     : executable_(std::move(executable)), options_(options), checker_(signature()) {
   size_t next = 0;
   for (const Parameter& parameter : signature().parameters) {
@@ -72,7 +77,8 @@ void Instance::bind(std::span<const Argument> arguments, Caller& caller) {
       fail("the model writes its input '{}', so '{}' must not be the same tensor", parameter.name,
            signature().parameters[checker_.parameters()[other]].name);
     }
-    const bool is_aligned = bits_of(tensor->data) % (target.is_cuda() ? kVectorBytes : bytes_of(tensor->dtype)) == 0;
+    const bool is_aligned =
+        bits_of(tensor->data) % (target.is_cuda() ? kVectorBytes : bytes_of(tensor->dtype)) == 0;
     const bool has_strides = ArgumentChecker::has_strides(*tensor, parameter.spec, sizes_);
     if (is_aligned && has_strides) {
       parameters_[index] = bits_of(tensor->data);
@@ -81,7 +87,9 @@ void Instance::bind(std::span<const Argument> arguments, Caller& caller) {
     const std::vector<int64_t> strides = sizes_(parameter.spec.strides);
     for (size_t axis = 0; axis < strides.size(); ++axis) {
       if (strides[axis] != 0 || tensor->shape[axis] <= 1 || tensor->strides[axis] == 0) continue;
-      fail("the input '{}' was broadcast along dimension {} when it was exported, and must be again", parameter.name, axis);
+      fail(
+          "the input '{}' was broadcast along dimension {} when it was exported, and must be again",
+          parameter.name, axis);
     }
     parameters_[index] = bits_of(caller.restride(position, strides, parameter.written));
   }
@@ -109,7 +117,8 @@ void Instance::run(std::span<const Argument> arguments, Caller& caller) {
   outputs_.assign(signature().outputs.size(), std::nullopt);
   late_.clear();
   run_steps(executable_->program.steps, caller);
-  for (const int index : sequence(outputs_.size())) address_of({Operand::Kind::Output, index}, caller);
+  for (const int index : sequence(outputs_.size()))
+    address_of({Operand::Kind::Output, index}, caller);
   late_.clear();
   if (!executable_->program.target.is_cuda()) device.raise_fault();
 }
@@ -124,7 +133,8 @@ void Instance::run_steps(Steps steps, Caller& caller) {
       run_steps(sizes_(branch->condition) != 0 ? branch->then : branch->otherwise, caller);
     } else {
       while (count < steps.size() && steps[count].index() == first.index()) ++count;
-      std::holds_alternative<program::Read>(first) ? read(steps.first(count), caller) : launch(steps.first(count), caller);
+      std::holds_alternative<program::Read>(first) ? read(steps.first(count), caller)
+                                                   : launch(steps.first(count), caller);
     }
     steps = steps.subspan(count);
   }
@@ -138,7 +148,9 @@ void Instance::launch(Steps launches, Caller& caller) {
     run.replay = device.make_replay(executable_->program.target, options_);
   }
   const std::function<int64_t(Expr)> value_of = std::cref(sizes_);
-  const std::function<uint64_t(const Operand&)> address = [&](const Operand& operand) { return address_of(operand, caller); };
+  const std::function<uint64_t(const Operand&)> address = [&](const Operand& operand) {
+    return address_of(operand, caller);
+  };
   for (size_t i = 0; i < launches.size(); ++i) {
     const auto& launch = std::get<program::Launch>(launches[i]);
     run.dispatches[i].kernel = executable_->kernels.at(launch.code).get();
@@ -160,7 +172,8 @@ void Instance::read(Steps reads, Caller& caller) {
   executable_->device.raise_fault();
   for (size_t i = 0; i < reads.size(); ++i) {
     const auto& read = std::get<program::Read>(reads[i]);
-    sizes_.define(read.size, read_integer(&elements[i], read.dtype), [&] { return "the value of " + read.origin; });
+    sizes_.define(read.size, read_integer(&elements[i], read.dtype),
+                  [&] { return "the value of " + read.origin; });
   }
 }
 
@@ -171,7 +184,9 @@ uint64_t Instance::address_of(const Operand& operand, Caller& caller) {
     case Operand::Kind::Output: {
       std::optional<void*>& output = outputs_.at(operand.index);
       const TensorSpec& spec = signature().outputs[operand.index];
-      if (!output) output = caller.allocate_output(operand.index, {nullptr, spec.dtype, sizes_(spec.shape), sizes_(spec.strides)});
+      if (!output)
+        output = caller.allocate_output(
+            operand.index, {nullptr, spec.dtype, sizes_(spec.shape), sizes_(spec.strides)});
       return bits_of(*output);
     }
     case Operand::Kind::Late: {

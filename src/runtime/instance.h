@@ -25,8 +25,8 @@ class Caller {
   /// Memory for `Signature::outputs[index]`, which has this layout.
   virtual void* allocate_output(int index, const Tensor& layout) = 0;
   virtual Memory allocate(size_t bytes) = 0;
-  /// A copy of an argument with these strides, newly allocated. If it is `written`, the caller copies
-  /// it back after the call.
+  /// A copy of an argument with these strides, newly allocated. If it is `written`, the caller
+  /// copies it back after the call.
   virtual void* restride(size_t argument, const std::vector<int64_t>& strides, bool written) = 0;
   virtual uint64_t seed() = 0;
 
@@ -34,14 +34,17 @@ class Caller {
 };
 
 /// Works out a launch's formulas. `address_of` resolves all operands but sizes.
-void prepare(const program::Launch& launch, const Device& device, const std::function<int64_t(Expr)>& value_of,
-             const std::function<uint64_t(const program::Operand&)>& address_of, Dispatch& dispatch);
+void prepare(const program::Launch& launch, const Device& device,
+             const std::function<int64_t(Expr)>& value_of,
+             const std::function<uint64_t(const program::Operand&)>& address_of,
+             Dispatch& dispatch);
 
 /// An executable with its weights, its arena and its graphs. It serves one call at a time.
 class Instance {
  public:
   /// `weights` has the address of each constant and state parameter, in their order.
-  Instance(std::shared_ptr<const Executable> executable, const std::vector<void*>& weights, const LaunchOptions& options = {});
+  Instance(std::shared_ptr<const Executable> executable, const std::vector<void*>& weights,
+           const LaunchOptions& options = {});
 
   Instance(Instance&&) = delete;
 

@@ -8,9 +8,11 @@ namespace flyback::runtime {
 namespace {
 
 /// All in one allocation, since a GPU rounds each up to a large page.
-std::map<std::string, Memory> allocate_together(Device& device, const std::map<std::string, Bytes>& contents) {
+std::map<std::string, Memory> allocate_together(Device& device,
+                                                const std::map<std::string, Bytes>& contents) {
   int64_t total = 0;
-  for (const auto& [name, content] : contents) total += round_up(std::ssize(content.view), kDataAlignment);
+  for (const auto& [name, content] : contents)
+    total += round_up(std::ssize(content.view), kDataAlignment);
   const Memory whole = device.allocate(total);
   char* next = static_cast<char*>(whole.get());
   std::map<std::string, Memory> parts;
@@ -23,10 +25,12 @@ std::map<std::string, Memory> allocate_together(Device& device, const std::map<s
 
 }  // namespace
 
-Model::Model(program::Package package, int ordinal) : device(Device::open(package.entries.at(0).second.target.device, ordinal)) {
+Model::Model(program::Package package, int ordinal)
+    : device(Device::open(package.entries.at(0).second.target.device, ordinal)) {
   for (auto& [name, program] : package.entries) {
     for (const Parameter& parameter : program.signature.parameters) {
-      if (parameter.role == Role::State) initial_state.insert(package.weights.extract(parameter.name));
+      if (parameter.role == Role::State)
+        initial_state.insert(package.weights.extract(parameter.name));
     }
     entries.emplace_back(name, std::make_shared<Executable>(std::move(program), device));
   }
@@ -47,7 +51,8 @@ Session::Session(std::shared_ptr<const Model> model, const LaunchOptions& option
     std::vector<void*> weights;
     for (const Parameter& parameter : executable->program.signature.parameters) {
       if (parameter.role < Role::Constant) continue;
-      weights.push_back((state_.contains(parameter.name) ? state_ : model_->constants).at(parameter.name).get());
+      weights.push_back(
+          (state_.contains(parameter.name) ? state_ : model_->constants).at(parameter.name).get());
     }
     instances_.push_back(std::make_unique<Instance>(executable, weights, options));
   }
@@ -56,12 +61,14 @@ Session::Session(std::shared_ptr<const Model> model, const LaunchOptions& option
 Instance& Session::entry(std::string_view name) {
   const auto names = mapped(model_->entries, [](const auto& entry) { return entry.first; });
   const size_t index = name.empty() ? 0 : std::ranges::find(names, name) - names.begin();
-  if (index == names.size()) fail("the program has no entry point '{}': it has {}", name, join(names));
+  if (index == names.size())
+    fail("the program has no entry point '{}': it has {}", name, join(names));
   return *instances_[index];
 }
 
 void Session::reset(Stream stream) {
-  for (const auto& [name, content] : model_->initial_state) model_->device.upload(state_[name].get(), content.view, stream);
+  for (const auto& [name, content] : model_->initial_state)
+    model_->device.upload(state_[name].get(), content.view, stream);
 }
 
 }  // namespace flyback::runtime

@@ -18,7 +18,8 @@ class Elision {
   explicit Elision(loops::Module& module) : module_(module), lives_(module.buffers.size()) {
     for (const int position : sequence(module.nests.size())) {
       const Store& store = module.nests[position].store;
-      for (const BufferId read : module.buffers_read({&store, 1})) lives_[read].last_read = position;
+      for (const BufferId read : module.buffers_read({&store, 1}))
+        lives_[read].last_read = position;
       if (store.buffer < 0) continue;
       Life& life = lives_[store.buffer];
       if (life.first_write < 0) life.first_write = position;
@@ -38,7 +39,8 @@ class Elision {
     });
     loops::Substitution renamed(module_.pool, {});
     renamed.on_load = [&](Scalar load) {
-      return module_.pool.make({load->kind, load->dtype, resolve(load->buffer()), load->index, load->guard});
+      return module_.pool.make(
+          {load->kind, load->dtype, resolve(load->buffer()), load->index, load->guard});
     };
     for (Nest& nest : module_.nests) {
       nest.store = renamed(nest.store);
@@ -73,20 +75,28 @@ class Elision {
   /// The source is dead after the copy, so the temporary can live in its memory. A parameter must
   /// be free again by its final write.
   bool can_take_over(int position, BufferId from, BufferId to) const {
-    if (place(to) != Place::Temporary || module_.is_read_only(from) || lives_[from].last_read != position) return false;
+    if (place(to) != Place::Temporary || module_.is_read_only(from) ||
+        lives_[from].last_read != position)
+      return false;
     return place(from) == Place::Temporary || lives_[to].last_read <= lives_[from].last_write;
   }
 
   /// What the destination holds now is dead before the temporary is first written.
   bool can_be_written_directly(int position, BufferId from, BufferId to) const {
     const Life& source = lives_[from];
-    if (place(from) != Place::Temporary || place(to) == Place::Temporary || source.last_write > position) return false;
-    if (source.first_write < 0 || lives_[to].last_read != source.first_write) return lives_[to].last_read < source.first_write;
+    if (place(from) != Place::Temporary || place(to) == Place::Temporary ||
+        source.last_write > position)
+      return false;
+    if (source.first_write < 0 || lives_[to].last_read != source.first_write)
+      return lives_[to].last_read < source.first_write;
     // The writer itself reads it, which is safe only element for element.
     const Nest& writer = module_.nests[source.first_write];
-    const auto loads = loops::all_of_kind(module_.pool.roots_of({&writer.store, 1}), loops::Kind::Load);
+    const auto loads =
+        loops::all_of_kind(module_.pool.roots_of({&writer.store, 1}), loops::Kind::Load);
     return writer.whole && writer.columns == 1 && !writer.store.value->is_heavy() &&
-           std::ranges::all_of(loads, [&](Scalar load) { return resolve(load->buffer()) != to || load->index == writer.store.offset; });
+           std::ranges::all_of(loads, [&](Scalar load) {
+             return resolve(load->buffer()) != to || load->index == writer.store.offset;
+           });
   }
 
   loops::Module& module_;

@@ -19,7 +19,8 @@ void drop_unread_nests(loops::Module& module) {
   std::vector<Nest> kept;
   for (auto nest = module.nests.rbegin(); nest != module.nests.rend(); ++nest) {
     const BufferId buffer = nest->store.buffer;
-    if (buffer >= 0 && module.buffers[buffer].place == Place::Temporary && !is_read[buffer]) continue;
+    if (buffer >= 0 && module.buffers[buffer].place == Place::Temporary && !is_read[buffer])
+      continue;
     for (const BufferId read : module.buffers_read({&nest->store, 1})) is_read[read] = true;
     kept.push_back(std::move(*nest));
   }
@@ -32,12 +33,15 @@ void drop_unread_stores(loops::Module& module, std::vector<Kernel>& kernels) {
   for (auto kernel = kernels.rbegin(); kernel != kernels.rend(); ++kernel) {
     std::vector<Store>& stores = kernel->parts[0].stores;
     std::erase_if(stores, [&](const Store& store) {
-      return store.buffer >= 0 && module.buffers[store.buffer].place == Place::Temporary && !is_read[store.buffer];
+      return store.buffer >= 0 && module.buffers[store.buffer].place == Place::Temporary &&
+             !is_read[store.buffer];
     });
     for (const BufferId read : module.buffers_read(stores)) is_read[read] = true;
-    if (kernel->kind >= Kind::Contraction && kernel->kind != Kind::Host && heavy_scalars(module, kernel->parts[0]).empty()) {
+    if (kernel->kind >= Kind::Contraction && kernel->kind != Kind::Host &&
+        heavy_scalars(module, kernel->parts[0]).empty()) {
       kernel->kind = Kind::Rows;  // Its product turned out to be unused.
-      const Indices at = unflatten(Expr::index(loops::kRow, kernel->batches * kernel->rows), {kernel->batches, kernel->rows});
+      const Indices at = unflatten(Expr::index(loops::kRow, kernel->batches * kernel->rows),
+                                   {kernel->batches, kernel->rows});
       loops::Substitution flat(module.pool, {{loops::kBatch, at[0]}, {loops::kRow, at[1]}});
       stores = mapped(stores, [&](const Store& store) { return flat(store); });
       kernel->rows = std::exchange(kernel->batches, 1) * kernel->rows;
@@ -95,7 +99,9 @@ class Fusion {
     std::vector<int> readers;  ///< Since that write.
   };
 
-  int resolve(int entry) const { return entries_[entry].absorbed_by < 0 ? entry : entries_[entry].absorbed_by; }
+  int resolve(int entry) const {
+    return entries_[entry].absorbed_by < 0 ? entry : entries_[entry].absorbed_by;
+  }
 
   std::vector<int> writers_of(const std::vector<BufferId>& buffers) const {
     std::vector<int> writers;
@@ -111,7 +117,8 @@ class Fusion {
     const BufferId written = nest.store.buffer;
     if (written >= 0) touched.push_back(written);
     std::vector<int> needs = writers_of(touched);
-    if (written >= 0) needs.insert(needs.end(), touches_[written].readers.begin(), touches_[written].readers.end());
+    if (written >= 0)
+      needs.insert(needs.end(), touches_[written].readers.begin(), touches_[written].readers.end());
     if (last_host_step_ >= 0) needs.push_back(last_host_step_);
     return needs;
   }
@@ -128,18 +135,21 @@ class Fusion {
     const int64_t elements = (element_count(nest.shape) * nest.columns).hint();
     for (const BufferId buffer : read) {
       const std::vector<int>& readers = touches_[buffer].readers;
-      if (!readers.empty() && module_.buffers[buffer].elements.hint() * 8 >= elements) add_sibling(readers.back());
+      if (!readers.empty() && module_.buffers[buffer].elements.hint() * 8 >= elements)
+        add_sibling(readers.back());
     }
     const int count = static_cast<int>(entries_.size());
-    for (int entry = count - 1; elements < kLaunchBoundElements && entry >= std::max(count - kSiblingsTried, 0); --entry) {
+    for (int entry = count - 1;
+         elements < kLaunchBoundElements && entry >= std::max(count - kSiblingsTried, 0); --entry) {
       add_sibling(entry);
     }
     return found;
   }
 
   bool can_wait_for(int entry, const std::vector<int>& needs) const {
-    return !entries_[entry].is_needed ||
-           std::ranges::all_of(needs, [&](int need) { return entries_[resolve(need)].turn <= entries_[entry].turn; });
+    return !entries_[entry].is_needed || std::ranges::all_of(needs, [&](int need) {
+      return entries_[resolve(need)].turn <= entries_[entry].turn;
+    });
   }
 
   /// A nest that reads two products of one input, as a gated layer does, brings them together.
@@ -147,7 +157,9 @@ class Fusion {
     Entry& host = entries_[entry];
     for (const int writer : writers_of(read)) {
       Entry& other = entries_[writer];
-      if (writer == entry || other.is_needed || other.turn > host.turn || other.group.kernel.kind != Kind::Contraction) continue;
+      if (writer == entry || other.is_needed || other.turn > host.turn ||
+          other.group.kernel.kind != Kind::Contraction)
+        continue;
       Group both = host.group;
       if (!both.absorb(other.group) || !both.join(nest)) continue;
       host.group = std::move(both);

@@ -26,7 +26,8 @@ Kind kind_of(const Nest& nest) {
   }
 }
 
-/// The positions of `variables`, from the one that moves `offset` most to the one that moves it least.
+/// The positions of `variables`, from the one that moves `offset` most to the one that moves it
+/// least.
 std::vector<int> order_by(Expr offset, const Indices& variables) {
   const auto slopes = mapped(variables, [&](Expr variable) { return slope(offset, variable); });
   std::vector<int> order = sequence(variables.size());
@@ -43,18 +44,23 @@ std::unordered_map<int64_t, Expr> values_for(const Indices& axes, Expr column) {
 }  // namespace
 
 Group::Group(loops::Module& module, const Nest& first) : module_(&module) {
-  kernel = {.kind = kind_of(first), .host = first.host, .condition = first.condition, .origins = first.origins};
+  kernel = {.kind = kind_of(first),
+            .host = first.host,
+            .condition = first.condition,
+            .origins = first.origins};
   const Shape& shape = first.shape;
   Indices axes;
   Expr columns = first.columns;
   if (first.store.value->is_heavy()) {
     const Shape batch(shape.begin(), shape.end() - 2);
-    std::tie(kernel.batches, kernel.rows, columns) = std::tuple(element_count(batch), shape.end()[-2], shape.back());
+    std::tie(kernel.batches, kernel.rows, columns) =
+        std::tuple(element_count(batch), shape.end()[-2], shape.back());
     axes = unflatten(Expr::index(kBatch, kernel.batches), batch);
     axes.insert(axes.end(), {Expr::index(kRow, kernel.rows), Expr::index(kColumn, columns)});
   } else {
     kernel.rows = element_count(shape);
-    axes = unflatten(Expr::index(kRow, kernel.rows), shape, order_by(first.store.offset, axes_of(shape)));
+    axes = unflatten(Expr::index(kRow, kernel.rows), shape,
+                     order_by(first.store.offset, axes_of(shape)));
   }
   kernel.parts = {{columns, {Substitution::of_axes(module.pool, axes)(first.store)}}};
   folds_ = {Expr::index(kColumn, columns)};
@@ -62,20 +68,26 @@ Group::Group(loops::Module& module, const Nest& first) : module_(&module) {
   if (!first.whole) partly_written_.push_back(first.store.buffer);
 }
 
-bool Group::writes(BufferId buffer) const { return std::ranges::count(part().stores, buffer, &Store::buffer) > 0; }
+bool Group::writes(BufferId buffer) const {
+  return std::ranges::count(part().stores, buffer, &Store::buffer) > 0;
+}
 
 std::vector<Scalar> Group::own_loads(const Store& store) const {
-  std::vector<Scalar> loads = loops::all_of_kind(module_->pool.roots_of({&store, 1}), loops::Kind::Load);
+  std::vector<Scalar> loads =
+      loops::all_of_kind(module_->pool.roots_of({&store, 1}), loops::Kind::Load);
   std::erase_if(loads, [&](Scalar load) { return !writes(load->buffer()); });
   return loads;
 }
 
 bool Group::conflicts_with(const Nest& nest) const {
-  const bool can_grow = kernel.kind == Kind::Rows || kernel.kind == Kind::Contraction || kernel.kind == Kind::Attention;
+  const bool can_grow = kernel.kind == Kind::Rows || kernel.kind == Kind::Contraction ||
+                        kernel.kind == Kind::Attention;
   if (!can_grow || kind_of(nest) != Kind::Rows || nest.condition != kernel.condition) return true;
   if (read_.size() > kMostBuffers || part().stores.size() > kMostStores) return true;
   return writes(nest.store.buffer) || contains(read_, nest.store.buffer) ||
-         std::ranges::any_of(own_loads(nest.store), [&](Scalar load) { return contains(partly_written_, load->buffer()); });
+         std::ranges::any_of(own_loads(nest.store), [&](Scalar load) {
+           return contains(partly_written_, load->buffer());
+         });
 }
 
 std::vector<Group::Placement> Group::placements(const Nest& nest) const {
@@ -92,12 +104,16 @@ std::vector<Group::Placement> Group::placements(const Nest& nest) const {
 
   std::vector<Placement> found;
   const auto add_each_order = [&](Expr flat, Expr own_column) {
-    for (const std::vector<int>& order : orders) found.push_back({unflatten(flat, nest.shape, order), own_column});
+    for (const std::vector<int>& order : orders)
+      found.push_back({unflatten(flat, nest.shape, order), own_column});
   };
-  if (kernel.kind == Kind::Rows && count == rows && (nest.columns == 1 || nest.columns == columns())) {
+  if (kernel.kind == Kind::Rows && count == rows &&
+      (nest.columns == 1 || nest.columns == columns())) {
     add_each_order(row, column);
   }
-  if (nest.columns != 1 || count != rows * columns() || (columns() == 1 && kernel.kind == Kind::Rows)) return found;
+  if (nest.columns != 1 || count != rows * columns() ||
+      (columns() == 1 && kernel.kind == Kind::Rows))
+    return found;
 
   // The axes that pick a row's value are the rows, and the others are the columns.
   for (const Scalar load : kernel.kind == Kind::Rows ? loads : std::vector<Scalar>()) {
@@ -106,7 +122,8 @@ std::vector<Group::Placement> Group::placements(const Nest& nest) const {
       if (!load->index.uses(axes[axis]->indices)) std::swap(of_rows[axis], of_columns[axis]);
     }
     if (element_count(of_rows) != rows) continue;
-    const Indices a = unflatten(row, of_rows, order_by(load->index, axes)), b = unflatten(column, of_columns);
+    const Indices a = unflatten(row, of_rows, order_by(load->index, axes)),
+                  b = unflatten(column, of_columns);
     found.push_back({mapped(sequence(axes.size()), [&](int axis) { return a[axis] + b[axis]; })});
   }
   // Otherwise both walk one dense buffer, which the kernel may store in an order of its own.
@@ -125,13 +142,16 @@ bool Group::place(const Nest& nest) {
     bool fits = true;
     const auto stores = mapped(folds_, [&](Expr fold) {
       const auto folded = [&](Expr index) { return replaced(index, whole_column, fold); };
-      Substitution placed(module_->pool, values_for(mapped(placement.axes, folded), placement.column));
+      Substitution placed(module_->pool,
+                          values_for(mapped(placement.axes, folded), placement.column));
       placed.on_load = [&](Scalar load) {
         if (!writes(load->buffer())) return load;
         for (const Store& store : part().stores) {
           if (store.buffer != load->buffer() || store.offset != load->index) continue;
           loops::Pool& pool = module_->pool;
-          return pool.apply(Op::Select, load->dtype, {pool.formula(load->guard, DType::Bool), store.value, pool.constant(0, load->dtype)});
+          return pool.apply(
+              Op::Select, load->dtype,
+              {pool.formula(load->guard, DType::Bool), store.value, pool.constant(0, load->dtype)});
         }
         fits = false;
         return load;
@@ -157,7 +177,9 @@ void Group::recoordinate(const std::vector<std::unordered_map<int64_t, Expr>>& c
 /// An elementwise kernel becomes rows and columns, so that a reduction of its values can join.
 bool Group::place_as_rows(const Nest& nest) {
   const Expr rows = element_count(nest.shape);
-  if (kernel.kind != Kind::Rows || columns() != 1 || nest.columns == 1 || rows * nest.columns != kernel.rows) return false;
+  if (kernel.kind != Kind::Rows || columns() != 1 || nest.columns == 1 ||
+      rows * nest.columns != kernel.rows)
+    return false;
   const Expr row = Expr::index(kRow, rows), column = Expr::index(kColumn, nest.columns);
   std::vector<Expr> flats = {row * nest.columns + column, column * rows + row};
   for (const Scalar load : own_loads(nest.store)) {
@@ -182,14 +204,19 @@ bool Group::place_as_rows(const Nest& nest) {
   return false;
 }
 
-/// Each position of a contraction takes two columns, a fixed distance apart, for a nest that mixes them.
+/// Each position of a contraction takes two columns, a fixed distance apart, for a nest that mixes
+/// them.
 bool Group::place_paired(const Nest& nest) {
-  if (kernel.kind != Kind::Contraction || nest.shape.empty() || heavy_scalars(*module_, part()).size() > 1) return false;
+  if (kernel.kind != Kind::Contraction || nest.shape.empty() ||
+      heavy_scalars(*module_, part()).size() > 1)
+    return false;
   for (const Expr distance : {Expr(1), nest.shape.back() / 2}) {
-    if (!columns().is_constant() || distance == 0 || !symbolic::divides(2 * distance, columns())) continue;
+    if (!columns().is_constant() || distance == 0 || !symbolic::divides(2 * distance, columns()))
+      continue;
     Group trial = *this;
     trial.part().columns = columns() / 2;
-    const Expr pair = Expr::index(kColumn, trial.part().columns), first = pair / distance * distance * 2 + pair % distance;
+    const Expr pair = Expr::index(kColumn, trial.part().columns),
+               first = pair / distance * distance * 2 + pair % distance;
     trial.folds_ = {first, first + distance};
     trial.recoordinate({{{kColumn, first}}, {{kColumn, first + distance}}});
     if (!trial.place(nest)) continue;
@@ -201,15 +228,20 @@ bool Group::place_paired(const Nest& nest) {
 
 /// A nest that repeats each of the kernel's values a few times becomes that many stores.
 bool Group::place_fanned_out(const Nest& nest) {
-  const Expr copies = exact_quotient(element_count(nest.shape), kernel.batches * kernel.rows * columns()).value_or(0);
-  if (kernel.kind != Kind::Contraction || !copies.is_constant() || copies->value < 2 || copies->value > kWidestFanOut) return false;
+  const Expr copies =
+      exact_quotient(element_count(nest.shape), kernel.batches * kernel.rows * columns())
+          .value_or(0);
+  if (kernel.kind != Kind::Contraction || !copies.is_constant() || copies->value < 2 ||
+      copies->value > kWidestFanOut)
+    return false;
   for (const int axis : sequence(nest.shape.size())) {
     if (!divides(copies, nest.shape[axis])) continue;
     Group trial = *this;
     Nest copy = nest;
     copy.shape[axis] = nest.shape[axis] / copies;
     const auto place_copy = [&](int number) {
-      copy.store = Substitution(module_->pool, axis, axes_of(copy.shape)[axis] * copies + number)(nest.store);
+      copy.store = Substitution(module_->pool, axis,
+                                axes_of(copy.shape)[axis] * copies + number)(nest.store);
       return trial.place(copy) || trial.place_paired(copy);
     };
     if (!std::ranges::all_of(sequence(copies->value), place_copy)) continue;
@@ -223,7 +255,8 @@ bool Group::place_fanned_out(const Nest& nest) {
 bool Group::join(const Nest& nest) {
   if (conflicts_with(nest)) return false;
   const std::vector<BufferId> read = module_->buffers_read({&nest.store, 1});
-  if (!place(nest) && !place_as_rows(nest) && !place_paired(nest) && !place_fanned_out(nest)) return false;
+  if (!place(nest) && !place_as_rows(nest) && !place_paired(nest) && !place_fanned_out(nest))
+    return false;
   for (const BufferId buffer : read) {
     if (!writes(buffer)) push_unique(read_, buffer);
   }
@@ -233,10 +266,14 @@ bool Group::join(const Nest& nest) {
 }
 
 bool Group::absorb(const Group& other) {
-  if (!can_share_kernel(*module_, kernel, other.kernel) || part().columns != other.part().columns) return false;
-  if (heavy_scalars(*module_, part()).size() + heavy_scalars(*module_, other.part()).size() > 2) return false;
+  if (!can_share_kernel(*module_, kernel, other.kernel) || part().columns != other.part().columns)
+    return false;
+  if (heavy_scalars(*module_, part()).size() + heavy_scalars(*module_, other.part()).size() > 2)
+    return false;
   const auto touches = [](const Group& a, const Group& b) {
-    return std::ranges::any_of(a.part().stores, [&](const Store& s) { return b.writes(s.buffer) || contains(b.read_, s.buffer); });
+    return std::ranges::any_of(a.part().stores, [&](const Store& s) {
+      return b.writes(s.buffer) || contains(b.read_, s.buffer);
+    });
   };
   if (touches(*this, other) || touches(other, *this)) return false;
   part().stores.insert(part().stores.end(), other.part().stores.begin(), other.part().stores.end());

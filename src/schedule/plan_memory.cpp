@@ -46,9 +46,11 @@ Memory plan_memory(const loops::Module& module, const std::vector<Kernel>& kerne
     std::vector<BufferId> buffers = module.buffers_read(kernel.all_stores());
     for (const Store& store : kernel.all_stores()) push_unique(buffers, store.buffer);
     std::erase_if(buffers, [&](BufferId buffer) {
-      if (buffer < 0 || module.buffers[buffer].place != loops::Buffer::Place::Temporary) return true;
+      if (buffer < 0 || module.buffers[buffer].place != loops::Buffer::Place::Temporary)
+        return true;
       bool depends_on_data = false;
-      walk(module.buffers[buffer].elements, [&](Expr part) { depends_on_data = depends_on_data || contains(read_sizes, part); });
+      walk(module.buffers[buffer].elements,
+           [&](Expr part) { depends_on_data = depends_on_data || contains(read_sizes, part); });
       return depends_on_data;
     });
     for (const BufferId buffer : buffers) last_use[buffer] = touched.size();
@@ -60,7 +62,8 @@ Memory plan_memory(const loops::Module& module, const std::vector<Kernel>& kerne
   for (size_t position = 0; position < touched.size(); ++position) {
     for (const BufferId buffer : touched[position]) {
       const loops::Buffer& held = module.buffers[buffer];
-      if (!slot_of.contains(buffer)) slot_of[buffer] = slots.take(held.elements * bytes_of(held.dtype));
+      if (!slot_of.contains(buffer))
+        slot_of[buffer] = slots.take(held.elements * bytes_of(held.dtype));
     }
     for (const BufferId buffer : touched[position]) {
       if (reuse && last_use[buffer] == position) slots.release(slot_of[buffer]);

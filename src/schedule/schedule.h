@@ -83,7 +83,8 @@ void elide_copies(loops::Module& module);
 std::vector<Kernel> fuse(loops::Module& module);
 /// Puts contractions that share their left operand side by side.
 void merge_contractions(const loops::Module& module, std::vector<Kernel>& kernels);
-/// Moves a row kernel into the contraction that it feeds, where repeating it costs less than a launch.
+/// Moves a row kernel into the contraction that it feeds, where repeating it costs less than a
+/// launch.
 void fuse_prologues(loops::Module& module, std::vector<Kernel>& kernels, const Target& target);
 /// Lets temporaries whose lifetimes do not overlap share memory.
 Memory plan_memory(const loops::Module& module, const std::vector<Kernel>& kernels, bool reuse);

@@ -54,7 +54,9 @@ Interval interval_of(const Node& node) {
       break;
     case Kind::Div: {
       if (at(1).low < 0) return {-kUnbounded, kUnbounded};
-      const auto divide = [](int64_t x, int64_t y) { return is_unbounded(x) ? x : floor_div(x, y); };
+      const auto divide = [](int64_t x, int64_t y) {
+        return is_unbounded(x) ? x : floor_div(x, y);
+      };
       return over_corners(at(0), at(1), divide);
     }
     case Kind::Mod:
@@ -127,7 +129,8 @@ Expr counted_from_zero(Expr expr) {
       push_unique(atoms, atom);
       const auto id = std::ranges::find(atoms, atom) - atoms.begin();
       const bool shifts = atom->low > 0 && atom->low < (1 << 12);
-      const int64_t room = atom->high == kUnbounded ? kUnbounded : atom->high - (shifts ? atom->low : 0);
+      const int64_t room =
+          atom->high == kUnbounded ? kUnbounded : atom->high - (shifts ? atom->low : 0);
       product = product * (shifts ? Expr::size(std::to_string(id), 0, room, 0) + atom->low : atom);
     }
     total = total + product;

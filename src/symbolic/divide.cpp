@@ -104,7 +104,8 @@ int64_t content(Expr sum) {
 /// Splits `value` at a radix that divides `divisor`.
 std::optional<Digits> digits_below(Expr value, Expr divisor) {
   for (const auto [stride, variable] : strided_parts(value)) {
-    const Expr numeric = variable == 1 && stride->kind == Kind::Sum ? stride - stride->value : stride;
+    const Expr numeric =
+        variable == 1 && stride->kind == Kind::Sum ? stride - stride->value : stride;
     for (const Expr radix : {stride, Expr(std::gcd(content(numeric), content(divisor)))}) {
       if (radix == 0 || radix == divisor || !divides(radix, divisor)) continue;
       if (const std::optional<Digits> found = digits(value, radix)) return found;

@@ -48,7 +48,8 @@ std::vector<int> stride_order(const Shape& strides) {
 
 bool is_dense(const Shape& shape, const Shape& strides) {
   const Indices axes = axes_of(shape);
-  return offset_of(axes, strides) == offset_of(axes, strides_in_order(shape, stride_order(strides)));
+  return offset_of(axes, strides) ==
+         offset_of(axes, strides_in_order(shape, stride_order(strides)));
 }
 
 Expr span_of(const Shape& shape, const Shape& strides) {
@@ -86,14 +87,17 @@ Expr replaced(Expr expr, Expr variable, Expr by) {
 double slope(Expr expr, Expr variable) {
   if (!expr.uses(variable->indices)) return 0;
   const int64_t last = std::max<int64_t>(variable->operands[0].hint() - 1, 1);
-  const int64_t end = evaluate(expr, [&](Expr leaf) { return leaf == variable ? last : leaf.hint(); });
+  const int64_t end =
+      evaluate(expr, [&](Expr leaf) { return leaf == variable ? last : leaf.hint(); });
   return std::abs(static_cast<double>(end - expr.hint())) / static_cast<double>(last);
 }
 
-Runs::Runs(Expr variable, Expr length) : whole(variable), length(length), lane(Expr::index(kLane, length)) {
+Runs::Runs(Expr variable, Expr length)
+    : whole(variable), length(length), lane(Expr::index(kLane, length)) {
   if (variable.is_constant()) return;
   const Expr extent = variable->operands[0];
-  run = Expr::index(variable->value, exact_quotient(extent, length).value_or(ceil_div(extent, length)));
+  run = Expr::index(variable->value,
+                    exact_quotient(extent, length).value_or(ceil_div(extent, length)));
 }
 
 bool Runs::is_vector(Expr expr) const {

@@ -40,7 +40,8 @@ Expr replaced(Expr expr, Expr variable, Expr by);
 /// How far `expr` moves for each step of `variable`, on average and at the hints.
 double slope(Expr expr, Expr variable);
 
-/// Splits `variable` into runs of `length`. `variable` then counts the runs, and `lane` moves in one.
+/// Splits `variable` into runs of `length`. `variable` then counts the runs, and `lane` moves in
+/// one.
 struct Runs {
   Runs(Expr variable, Expr length);
   Expr split(Expr expr) const { return replaced(expr, whole, run * length + lane); }

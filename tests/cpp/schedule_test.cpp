@@ -16,16 +16,19 @@ class Scheduling : public testing::Test {
  protected:
   Value input(const Shape& shape, DType dtype = DType::BF16, bool written = false) {
     auto& parameters = graph_.signature.parameters;
-    parameters.push_back({.name = "x", .spec = {dtype, shape, contiguous_strides(shape)}, .written = written});
+    parameters.push_back(
+        {.name = "x", .spec = {dtype, shape, contiguous_strides(shape)}, .written = written});
     return graph_.add(graph::Input{static_cast<int>(parameters.size()) - 1}, {}, {{dtype, shape}});
   }
 
   void write_first_input(Value value) { graph_.writes.push_back({0, value}); }
 
   schedule::Schedule schedule_for(Value result) {
-    graph_.signature.outputs = {{result.dtype(), result.shape(), contiguous_strides(result.shape())}};
+    graph_.signature.outputs = {
+        {result.dtype(), result.shape(), contiguous_strides(result.shape())}};
     graph_.outputs = {{0, result}};
-    return schedule::schedule(loops::lower(*rebuild(graph_)), {Target::named(DeviceKind::Cuda, "sm_90")});
+    return schedule::schedule(loops::lower(*rebuild(graph_)),
+                              {Target::named(DeviceKind::Cuda, "sm_90")});
   }
 
  private:

@@ -17,7 +17,9 @@ struct Known {
   int64_t value;
 };
 
-int64_t pick(int64_t low, int64_t high) { return *rc::gen::resize(100, rc::gen::inRange(low, high + 1)); }
+int64_t pick(int64_t low, int64_t high) {
+  return *rc::gen::resize(100, rc::gen::inRange(low, high + 1));
+}
 
 int64_t floored(int64_t a, int64_t b) { return (a - ((a % b) + b) % b) / b; }
 
@@ -27,7 +29,16 @@ class Sampler {
   Sampler() {
     const Known s = leaf(Expr::size("s", 1, 40, 5), pick(1, 40));
     const Known t = leaf(Expr::size("t", 2, symbolic::kUnbounded, 7), pick(2, 9));
-    extents_ = {{2, 2}, {4, 4}, {6, 6}, {8, 8}, {24, 24}, s, t, {s.expr * t.expr, s.value * t.value}, {t.expr + 3, t.value + 3}, {s.expr * 4, s.value * 4}};
+    extents_ = {{2, 2},
+                {4, 4},
+                {6, 6},
+                {8, 8},
+                {24, 24},
+                s,
+                t,
+                {s.expr * t.expr, s.value * t.value},
+                {t.expr + 3, t.value + 3},
+                {s.expr * 4, s.value * 4}};
     for (const int id : sequence(3)) {
       const Known size = extent();
       leaf(Expr::index(id, size.expr), pick(0, size.value - 1));
@@ -39,7 +50,8 @@ class Sampler {
       const int64_t number = pick(-9, 9);
       return pick(0, 4) == 0 ? Known{number, number} : leaves_[pick(0, std::ssize(leaves_) - 1)];
     }
-    const Known a = expression(depth - 1), b = expression(static_cast<int>(pick(0, depth - 1))), n = extent();
+    const Known a = expression(depth - 1), b = expression(static_cast<int>(pick(0, depth - 1))),
+                n = extent();
     switch (pick(0, 9)) {
       case 0: return {a.expr - b.expr, a.value - b.value};
       case 1: return {min(a.expr, b.expr), std::min(a.value, b.value)};
@@ -54,11 +66,14 @@ class Sampler {
   }
 
   int64_t at_the_point(Expr expr) const {
-    return evaluate(expr, [&](Expr variable) { return std::ranges::find(leaves_, variable, &Known::expr)->value; });
+    return evaluate(expr, [&](Expr variable) {
+      return std::ranges::find(leaves_, variable, &Known::expr)->value;
+    });
   }
 
   Expr named(const std::string& name) const {
-    return std::ranges::find(leaves_, name, [](const Known& known) { return known.expr.str(); })->expr;
+    return std::ranges::find(leaves_, name, [](const Known& known) { return known.expr.str(); })
+        ->expr;
   }
 
  private:
@@ -77,7 +92,8 @@ TEST(Symbolic, RandomExpressionsKeepTheirValues) {
     RC_ASSERT(sampler.at_the_point(expr) == value);
     RC_ASSERT(expr->low <= value && value <= expr->high);
     RC_ASSERT(value >= 0 || !proves_non_negative(expr));
-    const Expr read_back = symbolic::parse(expr.str(), [&](const std::string& name) { return sampler.named(name); });
+    const Expr read_back =
+        symbolic::parse(expr.str(), [&](const std::string& name) { return sampler.named(name); });
     RC_ASSERT(sampler.at_the_point(read_back) == value);
   }));
 }
@@ -87,7 +103,8 @@ TEST(Symbolic, ViewsCancel) {
   for (const Shape& shape : {Shape{3, 197, 64}, Shape{h, w + 14, 8}, Shape{2, h, 5, w}}) {
     const Expr flat = Expr::index(40, element_count(shape));
     EXPECT_EQ(offset_of(unflatten(flat, shape), contiguous_strides(shape)).str(), flat.str());
-    EXPECT_EQ(join(unflatten(offset_of(axes_of(shape), contiguous_strides(shape)), shape)), join(axes_of(shape)));
+    EXPECT_EQ(join(unflatten(offset_of(axes_of(shape), contiguous_strides(shape)), shape)),
+              join(axes_of(shape)));
   }
 }
 
@@ -102,8 +119,12 @@ TEST(Symbolic, RunsShowWhatIsAVector) {
 
 TEST(Symbolic, ReadsSympyAndRefusesNonsense) {
   const Expr s = Expr::size("s0", 1, 99, 4);
-  const auto read = [&](const std::string& source) { return symbolic::parse(source, [&](const std::string&) { return s; }); };
-  EXPECT_EQ(read("FloorDiv(Mul(Integer(32), Symbol('s0', positive=True, integer=True)), Integer(8))"), s * 4);
+  const auto read = [&](const std::string& source) {
+    return symbolic::parse(source, [&](const std::string&) { return s; });
+  };
+  EXPECT_EQ(
+      read("FloorDiv(Mul(Integer(32), Symbol('s0', positive=True, integer=True)), Integer(8))"),
+      s * 4);
   EXPECT_THROW(read("Add(Integer(1)"), Error);
   EXPECT_THROW(read(std::string(5000, '(')), Error);
   EXPECT_THROW(read("TruncToInt(ToFloat(s0))"), Unsupported);

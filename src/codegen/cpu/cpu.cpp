@@ -5,7 +5,8 @@
 namespace flyback::codegen::cpu {
 
 Generated generate(const Job& job) {
-  return job.kernel.kind == schedule::Kind::Contraction ? generate_contraction(job) : generate_rows(job);
+  return job.kernel.kind == schedule::Kind::Contraction ? generate_contraction(job)
+                                                        : generate_rows(job);
 }
 
 Expr plain_run_length(const loops::Pool& pool, const std::vector<Store>& stores, Expr variable) {
@@ -14,10 +15,13 @@ Expr plain_run_length(const loops::Pool& pool, const std::vector<Store>& stores,
   Expr shortest = extent;
   const auto inspect = [&](Expr formula) {
     walk(formula, [&](Expr part) {
-      const bool divides_it = (part->kind == symbolic::Kind::Div || part->kind == symbolic::Kind::Mod) && part.uses(variable->indices);
+      const bool divides_it =
+          (part->kind == symbolic::Kind::Div || part->kind == symbolic::Kind::Mod) &&
+          part.uses(variable->indices);
       if (!divides_it || part->operands[1]->indices != 0) return;
       const Expr length = part->operands[1];
-      if (length.hint() >= 4 && length.hint() < shortest.hint() && divides(length, extent)) shortest = length;
+      if (length.hint() >= 4 && length.hint() < shortest.hint() && divides(length, extent))
+        shortest = length;
     });
   };
   for (const Store& store : stores) inspect(store.offset);
@@ -29,8 +33,11 @@ Expr plain_run_length(const loops::Pool& pool, const std::vector<Store>& stores,
 }
 
 std::string entry_point(const Job& job, std::string_view call) {
-  return text("extern \"C\" void {}(const fly::Params* arguments, Index task, [[maybe_unused]] char* scratch) {{\n"
-              "  const fly::Params p = *arguments;\n  {};\n}}\n", job.name(), call);
+  return text(
+      "extern \"C\" void {}(const fly::Params* arguments, Index task, [[maybe_unused]] char* "
+      "scratch) {{\n"
+      "  const fly::Params p = *arguments;\n  {};\n}}\n",
+      job.name(), call);
 }
 
 }  // namespace flyback::codegen::cpu

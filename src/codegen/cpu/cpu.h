@@ -1,4 +1,5 @@
-// Kernels for the CPU. Each is a function of a task's number; the runtime spreads tasks over threads.
+// Kernels for the CPU. Each is a function of a task's number; the runtime spreads tasks over
+// threads.
 #pragma once
 
 #include "codegen/codegen.h"

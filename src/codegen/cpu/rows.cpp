@@ -1,4 +1,5 @@
-// Elementwise work, reductions, scans and scatters on the CPU: a loop over rows, around vector loops.
+// Elementwise work, reductions, scans and scatters on the CPU: a loop over rows, around vector
+// loops.
 #include "base/util.h"
 #include "codegen/cpu/cpu.h"
 #include "codegen/passes.h"
@@ -17,13 +18,18 @@ constexpr int64_t kLongestCarriedRow = 32768;
 class RowsEmitter {
  public:
   explicit RowsEmitter(const Job& job)
-      : job_(job), out_(job.module), stores_(job.kernel.parts[0].stores), rows_(job.kernel.rows), columns_(job.kernel.parts[0].columns) {}
+      : job_(job),
+        out_(job.module),
+        stores_(job.kernel.parts[0].stores),
+        rows_(job.kernel.rows),
+        columns_(job.kernel.parts[0].columns) {}
 
   Generated generate() {
     if (job_.kernel.kind == Kind::Rows && columns_ == 1) fold_into_rows();
     const int64_t per_task = ceil_div(kElementsPerTask, std::max<int64_t>(columns_.hint(), 1));
     out_.open("FLY_INLINE void run(const Params& p, Index task)");
-    out_.line("const Index end = minimum<Index>({}, (task + 1) * {});", out_.index(rows_), per_task);
+    out_.line("const Index end = minimum<Index>({}, (task + 1) * {});", out_.index(rows_),
+              per_task);
     out_.open("for (Index row = task * {}; row < end; ++row)", per_task);
     if (job_.kernel.kind == Kind::Rows) {
       emit_passes();
@@ -45,7 +51,8 @@ class RowsEmitter {
   void fold_into_rows() {
     const Expr flat = Expr::index(kRow, rows_), total = rows_;
     columns_ = plain_run_length(out_.pool(), stores_, flat);
-    const bool is_one_run = columns_ == total && (!total.is_constant() || total->value > kElementsPerTask);
+    const bool is_one_run =
+        columns_ == total && (!total.is_constant() || total->value > kElementsPerTask);
     if (is_one_run) columns_ = kElementsPerTask;
     rows_ = exact_quotient(total, columns_).value_or(ceil_div(total, columns_));
     const Expr start = Expr::index(kRow, rows_) * columns_;
@@ -72,33 +79,45 @@ class RowsEmitter {
       const Accumulator total(reduction);
       const std::string& name = totals.emplace_back(out_.fresh("total"));
       out_.line("{} {} = {};", total.type, name, total.start);
-      out_.line("#pragma omp declare reduction(join_{} : {} : omp_out = {}(omp_out, omp_in)) initializer(omp_priv = {})", name, total.type,
-                finds_index(total.combiner) ? total.join : std::string(name_of(joining_op(total.combiner))), total.start);
+      out_.line(
+          "#pragma omp declare reduction(join_{} : {} : omp_out = {}(omp_out, omp_in)) "
+          "initializer(omp_priv = {})",
+          name, total.type,
+          finds_index(total.combiner) ? total.join
+                                      : std::string(name_of(joining_op(total.combiner))),
+          total.start);
       pragma += text(" reduction(join_{0} : {0})", name);
       is_vector = is_vector && !finds_index(total.combiner);
     }
     const bool carries = columns_->high <= kLongestCarriedRow;
     for (const Scalar value : carries ? pass.carried : std::vector<Scalar>()) {
-      out_.line("{} {}[{}];", register_type(value->dtype), carriers.emplace_back(out_.fresh("carried")), columns_->high);
+      out_.line("{} {}[{}];", register_type(value->dtype),
+                carriers.emplace_back(out_.fresh("carried")), columns_->high);
     }
 
-    out_.open("for (Index column = 0; column < {}; ++column)", out_.index(runs.run.is_constant() ? 1 : runs.run->operands[0]));
+    out_.open("for (Index column = 0; column < {}; ++column)",
+              out_.index(runs.run.is_constant() ? 1 : runs.run->operands[0]));
     out_.hoist(pass.roots, {kLane});
     out_.line("const Index lanes = {};", out_.index(limit_.value_or(runs.length)));
     if (is_vector) out_.line("{}", pragma);
     out_.open("for (Index lane = 0; lane < lanes; ++lane)");
     for (size_t i = 0; i < totals.size(); ++i) {
-      out_.line("{}", Accumulator(pass.reductions[i]).update(totals[i], out_.value(pass.reductions[i]->operands[0]), position));
+      out_.line("{}",
+                Accumulator(pass.reductions[i])
+                    .update(totals[i], out_.value(pass.reductions[i]->operands[0]), position));
     }
-    for (size_t i = 0; i < carriers.size(); ++i) out_.line("{}[{}] = {};", carriers[i], position, out_.value(pass.carried[i]));
+    for (size_t i = 0; i < carriers.size(); ++i)
+      out_.line("{}[{}] = {};", carriers[i], position, out_.value(pass.carried[i]));
     for (const Scalar root : pass.roots) out_.value(root);  // Every load comes before any store.
     for (const Store& store : pass.stores) out_.store(store);
     out_.close();
     out_.close();
 
-    for (size_t i = 0; i < totals.size(); ++i) out_.bind(pass.reductions[i], Accumulator(pass.reductions[i]).result(totals[i]));
+    for (size_t i = 0; i < totals.size(); ++i)
+      out_.bind(pass.reductions[i], Accumulator(pass.reductions[i]).result(totals[i]));
     for (size_t i = 0; i < carriers.size(); ++i) {
-      if (pass.carried[i]->uses(kLane)) out_.bind(pass.carried[i], text("{}[{}]", carriers[i], position));
+      if (pass.carried[i]->uses(kLane))
+        out_.bind(pass.carried[i], text("{}[{}]", carriers[i], position));
     }
   }
 
@@ -106,10 +125,12 @@ class RowsEmitter {
   void emit_in_order() {
     const Store& store = stores_[0];
     const bool is_scan = job_.kernel.kind == Kind::Scan;
-    if (is_scan) out_.line("{} running = {};", Accumulator(store.value).type, Accumulator(store.value).start);
+    if (is_scan)
+      out_.line("{} running = {};", Accumulator(store.value).type, Accumulator(store.value).start);
     out_.open("for (Index column = 0; column < {}; ++column)", out_.index(columns_));
     if (is_scan) {
-      out_.line("{}", Accumulator(store.value).update("running", out_.value(store.value->operands[0]), "column"));
+      out_.line("{}", Accumulator(store.value)
+                          .update("running", out_.value(store.value->operands[0]), "column"));
       out_.bind(store.value, "running");
     }
     out_.store(store);

@@ -19,28 +19,39 @@ struct Tile {
   int64_t threads() const { return 32 * row_warps * key_warps; }
 };
 
-Expr blocks_of(const Heavy& heavy, const Tile& tile) { return heavy.job.kernel.batches * ceil_div(heavy.rows, tile.rows()) * tile.split; }
+Expr blocks_of(const Heavy& heavy, const Tile& tile) {
+  return heavy.job.kernel.batches * ceil_div(heavy.rows, tile.rows()) * tile.split;
+}
 
 int64_t registers_of(const Heavy& heavy, const Tile& tile) {
-  return tile.warp_rows * (heavy.columns->value + tile.warp_keys * 3 / 2 + heavy.depth->value / 2) / 32 + 48;
+  return tile.warp_rows * (heavy.columns->value + tile.warp_keys * 3 / 2 + heavy.depth->value / 2) /
+             32 +
+         48;
 }
 
 int64_t resident_blocks(const Heavy& heavy, const Tile& tile) {
-  const int64_t by_memory = (heavy.job.target.shared_bytes + 1024) / (tile.shared_bytes + kReservedBytes);
-  return std::max<int64_t>(std::min(by_memory, 65536 / (registers_of(heavy, tile) * tile.threads())), 1);
+  const int64_t by_memory =
+      (heavy.job.target.shared_bytes + 1024) / (tile.shared_bytes + kReservedBytes);
+  return std::max<int64_t>(
+      std::min(by_memory, 65536 / (registers_of(heavy, tile) * tile.threads())), 1);
 }
 
 /// Fetches as far ahead as is useful and fits.
 bool fit(const Heavy& heavy, Tile& tile) {
-  const int64_t key_pitch = round_up(heavy.depth->value, 16) * 2 + 16, value_pitch = round_up(heavy.columns->value, 16) * 2 + 16;
-  const int64_t steps = std::max<int64_t>(ceil_div(ceil_div(heavy.first->guard, 16 * tile.split) * 16, tile.keys())->high, 1);
+  const int64_t key_pitch = round_up(heavy.depth->value, 16) * 2 + 16,
+                value_pitch = round_up(heavy.columns->value, 16) * 2 + 16;
+  const int64_t steps = std::max<int64_t>(
+      ceil_div(ceil_div(heavy.first->guard, 16 * tile.split) * 16, tile.keys())->high, 1);
   const bool is_one_wave = blocks_of(heavy, tile).hint() <= heavy.job.target.processors;
   for (tile.ahead = std::min<int64_t>(steps, is_one_wave ? 3 : 1); tile.ahead > 0; --tile.ahead) {
     tile.slots = std::min(tile.ahead + 1, steps);
-    tile.shared_bytes = std::max(tile.rows() * key_pitch + tile.slots * tile.keys() * (key_pitch + value_pitch),
-                                 tile.key_warps * tile.rows() * (heavy.columns->value + 8) * 4);
+    tile.shared_bytes =
+        std::max(tile.rows() * key_pitch + tile.slots * tile.keys() * (key_pitch + value_pitch),
+                 tile.key_warps * tile.rows() * (heavy.columns->value + 8) * 4);
     // It leaves room for the next kernel to start, if it can.
-    if (tile.shared_bytes + kReservedBytes <= heavy.job.target.shared_bytes * (tile.ahead > 1 ? 2 : 3) / 3) return true;
+    if (tile.shared_bytes + kReservedBytes <=
+        heavy.job.target.shared_bytes * (tile.ahead > 1 ? 2 : 3) / 3)
+      return true;
   }
   return false;
 }
@@ -48,7 +59,8 @@ bool fit(const Heavy& heavy, Tile& tile) {
 double estimate(const Heavy& heavy, const Tile& tile) {
   const Rates rates(heavy.job.target);
   const auto real = [](int64_t number) { return static_cast<double>(number); };
-  const double widths = real(heavy.depth->value + heavy.columns->value), warps = real(tile.threads() / 32);
+  const double widths = real(heavy.depth->value + heavy.columns->value),
+               warps = real(tile.threads() / 32);
   const double steps = real(ceil_div(ceil_div(heavy.first->guard.hint(), tile.split), tile.keys()));
   const double warp_scores = real(tile.warp_rows * tile.warp_keys);
   // Cycles of one step of one block.
@@ -57,15 +69,22 @@ double estimate(const Heavy& heavy, const Tile& tile) {
   const double cache = real(tile.keys()) * widths * 2 / rates.cache_bytes_per_cycle;
   const double turns = real(ceil_div(blocks_of(heavy, tile).hint(), heavy.job.target.processors));
   const double together = std::min(real(resident_blocks(heavy, tile)), turns);
-  const double step = std::max({per_warp * std::max(warps / 4, 1.4 / together), shared, cache, 800 / real(tile.ahead) / together});
-  const double ends = 1200 + real(tile.rows() * tile.key_warps) * widths / 40 + (tile.split > 1 ? 1000 : 0);
+  const double step = std::max({per_warp * std::max(warps / 4, 1.4 / together), shared, cache,
+                                800 / real(tile.ahead) / together});
+  const double ends =
+      1200 + real(tile.rows() * tile.key_warps) * widths / 40 + (tile.split > 1 ? 1000 : 0);
   return rates.launch_seconds + turns * (steps * step + ends / together) / rates.clock;
 }
 
 Generated generate(const Heavy& heavy, const Tile& tile) {
   Hooks hooks(heavy);
-  for (const auto& [name, value] : {std::pair("kTileRows", tile.rows()), {"kTileKeys", tile.keys()}, {"kRowWarps", tile.row_warps},
-                                    {"kKeyWarps", tile.key_warps}, {"kSplit", tile.split}, {"kAhead", tile.ahead}, {"kSlots", tile.slots}}) {
+  for (const auto& [name, value] : {std::pair("kTileRows", tile.rows()),
+                                    {"kTileKeys", tile.keys()},
+                                    {"kRowWarps", tile.row_warps},
+                                    {"kKeyWarps", tile.key_warps},
+                                    {"kSplit", tile.split},
+                                    {"kAhead", tile.ahead},
+                                    {"kSlots", tile.slots}}) {
     hooks.constant(name, value);
   }
   const std::vector<Scalar>& operands = heavy.first->operands;
@@ -75,14 +94,16 @@ Generated generate(const Heavy& heavy, const Tile& tile) {
   hooks.operand("Values", operands[2], kKey, Expr::index(loops::kColumn, heavy.columns));
   describe_attention(heavy, hooks);
   hooks.epilogue(tile.rows() * tile.key_warps * tile.split >= 128 && heavy.rows->high < 8 ? 2 : 8);
-  return hooks.finish("cuda_attention.h", "Attention",
-                      {.blocks = blocks_of(heavy, tile),
-                       .threads = static_cast<int>(tile.threads()),
-                       .shared_bytes = static_cast<int>(tile.shared_bytes),
-                       .blocks_per_processor = static_cast<int>(std::min<int64_t>(resident_blocks(heavy, tile), 2)),
-                       .cluster = static_cast<int>(tile.split),
-                       .tile = text("mma {} queries x {} keys, warps {}x{}, {} ahead{}", tile.rows(), tile.keys(), tile.row_warps,
-                                    tile.key_warps, tile.ahead, tile.split > 1 ? text(", keys in {}", tile.split) : "")});
+  return hooks.finish(
+      "cuda_attention.h", "Attention",
+      {.blocks = blocks_of(heavy, tile),
+       .threads = static_cast<int>(tile.threads()),
+       .shared_bytes = static_cast<int>(tile.shared_bytes),
+       .blocks_per_processor = static_cast<int>(std::min<int64_t>(resident_blocks(heavy, tile), 2)),
+       .cluster = static_cast<int>(tile.split),
+       .tile = text("mma {} queries x {} keys, warps {}x{}, {} ahead{}", tile.rows(), tile.keys(),
+                    tile.row_warps, tile.key_warps, tile.ahead,
+                    tile.split > 1 ? text(", keys in {}", tile.split) : "")});
 }
 
 }  // namespace
@@ -106,12 +127,17 @@ void describe_attention(const Heavy& heavy, Hooks& hooks) {
 std::vector<Candidate> attention_candidates(const Job& job) {
   const auto heavy = std::make_shared<Heavy>(job);
   std::vector<Candidate> found;
-  for (const auto& [row_warps, key_warps] : {std::pair(1, 2), {1, 4}, {1, 8}, {2, 2}, {2, 4}, {4, 1}, {4, 2}, {8, 1}}) {
-    for (const auto& [warp_rows, warp_keys] : {std::pair(16, 16), {16, 32}, {16, 64}, {32, 32}, {32, 64}}) {
+  for (const auto& [row_warps, key_warps] :
+       {std::pair(1, 2), {1, 4}, {1, 8}, {2, 2}, {2, 4}, {4, 1}, {4, 2}, {8, 1}}) {
+    for (const auto& [warp_rows, warp_keys] :
+         {std::pair(16, 16), {16, 32}, {16, 64}, {32, 32}, {32, 64}}) {
       for (const int split : {1, 2, 4, 8}) {
         Tile tile{row_warps, warp_rows, key_warps, warp_keys, split};
-        const bool may_split = job.target.sm >= 90 && blocks_of(*heavy, tile).hint() <= 2 * job.target.processors;
-        if ((split > 1 && !may_split) || (registers_of(*heavy, tile) > 240 && warp_keys > 16) || !fit(*heavy, tile)) continue;
+        const bool may_split =
+            job.target.sm >= 90 && blocks_of(*heavy, tile).hint() <= 2 * job.target.processors;
+        if ((split > 1 && !may_split) || (registers_of(*heavy, tile) > 240 && warp_keys > 16) ||
+            !fit(*heavy, tile))
+          continue;
         found.push_back({estimate(*heavy, tile), [=] { return generate(*heavy, tile); }});
       }
     }

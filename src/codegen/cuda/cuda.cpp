@@ -4,7 +4,9 @@ namespace flyback::codegen::cuda {
 
 Rates::Rates(const Target& target)
     : clock(target.sm == 80 ? 1.4e9 : 1.75e9),
-      memory_bytes(target.sm >= 90 ? 3e12 : target.sm == 80 ? 1.6e12 : 4e11),
+      memory_bytes(target.sm >= 90   ? 3e12
+                   : target.sm == 80 ? 1.6e12
+                                     : 4e11),
       launch_seconds(target.has_dependent_launch() ? 1.1e-6 : 1.5e-6),
       cache_bytes_per_cycle(28) {}
 
@@ -17,10 +19,14 @@ std::vector<Candidate> candidates(const Job& job) {
   }
 }
 
-Generated finish(const Job& job, Printer& printer, std::string_view header, std::string_view call, Launch launch) {
-  const std::string cluster = launch.cluster > 1 ? text(" __cluster_dims__({}, 1, 1)", launch.cluster) : "";
-  const std::string entry = text("extern \"C\" __global__ void __launch_bounds__({}, {}){}\n{}(const __grid_constant__ fly::Params p) {{\n  {};\n}}\n",
-                                 launch.threads, launch.blocks_per_processor, cluster, job.name(), call);
+Generated finish(const Job& job, Printer& printer, std::string_view header, std::string_view call,
+                 Launch launch) {
+  const std::string cluster =
+      launch.cluster > 1 ? text(" __cluster_dims__({}, 1, 1)", launch.cluster) : "";
+  const std::string entry = text(
+      "extern \"C\" __global__ void __launch_bounds__({}, {}){}\n{}(const __grid_constant__ "
+      "fly::Params p) {{\n  {};\n}}\n",
+      launch.threads, launch.blocks_per_processor, cluster, job.name(), call);
   Generated generated = assemble(job, printer, header, entry, static_cast<int>(launch.maps.size()));
   generated.maps = std::move(launch.maps);
   generated.blocks = launch.blocks;

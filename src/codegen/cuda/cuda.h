@@ -18,7 +18,7 @@ struct Rates {
   explicit Rates(const Target& target);
 
   double clock, memory_bytes, launch_seconds;  ///< Per second, but for the last.
-  double cache_bytes_per_cycle;                ///< From L2 into one multiprocessor, with all of them busy.
+  double cache_bytes_per_cycle;  ///< From L2 into one multiprocessor, with all of them busy.
 };
 
 struct Launch {
@@ -32,6 +32,7 @@ struct Launch {
 };
 
 /// Finishes a kernel whose body is the statement `call`.
-Generated finish(const Job& job, Printer& printer, std::string_view header, std::string_view call, Launch launch);
+Generated finish(const Job& job, Printer& printer, std::string_view header, std::string_view call,
+                 Launch launch);
 
 }  // namespace flyback::codegen::cuda

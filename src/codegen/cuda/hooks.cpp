@@ -16,26 +16,35 @@ int64_t per_run(Scalar value) { return kVectorBytes / bytes_of(value->dtype); }
 
 /// The variable that runs along the i-th operand's depth. Packed codes have fewer elements.
 Expr depth_variable(Scalar product, size_t operand) {
-  const bool is_packed = operand == 1 && std::get<graph::Contraction>(product->what).packing == graph::Packing::Nibbles;
+  const bool is_packed = operand == 1 && std::get<graph::Contraction>(product->what).packing ==
+                                             graph::Packing::Nibbles;
   return Expr::index(kDepth, product->index / (is_packed ? 8 : 1));
 }
 
 bool is_copyable(const loops::Module& module, Scalar value, Expr inner) {
-  if (value->kind != loops::Kind::Load || !value->inputs.empty() || inner.is_constant() || is_by_value(module, value->buffer())) return false;
+  if (value->kind != loops::Kind::Load || !value->inputs.empty() || inner.is_constant() ||
+      is_by_value(module, value->buffer()))
+    return false;
   const Runs runs(inner, per_run(value));
   return runs.is_vector(value->index) && runs.is_uniform(value->guard);
 }
 
-Scalar in_runs(loops::Pool& pool, Scalar value, const Runs& runs) { return split_into_runs(pool, {{.value = value}}, runs)[0].value; }
+Scalar in_runs(loops::Pool& pool, Scalar value, const Runs& runs) {
+  return split_into_runs(pool, {{.value = value}}, runs)[0].value;
+}
 
 /// `value` for the lanes of one run of 16 bytes along `inner`. It is zero past the end.
 Scalar run_of(loops::Pool& pool, Scalar value, Expr inner) {
   const Runs runs(inner, per_run(value));
-  const Expr extent = inner.is_constant() ? 1 : inner->operands[0], position = runs.run * runs.length + runs.lane;
+  const Expr extent = inner.is_constant() ? 1 : inner->operands[0],
+             position = runs.run * runs.length + runs.lane;
   const Expr inside = divides(runs.length, extent) ? 1 : less(position, extent);
-  const Scalar lanes = loops::Substitution(pool, std::unordered_map<int64_t, Expr>{{inner.is_constant() ? -1 : inner->value, position}}, inside)(value);
+  const Scalar lanes = loops::Substitution(
+      pool, std::unordered_map<int64_t, Expr>{{inner.is_constant() ? -1 : inner->value, position}},
+      inside)(value);
   if (lanes->kind == loops::Kind::Load) return lanes;
-  return pool.apply(Op::Select, value->dtype, {pool.formula(inside, DType::Bool), lanes, pool.constant(0, value->dtype)});
+  return pool.apply(Op::Select, value->dtype,
+                    {pool.formula(inside, DType::Bool), lanes, pool.constant(0, value->dtype)});
 }
 
 }  // namespace
@@ -55,16 +64,19 @@ OperandPath Heavy::path(size_t operand, bool may_be_transposed) const {
   if (is_copyable(job.module, value, depth_variable(first, operand))) return OperandPath::Copy;
   const bool is_alone = operand == 0 || (spans.size() == 1 && spans[0].products.size() == 1);
   const Expr across = operand == 0 ? Expr::index(kRow, rows) : Expr::index(kColumn, columns);
-  const bool transposes = may_be_transposed && is_alone && is_half(value->dtype) && is_copyable(job.module, value, across);
+  const bool transposes = may_be_transposed && is_alone && is_half(value->dtype) &&
+                          is_copyable(job.module, value, across);
   return transposes ? OperandPath::TransposedCopy : OperandPath::Gather;
 }
 
 bool Heavy::is_constant_from(size_t operand) const {
   return std::ranges::all_of(spans, [&](const Span& span) {
     return std::ranges::all_of(span.products, [&](Scalar product) {
-      return std::ranges::all_of(loops::in_order(std::span(product->operands).subspan(operand)), [&](Scalar scalar) {
-        return scalar->kind == loops::Kind::Load ? job.module.is_read_only(scalar->buffer()) : scalar->kind != loops::Kind::Checked;
-      });
+      return std::ranges::all_of(
+          loops::in_order(std::span(product->operands).subspan(operand)), [&](Scalar scalar) {
+            return scalar->kind == loops::Kind::Load ? job.module.is_read_only(scalar->buffer())
+                                                     : scalar->kind != loops::Kind::Checked;
+          });
     });
   });
 }
@@ -79,13 +91,16 @@ int64_t Heavy::factor_groups() const {
   if (first->operands.size() == 2) return 0;
   std::vector<Scalar> factors;
   for (const Span& span : spans) {
-    for (const Scalar product : span.products) factors.insert(factors.end(), product->operands.begin() + 2, product->operands.end());
+    for (const Scalar product : span.products)
+      factors.insert(factors.end(), product->operands.begin() + 2, product->operands.end());
   }
   const std::vector<Scalar> scalars = loops::in_order(factors);
   const int64_t count = depth->value / graph::kCodeRun;
   for (const int64_t length : {count, int64_t{16}, int64_t{8}, int64_t{4}, int64_t{2}}) {
     const Runs runs(Expr::index(kKey, count), length);
-    if (count % length == 0 && std::ranges::all_of(scalars, [&](Scalar s) { return runs.is_uniform(s->index); })) return count / length;
+    if (count % length == 0 &&
+        std::ranges::all_of(scalars, [&](Scalar s) { return runs.is_uniform(s->index); }))
+      return count / length;
   }
   return count;
 }
@@ -119,13 +134,17 @@ void Hooks::operand(std::string_view name, Scalar value, int outer, Expr inner, 
   if (copies) {
     const Scalar load = in_runs(out.pool(), value, runs);
     const Expr bytes = min(extent - runs.run * width, width) * bytes_of(value->dtype);
-    out.open("static FLY_INLINE Source source(const Params& p, Index batch, Index outer, Index run)");
+    out.open(
+        "static FLY_INLINE Source source(const Params& p, Index batch, Index outer, Index run)");
     const std::string from = out.buffer(load->buffer()), start = out.index(load->index - runs.lane);
     const std::string count = out.index(divides(width, extent) ? kVectorBytes : bytes);
-    out.line("return {{{} + ({}), int({})}};", from, start, load->guard == 1 ? count : text("{} ? {} : 0", out.condition(load->guard), count));
+    out.line("return {{{} + ({}), int({})}};", from, start,
+             load->guard == 1 ? count : text("{} ? {} : 0", out.condition(load->guard), count));
     out.close();
   }
-  out.open("static FLY_INLINE Pack<{}, {}> gather(const Params& p, Index batch, Index outer, Index run)", stored_type(value->dtype), width);
+  out.open(
+      "static FLY_INLINE Pack<{}, {}> gather(const Params& p, Index batch, Index outer, Index run)",
+      stored_type(value->dtype), width);
   out.line("return {};", Lanes(out, width).gather(run_of(out.pool(), value, inner)));
   out.close();
   out.close(";");
@@ -149,36 +168,49 @@ std::vector<Hooks::Alternative> Hooks::open_alternatives() {
     const std::string own = out.fresh("column"), first = out.index(span.first);
     out.line("const Index {} = quotient(outer - {}, {});", own, first, count);
     for (const int turn : sequence(count)) {
-      const std::string in_span = text("outer < {}", out.index(span.first + span.part->columns * count));
-      alternatives.push_back({span.products[turn], turn + 1 < count ? text("{} && outer % 2 == 0", in_span) : in_span, own});
+      const std::string in_span =
+          text("outer < {}", out.index(span.first + span.part->columns * count));
+      alternatives.push_back({span.products[turn],
+                              turn + 1 < count ? text("{} && outer % 2 == 0", in_span) : in_span,
+                              own});
     }
   }
   return alternatives;
 }
 
-std::string Hooks::chosen_address(const std::vector<Alternative>& alternatives, const std::vector<Scalar>& loads) {
+std::string Hooks::chosen_address(const std::vector<Alternative>& alternatives,
+                                  const std::vector<Scalar>& loads) {
   // What is the same for all stays outside the choice, which a loop over the depth then makes once.
   const auto at_start = [](Expr offset) {
-    return substitute(offset, [](Expr leaf) { return leaf->kind == symbolic::Kind::Index && leaf->value > kColumn ? 0 : leaf; });
+    return substitute(offset, [](Expr leaf) {
+      return leaf->kind == symbolic::Kind::Index && leaf->value > kColumn ? 0 : leaf;
+    });
   };
   Expr shared = loads[0]->index - at_start(loads[0]->index);
-  if (shared.uses(symbolic::index_bit(kColumn)) || std::ranges::any_of(loads, [&](Scalar load) { return load->index - at_start(load->index) != shared; })) shared = 0;
+  if (shared.uses(symbolic::index_bit(kColumn)) || std::ranges::any_of(loads, [&](Scalar load) {
+        return load->index - at_start(load->index) != shared;
+      }))
+    shared = 0;
   const Expr lane = loads[0]->uses(kLane) ? Expr::index(kLane, per_run(loads[0])) : 0;
   std::string choice;
   for (size_t i = 0; i < loads.size(); ++i) {
     out.name_variable(kColumn, alternatives[i].column);
     const std::string from = out.buffer(loads[i]->buffer());
-    const std::string address = text("{} + ({})", from, out.index(loads[i]->index - (shared == 0 ? lane : shared)));
-    choice += i + 1 < loads.size() ? text("{} ? {} : ", alternatives[i].condition, address) : address;
+    const std::string address =
+        text("{} + ({})", from, out.index(loads[i]->index - (shared == 0 ? lane : shared)));
+    choice +=
+        i + 1 < loads.size() ? text("{} ? {} : ", alternatives[i].condition, address) : address;
   }
   return shared == 0 ? text("({})", choice) : text("({}) + ({})", choice, out.index(shared - lane));
 }
 
 void Hooks::right(OperandPath path) {
   const Scalar value = heavy_.first->operands[1];
-  if (path == OperandPath::TransposedCopy) return operand("Right", value, kDepth, Expr::index(kColumn, heavy_.columns), true);
+  if (path == OperandPath::TransposedCopy)
+    return operand("Right", value, kDepth, Expr::index(kColumn, heavy_.columns), true);
   const Expr depth = depth_variable(heavy_.first, 1);
-  if (heavy_.spans.size() == 1 && heavy_.spans[0].products.size() == 1) return operand("Right", value, kColumn, depth);
+  if (heavy_.spans.size() == 1 && heavy_.spans[0].products.size() == 1)
+    return operand("Right", value, kColumn, depth);
 
   const int64_t width = per_run(value);
   const Runs runs(depth, width);
@@ -190,18 +222,24 @@ void Hooks::right(OperandPath path) {
   constant("kConstant", heavy_.is_constant_from(1));
   const std::string pack = text("Pack<{}, {}>", stored_type(value->dtype), width);
   if (copies) {
-    out.open("static FLY_INLINE Source source(const Params& p, Index batch, Index outer, Index run)");
+    out.open(
+        "static FLY_INLINE Source source(const Params& p, Index batch, Index outer, Index run)");
     const std::vector<Alternative> alternatives = open_alternatives();
-    const auto loads = mapped(alternatives, [&](const Alternative& a) { return in_runs(out.pool(), a.product->operands[1], runs); });
+    const auto loads = mapped(alternatives, [&](const Alternative& a) {
+      return in_runs(out.pool(), a.product->operands[1], runs);
+    });
     const Expr bytes = min(depth->operands[0] - runs.run * width, width) * bytes_of(value->dtype);
-    out.line("return {{{}, int({})}};", chosen_address(alternatives, loads), out.index(divides(width, depth->operands[0]) ? kVectorBytes : bytes));
+    out.line("return {{{}, int({})}};", chosen_address(alternatives, loads),
+             out.index(divides(width, depth->operands[0]) ? kVectorBytes : bytes));
     out.close();
   }
-  out.open("static FLY_INLINE {} gather(const Params& p, Index batch, Index outer, Index run)", pack);
+  out.open("static FLY_INLINE {} gather(const Params& p, Index batch, Index outer, Index run)",
+           pack);
   for (const Alternative& alternative : open_alternatives()) {
     out.open("if ({})", alternative.condition);
     out.name_variable(kColumn, alternative.column);
-    out.line("return {};", Lanes(out, width).gather(run_of(out.pool(), alternative.product->operands[1], depth)));
+    out.line("return {};",
+             Lanes(out, width).gather(run_of(out.pool(), alternative.product->operands[1], depth)));
     out.close();
   }
   out.line("return {{}};");
@@ -212,7 +250,10 @@ void Hooks::right(OperandPath path) {
 void Hooks::factors() {
   const auto& how = std::get<graph::Contraction>(heavy_.first->what);
   const int64_t groups = heavy_.factor_groups();
-  out.line("static constexpr Packing kPacking = Packing::{};", groups == 0 ? "None" : how.packing == graph::Packing::Bytes ? "Bytes" : "Nibbles");
+  out.line("static constexpr Packing kPacking = Packing::{};",
+           groups == 0                            ? "None"
+           : how.packing == graph::Packing::Bytes ? "Bytes"
+                                                  : "Nibbles");
   constant("kGroups", groups);
   constant("kBase", how.base);
   constant("kHasSmallWholeZeros", how.small_whole_zeros);
@@ -221,18 +262,24 @@ void Hooks::factors() {
   constant("kHasOffsets", !heavy_.is_always(4, 0));
   if (groups == 0) return;
 
-  loops::Substitution at_run(out.pool(), kKey, Expr::index(kKey, groups) * (heavy_.depth / (graph::kCodeRun * groups)));
+  loops::Substitution at_run(
+      out.pool(), kKey, Expr::index(kKey, groups) * (heavy_.depth / (graph::kCodeRun * groups)));
   const auto factors_of = [&](Scalar product) {
-    return mapped(std::span(product->operands).subspan(2), [&](Scalar factor) { return at_run(factor); });
+    return mapped(std::span(product->operands).subspan(2),
+                  [&](Scalar factor) { return at_run(factor); });
   };
-  const std::vector<Scalar> own = factors_of(heavy_.first), loads = loops::all_of_kind(own, loops::Kind::Load);
+  const std::vector<Scalar> own = factors_of(heavy_.first),
+                            loads = loops::all_of_kind(own, loops::Kind::Load);
   out.open("struct FactorLoads");
-  for (size_t i = 0; i < loads.size(); ++i) out.line("Pack<{}, 1> v{};", stored_type(loads[i]->dtype), i);
+  for (size_t i = 0; i < loads.size(); ++i)
+    out.line("Pack<{}, 1> v{};", stored_type(loads[i]->dtype), i);
   out.close(";");
   out.open("static FLY_INLINE FactorLoads load_factors(const Params& p, Index outer, Index key)");
   const std::vector<Alternative> alternatives = open_alternatives();
   out.line("return {{{}}};", join(mapped(sequence(loads.size()), [&](int i) {
-             const auto each = mapped(alternatives, [&](const Alternative& a) { return loops::all_of_kind(factors_of(a.product), loops::Kind::Load).at(i); });
+             const auto each = mapped(alternatives, [&](const Alternative& a) {
+               return loops::all_of_kind(factors_of(a.product), loops::Kind::Load).at(i);
+             });
              return text("load<1>({})", chosen_address(alternatives, each));
            })));
   out.close();
@@ -260,17 +307,22 @@ void Hooks::prologue(const RowTeam& team) {
   constant("kHasPrologue", !stores.empty());
   constant("kRowThreads", team.threads);
   out.open("struct Kept");
-  for (size_t i = 0; i < kept.size(); ++i) out.line("{} v{};", register_type(out.module().buffers[kept[i]].dtype), i);
+  for (size_t i = 0; i < kept.size(); ++i)
+    out.line("{} v{};", register_type(out.module().buffers[kept[i]].dtype), i);
   out.close(";");
   if (stores.empty()) return;
   out.line("template <class Keep>");
-  out.open("static FLY_INLINE void prologue(const Params& p, Index row, int thread, bool publishes, Kept& kept, Keep keep)");
+  out.open(
+      "static FLY_INLINE void prologue(const Params& p, Index row, int thread, bool publishes, "
+      "Kept& kept, Keep keep)");
   emit_row(out, stores, heavy_.depth, team, {stores[0].buffer, kept});
   out.close();
 }
 
 void Hooks::epilogue(int64_t width) {
-  const auto fits = [&](const Heavy::Span& span) { return divides(width, span.part->columns * std::ssize(span.products)); };
+  const auto fits = [&](const Heavy::Span& span) {
+    return divides(width, span.part->columns * std::ssize(span.products));
+  };
   for (const Heavy::Span& span : heavy_.spans) width = std::max(width, std::ssize(span.products));
   while (!std::ranges::all_of(heavy_.spans, fits)) width /= 2;
   constant("kWidth", width);
@@ -285,12 +337,16 @@ void Hooks::epilogue(int64_t width) {
   out.open("struct Early");
   for (const Heavy::Span& span : heavy_.spans) {
     const int64_t own_width = width / std::ssize(span.products);
-    Split& split = splits.emplace_back(Split{Lanes(out, own_width), split_into_runs(out.pool(), span.part->stores, Runs(Expr::index(kColumn, span.part->columns), own_width))});
+    Split& split = splits.emplace_back(
+        Split{Lanes(out, own_width),
+              split_into_runs(out.pool(), span.part->stores,
+                              Runs(Expr::index(kColumn, span.part->columns), own_width))});
     split.roots = out.pool().roots_of(split.stores);
     for (const Scalar load : split.lanes.independent_loads(split.roots)) {
       (contains(kept, load->buffer()) ? split.from_prologue : split.early).push_back(load);
     }
-    for (size_t i = 0; i < split.early.size(); ++i) out.line("{} v{}_{};", split.lanes.pack_type(split.early[i]), splits.size() - 1, i);
+    for (size_t i = 0; i < split.early.size(); ++i)
+      out.line("{} v{}_{};", split.lanes.pack_type(split.early[i]), splits.size() - 1, i);
   }
   out.close(";");
 
@@ -298,24 +354,35 @@ void Hooks::epilogue(int64_t width) {
     for (size_t s = 0; s < splits.size(); ++s) {
       const Heavy::Span& span = heavy_.spans[s];
       const std::string first = out.index(span.first / width);
-      out.open("{}", splits.size() == 1 ? "" : text("if (run >= {} && run < {})", first, out.index((span.first + span.part->columns * std::ssize(span.products)) / width)));
+      out.open("{}",
+               splits.size() == 1
+                   ? ""
+                   : text("if (run >= {} && run < {})", first,
+                          out.index((span.first + span.part->columns * std::ssize(span.products)) /
+                                    width)));
       out.line("const Index column = run - {};", first);
       body(s, splits[s]);
       out.close();
     }
   };
-  out.open("static FLY_INLINE Early load_early(const Params& p, Index batch, Index row, Index run)");
+  out.open(
+      "static FLY_INLINE Early load_early(const Params& p, Index batch, Index row, Index run)");
   out.line("Early early = {{}};");
   for_each_span([&](size_t s, Split& split) {
-    for (size_t i = 0; i < split.early.size(); ++i) out.line("early.v{}_{} = {};", s, i, split.lanes.load_pack(split.early[i]));
+    for (size_t i = 0; i < split.early.size(); ++i)
+      out.line("early.v{}_{} = {};", s, i, split.lanes.load_pack(split.early[i]));
   });
   out.line("return early;");
   out.close();
 
-  out.open("static FLY_INLINE void finish(const Params& p, Index batch, Index row, Index run, const Early& early, const Kept& kept, const Sums<Sum, kWidth>& sums)");
+  out.open(
+      "static FLY_INLINE void finish(const Params& p, Index batch, Index row, Index run, const "
+      "Early& early, const Kept& kept, const Sums<Sum, kWidth>& sums)");
   for_each_span([&](size_t s, Split& split) {
-    for (size_t i = 0; i < split.early.size(); ++i) split.lanes.bind_pack(split.early[i], text("early.v{}_{}", s, i));
-    for (const Scalar load : split.from_prologue) out.bind(load, text("kept.v{}", std::ranges::find(kept, load->buffer()) - kept.begin()));
+    for (size_t i = 0; i < split.early.size(); ++i)
+      split.lanes.bind_pack(split.early[i], text("early.v{}_{}", s, i));
+    for (const Scalar load : split.from_prologue)
+      out.bind(load, text("kept.v{}", std::ranges::find(kept, load->buffer()) - kept.begin()));
     const std::vector<Scalar> products = schedule::heavy_scalars(out.module(), {1, split.stores});
     for (size_t i = 0; i < products.size(); ++i) {
       out.bind(products[i], products.size() == 1 ? "sums[lane]" : text("sums[lane * 2 + {}]", i));
@@ -328,7 +395,8 @@ void Hooks::epilogue(int64_t width) {
 Generated Hooks::finish(std::string_view header, std::string_view kernel, Launch launch) {
   constant("kThreads", launch.threads);
   out.close(";");
-  return cuda::finish(heavy_.job, out, header, text("fly::{}<fly::Problem>::run(p)", kernel), std::move(launch));
+  return cuda::finish(heavy_.job, out, header, text("fly::{}<fly::Problem>::run(p)", kernel),
+                      std::move(launch));
 }
 
 int64_t prologue_width(const Job& job) {

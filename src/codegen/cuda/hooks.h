@@ -45,7 +45,8 @@ class Hooks {
 
   template <class Number>
   void constant(std::string_view name, Number value) {
-    out.line("static constexpr {} {} = {};", std::is_same_v<Number, bool> ? "bool" : "int", name, value);
+    out.line("static constexpr {} {} = {};", std::is_same_v<Number, bool> ? "bool" : "int", name,
+             value);
   }
   void size(std::string_view name, Expr value);
 
@@ -74,7 +75,8 @@ class Hooks {
   /// Declares each product's own column, given the template's `column`.
   std::vector<Alternative> open_alternatives();
   /// The address of a load that each product makes, chosen by the column.
-  std::string chosen_address(const std::vector<Alternative>& alternatives, const std::vector<Scalar>& loads);
+  std::string chosen_address(const std::vector<Alternative>& alternatives,
+                             const std::vector<Scalar>& loads);
   std::vector<BufferId> kept_buffers() const;
 
   const Heavy& heavy_;

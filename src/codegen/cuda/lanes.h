@@ -1,4 +1,5 @@
-// Code for one thread's run of neighbouring elements: vector loads, a loop over lanes, vector stores.
+// Code for one thread's run of neighbouring elements: vector loads, a loop over lanes, vector
+// stores.
 #pragma once
 
 #include "codegen/printer.h"
@@ -22,9 +23,10 @@ class Lanes {
   std::string load_pack(Scalar load, const std::string& wanted = "");
   void bind_pack(Scalar load, const std::string& pack);
 
-  /// Computes `roots` for each lane, runs `in_lane` there, and makes the stores unless `wanted` is false.
-  void emit(std::span<const Scalar> roots, const std::vector<Store>& stores, const std::string& wanted = "",
-            const std::function<void()>& in_lane = {});
+  /// Computes `roots` for each lane, runs `in_lane` there, and makes the stores unless `wanted` is
+  /// false.
+  void emit(std::span<const Scalar> roots, const std::vector<Store>& stores,
+            const std::string& wanted = "", const std::function<void()>& in_lane = {});
   /// Computes `value` for each lane, and returns the expression of the pack.
   std::string gather(Scalar value);
 
@@ -34,7 +36,9 @@ class Lanes {
   Expr lane_;
 };
 
-/// The widest run of `variable`, up to `most`, that divides its extent and lets most accesses be vectors.
-int64_t choose_width(Printer& out, const std::vector<Store>& stores, Expr variable, int64_t most = 8);
+/// The widest run of `variable`, up to `most`, that divides its extent and lets most accesses be
+/// vectors.
+int64_t choose_width(Printer& out, const std::vector<Store>& stores, Expr variable,
+                     int64_t most = 8);
 
 }  // namespace flyback::codegen::cuda

@@ -18,19 +18,25 @@ constexpr int64_t kBusyThreads = 768;
 
 /// Opens the function, and defines `row`, `thread` and `publishes`. Returns how to launch it.
 Launch open_kernel(Printer& out, Expr rows, const RowTeam& team) {
-  const int64_t per_block = team.across_warps ? 32 : team.threads > 32 ? 1 : kUsualThreads / team.threads;
+  const int64_t per_block = team.across_warps   ? 32
+                            : team.threads > 32 ? 1
+                                                : kUsualThreads / team.threads;
   out.open("FLY_INLINE void run(const Params& p)");
   out.line("let_next_start();");
-  out.line("const int thread = {};", team.across_warps ? "threadIdx.x / 32" : text("threadIdx.x % {}", team.threads));
-  out.line("const Index wanted = Index(blockIdx.x) * {} + {};", per_block, team.across_warps ? "threadIdx.x % 32" : text("threadIdx.x / {}", team.threads));
+  out.line("const int thread = {};",
+           team.across_warps ? "threadIdx.x / 32" : text("threadIdx.x % {}", team.threads));
+  out.line("const Index wanted = Index(blockIdx.x) * {} + {};", per_block,
+           team.across_warps ? "threadIdx.x % 32" : text("threadIdx.x / {}", team.threads));
   out.line("const bool publishes = wanted < {};", out.index(rows));
   // Spare threads repeat the last row, so that every thread meets every barrier.
   out.line("const Index row = publishes ? wanted : {};", out.index(rows - 1));
-  return {.blocks = ceil_div(rows, per_block), .threads = static_cast<int>(per_block * team.threads),
+  return {.blocks = ceil_div(rows, per_block),
+          .threads = static_cast<int>(per_block * team.threads),
           .tile = text("{} threads a row, {} columns at a time", team.threads, team.width)};
 }
 
-Generated close_kernel(const Job& job, Printer& out, Launch launch, std::string_view header = "cuda.h") {
+Generated close_kernel(const Job& job, Printer& out, Launch launch,
+                       std::string_view header = "cuda.h") {
   out.close();
   return finish(job, out, header, "fly::run(p)", std::move(launch));
 }
@@ -38,13 +44,20 @@ Generated close_kernel(const Job& job, Printer& out, Launch launch, std::string_
 /// Whether memory runs along the rows rather than the columns, judged by the largest buffer read.
 bool lies_along_rows(const Job& job, Expr row, Expr column) {
   Scalar largest = nullptr;
-  const auto size_of = [&](Scalar load) { return job.module.buffers[load->buffer()].elements.hint(); };
-  for (const Scalar load : loops::all_of_kind(job.module.pool.roots_of(job.kernel.parts[0].stores), loops::Kind::Load)) {
-    if (load->uses(kRow) && load->uses(kColumn) && (largest == nullptr || size_of(load) > size_of(largest))) largest = load;
+  const auto size_of = [&](Scalar load) {
+    return job.module.buffers[load->buffer()].elements.hint();
+  };
+  for (const Scalar load : loops::all_of_kind(job.module.pool.roots_of(job.kernel.parts[0].stores),
+                                              loops::Kind::Load)) {
+    if (load->uses(kRow) && load->uses(kColumn) &&
+        (largest == nullptr || size_of(load) > size_of(largest)))
+      largest = load;
   }
   if (largest == nullptr) return false;
   const auto step = [&](Expr variable) {
-    return std::abs(evaluate(largest->index, [&](Expr leaf) { return leaf == variable ? 1 : leaf.hint(); }) - largest->index.hint());
+    return std::abs(
+        evaluate(largest->index, [&](Expr leaf) { return leaf == variable ? 1 : leaf.hint(); }) -
+        largest->index.hint());
   };
   return step(row) != 0 && step(row) < step(column) && job.kernel.rows.hint() >= 16;
 }
@@ -53,11 +66,14 @@ Generated generate_elementwise(const Job& job) {
   Printer out(job.module);
   const std::vector<Store>& stores = job.kernel.parts[0].stores;
   const bool is_small = job.kernel.rows.hint() < job.target.processors * kBusyThreads;
-  const int64_t width = choose_width(out, stores, Expr::index(kRow, job.kernel.rows), is_small ? 4 : 8);
+  const int64_t width =
+      choose_width(out, stores, Expr::index(kRow, job.kernel.rows), is_small ? 4 : 8);
   const Expr rows = job.kernel.rows / width;
-  loops::Substitution folded(out.pool(), kRow, Expr::index(kRow, rows) * width + Expr::index(kColumn, width));
+  loops::Substitution folded(out.pool(), kRow,
+                             Expr::index(kRow, rows) * width + Expr::index(kColumn, width));
   const Launch launch = open_kernel(out, rows, {width, 1});
-  emit_row(out, mapped(stores, [&](const Store& store) { return folded(store); }), width, {width, 1});
+  emit_row(out, mapped(stores, [&](const Store& store) { return folded(store); }), width,
+           {width, 1});
   return close_kernel(job, out, launch);
 }
 
@@ -73,17 +89,21 @@ std::vector<RowTeam> row_teams(const Job& job) {
   Printer scratch(job.module);
   const schedule::Part& part = job.kernel.parts[0];
   const Expr row = Expr::index(kRow, job.kernel.rows), column = Expr::index(kColumn, part.columns);
-  const int64_t columns = std::max<int64_t>(part.columns->high <= 4 * part.columns.hint() ? part.columns->high : part.columns.hint(), 1);
-  const int64_t to_fill = ceil_div(job.target.processors * kBusyThreads, std::max<int64_t>(job.kernel.rows.hint(), 1));
+  const int64_t columns = std::max<int64_t>(
+      part.columns->high <= 4 * part.columns.hint() ? part.columns->high : part.columns.hint(), 1);
+  const int64_t to_fill =
+      ceil_div(job.target.processors * kBusyThreads, std::max<int64_t>(job.kernel.rows.hint(), 1));
   if (lies_along_rows(job, row, column)) {
-    const int64_t threads = std::clamp<int64_t>(std::min(std::max(to_fill, ceil_div(columns, 32)), columns / 4), 1, 32);
+    const int64_t threads =
+        std::clamp<int64_t>(std::min(std::max(to_fill, ceil_div(columns, 32)), columns / 4), 1, 32);
     return {{1, threads, threads > 1}};
   }
   const int64_t width = choose_width(scratch, part.stores, column), runs = ceil_div(columns, width);
   const int64_t fewest = std::max(ceil_div(columns, 40), std::min<int64_t>(runs, 32 / width));
   const int64_t turns = ceil_div(runs, std::min(std::max(fewest, to_fill), kMostThreads));
   std::vector<RowTeam> teams = {{width, whole_team(ceil_div(runs, turns))}};
-  if (to_fill >= 2 * runs && width >= 4 && 2 * runs <= kMostThreads) teams.push_back({width / 2, whole_team(2 * runs)});
+  if (to_fill >= 2 * runs && width >= 4 && 2 * runs <= kMostThreads)
+    teams.push_back({width / 2, whole_team(2 * runs)});
   return teams;
 }
 
@@ -92,19 +112,28 @@ Generated generate_in_order(const Job& job) {
   const Store& store = job.kernel.parts[0].stores[0];
   const Expr columns = job.kernel.parts[0].columns;
   const bool is_scan = job.kernel.kind == Kind::Scan;
-  const bool is_shared = is_scan && columns.hint() > 16 && !lies_along_rows(job, Expr::index(kRow, job.kernel.rows), Expr::index(kColumn, columns));
-  const int64_t threads = !is_shared ? 1 : job.kernel.rows.hint() * 32 > job.target.processors * kBusyThreads ? 32 : std::min<int64_t>(whole_team(columns.hint()), 512);
-  const Launch launch = open_kernel(out, job.kernel.rows, {1, std::max<int64_t>(threads, is_shared ? 32 : 1)});
+  const bool is_shared =
+      is_scan && columns.hint() > 16 &&
+      !lies_along_rows(job, Expr::index(kRow, job.kernel.rows), Expr::index(kColumn, columns));
+  const int64_t threads = !is_shared ? 1
+                          : job.kernel.rows.hint() * 32 > job.target.processors * kBusyThreads
+                              ? 32
+                              : std::min<int64_t>(whole_team(columns.hint()), 512);
+  const Launch launch =
+      open_kernel(out, job.kernel.rows, {1, std::max<int64_t>(threads, is_shared ? 32 : 1)});
   out.line("wait_for_previous();");
-  if (is_scan) out.line("{} running = {};", Accumulator(store.value).type, Accumulator(store.value).start);
+  if (is_scan)
+    out.line("{} running = {};", Accumulator(store.value).type, Accumulator(store.value).start);
   if (!is_shared) out.line("if (!publishes) return;");
   const std::string count = out.index(columns);
-  out.open("for (Index first = 0; first < {}; first += {})", count, is_shared ? std::max<int64_t>(threads, 32) : 1);
+  out.open("for (Index first = 0; first < {}; first += {})", count,
+           is_shared ? std::max<int64_t>(threads, 32) : 1);
   out.line("const Index column = minimum<Index>(first + thread, {} - 1);", count);
   if (is_scan) {
     const Accumulator total(store.value);
     const std::string element = out.value(store.value->operands[0]);
-    out.line("{}", is_shared ? text("const auto scanned = scan_neighbours<{}>({}, running, {});", std::max<int64_t>(threads, 32), element, total.join)
+    out.line("{}", is_shared ? text("const auto scanned = scan_neighbours<{}>({}, running, {});",
+                                    std::max<int64_t>(threads, 32), element, total.join)
                              : total.update("running", element, "column"));
     out.bind(store.value, is_shared ? "scanned" : "running");
   }
@@ -127,7 +156,9 @@ Generated generate_rank(const Job& job) {
   out.line("static constexpr int kThreads = {}, kWidth = {};", kMostThreads, width);
   out.line("static Index columns(const Params& p) {{ return {}; }}", out.index(rank->index));
   out.open("static FLY_INLINE Pack<Key, kWidth> keys(const Params& p, Index row, Index column)");
-  out.line("return {};", Lanes(out, width).gather(split_into_runs(out.pool(), keys, Runs(column, width))[0].value));
+  out.line(
+      "return {};",
+      Lanes(out, width).gather(split_into_runs(out.pool(), keys, Runs(column, width))[0].value));
   out.close();
   out.close(";");
   const Launch launch = open_kernel(out, job.kernel.rows, {width, kMostThreads});
@@ -143,12 +174,18 @@ Generated generate_rank(const Job& job) {
 
 std::vector<Candidate> light_candidates(const Job& job) {
   const Rates rates(job.target);
-  const double seconds = 1.5 * rates.launch_seconds + static_cast<double>(bytes_moved(job.module, job.kernel).hint()) / rates.memory_bytes;
-  const auto only = [&](Generated (*generate)(const Job&)) { return std::vector<Candidate>{{seconds, [=] { return generate(job); }}}; };
+  const double seconds =
+      1.5 * rates.launch_seconds +
+      static_cast<double>(bytes_moved(job.module, job.kernel).hint()) / rates.memory_bytes;
+  const auto only = [&](Generated (*generate)(const Job&)) {
+    return std::vector<Candidate>{{seconds, [=] { return generate(job); }}};
+  };
   if (job.kernel.kind == Kind::Rank) return only(generate_rank);
   if (job.kernel.kind != Kind::Rows) return only(generate_in_order);
   if (job.kernel.parts[0].columns == 1) return only(generate_elementwise);
-  return mapped(row_teams(job), [&](const RowTeam& team) { return Candidate{seconds, [=] { return generate_rows(job, team); }}; });
+  return mapped(row_teams(job), [&](const RowTeam& team) {
+    return Candidate{seconds, [=] { return generate_rows(job, team); }};
+  });
 }
 
 }  // namespace flyback::codegen::cuda

@@ -17,9 +17,14 @@ constexpr int64_t kMostHeldElements = 64;
 class RowEmitter {
  public:
   RowEmitter(Printer& out, Expr columns, const RowTeam& team, const PrologueExits& exits)
-      : out_(out), team_(team), exits_(exits), runs_(Expr::index(kColumn, columns), team.width),
-        run_count_(columns / team.width), lanes_(out, team.width) {
-    if (run_count_->high <= kMostHeldElements / team.width * team.threads) turns_ = std::max<int64_t>(ceil_div(run_count_->high, team.threads), 1);
+      : out_(out),
+        team_(team),
+        exits_(exits),
+        runs_(Expr::index(kColumn, columns), team.width),
+        run_count_(columns / team.width),
+        lanes_(out, team.width) {
+    if (run_count_->high <= kMostHeldElements / team.width * team.threads)
+      turns_ = std::max<int64_t>(ceil_div(run_count_->high, team.threads), 1);
   }
 
   void emit(const std::vector<Store>& whole_stores) {
@@ -36,7 +41,8 @@ class RowEmitter {
     for (const Scalar root : out_.pool().roots_of(plan.row_stores)) out_.value(root);
     for (const Store& store : plan.row_stores) {
       const auto kept = std::ranges::find(exits_.kept, store.buffer);
-      if (kept != exits_.kept.end()) out_.line("kept.v{} = {};", kept - exits_.kept.begin(), out_.value(store.value));
+      if (kept != exits_.kept.end())
+        out_.line("kept.v{} = {};", kept - exits_.kept.begin(), out_.value(store.value));
     }
     out_.open("if (publishes)");
     for (const Store& store : plan.row_stores) out_.store(store);
@@ -61,7 +67,9 @@ class RowEmitter {
 
   void preload(const std::vector<Scalar>& roots, bool read_only) {
     std::vector<Scalar> loads = lanes_.independent_loads(roots);
-    std::erase_if(loads, [&](Scalar load) { return !varies_along_row(load) || out_.module().is_read_only(load->buffer()) != read_only; });
+    std::erase_if(loads, [&](Scalar load) {
+      return !varies_along_row(load) || out_.module().is_read_only(load->buffer()) != read_only;
+    });
     if (turns_ == 0 || loads.empty()) return;
     const auto names = mapped(loads, [&](Scalar load) {
       const std::string name = out_.fresh("in");
@@ -69,7 +77,8 @@ class RowEmitter {
       return name + "[turn]";
     });
     const std::string exists = open_turns();
-    for (size_t i = 0; i < loads.size(); ++i) out_.line("{} = {};", names[i], lanes_.load_pack(loads[i], exists));
+    for (size_t i = 0; i < loads.size(); ++i)
+      out_.line("{} = {};", names[i], lanes_.load_pack(loads[i], exists));
     out_.close();
     for (size_t i = 0; i < loads.size(); ++i) lanes_.bind_pack(loads[i], names[i]);
   }
@@ -96,19 +105,26 @@ class RowEmitter {
     if (keeps) out_.line("{} operand[{}];", register_type(operand->value->dtype), team_.width);
     lanes_.emit(pass.roots, pass.stores, "publishes", [&] {
       for (size_t i = 0; i < totals.size(); ++i) {
-        out_.line("{}", Accumulator(pass.reductions[i]).update(totals[i], out_.value(pass.reductions[i]->operands[0]), position));
+        out_.line("{}",
+                  Accumulator(pass.reductions[i])
+                      .update(totals[i], out_.value(pass.reductions[i]->operands[0]), position));
       }
-      for (size_t i = 0; i < carried.size(); ++i) out_.line("{} = {};", carriers[i], out_.value(carried[i]));
+      for (size_t i = 0; i < carried.size(); ++i)
+        out_.line("{} = {};", carriers[i], out_.value(carried[i]));
       if (keeps) out_.line("operand[lane] = {};", out_.value(operand->value));
     });
-    if (keeps) out_.line("keep(column * {}, pack<{}>(operand));", team_.width, stored_type(operand->value->dtype));
+    if (keeps)
+      out_.line("keep(column * {}, pack<{}>(operand));", team_.width,
+                stored_type(operand->value->dtype));
     out_.close();
 
     for (size_t i = 0; i < carried.size(); ++i) out_.bind(carried[i], carriers[i]);
     for (size_t i = 0; i < totals.size(); ++i) {
       const Accumulator total(pass.reductions[i]);
       if (team_.threads > 1) {
-        out_.line("{0} = {1}<{2}, {3}>({0}, {4});", totals[i], team_.across_warps ? "join_across_warps" : "join_neighbours", team_.threads, slots_++, total.join);
+        out_.line("{0} = {1}<{2}, {3}>({0}, {4});", totals[i],
+                  team_.across_warps ? "join_across_warps" : "join_neighbours", team_.threads,
+                  slots_++, total.join);
       }
       out_.bind(pass.reductions[i], total.result(totals[i]));
     }
@@ -126,12 +142,15 @@ class RowEmitter {
 
 }  // namespace
 
-void emit_row(Printer& out, const std::vector<Store>& stores, Expr columns, const RowTeam& team, const PrologueExits& exits) {
+void emit_row(Printer& out, const std::vector<Store>& stores, Expr columns, const RowTeam& team,
+              const PrologueExits& exits) {
   RowEmitter(out, columns, team, exits).emit(stores);
 }
 
 int64_t whole_team(int64_t threads) {
-  return threads > 32 ? round_up(threads, 32) : static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max<int64_t>(threads, 1)));
+  return threads > 32
+             ? round_up(threads, 32)
+             : static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max<int64_t>(threads, 1)));
 }
 
 }  // namespace flyback::codegen::cuda

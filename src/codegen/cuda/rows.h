@@ -8,10 +8,12 @@ namespace flyback::codegen::cuda {
 struct RowTeam {
   int64_t width = 1;  ///< How many neighbouring columns a thread takes at a time.
   int64_t threads = 1;
-  bool across_warps = false;  ///< Neighbouring threads have neighbouring rows, and a team is a warp apart.
+  bool across_warps =
+      false;  ///< Neighbouring threads have neighbouring rows, and a team is a warp apart.
 };
 
-/// A prologue also hands one store's values to `keep`, and may note values of the whole row in `kept`.
+/// A prologue also hands one store's values to `keep`, and may note values of the whole row in
+/// `kept`.
 struct PrologueExits {
   BufferId operand = -1;
   std::vector<BufferId> kept = {};
@@ -19,7 +21,8 @@ struct PrologueExits {
 
 /// The code around it defines `row`, `thread`, and `publishes`, which says whether to store. It
 /// waits for the previous kernel, after loading what it can.
-void emit_row(Printer& out, const std::vector<Store>& stores, Expr columns, const RowTeam& team, const PrologueExits& exits = {});
+void emit_row(Printer& out, const std::vector<Store>& stores, Expr columns, const RowTeam& team,
+              const PrologueExits& exits = {});
 
 /// Rounds a team's size up to one that can join its values: a power of two, or whole warps.
 int64_t whole_team(int64_t threads);

@@ -25,7 +25,9 @@ FLY_INLINE f32 multiply_add(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c
 FLY_INLINE f64 multiply_add(f64 a, f64 b, f64 c) { return __builtin_fma(a, b, c); }
 #else
 template <class T>
-FLY_INLINE T multiply_add(T a, T b, T c) { return a * b + c; }
+FLY_INLINE T multiply_add(T a, T b, T c) {
+  return a * b + c;
+}
 #endif
 
 /// The coefficients ascend.
@@ -44,40 +46,53 @@ FLY_INLINE f32 exp(f32 x) {
   x = x > 89.0F ? 89.0F : x;
   const f32 shifted = multiply_add(x, 1.44269504F, kRounder), n = shifted - kRounder;
   const f32 r = multiply_add(n, -1.42860682e-6F, multiply_add(n, -0.693145752F, x));
-  const f32 near_one = polynomial(r, 1.0F, 1.0F, 0.5F, 0.16666577F, 0.0416664649F, 0.00836318012F, 0.00139336515F);
+  const f32 near_one =
+      polynomial(r, 1.0F, 1.0F, 0.5F, 0.16666577F, 0.0416664649F, 0.00836318012F, 0.00139336515F);
   // Two factors, so that results near either end of the range are still right.
-  const i32 exponent = i32(reinterpret<u32>(shifted) - reinterpret<u32>(kRounder)), half = exponent >> 1;
-  return near_one * reinterpret<f32>(u32(half + 127) << 23) * reinterpret<f32>(u32(exponent - half + 127) << 23);
+  const i32 exponent = i32(reinterpret<u32>(shifted) - reinterpret<u32>(kRounder)),
+            half = exponent >> 1;
+  return near_one * reinterpret<f32>(u32(half + 127) << 23) *
+         reinterpret<f32>(u32(exponent - half + 127) << 23);
 }
 
 FLY_INLINE f32 log(f32 x) {
   constexpr u32 kRootHalf = 0x3f3504f3;
   const bool is_tiny = x < 0x1p-126F;
   const u32 bits = reinterpret<u32>(is_tiny ? x * 0x1p23F : x) - kRootHalf;
-  const f32 n = f32((i32(bits) >> 23) - (is_tiny ? 23 : 0)), m = reinterpret<f32>((bits & 0x7fffff) + kRootHalf);
+  const f32 n = f32((i32(bits) >> 23) - (is_tiny ? 23 : 0)),
+            m = reinterpret<f32>((bits & 0x7fffff) + kRootHalf);
   const f32 s = (m - 1.0F) / (m + 1.0F);
-  const f32 result = multiply_add(n, 0.693147181F, s * polynomial(s * s, 2.0F, 0.666666853F, 0.399886995F, 0.295832467F));
+  const f32 result = multiply_add(
+      n, 0.693147181F, s * polynomial(s * s, 2.0F, 0.666666853F, 0.399886995F, 0.295832467F));
   const f32 special = x == 0 ? -infinity() : x < 0 ? __builtin_nanf("") : x;
   return (x > 0) & (x < infinity()) ? result : special;
 }
 
 FLY_INLINE f32 tanh(f32 x) {
-  const f32 near = x * polynomial(x * x, 1.0F, -0.333333291F, 0.133327854F, -0.0538529869F, 0.021005984F, -0.00610837952F);
+  const f32 near = x * polynomial(x * x, 1.0F, -0.333333291F, 0.133327854F, -0.0538529869F,
+                                  0.021005984F, -0.00610837952F);
   const f32 far = copysign(1.0F - 2.0F / (exp(2.0F * absolute(x)) + 1.0F), x);
   return absolute(x) < 0.62F ? near : far;
 }
 
 FLY_INLINE f32 erf(f32 x) {
   const f32 size = absolute(x) > 4.0F ? 4.0F : absolute(x);
-  const f32 near = x * polynomial(x * x, 1.12837917F, -0.376126269F, 0.112835975F, -0.0268543288F, 0.00518931194F, -0.000801885499F, 7.88249712e-05F);
-  const f32 far = 1.0F - exp(polynomial(size, -0.000341962343F, -1.12708892F, -0.638142486F, -0.103111457F, 0.0218417071F, -0.00294894595F, 0.00018655171F));
+  const f32 near = x * polynomial(x * x, 1.12837917F, -0.376126269F, 0.112835975F, -0.0268543288F,
+                                  0.00518931194F, -0.000801885499F, 7.88249712e-05F);
+  const f32 far =
+      1.0F - exp(polynomial(size, -0.000341962343F, -1.12708892F, -0.638142486F, -0.103111457F,
+                            0.0218417071F, -0.00294894595F, 0.00018655171F));
   return size < 1.0F ? near : copysign(far, x);
 }
 
 template <class T>
-FLY_INLINE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
+FLY_INLINE T sigmoid(T x) {
+  return 1 / (1 + exp(-x));
+}
 template <class T>
-FLY_INLINE T rsqrt(T x) { return 1 / sqrt(x); }
+FLY_INLINE T rsqrt(T x) {
+  return 1 / sqrt(x);
+}
 FLY_INLINE f32 divide_coarsely(f32 a, f32 b) { return a / b; }
 FLY_INLINE i32 count_bits(i32 x) { return __builtin_popcount(x); }
 
@@ -91,7 +106,8 @@ FLY_INLINE f32 round_to_bf16(f32 x) {
 FLY_INLINE f32 widen(f16 x) {
   const u32 magnitude = x.bits & 0x7fffU, sign = u32(x.bits & 0x8000U) << 16;
   const u32 normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 224U << 23 : 112U << 23);
-  return reinterpret<f32>(sign | (magnitude < 0x400 ? reinterpret<u32>(f32(i32(magnitude)) * 0x1p-24F) : normal));
+  return reinterpret<f32>(
+      sign | (magnitude < 0x400 ? reinterpret<u32>(f32(i32(magnitude)) * 0x1p-24F) : normal));
 }
 
 FLY_INLINE f16 to_f16(f32 x) {

@@ -25,9 +25,13 @@ FLY_INLINE void wait_for_previous() {
 }
 
 template <class T>
-FLY_INLINE Wide<T> read(const T* from, Index offset) { return widen(from[offset]); }
+FLY_INLINE Wide<T> read(const T* from, Index offset) {
+  return widen(from[offset]);
+}
 template <class T>
-FLY_INLINE void write(T* to, Index offset, Wide<T> value) { to[offset] = narrow<T>(value); }
+FLY_INLINE void write(T* to, Index offset, Wide<T> value) {
+  to[offset] = narrow<T>(value);
+}
 
 /// Neighbouring elements as they lie in memory. Positions must be known after unrolling.
 template <class T, int N>
@@ -102,7 +106,8 @@ FLY_INLINE void store(void* to, const Pack<T, N>& packed) {
     *static_cast<uint2*>(to) = {from[0], from[1]};
   } else {
 #pragma unroll
-    for (int i = 0; i < kBytes / 16; ++i) static_cast<uint4*>(to)[i] = {from[4 * i], from[4 * i + 1], from[4 * i + 2], from[4 * i + 3]};
+    for (int i = 0; i < kBytes / 16; ++i)
+      static_cast<uint4*>(to)[i] = {from[4 * i], from[4 * i + 1], from[4 * i + 2], from[4 * i + 3]};
   }
 }
 
@@ -124,7 +129,8 @@ template <int Threads, int Slot, class T, class Join>
 FLY_INLINE T join_neighbours(T value, Join join) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
 #pragma unroll
-  for (int step = 1; step < (Threads < 32 ? Threads : 32); step *= 2) value = join(value, exchange(value, lane ^ step));
+  for (int step = 1; step < (Threads < 32 ? Threads : 32); step *= 2)
+    value = join(value, exchange(value, lane ^ step));
   if constexpr (Threads > 32) {
     constexpr int kWarps = Threads / 32;
     __shared__ T partial[32];
@@ -150,8 +156,8 @@ FLY_INLINE T join_across_warps(T value, Join join) {
   return value;
 }
 
-/// One step of a scan by each `Threads` neighbours: a warp or a whole block. `carry` joins all earlier
-/// steps, before and after.
+/// One step of a scan by each `Threads` neighbours: a warp or a whole block. `carry` joins all
+/// earlier steps, before and after.
 template <int Threads, class T, class Join>
 FLY_INLINE T scan_neighbours(T value, T& carry, Join join) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;

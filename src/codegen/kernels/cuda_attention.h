@@ -1,8 +1,8 @@
 // Attention for any GPU from sm_80, with an online softmax.
 //
 // Warps split a block's queries, and also its keys, which keeps a few queries from leaving the chip
-// idle. On sm_90 the blocks of a cluster can split the keys again. All partial results meet in shared
-// memory. Keys past the last that a causal or per-key mask lets through are never read.
+// idle. On sm_90 the blocks of a cluster can split the keys again. All partial results meet in
+// shared memory. Keys past the last that a causal or per-key mask lets through are never read.
 //
 // `P` has the operand hooks `Queries`, `Keys` and `Values`, and `bias(p, batch, query, key)`.
 #pragma once
@@ -21,10 +21,12 @@ struct OnlineSoftmax {
   FLY_INLINE f32 update(f32 (&scores)[N][4], int half, f32 rate) {
     f32 highest = peak[half];
 #pragma unroll
-    for (int j = 0; j < N; ++j) highest = fmaxf(highest, fmaxf(scores[j][2 * half], scores[j][2 * half + 1]));
+    for (int j = 0; j < N; ++j)
+      highest = fmaxf(highest, fmaxf(scores[j][2 * half], scores[j][2 * half + 1]));
     highest = fmaxf(highest, __shfl_xor_sync(kWholeWarp, highest, 1));
     highest = fmaxf(highest, __shfl_xor_sync(kWholeWarp, highest, 2));
-    const f32 base = highest == -infinity() ? 0 : highest, shrink = quick_exp2((peak[half] - base) * rate);
+    const f32 base = highest == -infinity() ? 0 : highest,
+              shrink = quick_exp2((peak[half] - base) * rate);
     f32 added = 0;
 #pragma unroll
     for (int n = 0; n < 2 * N; ++n) {
@@ -48,21 +50,24 @@ constexpr f32 kSoftmaxRate = kScalesFirst<P> ? kLog2E : P::kScale * kLog2E;
 
 /// Applies the scale, the bias and the masks to 16 queries' scores, as a tensor core lays them out.
 template <class P, int N>
-FLY_INLINE void adjust_scores(const typename P::Params& p, f32 (&scores)[N][4], Index batch, Index first_query, Index first_key, Index end_key) {
+FLY_INLINE void adjust_scores(const typename P::Params& p, f32 (&scores)[N][4], Index batch,
+                              Index first_query, Index first_key, Index end_key) {
   const Index query = first_query + threadIdx.x % 32 / 4, key = first_key + threadIdx.x % 4 * 2;
   if constexpr (kScalesFirst<P>) {
 #pragma unroll
     for (int n = 0; n < 4 * N; ++n) {
       f32& score = scores[n / 4][n % 4];
-      score = multiply_add(score, P::kScale, P::bias(p, batch, minimum<Index>(query + n % 4 / 2 * 8, P::rows(p) - 1),
-                                                     minimum<Index>(key + n / 4 * 8 + n % 2, P::keys(p) - 1)));
+      score = multiply_add(score, P::kScale,
+                           P::bias(p, batch, minimum<Index>(query + n % 4 / 2 * 8, P::rows(p) - 1),
+                                   minimum<Index>(key + n / 4 * 8 + n % 2, P::keys(p) - 1)));
     }
   }
   if (first_key + N * 8 <= end_key && (!P::kCausal || first_key + N * 8 - 1 <= first_query)) return;
 #pragma unroll
   for (int n = 0; n < 4 * N; ++n) {
     const Index own = key + n / 4 * 8 + n % 2;
-    if (own >= end_key || (P::kCausal && own > query + n % 4 / 2 * 8)) scores[n / 4][n % 4] = -infinity();
+    if (own >= end_key || (P::kCausal && own > query + n % 4 / 2 * 8))
+      scores[n / 4][n % 4] = -infinity();
   }
 }
 
@@ -71,33 +76,40 @@ class Attention {
   using Params = typename P::Params;
   using Element = typename P::Element;
 
-  static constexpr int kRowTiles = P::kTileRows / P::kRowWarps / 16, kWarpKeys = P::kTileKeys / P::kKeyWarps;
+  static constexpr int kRowTiles = P::kTileRows / P::kRowWarps / 16,
+                       kWarpKeys = P::kTileKeys / P::kKeyWarps;
   static constexpr int kDepthSteps = ceil_div(P::kDepth, 16), kValueTiles = P::kColumns / 8;
-  static constexpr int kKeyPitch = kDepthSteps * 32 + 16, kValuePitch = ceil_div(P::kColumns, 16) * 32 + 16;
+  static constexpr int kKeyPitch = kDepthSteps * 32 + 16,
+                       kValuePitch = ceil_div(P::kColumns, 16) * 32 + 16;
   static constexpr int kSlotBytes = P::kTileKeys * (kKeyPitch + kValuePitch);
   static constexpr int kResultPitch = P::kColumns + 8;  // The peak and the total follow each row.
 
  public:
   static FLY_INLINE void run(const Params& p) {
     let_next_start();
-    const Index row_tiles = ceil_div<Index>(P::rows(p), P::kTileRows), tile = blockIdx.x / P::kSplit;
+    const Index row_tiles = ceil_div<Index>(P::rows(p), P::kTileRows),
+                tile = blockIdx.x / P::kSplit;
     // Later queries see more keys under a causal mask, so they go first.
-    const Index batch = quotient(tile, row_tiles), row = (row_tiles - 1 - rest(tile, row_tiles)) * P::kTileRows;
+    const Index batch = quotient(tile, row_tiles),
+                row = (row_tiles - 1 - rest(tile, row_tiles)) * P::kTileRows;
     const int share = blockIdx.x % P::kSplit, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const int warp_row = warp % P::kRowWarps * kRowTiles * 16, key_warp = warp / P::kRowWarps;
     char* queries = dynamic_shared_memory();
     char* slots = queries + P::kTileRows * kKeyPitch;
 
     wait_for_previous();
-    fetch_lines<typename P::Queries, P::kTileRows, P::kDepth, kKeyPitch>(p, queries, batch, row, P::rows(p));
+    fetch_lines<typename P::Queries, P::kTileRows, P::kDepth, kKeyPitch>(p, queries, batch, row,
+                                                                         P::rows(p));
     const Index seen = keys_seen(p, batch, row), each = ceil_div<Index>(seen, 16 * P::kSplit) * 16;
     const Index first_key = share * each, end_key = minimum<Index>(first_key + each, seen);
     const auto fetch = [&](Index step) {
       const Index key = first_key + step * P::kTileKeys;
       char* slot = slots + rest(step, P::kSlots) * kSlotBytes;
       if (key < end_key) {
-        fetch_lines<typename P::Keys, P::kTileKeys, P::kDepth, kKeyPitch>(p, slot, batch, key, end_key);
-        fetch_lines<typename P::Values, P::kTileKeys, P::kColumns, kValuePitch>(p, slot + P::kTileKeys * kKeyPitch, batch, key, end_key);
+        fetch_lines<typename P::Keys, P::kTileKeys, P::kDepth, kKeyPitch>(p, slot, batch, key,
+                                                                          end_key);
+        fetch_lines<typename P::Values, P::kTileKeys, P::kColumns, kValuePitch>(
+            p, slot + P::kTileKeys * kKeyPitch, batch, key, end_key);
       }
       commit_copies();
     };
@@ -116,7 +128,9 @@ class Attention {
 #pragma unroll
         for (int n = 0; n < kRowTiles * kDepthSteps; ++n) {
           const int i = n / kDepthSteps, k = n % kDepthSteps;
-          load_matrices<false>(own_queries[i][k], queries + (warp_row + i * 16 + lane % 16) * kKeyPitch + k * 32 + lane / 16 * 16);
+          load_matrices<false>(
+              own_queries[i][k],
+              queries + (warp_row + i * 16 + lane % 16) * kKeyPitch + k * 32 + lane / 16 * 16);
         }
       }
       const Index key = first_key + step * P::kTileKeys + key_warp * kWarpKeys;
@@ -129,7 +143,8 @@ class Attention {
         adjust_scores<P>(p, scores[i], batch, row + warp_row + i * 16, key, end_key);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const f32 shrink = softmax[i].template update<kScalesFirst<P>>(scores[i], half, kSoftmaxRate<P>);
+          const f32 shrink =
+              softmax[i].template update<kScalesFirst<P>>(scores[i], half, kSoftmaxRate<P>);
 #pragma unroll
           for (int n = 0; n < 2 * kValueTiles; ++n) results[i][n / 2][2 * half + n % 2] *= shrink;
         }
@@ -137,7 +152,8 @@ class Attention {
       mix(results, scores, slot + P::kTileKeys * kKeyPitch + key_warp * kWarpKeys * kValuePitch);
     }
 
-    TileEpilogue<P, P::kTileRows, P::kColumns, P::kThreads * P::kSplit> epilogue(p, share * P::kThreads + threadIdx.x, batch, row, 0, P::rows(p), P::kColumns);
+    TileEpilogue<P, P::kTileRows, P::kColumns, P::kThreads * P::kSplit> epilogue(
+        p, share * P::kThreads + threadIdx.x, batch, row, 0, P::rows(p), P::kColumns);
     epilogue.load_first_batch();
     wait_for_copies<0>();
     __syncthreads();
@@ -151,13 +167,16 @@ class Attention {
 
  private:
   template <class Operand, int Lines, int Width, int Pitch>
-  static FLY_INLINE void fetch_lines(const Params& p, char* to, Index batch, Index first, Index end) {
+  static FLY_INLINE void fetch_lines(const Params& p, char* to, Index batch, Index first,
+                                     Index end) {
     constexpr int kRuns = Pitch / 16 - 1;
 #pragma unroll
     for (int base = 0; base < Lines * kRuns; base += P::kThreads) {
       const u32 i = base + threadIdx.x;
       const int line = i / kRuns, run = i % kRuns;
-      if (line < Lines) fetch_run<Operand>(p, to + line * Pitch + run * 16, batch, first + line, run, first + line < end && run * 8 < Width);
+      if (line < Lines)
+        fetch_run<Operand>(p, to + line * Pitch + run * 16, batch, first + line, run,
+                           first + line < end && run * 8 < Width);
     }
   }
 
@@ -167,13 +186,15 @@ class Attention {
     if constexpr (P::kBiasIsPerKey) {
       Index own = 0;
 #pragma unroll 16
-      for (Index key = threadIdx.x; key < end; key += P::kThreads) own = P::bias(p, batch, 0, key) == -infinity() ? own : key + 1;
+      for (Index key = threadIdx.x; key < end; key += P::kThreads)
+        own = P::bias(p, batch, 0, key) == -infinity() ? own : key + 1;
       end = join_neighbours<P::kThreads, 0>(own, maximum<Index>);
     }
     return end;
   }
 
-  static FLY_INLINE void score(f32 (&scores)[kRowTiles][kWarpKeys / 8][4], const u32 (&queries)[kRowTiles][kDepthSteps][4], const char* keys) {
+  static FLY_INLINE void score(f32 (&scores)[kRowTiles][kWarpKeys / 8][4],
+                               const u32 (&queries)[kRowTiles][kDepthSteps][4], const char* keys) {
     keys += threadIdx.x % 16 * kKeyPitch + threadIdx.x % 32 / 16 * 16;
 #pragma unroll
     for (int n = 0; n < kDepthSteps * kWarpKeys / 16; ++n) {
@@ -188,7 +209,9 @@ class Attention {
     }
   }
 
-  static FLY_INLINE void mix(f32 (&results)[kRowTiles][kValueTiles][4], const f32 (&weights)[kRowTiles][kWarpKeys / 8][4], const char* values) {
+  static FLY_INLINE void mix(f32 (&results)[kRowTiles][kValueTiles][4],
+                             const f32 (&weights)[kRowTiles][kWarpKeys / 8][4],
+                             const char* values) {
     values += threadIdx.x % 16 * kValuePitch + threadIdx.x % 32 / 16 * 16;
 #pragma unroll
     for (int k = 0; k < kWarpKeys / 16; ++k) {
@@ -211,15 +234,19 @@ class Attention {
     }
   }
 
-  static FLY_INLINE void stage(const f32 (&results)[kRowTiles][kValueTiles][4], const OnlineSoftmax (&softmax)[kRowTiles], f32* corner) {
+  static FLY_INLINE void stage(const f32 (&results)[kRowTiles][kValueTiles][4],
+                               const OnlineSoftmax (&softmax)[kRowTiles], f32* corner) {
 #pragma unroll
     for (int n = 0; n < kRowTiles * 2; ++n) {
       const int i = n / 2, half = n % 2;
       f32* line = corner + (n * 8 + threadIdx.x % 32 / 4) * kResultPitch;
 #pragma unroll
-      for (int j = 0; j < kValueTiles; ++j) store(line + j * 8 + threadIdx.x % 4 * 2, pack<f32, 2>({results[i][j][2 * half], results[i][j][2 * half + 1]}));
+      for (int j = 0; j < kValueTiles; ++j)
+        store(line + j * 8 + threadIdx.x % 4 * 2,
+              pack<f32, 2>({results[i][j][2 * half], results[i][j][2 * half + 1]}));
       const f32 total = softmax[i].row_total(half);
-      if (threadIdx.x % 4 == 0) store(line + P::kColumns, pack<f32, 2>({softmax[i].peak[half], total}));
+      if (threadIdx.x % 4 == 0)
+        store(line + P::kColumns, pack<f32, 2>({softmax[i].peak[half], total}));
     }
   }
 
@@ -247,10 +274,13 @@ class Attention {
     for (int i = 0; i < kParts; ++i) {
       const Pack<f32, 2> statistics = load<2>(part(i) + P::kColumns);
       const Pack<f32, P::kWidth> values = load<P::kWidth>(part(i) + column);
-      const f32 weight = kParts == 1 || peak == -infinity() ? 1 : quick_exp2((statistics[0] - peak) * kSoftmaxRate<P>);
+      const f32 weight = kParts == 1 || peak == -infinity()
+                             ? 1
+                             : quick_exp2((statistics[0] - peak) * kSoftmaxRate<P>);
       total = multiply_add(statistics[1], weight, total);
 #pragma unroll
-      for (int c = 0; c < P::kWidth; ++c) merged.values[c] = multiply_add(values[c], weight, merged[c]);
+      for (int c = 0; c < P::kWidth; ++c)
+        merged.values[c] = multiply_add(values[c], weight, merged[c]);
     }
     const f32 share = total == 0 ? 0 : quick_reciprocal(total);
 #pragma unroll

@@ -1,5 +1,5 @@
-// Turns integer codes into pairs of half-precision numbers, without conversion instructions: a small
-// integer in the low bits of the right power of two is that power plus the integer.
+// Turns integer codes into pairs of half-precision numbers, without conversion instructions: a
+// small integer in the low bits of the right power of two is that power plus the integer.
 #pragma once
 
 #include "cuda.h"
@@ -35,12 +35,16 @@ struct Pairs {
   }
 
   /// The `pair`-th two codes of a word, each plus `kPower`.
-  static FLY_INLINE u32 raised_nibbles(u32 word, int pair) { return masked(word >> (4 * pair), 0x000f000f, kPowers); }
+  static FLY_INLINE u32 raised_nibbles(u32 word, int pair) {
+    return masked(word >> (4 * pair), 0x000f000f, kPowers);
+  }
 
   static FLY_INLINE u32 bytes(u32 word, int pair) {
     const u32 spread = __byte_perm(word, 0, pair == 0 ? 0x4140 : 0x4342);
     // bf16 has room for seven bits. The sign bit then chooses between taking off 128 and 256.
-    if constexpr (kIsBrain) return add(masked(spread, 0x007f007f, kPowers), masked(spread, 0x00800080, kPowers | 0x80008000));
+    if constexpr (kIsBrain)
+      return add(masked(spread, 0x007f007f, kPowers),
+                 masked(spread, 0x00800080, kPowers | 0x80008000));
     return add(spread ^ (kPowers | 0x00800080), twice(-kPower - 128));
   }
 };
@@ -74,11 +78,14 @@ class Decoder {
     if constexpr (P::kPacking == Packing::None) {
       return codes[pair];
     } else {
-      u32 two = kIsNibbles ? Two::raised_nibbles(codes[pair / 4], pair % 4) : Two::bytes(codes[pair / 2], pair % 2);
+      u32 two = kIsNibbles ? Two::raised_nibbles(codes[pair / 4], pair % 4)
+                           : Two::bytes(codes[pair / 2], pair % 2);
       if constexpr (kIsNibbles && !kSubtractsOnce) two = Two::add(two, Two::twice(-kExcess));
-      if constexpr (kSubtractsOnce || P::kHasZeros) two = Two::add(two, __byte_perm(words_[0], 0, 0x1010));
+      if constexpr (kSubtractsOnce || P::kHasZeros)
+        two = Two::add(two, __byte_perm(words_[0], 0, 0x1010));
       if constexpr (!Scaled || !P::kHasScales) return two;
-      return Two::multiply_add(two, __byte_perm(words_[0], 0, 0x3232), P::kHasOffsets ? words_[P::kHasOffsets] : 0);
+      return Two::multiply_add(two, __byte_perm(words_[0], 0, 0x3232),
+                               P::kHasOffsets ? words_[P::kHasOffsets] : 0);
     }
   }
 

@@ -38,7 +38,8 @@ FLY_INLINE typename P::Key find_rank(const typename P::Params& p, Index row, Ind
       if (place < kThreads) below[place] = key;
     });
     __syncthreads();
-    if (count <= kThreads) return rank_among_threads(threadIdx.x < count ? below[threadIdx.x] : bound);
+    if (count <= kThreads)
+      return rank_among_threads(threadIdx.x < count ? below[threadIdx.x] : bound);
   }
   return key_of_rank<Key>(rank, [&](Key bound) {
     Index own = 0;

@@ -3,8 +3,8 @@
 // Weights are decoded in registers, and enter the tensor cores as the 16-row operand. A block owns
 // `kTiles` tiles of 16 columns, and its warps split those and the depth. Each thread copies its own
 // weights into a ring of its own in shared memory, `kAhead` steps ahead, so no barrier slows the
-// stream; the ring fills before the kernel waits for its predecessor. The order of the depth within a
-// step is free, so a thread simply takes whole 16-byte runs.
+// stream; the ring fills before the kernel waits for its predecessor. The order of the depth within
+// a step is free, so a thread simply takes whole 16-byte runs.
 #pragma once
 
 #include "cuda_decode.h"
@@ -20,17 +20,21 @@ class SkinnyContraction {
   using Right = typename P::Right;
 
   /// How many 16-byte runs of the left operand meet one of the right.
-  static constexpr int kGrowth = P::kPacking == Packing::Nibbles ? 4 : P::kPacking == Packing::Bytes ? 2 : 1;
-  static constexpr int kLeftRuns = P::kDepth * sizeof(Element) / 16, kRightRuns = kLeftRuns / kGrowth;
+  static constexpr int kGrowth = P::kPacking == Packing::Nibbles ? 4
+                                 : P::kPacking == Packing::Bytes ? 2
+                                                                 : 1;
+  static constexpr int kLeftRuns = P::kDepth * sizeof(Element) / 16,
+                       kRightRuns = kLeftRuns / kGrowth;
   static constexpr int kRuns = 2, kStepRuns = 4 * kRuns;
   static constexpr int kTileWarps = P::kThreads / 32 / P::kDepthWarps;
-  static constexpr int kStepsPerTile = ceil_div(kRightRuns, kStepRuns * P::kDepthWarps);
+  static constexpr int kStepsPerTile = ceil_div(kRightRuns, kStepRuns* P::kDepthWarps);
   static constexpr bool kIsRagged = kRightRuns % (kStepRuns * P::kDepthWarps) != 0;
   static constexpr int kRowGroups = ceil_div(P::kMostRows, 8);
   static constexpr int kLeftPitch = ceil_div(kLeftRuns, 8) * 128 + 32;
   static constexpr int kColumns = P::kTiles * 16, kSumPitch = kColumns + 4;
   static constexpr int kSlotBytes = P::kThreads * kRuns * 2 * 16;
-  static constexpr int kGroupRuns = P::kGroups > 0 ? kRightRuns / P::kGroups : kStepRuns, kGroupPitch = P::kGroups | 1;
+  static constexpr int kGroupRuns = P::kGroups > 0 ? kRightRuns / P::kGroups : kStepRuns,
+                       kGroupPitch = P::kGroups | 1;
   /// Scaling a few sums costs far less than scaling each weight. It needs one scale in all of a
   /// tensor core's depth, which four threads' runs make up.
   static constexpr bool kScalesSums = P::kHasScales && !P::kHasOffsets && kGroupRuns % 4 == 0;
@@ -44,7 +48,9 @@ class SkinnyContraction {
     FLY_INLINE void advance() {
       if (++step == kStepsPerTile) step = 0, tile += kTileWarps;
     }
-    FLY_INLINE u32 first_run() const { return (step * P::kDepthWarps + threadIdx.x / 32 % P::kDepthWarps) * kStepRuns; }
+    FLY_INLINE u32 first_run() const {
+      return (step * P::kDepthWarps + threadIdx.x / 32 % P::kDepthWarps) * kStepRuns;
+    }
     FLY_INLINE u32 run(int i) const { return first_run() + i * 4 + threadIdx.x % 4; }
     FLY_INLINE bool has_run(int i) const { return !kIsRagged || run(i) < kRightRuns; }
     FLY_INLINE int column(int half) const { return tile * 16 + half * 8 + threadIdx.x % 32 / 4; }
@@ -61,7 +67,8 @@ class SkinnyContraction {
     __shared__ typename P::Kept kept[P::kMostRows];
     char* ring = dynamic_shared_memory() + threadIdx.x * 16;
     Sum* partial = reinterpret_cast<Sum*>(dynamic_shared_memory() + P::kAhead * kSlotBytes);
-    auto* decoders = reinterpret_cast<Decoder<P>*>(partial + P::kDepthWarps * P::kMostRows * kSumPitch);
+    auto* decoders =
+        reinterpret_cast<Decoder<P>*>(partial + P::kDepthWarps * P::kMostRows * kSumPitch);
     char* left = reinterpret_cast<char*>(decoders + (P::kGroups > 0 ? kColumns * kGroupPitch : 0));
 
     const Cursor start{int(threadIdx.x / 32 / P::kDepthWarps)};
@@ -70,7 +77,8 @@ class SkinnyContraction {
       if (loading.tile < tiles) {
 #pragma unroll
         for (int n = 0; n < kRuns * 2; ++n) {
-          fetch_run<Right>(p, slot + n * P::kThreads * 16, 0, clamped(loading.column(n / kRuns)), loading.run(n % kRuns), loading.has_run(n % kRuns));
+          fetch_run<Right>(p, slot + n * P::kThreads * 16, 0, clamped(loading.column(n / kRuns)),
+                           loading.run(n % kRuns), loading.has_run(n % kRuns));
         }
       }
       commit_copies();
@@ -85,11 +93,16 @@ class SkinnyContraction {
       wait_for_previous();
       Cursor warming = loading;
       for (int i = 0; i < P::kWarmSteps && warming.tile < tiles; ++i, warming.advance()) {
-        if (threadIdx.x % 4 < 2 && warming.has_run(0)) prefetch_to_l2(Right::source(p, 0, clamped(warming.column(threadIdx.x % 2)), warming.run(0)).address);
+        if (threadIdx.x % 4 < 2 && warming.has_run(0))
+          prefetch_to_l2(
+              Right::source(p, 0, clamped(warming.column(threadIdx.x % 2)), warming.run(0))
+                  .address);
       }
     }
     make_left_resident(p, left, kept);
-    TileEpilogue<P, P::kMostRows, kColumns, P::kThreads, 1> epilogue(p, threadIdx.x, 0, 0, column, P::rows(p), minimum<Index>(column + tiles * 16, P::columns(p)));
+    TileEpilogue<P, P::kMostRows, kColumns, P::kThreads, 1> epilogue(
+        p, threadIdx.x, 0, 0, column, P::rows(p),
+        minimum<Index>(column + tiles * 16, P::columns(p)));
     epilogue.load_first_batch();
     __syncthreads();
 
@@ -109,7 +122,8 @@ class SkinnyContraction {
     epilogue.finish(kept, [&](int r, int c) {
       Sums<Sum, P::kWidth> total;
 #pragma unroll
-      for (int i = 0; i < P::kDepthWarps; ++i) total.add(partial + (i * P::kMostRows + r) * kSumPitch + c, i == 0);
+      for (int i = 0; i < P::kDepthWarps; ++i)
+        total.add(partial + (i * P::kMostRows + r) * kSumPitch + c, i == 0);
       return total;
     });
   }
@@ -117,8 +131,10 @@ class SkinnyContraction {
  private:
   /// Many loads go out together, so that they share one wait for memory.
   template <class Clamped>
-  static FLY_INLINE void prepare_decoders(const Params& p, Decoder<P>* decoders, u32 columns, Clamped clamped) {
-    constexpr int kTurns = ceil_div(kColumns * P::kGroups, P::kThreads), kBatch = kTurns < 8 ? kTurns : 8;
+  static FLY_INLINE void prepare_decoders(const Params& p, Decoder<P>* decoders, u32 columns,
+                                          Clamped clamped) {
+    constexpr int kTurns = ceil_div(kColumns * P::kGroups, P::kThreads),
+                  kBatch = kTurns < 8 ? kTurns : 8;
 #pragma unroll 1
     for (u32 first = threadIdx.x; first < columns * P::kGroups; first += kBatch * P::kThreads) {
       typename P::FactorLoads loads[kBatch];
@@ -130,59 +146,73 @@ class SkinnyContraction {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const u32 entry = first + i * P::kThreads;
-        if (entry < columns * P::kGroups) decoders[entry / P::kGroups * kGroupPitch + entry % P::kGroups] = Decoder<P>(P::factors(p, loads[i]));
+        if (entry < columns * P::kGroups)
+          decoders[entry / P::kGroups * kGroupPitch + entry % P::kGroups] =
+              Decoder<P>(P::factors(p, loads[i]));
       }
     }
   }
 
   /// Swizzled, so that the four threads of a column read from different banks.
-  static FLY_INLINE int left_offset(int row, u32 run) { return row * kLeftPitch + (run ^ (run / 8 % kGrowth)) * 16; }
+  static FLY_INLINE int left_offset(int row, u32 run) {
+    return row * kLeftPitch + (run ^ (run / 8 % kGrowth)) * 16;
+  }
 
   static FLY_INLINE void make_left_resident(const Params& p, char* left, typename P::Kept* kept) {
     if constexpr (P::kHasPrologue) {
       constexpr int kRowsAtOnce = P::kThreads / P::kRowThreads;
 #pragma unroll 1
       for (int first = 0; first < P::kMostRows; first += kRowsAtOnce) {
-        const int wanted = first + threadIdx.x / P::kRowThreads, r = minimum<Index>(wanted, P::rows(p) - 1);
+        const int wanted = first + threadIdx.x / P::kRowThreads,
+                  r = minimum<Index>(wanted, P::rows(p) - 1);
         if (first > 0) __syncthreads();
-        P::prologue(p, r, threadIdx.x % P::kRowThreads, blockIdx.x == 0 && wanted == r, kept[r], [&](Index column, const auto& values) {
-          const u32 byte = column * sizeof(Element);
-          if (wanted == r) store(left + left_offset(r, byte / 16) + byte % 16, values);
-        });
+        P::prologue(p, r, threadIdx.x % P::kRowThreads, blockIdx.x == 0 && wanted == r, kept[r],
+                    [&](Index column, const auto& values) {
+                      const u32 byte = column * sizeof(Element);
+                      if (wanted == r) store(left + left_offset(r, byte / 16) + byte % 16, values);
+                    });
       }
     }
     wait_for_previous();
     if constexpr (P::kLeftIsResident && !P::kHasPrologue) {
       for (u32 i = threadIdx.x; i < P::rows(p) * kLeftRuns; i += P::kThreads) {
-        fetch_run<typename P::Left>(p, left + left_offset(i / kLeftRuns, i % kLeftRuns), 0, i / kLeftRuns, i % kLeftRuns, true);
+        fetch_run<typename P::Left>(p, left + left_offset(i / kLeftRuns, i % kLeftRuns), 0,
+                                    i / kLeftRuns, i % kLeftRuns, true);
       }
       commit_copies();
       wait_for_copies<0>();
     }
   }
 
-  /// The `part`-th run that meets the thread's i-th run of weights. Rows past the last repeat it, and
-  /// their sums are dropped.
-  static FLY_INLINE auto left_run(const Params& p, const char* left, int group, const Cursor& at, int i, int part) {
+  /// The `part`-th run that meets the thread's i-th run of weights. Rows past the last repeat it,
+  /// and their sums are dropped.
+  static FLY_INLINE auto left_run(const Params& p, const char* left, int group, const Cursor& at,
+                                  int i, int part) {
     const int row = minimum<Index>(group * 8 + threadIdx.x % 32 / 4, P::rows(p) - 1);
     const u32 first = at.first_run() * kGrowth, own = (i * 4 + threadIdx.x % 4) * kGrowth + part;
     if constexpr (P::kLeftIsResident) {
-      return load<4>(reinterpret_cast<const u32*>(left + first * 16 + left_offset(row, own)), at.has_run(i));
+      return load<4>(reinterpret_cast<const u32*>(left + first * 16 + left_offset(row, own)),
+                     at.has_run(i));
     } else {
-      return at.has_run(i) ? P::Left::gather(p, 0, row, first + own) : decltype(P::Left::gather(p, 0, row, 0)){};
+      return at.has_run(i) ? P::Left::gather(p, 0, row, first + own)
+                           : decltype(P::Left::gather(p, 0, row, 0)){};
     }
   }
 
-  static FLY_INLINE void multiply(const Params& p, TileSums& sums, const char* slot, const Decoder<P>* decoders, const char* left, const Cursor& at) {
+  static FLY_INLINE void multiply(const Params& p, TileSums& sums, const char* slot,
+                                  const Decoder<P>* decoders, const char* left, const Cursor& at) {
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
       Pack<u32, 4> codes[2];
       Decoder<P> decoder[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        codes[half] = load<4>(reinterpret_cast<const u32*>(slot + (half * kRuns + i) * P::kThreads * 16));
+        codes[half] =
+            load<4>(reinterpret_cast<const u32*>(slot + (half * kRuns + i) * P::kThreads * 16));
         const u32 group = (kGroupRuns % kStepRuns == 0 ? at.first_run() : at.run(i)) / kGroupRuns;
-        if constexpr (P::kGroups > 0) decoder[half] = decoders[at.column(half) * kGroupPitch + (kIsRagged ? minimum<u32>(group, P::kGroups - 1) : group)];
+        if constexpr (P::kGroups > 0)
+          decoder[half] = decoders[at.column(half) * kGroupPitch +
+                                   (kIsRagged ? minimum<u32>(group, P::kGroups - 1) : group)];
       }
       TileSums unscaled = {};
       TileSums& into = kScalesSums ? unscaled : sums;
@@ -190,7 +220,9 @@ class SkinnyContraction {
       for (int part = 0; part < kGrowth; ++part) {
         u32 weights[2][4];
 #pragma unroll
-        for (int n = 0; n < 8; ++n) weights[n / 4][n % 4] = decoder[n % 2].template weights<!kScalesSums>(codes[n % 2].words, part * 4 + n / 2);
+        for (int n = 0; n < 8; ++n)
+          weights[n / 4][n % 4] =
+              decoder[n % 2].template weights<!kScalesSums>(codes[n % 2].words, part * 4 + n / 2);
 #pragma unroll
         for (int group = 0; group < kRowGroups; ++group) {
           const auto x = left_run(p, left, group, at, i, part);
@@ -200,13 +232,16 @@ class SkinnyContraction {
       }
       if constexpr (kScalesSums) {
 #pragma unroll
-        for (int n = 0; n < kRowGroups * 4; ++n) sums[n / 4][n % 4] = multiply_add(unscaled[n / 4][n % 4], decoder[n % 4 / 2].scale(), sums[n / 4][n % 4]);
+        for (int n = 0; n < kRowGroups * 4; ++n)
+          sums[n / 4][n % 4] =
+              multiply_add(unscaled[n / 4][n % 4], decoder[n % 4 / 2].scale(), sums[n / 4][n % 4]);
       }
     }
   }
 
   static FLY_INLINE void put_aside(const TileSums& sums, Sum* partial, int tile) {
-    partial += threadIdx.x / 32 % P::kDepthWarps * P::kMostRows * kSumPitch + tile * 16 + threadIdx.x % 32 / 4;
+    partial += threadIdx.x / 32 % P::kDepthWarps * P::kMostRows * kSumPitch + tile * 16 +
+               threadIdx.x % 32 / 4;
 #pragma unroll
     for (int n = 0; n < kRowGroups * 4; ++n) {
       const int group = n / 4, i = n % 4, row = group * 8 + threadIdx.x % 4 * 2 + i % 2;

@@ -17,7 +17,9 @@ struct Source {
   int bytes;
 };
 
-FLY_INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+FLY_INLINE u32 shared_address(const void* pointer) {
+  return u32(__cvta_generic_to_shared(pointer));
+}
 
 FLY_INLINE char* dynamic_shared_memory() {
   extern __shared__ __align__(1024) char memory[];
@@ -26,15 +28,23 @@ FLY_INLINE char* dynamic_shared_memory() {
 
 FLY_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int StillRunning>
-FLY_INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(StillRunning) : "memory"); }
-FLY_INLINE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+FLY_INLINE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(StillRunning) : "memory");
+}
+FLY_INLINE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
-/// Starts bringing one run of an operand into shared memory. One that is not `inside` becomes zeros.
+/// Starts bringing one run of an operand into shared memory. One that is not `inside` becomes
+/// zeros.
 template <class Operand, class Params>
-FLY_INLINE void fetch_run(const Params& p, char* to, Index batch, Index outer, Index run, bool inside) {
+FLY_INLINE void fetch_run(const Params& p, char* to, Index batch, Index outer, Index run,
+                          bool inside) {
   if constexpr (Operand::kCopies) {
     const Source from = Operand::source(p, batch, outer, run);
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from.address), "r"(inside ? from.bytes : 0) : "memory");
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(from.address), "r"(inside ? from.bytes : 0)
+                 : "memory");
   } else {
     using Run = decltype(Operand::gather(p, batch, outer, run));
     store(to, inside ? Operand::gather(p, batch, outer, run) : Run{});
@@ -46,17 +56,19 @@ template <bool Transposed>
 FLY_INLINE void load_matrices(u32 (&to)[4], const char* line) {
   if constexpr (Transposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(line)));
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(line)));
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(line)));
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(line)));
   }
 }
 
 /// Adds 16 rows times 8 columns over 32 bytes of depth. `f32` means TF32.
 template <class Element, class Sum>
 FLY_INLINE void multiply_tiles(Sum (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-#define FLY_MMA(form, kind)                                                                           \
+#define FLY_MMA(form, kind)                                                                       \
   asm("mma.sync.aligned." form " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : kind(c[0]), kind(c[1]), kind(c[2]), kind(c[3])                                            \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
@@ -72,9 +84,9 @@ FLY_INLINE void multiply_tiles(Sum (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #undef FLY_MMA
 }
 
-/// Runs the epilogue hooks over a tile, `P::kWidth` columns at a time. `P::load_early` gets what the
-/// epilogue needs from memory, and `P::finish` takes that and the sums. Loads go in batches, the
-/// first of which can be in flight while the tile is still being computed.
+/// Runs the epilogue hooks over a tile, `P::kWidth` columns at a time. `P::load_early` gets what
+/// the epilogue needs from memory, and `P::finish` takes that and the sums. Loads go in batches,
+/// the first of which can be in flight while the tile is still being computed.
 template <class P, int Rows, int Columns, int Threads, int Batch = 4>
 class TileEpilogue {
   static constexpr int kPerRow = Columns / P::kWidth, kTurns = ceil_div(Rows * kPerRow, Threads);
@@ -84,19 +96,28 @@ class TileEpilogue {
   static constexpr bool kFitsOneBatch = kTurns <= Batch;
 
   /// The tile ends at `end_row` and `end_column`, if not before.
-  FLY_INLINE TileEpilogue(const typename P::Params& p, int thread, Index batch, Index row, Index column, Index end_row, Index end_column)
-      : p_(p), thread_(thread), batch_(batch), row_(row), column_(column), end_row_(end_row), end_column_(end_column) {}
+  FLY_INLINE TileEpilogue(const typename P::Params& p, int thread, Index batch, Index row,
+                          Index column, Index end_row, Index end_column)
+      : p_(p),
+        thread_(thread),
+        batch_(batch),
+        row_(row),
+        column_(column),
+        end_row_(end_row),
+        end_column_(end_column) {}
 
   FLY_INLINE void load_first_batch() { load_batch(0); }
 
-  /// `sums_at(row, column)` gives the sums of one run in the tile. `kept` is what the prologue kept of each row.
+  /// `sums_at(row, column)` gives the sums of one run in the tile. `kept` is what the prologue kept
+  /// of each row.
   template <class Sums>
   FLY_INLINE void finish(const typename P::Kept* kept, Sums sums_at) {
 #pragma unroll 1
     for (int first = 0; first < kTurns; first += kBatch) {
       if (first > 0) load_batch(first);
       for_runs(first, [&](int i, int r, int c) {
-        P::finish(p_, batch_, row_ + r, quotient(column_ + c, P::kWidth), early_[i], kept[r], sums_at(r, c));
+        P::finish(p_, batch_, row_ + r, quotient(column_ + c, P::kWidth), early_[i], kept[r],
+                  sums_at(r, c));
       });
     }
   }
@@ -113,7 +134,9 @@ class TileEpilogue {
   }
 
   FLY_INLINE void load_batch(int first) {
-    for_runs(first, [&](int i, int r, int c) { early_[i] = P::load_early(p_, batch_, row_ + r, quotient(column_ + c, P::kWidth)); });
+    for_runs(first, [&](int i, int r, int c) {
+      early_[i] = P::load_early(p_, batch_, row_ + r, quotient(column_ + c, P::kWidth));
+    });
   }
 
   const typename P::Params& p_;

@@ -10,15 +10,25 @@ template <class T>
 using Wrapping = Choose<kIsFloat<T>, T, Choose<sizeof(T) == 8, u64, u32>>;
 
 template <class T>
-FLY_INLINE T add(T a, T b) { return T(Wrapping<T>(a) + Wrapping<T>(b)); }
+FLY_INLINE T add(T a, T b) {
+  return T(Wrapping<T>(a) + Wrapping<T>(b));
+}
 template <class T>
-FLY_INLINE T sub(T a, T b) { return T(Wrapping<T>(a) - Wrapping<T>(b)); }
+FLY_INLINE T sub(T a, T b) {
+  return T(Wrapping<T>(a) - Wrapping<T>(b));
+}
 template <class T>
-FLY_INLINE T mul(T a, T b) { return T(Wrapping<T>(a) * Wrapping<T>(b)); }
+FLY_INLINE T mul(T a, T b) {
+  return T(Wrapping<T>(a) * Wrapping<T>(b));
+}
 template <class T>
-FLY_INLINE T negate(T a) { return T(-Wrapping<T>(a)); }
+FLY_INLINE T negate(T a) {
+  return T(-Wrapping<T>(a));
+}
 template <class T>
-FLY_INLINE T absolute(T a) { return a < 0 ? negate(a) : a; }
+FLY_INLINE T absolute(T a) {
+  return a < 0 ? negate(a) : a;
+}
 
 // Integer division by zero gives 0, and never traps.
 template <class T>
@@ -28,7 +38,9 @@ FLY_INLINE T divide(T a, T b) {
 }
 
 template <class T>
-FLY_INLINE T truncated_rest(T a, T b) { return b == 0 || i64(b) == -1 ? T(0) : T(a % b); }
+FLY_INLINE T truncated_rest(T a, T b) {
+  return b == 0 || i64(b) == -1 ? T(0) : T(a % b);
+}
 
 template <class T>
 FLY_INLINE T floored_rest(T a, T b) {
@@ -49,13 +61,18 @@ FLY_INLINE T floor_divide(T a, T b) {
 
 // A NaN wins.
 template <class T>
-FLY_INLINE T minimum(T a, T b) { return (a < b) | (a != a) ? a : b; }
+FLY_INLINE T minimum(T a, T b) {
+  return (a < b) | (a != a) ? a : b;
+}
 template <class T>
-FLY_INLINE T maximum(T a, T b) { return (a > b) | (a != a) ? a : b; }
+FLY_INLINE T maximum(T a, T b) {
+  return (a > b) | (a != a) ? a : b;
+}
 
 template <class T>
 FLY_INLINE T power(T base, T exponent) {
-  if (exponent < 0) return base == 1 ? T(1) : i64(base) == -1 ? T((exponent & 1) != 0 ? -1 : 1) : T(0);
+  if (exponent < 0)
+    return base == 1 ? T(1) : i64(base) == -1 ? T((exponent & 1) != 0 ? -1 : 1) : T(0);
   T result = 1;
   for (u64 rest = exponent; rest != 0; rest >>= 1) {
     if ((rest & 1) != 0) result = mul(result, base);
@@ -65,22 +82,36 @@ FLY_INLINE T power(T base, T exponent) {
 }
 
 template <class T>
-FLY_INLINE T bit_and(T a, T b) { return T(a & b); }
+FLY_INLINE T bit_and(T a, T b) {
+  return T(a & b);
+}
 template <class T>
-FLY_INLINE T bit_or(T a, T b) { return T(a | b); }
+FLY_INLINE T bit_or(T a, T b) {
+  return T(a | b);
+}
 template <class T>
-FLY_INLINE T bit_xor(T a, T b) { return T(a ^ b); }
+FLY_INLINE T bit_xor(T a, T b) {
+  return T(a ^ b);
+}
 template <class T>
-FLY_INLINE T bit_not(T a) { return T(~a); }
+FLY_INLINE T bit_not(T a) {
+  return T(~a);
+}
 FLY_INLINE bool bit_not(bool a) { return !a; }
 
 template <class T>
-FLY_INLINE T shift_left(T a, T by) { return Wrapping<T>(by) < sizeof(T) * 8 ? T(Wrapping<T>(a) << by) : T(0); }
+FLY_INLINE T shift_left(T a, T by) {
+  return Wrapping<T>(by) < sizeof(T) * 8 ? T(Wrapping<T>(a) << by) : T(0);
+}
 template <class T>
-FLY_INLINE T shift_right(T a, T by) { return Wrapping<T>(by) < sizeof(T) * 8 ? T(a >> by) : T(a < 0 ? -1 : 0); }
+FLY_INLINE T shift_right(T a, T by) {
+  return Wrapping<T>(by) < sizeof(T) * 8 ? T(a >> by) : T(a < 0 ? -1 : 0);
+}
 
 template <class T>
-FLY_INLINE T widen(T stored) { return stored; }
+FLY_INLINE T widen(T stored) {
+  return stored;
+}
 
 /// `value` must already be a value of `T`.
 template <class T>
@@ -114,7 +145,9 @@ FLY_INLINE Wide<To> cast(From value) {
 }
 
 template <class To, class From>
-FLY_INLINE Wide<To> bitcast(Wide<From> value) { return widen(reinterpret<To>(narrow<From>(value))); }
+FLY_INLINE Wide<To> bitcast(Wide<From> value) {
+  return widen(reinterpret<To>(narrow<From>(value)));
+}
 
 /// Two rounds of a 64-bit mixer, with the key between them.
 template <class T>
@@ -156,7 +189,8 @@ FLY_INLINE Found<T> better(Found<T> a, Found<T> b) {
   return a_nan || (!b_nan && (a.value > b.value) == Largest) ? a : b;
 }
 
-/// The `rank`-th smallest key, found bit by bit. `count_below` says how many keys are less than a bound.
+/// The `rank`-th smallest key, found bit by bit. `count_below` says how many keys are less than a
+/// bound.
 template <class Key, class Count>
 FLY_INLINE Key key_of_rank(i64 rank, Count count_below) {
   constexpr Wrapping<Key> kSign = Wrapping<Key>(1) << (sizeof(Key) * 8 - 1);

@@ -21,7 +21,8 @@ Value elu(Value x, Operand alpha, Operand input_scale) {
 }
 
 Value gelu(const Call& c, Value x) {
-  if (c.word("approximate", "none") == "none") return x * 0.5 * (1 + map(Op::Erf, {x * std::sqrt(0.5)}));
+  if (c.word("approximate", "none") == "none")
+    return x * 0.5 * (1 + map(Op::Erf, {x * std::sqrt(0.5)}));
   // (1 + tanh(u)) / 2 is sigmoid(2u), which costs less and does not cancel.
   const double slope = 2 * std::sqrt(2 / std::numbers::pi);
   return x * sigmoid(x * (x * x * (0.044715 * slope) + slope));
@@ -41,23 +42,30 @@ void add_activations(Operators& ops) {
   };
   ops.add("relu", [](Call& c) { return maximum(c.self(), 0); });
   ops.add("relu6", [](Call& c) { return clamp(c.self(), 0, 6); });
-  ops.add("hardtanh", [=](Call& c) { return clamp(c.self(), threshold(c, "min_val", -1), threshold(c, "max_val", 1)); });
+  ops.add("hardtanh", [=](Call& c) {
+    return clamp(c.self(), threshold(c, "min_val", -1), threshold(c, "max_val", 1));
+  });
   ops.add("threshold", [=](Call& c) {
     return where(c.self() <= threshold(c, "threshold", 0), threshold(c, "value", 0), c.self());
   });
   add("gelu", gelu);
   add("silu", [](Call&, Value x) { return x * sigmoid(x); });
   add("mish", [](Call&, Value x) { return x * map(Op::Tanh, {softplus(x)}); });
-  add("leaky_relu", [=](Call& c, Value x) { return where(x > 0, x, x * number(c, "negative_slope", 0.01)); });
+  add("leaky_relu",
+      [=](Call& c, Value x) { return where(x > 0, x, x * number(c, "negative_slope", 0.01)); });
   add("elu", [=](Call& c, Value x) {
     return elu(x, number(c, "alpha", 1), number(c, "input_scale", 1)) * number(c, "scale", 1);
   });
   add("selu", [](Call&, Value x) { return elu(x, 1.6732632423543772, 1) * 1.0507009873554805; });
-  add("celu", [=](Call& c, Value x) { return elu(x, number(c, "alpha", 1), 1 / number(c, "alpha", 1)); });
+  add("celu",
+      [=](Call& c, Value x) { return elu(x, number(c, "alpha", 1), 1 / number(c, "alpha", 1)); });
   add("hardsigmoid", [](Call&, Value x) { return clamp(x + 3, 0, 6) / 6; });
   add("hardswish", [](Call&, Value x) { return x * clamp(x + 3, 0, 6) / 6; });
-  add("hardshrink", [=](Call& c, Value x) { return where(abs(x) <= threshold(c, "lambd", 0.5), 0, x); });
-  add("softshrink", [=](Call& c, Value x) { return x - clamp(x, -number(c, "lambd", 0.5), number(c, "lambd", 0.5)); });
+  add("hardshrink",
+      [=](Call& c, Value x) { return where(abs(x) <= threshold(c, "lambd", 0.5), 0, x); });
+  add("softshrink", [=](Call& c, Value x) {
+    return x - clamp(x, -number(c, "lambd", 0.5), number(c, "lambd", 0.5));
+  });
   add("softplus", [=](Call& c, Value x) {
     const Value beta = number(c, "beta", 1);
     return where(x * beta > number(c, "threshold", 20), x, softplus(x * beta) / beta);

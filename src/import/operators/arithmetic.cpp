@@ -22,7 +22,9 @@ struct Pair {
 DType common_of_two(const Call& c) { return c.common_dtype({&c.at(0), &c.at(1)}); }
 /// For functions that turn integers into floats.
 DType floating(const Call& c, DType dtype) { return is_float(dtype) ? dtype : c.dtype(); }
-Pair both(const Call& c, DType dtype) { return {c.operand(c.at(0), dtype), c.operand(c.at(1), dtype)}; }
+Pair both(const Call& c, DType dtype) {
+  return {c.operand(c.at(0), dtype), c.operand(c.at(1), dtype)};
+}
 Pair promoted(const Call& c) { return both(c, common_of_two(c)); }
 Pair as_floats(const Call& c) { return both(c, floating(c, common_of_two(c))); }
 
@@ -35,7 +37,8 @@ Pair rounded(const Call& c) {
 
 /// One step of arithmetic, rounded once to the operands' common dtype.
 Value step(const Call& c, Op op, Pair operands, DType dtype) {
-  return map(op, {operands.a, operands.b}, is_half(dtype) && c.dtype() != dtype ? widened(dtype) : dtype);
+  return map(op, {operands.a, operands.b},
+             is_half(dtype) && c.dtype() != dtype ? widened(dtype) : dtype);
 }
 
 Value add_scaled(const Call& c, Op op, bool reversed) {
@@ -43,7 +46,8 @@ Value add_scaled(const Call& c, Op op, bool reversed) {
   auto [a, b] = both(c, dtype);
   if (reversed) std::swap(a, b);
   const Value alpha = c.operand("alpha", dtype, 1);
-  if (const auto number = uniform_number(alpha); !number || as_real(*number) != 1) b = widen(b) * alpha;
+  if (const auto number = uniform_number(alpha); !number || as_real(*number) != 1)
+    b = widen(b) * alpha;
   return step(c, op, {a, b}, dtype);
 }
 
@@ -58,7 +62,8 @@ Value divide(const Call& c, const std::string& rounding) {
 Value power(const Call& c) {
   const auto [base, exponent] = both(c, c.dtype());
   const Value x = widen(base);
-  if (const std::optional<Number> known = uniform_number(exponent); known && c.at(1).as<Tensor>() == nullptr) {
+  if (const std::optional<Number> known = uniform_number(exponent);
+      known && c.at(1).as<Tensor>() == nullptr) {
     const double n = as_real(*known);
     if (n == 1) return x;
     if (n == 2 || n == 3) return n == 2 ? x * x : x * x * x;
@@ -71,7 +76,8 @@ Value power(const Call& c) {
 }
 
 Value is_infinite(Value x) {
-  return is_float(x.dtype()) ? equals(abs(x), INFINITY) : fill(x.graph(), 0, DType::Bool, x.shape());
+  return is_float(x.dtype()) ? equals(abs(x), INFINITY)
+                             : fill(x.graph(), 0, DType::Bool, x.shape());
 }
 Value is_finite(Value x) { return ~(is_infinite(x) | is_nan(x)); }
 Value truth(const Call& c, size_t position) { return c.operand(c.at(position), DType::Bool); }
@@ -86,7 +92,8 @@ Value bounded(const Call& c, Call::Name low, Call::Name high) {
 Value log_add_exp(const Call& c, double base) {
   const auto [a, b] = as_floats(c);
   const Value larger = widen(maximum(a, b)), gap = abs(widen(a) - b);
-  return where(equals(a, b) & is_infinite(a), a, larger + map(Op::Log1p, {exp(gap * -base)}) / base);
+  return where(equals(a, b) & is_infinite(a), a,
+               larger + map(Op::Log1p, {exp(gap * -base)}) / base);
 }
 
 Value times_logarithm(const Call& c, Op logarithm) {
@@ -96,32 +103,48 @@ Value times_logarithm(const Call& c, Op logarithm) {
 
 void add_functions(Operators& ops) {
   const std::initializer_list<std::pair<const char*, Op>> functions = {
-      {"sqrt", Op::Sqrt},           {"rsqrt", Op::Rsqrt},
-      {"exp", Op::Exp},             {"exp2 special_exp2", Op::Exp2},
-      {"expm1 special_expm1", Op::Expm1}, {"log", Op::Log},
-      {"log2", Op::Log2},           {"log10", Op::Log10},
-      {"log1p special_log1p", Op::Log1p}, {"sin", Op::Sin},
-      {"cos", Op::Cos},             {"tan", Op::Tan},
-      {"asin arcsin", Op::Asin},    {"acos arccos", Op::Acos},
-      {"atan arctan", Op::Atan},    {"sinh", Op::Sinh},
-      {"cosh", Op::Cosh},           {"tanh", Op::Tanh},
-      {"asinh arcsinh", Op::Asinh}, {"acosh arccosh", Op::Acosh},
-      {"atanh arctanh", Op::Atanh}, {"erf special_erf", Op::Erf},
-      {"erfc special_erfc", Op::Erfc}, {"lgamma special_gammaln", Op::Lgamma},
+      {"sqrt", Op::Sqrt},
+      {"rsqrt", Op::Rsqrt},
+      {"exp", Op::Exp},
+      {"exp2 special_exp2", Op::Exp2},
+      {"expm1 special_expm1", Op::Expm1},
+      {"log", Op::Log},
+      {"log2", Op::Log2},
+      {"log10", Op::Log10},
+      {"log1p special_log1p", Op::Log1p},
+      {"sin", Op::Sin},
+      {"cos", Op::Cos},
+      {"tan", Op::Tan},
+      {"asin arcsin", Op::Asin},
+      {"acos arccos", Op::Acos},
+      {"atan arctan", Op::Atan},
+      {"sinh", Op::Sinh},
+      {"cosh", Op::Cosh},
+      {"tanh", Op::Tanh},
+      {"asinh arcsinh", Op::Asinh},
+      {"acosh arccosh", Op::Acosh},
+      {"atanh arctanh", Op::Atanh},
+      {"erf special_erf", Op::Erf},
+      {"erfc special_erfc", Op::Erfc},
+      {"lgamma special_gammaln", Op::Lgamma},
       {"sigmoid special_expit", Op::Sigmoid}};
   for (const auto& [names, op] : functions) {
     ops.add(names, [op = op](Call& c) { return map(op, {cast(c.self(), c.dtype())}); });
   }
-  for (const auto& [names, op] : {std::pair("floor", Op::Floor), {"ceil", Op::Ceil}, {"trunc fix", Op::Trunc}}) {
-    ops.add(names, [op = op](Call& c) { return is_float(c.dtype()) ? map(op, {c.self()}) : c.self(); });
+  for (const auto& [names, op] :
+       {std::pair("floor", Op::Floor), {"ceil", Op::Ceil}, {"trunc fix", Op::Trunc}}) {
+    ops.add(names,
+            [op = op](Call& c) { return is_float(c.dtype()) ? map(op, {c.self()}) : c.self(); });
   }
-  for (const auto& [names, op] : {std::pair("atan2 arctan2", Op::Atan2), {"hypot", Op::Hypot}, {"copysign", Op::Copysign}}) {
+  for (const auto& [names, op] :
+       {std::pair("atan2 arctan2", Op::Atan2), {"hypot", Op::Hypot}, {"copysign", Op::Copysign}}) {
     ops.add(names, [op = op](Call& c) { return step(c, op, as_floats(c), c.dtype()); });
   }
   const auto real = [](const Call& c) { return widen(cast(c.self(), c.dtype())); };
   ops.add("round special_round", [](Call& c) {
     const int64_t decimals = c.integer("decimals", 0);
-    if (!is_float(c.dtype()) || decimals == 0) return is_float(c.dtype()) ? round(c.self()) : c.self();
+    if (!is_float(c.dtype()) || decimals == 0)
+      return is_float(c.dtype()) ? round(c.self()) : c.self();
     const Value x = widen(c.self());
     const double scale = std::pow(10.0, std::abs(decimals));
     return decimals > 0 ? round(x * scale) / scale : round(x / scale) * scale;
@@ -135,7 +158,9 @@ void add_functions(Operators& ops) {
   ops.add("signbit", [](Call& c) {
     return is_float(c.self().dtype()) ? map(Op::Copysign, {1, c.self()}) < 0 : c.self() < 0;
   });
-  ops.add("angle", [=](Call& c) { return where(is_nan(real(c)), real(c), cast(real(c) < 0, real(c).dtype()) * pi); });
+  ops.add("angle", [=](Call& c) {
+    return where(is_nan(real(c)), real(c), cast(real(c) < 0, real(c).dtype()) * pi);
+  });
   ops.add("reciprocal", [](Call& c) { return 1 / cast(c.self(), c.dtype()); });
   ops.add("square", [](Call& c) { return cast(c.self(), c.dtype()) * c.self(); });
   ops.add("frac", [](Call& c) { return c.self() - map(Op::Trunc, {c.self()}); });
@@ -149,7 +174,8 @@ void add_functions(Operators& ops) {
     const Value x = c.has("eps") ? where(real(c) < eps, eps, minimum(real(c), 1 - eps)) : real(c);
     return log(x / (1 - x));
   });
-  ops.add("special_ndtr", [=](Call& c) { return (1 + map(Op::Erf, {real(c) * std::sqrt(0.5)})) * 0.5; });
+  ops.add("special_ndtr",
+          [=](Call& c) { return (1 + map(Op::Erf, {real(c) * std::sqrt(0.5)})) * 0.5; });
   ops.add("special_entr", [=](Call& c) {
     const Value x = real(c);
     return where(x < 0, -INFINITY, where(equals(x, 0), 0, -x * log(x)));
@@ -158,8 +184,9 @@ void add_functions(Operators& ops) {
     const Value x = c.self();
     if (!is_float(x.dtype())) return x;
     const double largest = largest_finite(x.dtype());
-    const Value finite = where(equals(x, INFINITY), c.operand("posinf", x.dtype(), largest),
-                               where(equals(x, -INFINITY), c.operand("neginf", x.dtype(), -largest), x));
+    const Value finite =
+        where(equals(x, INFINITY), c.operand("posinf", x.dtype(), largest),
+              where(equals(x, -INFINITY), c.operand("neginf", x.dtype(), -largest), x));
     return where(is_nan(x), c.operand("nan", x.dtype(), 0), finite);
   });
   ops.add("logaddexp", [](Call& c) { return log_add_exp(c, 1); });
@@ -191,14 +218,18 @@ void add_logic(Operators& ops) {
   compare("fmin", [](Value a, Value b) { return where(is_nan(b) | (a <= b), a, b); });
   compare("fmod", [](Value a, Value b) { return map(Op::Fmod, {a, b}); });
   compare("remainder", [](Value a, Value b) { return map(Op::Remainder, {a, b}); });
-  compare("heaviside", [](Value a, Value b) { return where(equals(a, 0), b, cast(a > 0, b.dtype())); });
+  compare("heaviside",
+          [](Value a, Value b) { return where(equals(a, 0), b, cast(a > 0, b.dtype())); });
   compare("bitwise_and __and__", [](Value a, Value b) { return a & b; });
   compare("bitwise_or __or__", [](Value a, Value b) { return a | b; });
   compare("bitwise_xor __xor__", [](Value a, Value b) { return a ^ b; });
   compare("bitwise_left_shift __lshift__", [](Value a, Value b) { return a << b; });
   compare("bitwise_right_shift __rshift__", [](Value a, Value b) { return a >> b; });
-  for (const auto& [name, pure] : {std::pair("__iand__", "bitwise_and_"), {"__ior__", "bitwise_or_"}, {"__ixor__", "bitwise_xor_"},
-                                   {"__ilshift__", "bitwise_left_shift_"}, {"__irshift__", "bitwise_right_shift_"}}) {
+  for (const auto& [name, pure] : {std::pair("__iand__", "bitwise_and_"),
+                                   {"__ior__", "bitwise_or_"},
+                                   {"__ixor__", "bitwise_xor_"},
+                                   {"__ilshift__", "bitwise_left_shift_"},
+                                   {"__irshift__", "bitwise_right_shift_"}}) {
     ops.define(name, [pure = pure](Call& c) { Operators::all().run(pure, c); });
   }
   ops.add("bitwise_not", [](Call& c) { return ~c.self(); });
@@ -241,13 +272,20 @@ void add_arithmetic(Operators& ops) {
   ops.add("div divide true_divide", [](Call& c) { return divide(c, c.word("rounding_mode")); });
   ops.add("floor_divide", [](Call& c) { return divide(c, "floor"); });
   ops.add("pow float_power", power);
-  const auto wide = [](const Call& c, size_t position) { return widen(c.operand(c.at(position), c.dtype())); };
-  ops.add("addcmul", [=](Call& c) { return wide(c, 0) + c.operand("value", c.dtype(), 1) * wide(c, 1) * wide(c, 2); });
-  ops.add("addcdiv", [=](Call& c) { return wide(c, 0) + c.operand("value", c.dtype(), 1) * wide(c, 1) / wide(c, 2); });
+  const auto wide = [](const Call& c, size_t position) {
+    return widen(c.operand(c.at(position), c.dtype()));
+  };
+  ops.add("addcmul", [=](Call& c) {
+    return wide(c, 0) + c.operand("value", c.dtype(), 1) * wide(c, 1) * wide(c, 2);
+  });
+  ops.add("addcdiv", [=](Call& c) {
+    return wide(c, 0) + c.operand("value", c.dtype(), 1) * wide(c, 1) / wide(c, 2);
+  });
   ops.add("prims.fma", [=](Call& c) { return wide(c, 0) * wide(c, 1) + wide(c, 2); });
   ops.add("lerp", [=](Call& c) {
     const Value start = wide(c, 0), end = wide(c, 1), weight = wide(c, 2);
-    return where(abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight));
+    return where(abs(weight) < 0.5, start + weight * (end - start),
+                 end - (end - start) * (1 - weight));
   });
   add_functions(ops);
   add_logic(ops);

@@ -20,14 +20,16 @@ struct Geometry {
       const Expr index = position * stride[axis] + tap * dilation[axis] - padding[axis];
       return {index, within(index, size)};
     }
-    const Expr spread = position + padding[axis] - tap * dilation[axis], index = spread / stride[axis];
+    const Expr spread = position + padding[axis] - tap * dilation[axis],
+               index = spread / stride[axis];
     return {index, within(index, size) * less(spread % stride[axis], 1)};
   }
 };
 
 Geometry geometry_of(const Call& c, Shape kernel, bool transposed) {
   const size_t rank = kernel.size();
-  Geometry g{std::move(kernel), c.sizes("stride", {1}, rank), Shape(rank, 0), c.sizes("dilation", {1}, rank), transposed};
+  Geometry g{std::move(kernel), c.sizes("stride", {1}, rank), Shape(rank, 0),
+             c.sizes("dilation", {1}, rank), transposed};
   if (c["padding"].as<std::string>() == nullptr) {
     g.padding = c.sizes("padding", {0}, rank);
   } else if (c.word("padding") == "same") {
@@ -58,7 +60,8 @@ Value convolve(const Call& c, bool transposed) {
   }
 
   const Shape left = {groups, element_count(pixels), element_count(depth)};
-  const Indices at = axes_of(left), pixel = unflatten(at[1], pixels), tap = unflatten(at[2], depth, order);
+  const Indices at = axes_of(left), pixel = unflatten(at[1], pixels),
+                tap = unflatten(at[2], depth, order);
   IndexMap patches{{pixel[0], at[0] * inputs + tap[0]}};
   for (size_t i = 0; i < rank; ++i) {
     const auto [index, exists] = g.source(i, pixel[i + 1], tap[i + 1], x.shape()[i + 2]);
@@ -95,7 +98,8 @@ Value image_to_columns(const Call& c) {
   const Indices window = unflatten(at.back(), windows_in(g, sides));
   Indices indices(at.begin(), at.end() - 2);
   indices.push_back(tap[0]);
-  for (size_t i = 0; i < 2; ++i) indices.push_back(g.source(i, window[i], tap[i + 1], sides[i]).first);
+  for (size_t i = 0; i < 2; ++i)
+    indices.push_back(g.source(i, window[i], tap[i + 1], sides[i]).first);
   return reindex_padded(x, c.shape(), indices);
 }
 
@@ -116,8 +120,10 @@ Value columns_to_image(const Call& c) {
 }  // namespace
 
 void add_convolutions(Operators& ops) {
-  ops.add("convolution _convolution conv1d conv2d conv3d", [](Call& c) { return convolve(c, c.flag("transposed")); });
-  ops.add("conv_transpose1d conv_transpose2d conv_transpose3d", [](Call& c) { return convolve(c, true); });
+  ops.add("convolution _convolution conv1d conv2d conv3d",
+          [](Call& c) { return convolve(c, c.flag("transposed")); });
+  ops.add("conv_transpose1d conv_transpose2d conv_transpose3d",
+          [](Call& c) { return convolve(c, true); });
   ops.add("im2col", image_to_columns);
   ops.add("col2im", columns_to_image);
 }

@@ -14,18 +14,25 @@ Value join_tensors(const Call& c, std::vector<Value> parts, int64_t axis) {
   std::erase_if(parts, [](Value part) { return part.count() == 0; });
   if (parts.empty()) return c.constant(0, c.dtype());
   const int along = wrap_axis(axis, static_cast<int>(c.shape().size()));
-  return concatenate(mapped(parts, [&](Value part) {
-    return expand(cast(part, c.dtype()), with_size(c.shape(), along, part.size(along)));
-  }), along);
+  return concatenate(mapped(parts,
+                            [&](Value part) {
+                              return expand(cast(part, c.dtype()),
+                                            with_size(c.shape(), along, part.size(along)));
+                            }),
+                     along);
 }
 
 /// Stacks tensors after giving each at least `rank` axes, the new ones at `new_axes[its rank]`.
 Value join_padded(const Call& c, int axis, const std::vector<std::vector<int>>& new_axes) {
-  return join_tensors(c, mapped(c.tensors("tensors"), [&](Value part) {
-    if (part.rank() >= std::ssize(new_axes)) return part;
-    for (const int added : new_axes[part.rank()]) part = unsqueeze(part, added);
-    return part;
-  }), axis);
+  return join_tensors(c,
+                      mapped(c.tensors("tensors"),
+                             [&](Value part) {
+                               if (part.rank() >= std::ssize(new_axes)) return part;
+                               for (const int added : new_axes[part.rank()])
+                                 part = unsqueeze(part, added);
+                               return part;
+                             }),
+                      axis);
 }
 
 /// `inside` takes an index that may lie outside [0, size), and says where it reads.
@@ -41,8 +48,11 @@ Indices padded_indices(const Call& c, const std::function<Expr(Expr, Expr)>& ins
 
 Value pad(const Call& c, const std::string& mode) {
   const Value x = c.self();
-  const auto read_at = [&](auto inside) { return reindex(x, {c.shape(), {padded_indices(c, inside)}}); };
-  if (mode == "replicate") return read_at([](Expr i, Expr size) { return min(max(i, 0), size - 1); });
+  const auto read_at = [&](auto inside) {
+    return reindex(x, {c.shape(), {padded_indices(c, inside)}});
+  };
+  if (mode == "replicate")
+    return read_at([](Expr i, Expr size) { return min(max(i, 0), size - 1); });
   if (mode == "circular") return read_at([](Expr i, Expr size) { return i % size; });
   if (mode == "reflect") {
     return read_at([](Expr i, Expr size) { return min(max(i, -i), 2 * (size - 1) - i); });
@@ -68,19 +78,24 @@ Value roll(const Call& c) {
   const Value x = flat ? reshape(c.self(), {c.self().count()}) : c.self();
   const Shape shifts = c.sizes("shifts");
   const std::vector<int> axes = c.axes("dims", x.rank());
-  return reshape(reindex(x, x.shape(), [&](Indices at) {
-    for (size_t i = 0; i < axes.size(); ++i) at[axes[i]] = (at[axes[i]] - shifts.at(i)) % x.size(axes[i]);
-    return at;
-  }), c.shape());
+  return reshape(reindex(x, x.shape(),
+                         [&](Indices at) {
+                           for (size_t i = 0; i < axes.size(); ++i)
+                             at[axes[i]] = (at[axes[i]] - shifts.at(i)) % x.size(axes[i]);
+                           return at;
+                         }),
+                 c.shape());
 }
 
 Value rotate(const Call& c) {
   Value x = c.self();
   const Shape plane = c.sizes("dims", {0, 1}, 2);
-  const int first = wrap_axis(static_value(plane[0]), x.rank()), second = wrap_axis(static_value(plane[1]), x.rank());
+  const int first = wrap_axis(static_value(plane[0]), x.rank()),
+            second = wrap_axis(static_value(plane[1]), x.rank());
   std::vector<int> order = sequence(x.rank());
   std::swap(order[first], order[second]);
-  for (int64_t turns = c.integer("k", 1) & 3; turns > 0; --turns) x = permute(flip(x, {second}), order);
+  for (int64_t turns = c.integer("k", 1) & 3; turns > 0; --turns)
+    x = permute(flip(x, {second}), order);
   return x;
 }
 
@@ -103,24 +118,29 @@ Value embed_diagonal(const Call& c, Value x, Expr offset, int first, int second)
 Value diag(const Call& c) {
   const Expr offset = c.size("diagonal", 0);
   if (c.self().rank() == 1) return embed_diagonal(c, c.self(), offset, 0, 1);
-  return reindex(c.self(), c.shape(), [&](Indices at) { return Indices{at[0] + max(-offset, 0), at[0] + max(offset, 0)}; });
+  return reindex(c.self(), c.shape(), [&](Indices at) {
+    return Indices{at[0] + max(-offset, 0), at[0] + max(offset, 0)};
+  });
 }
 
 Value shuffle_pixels(const Call& c, bool to_space) {
   const Expr r = c.size(to_space ? "upscale_factor" : "downscale_factor");
   return reindex(c.self(), c.shape(), [&](Indices at) {
     Expr &channel = at.end()[-3], &y = at.end()[-2], &x = at.back();
-    std::tie(channel, y, x) = to_space ? std::tuple((channel * r + y % r) * r + x % r, y / r, x / r)
-                                       : std::tuple(channel / (r * r), y * r + channel / r % r, x * r + channel % r);
+    std::tie(channel, y, x) =
+        to_space ? std::tuple((channel * r + y % r) * r + x % r, y / r, x / r)
+                 : std::tuple(channel / (r * r), y * r + channel / r % r, x * r + channel % r);
     return at;
   });
 }
 
 Value repeat_each(const Call& c) {
   if (c["repeats"].as<Expr>() == nullptr) unsupported("its size depends on the data");
-  const Value x = c.has("dim") && c.self().rank() > 0 ? c.self() : reshape(c.self(), {c.self().count()});
+  const Value x =
+      c.has("dim") && c.self().rank() > 0 ? c.self() : reshape(c.self(), {c.self().count()});
   const int axis = c.axis("dim", x.rank(), 0);
-  return reindex(x, c.shape(), [&](Indices at) { return with_size(at, axis, at[axis] / c.size("repeats")); });
+  return reindex(x, c.shape(),
+                 [&](Indices at) { return with_size(at, axis, at[axis] / c.size("repeats")); });
 }
 
 Value block_diagonal(const Call& c) {
@@ -147,10 +167,12 @@ void add_copies(Operators& ops) {
     const auto surplus = std::max<ptrdiff_t>(std::ssize(shape) - std::ssize(c.shape()), 0);
     return expand(reshape(source, {shape.begin() + surplus, shape.end()}), c.shape());
   });
-  ops.add("cat concat concatenate", [](Call& c) { return join_tensors(c, c.tensors("tensors"), c.integer("dim", 0)); });
+  ops.add("cat concat concatenate",
+          [](Call& c) { return join_tensors(c, c.tensors("tensors"), c.integer("dim", 0)); });
   ops.add("stack", [](Call& c) {
     const int axis = c.axis("dim", static_cast<int>(c.shape().size()), 0);
-    return join_tensors(c, mapped(c.tensors("tensors"), [&](Value part) { return unsqueeze(part, axis); }), axis);
+    return join_tensors(
+        c, mapped(c.tensors("tensors"), [&](Value part) { return unsqueeze(part, axis); }), axis);
   });
   ops.add("hstack", [](Call& c) { return join_padded(c, c.shape().size() == 1 ? 0 : 1, {{0}}); });
   ops.add("vstack row_stack", [](Call& c) { return join_padded(c, 0, {{0, 0}, {0}}); });
@@ -159,8 +181,10 @@ void add_copies(Operators& ops) {
   ops.add("block_diag", block_diagonal);
 
   ops.add("pad constant_pad_nd", [](Call& c) { return pad(c, c.word("mode")); });
-  ops.add("reflection_pad1d reflection_pad2d reflection_pad3d", [](Call& c) { return pad(c, "reflect"); });
-  ops.add("replication_pad1d replication_pad2d replication_pad3d", [](Call& c) { return pad(c, "replicate"); });
+  ops.add("reflection_pad1d reflection_pad2d reflection_pad3d",
+          [](Call& c) { return pad(c, "reflect"); });
+  ops.add("replication_pad1d replication_pad2d replication_pad3d",
+          [](Call& c) { return pad(c, "replicate"); });
 
   ops.add("repeat tile", [](Call& c) {
     const Value x = c.self();
@@ -170,7 +194,9 @@ void add_copies(Operators& ops) {
     });
   });
   ops.add("repeat_interleave", repeat_each);
-  ops.add("flip prims.rev", [](Call& c) { return c.sizes("dims").empty() ? c.self() : flip(c.self(), c.axes("dims", c.self().rank())); });
+  ops.add("flip prims.rev", [](Call& c) {
+    return c.sizes("dims").empty() ? c.self() : flip(c.self(), c.axes("dims", c.self().rank()));
+  });
   ops.add("flipud", [](Call& c) { return flip(c.self(), {0}); });
   ops.add("fliplr", [](Call& c) { return flip(c.self(), {1}); });
   ops.add("rot90", rotate);
@@ -178,10 +204,13 @@ void add_copies(Operators& ops) {
   ops.add("triu", [](Call& c) { return triangle(c, 1); });
   ops.add("tril", [](Call& c) { return triangle(c, -1); });
   ops.add("diag", diag);
-  ops.add("diagflat", [](Call& c) { return embed_diagonal(c, reshape(c.self(), {c.self().count()}), c.size("offset", 0), 0, 1); });
+  ops.add("diagflat", [](Call& c) {
+    return embed_diagonal(c, reshape(c.self(), {c.self().count()}), c.size("offset", 0), 0, 1);
+  });
   ops.add("diag_embed", [](Call& c) {
     const int rank = static_cast<int>(c.shape().size());
-    return embed_diagonal(c, c.self(), c.size("offset", 0), c.axis("dim1", rank, -2), c.axis("dim2", rank, -1));
+    return embed_diagonal(c, c.self(), c.size("offset", 0), c.axis("dim1", rank, -2),
+                          c.axis("dim2", rank, -1));
   });
   ops.add("pixel_shuffle", [](Call& c) { return shuffle_pixels(c, true); });
   ops.add("pixel_unshuffle", [](Call& c) { return shuffle_pixels(c, false); });
@@ -196,7 +225,9 @@ void add_copies(Operators& ops) {
     const Shape grid = mapped(factors, [](Value factor) { return factor.count(); });
     const Shape column = {element_count(grid), 1};
     const Indices at = unflatten(axes_of(column)[0], grid);
-    return concatenate(mapped(sequence(grid.size()), [&](int i) { return reindex(factors[i], {column, {{at[i]}}}); }), 1);
+    return concatenate(mapped(sequence(grid.size()),
+                              [&](int i) { return reindex(factors[i], {column, {{at[i]}}}); }),
+                       1);
   });
 }
 

@@ -10,10 +10,14 @@ using namespace graph;
 
 namespace {
 
-Value position(const Call& c, DType dtype) { return c.formula(axes_of(c.shape()).at(0), dtype, c.shape()); }
+Value position(const Call& c, DType dtype) {
+  return c.formula(axes_of(c.shape()).at(0), dtype, c.shape());
+}
 
 Value arange(const Call& c) {
-  const auto is_whole = [&](Call::Name name) { return !c.has(name) || c[name].as<Expr>() != nullptr; };
+  const auto is_whole = [&](Call::Name name) {
+    return !c.has(name) || c[name].as<Expr>() != nullptr;
+  };
   if (is_whole("start") && is_whole("step")) {
     const Expr value = c.size("start", 0) + axes_of(c.shape()).at(0) * c.size("step", 1);
     return c.formula(value, DType::I64, c.shape());
@@ -32,7 +36,8 @@ Value evenly_spaced(const Call& c) {
   const Value start = end_point("start"), end = end_point("end");
   const Expr steps = c.shape().at(0), at = axes_of(c.shape())[0];
   const Value step = (end - start) / c.formula(max(steps - 1, 1), dtype);
-  return where(c.formula(less(at, max(steps / 2, 1)), DType::Bool, c.shape()), start + step * position(c, dtype),
+  return where(c.formula(less(at, max(steps / 2, 1)), DType::Bool, c.shape()),
+               start + step * position(c, dtype),
                end - step * c.formula(steps - 1 - at, dtype, c.shape()));
 }
 

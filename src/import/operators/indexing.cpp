@@ -27,7 +27,8 @@ Expr read_count(const Call& c, Value count, Expr most) {
   for (const Expr size : c.shape()) {
     for (const Expr found : c.context.undefined_sizes(size)) push_unique(unknown, found);
   }
-  return c.context.read_size(count, unknown.size() == 1 ? unknown[0] : c.context.new_size(0, most->high));
+  return c.context.read_size(count,
+                             unknown.size() == 1 ? unknown[0] : c.context.new_size(0, most->high));
 }
 
 /// The flat positions of a mask's true elements. There are `count` of them, else the host asks.
@@ -36,7 +37,8 @@ Value true_positions(const Call& c, Value mask, std::optional<Expr> count = {}, 
   const Ranks ranks = rank_true(mask);
   const Expr length = count ? *count : read_count(c, ranks.total, mask.count());
   const Value spare = c.formula(length);  // Takes all other elements.
-  const Value slots = filler ? expand(filler, {length + 1}) : c.graph().add(Empty{}, {}, {{DType::I64, {length + 1}}});
+  const Value slots = filler ? expand(filler, {length + 1})
+                             : c.graph().add(Empty{}, {}, {{DType::I64, {length + 1}}});
   const Value positions = c.formula(axes_of(mask.shape())[0], DType::I64, mask.shape());
   const Value places = where(mask, minimum(ranks.before, spare), spare);
   return slice(scatter_along(slots, 0, places, positions, {}, true), 0, 0, length);
@@ -46,7 +48,9 @@ Value true_positions(const Call& c, Value mask, std::optional<Expr> count = {}, 
 std::vector<Value> coordinates(Value flat, const Shape& shape) {
   const Shape strides = contiguous_strides(shape);
   const auto size = [&](Expr e) { return iota(flat.graph(), e, DType::I64); };
-  return mapped(sequence(shape.size()), [&](int axis) { return map(Op::Fmod, {flat / size(strides[axis]), size(shape[axis])}); });
+  return mapped(sequence(shape.size()), [&](int axis) {
+    return map(Op::Fmod, {flat / size(strides[axis]), size(shape[axis])});
+  });
 }
 
 bool is_mask(Value index) { return index && index.dtype() <= DType::U8; }
@@ -67,7 +71,8 @@ Selection select_by(const Call& c, const Shape& from) {
       continue;
     }
     if (index.rank() == 0) unsupported("a 0-d mask is not supported");
-    for (const Value coordinate : coordinates(true_positions(c, index), index.shape())) per_axis.push_back(coordinate);
+    for (const Value coordinate : coordinates(true_positions(c, index), index.shape()))
+      per_axis.push_back(coordinate);
   }
   per_axis.resize(from.size());
   Selection s;
@@ -83,14 +88,17 @@ Selection select_by(const Call& c, const Shape& from) {
   }
   // The indices' own axes stay where the indexed ones were if those are adjacent, else go first.
   const Shape block = broadcast_shape(s.indices);
-  const bool adjacent = !indexed.empty() && indexed.back() - indexed.front() + 1 == std::ssize(indexed);
+  const bool adjacent =
+      !indexed.empty() && indexed.back() - indexed.front() + 1 == std::ssize(indexed);
   const int start = adjacent ? indexed.front() : 0;
   s.shape.insert(s.shape.begin() + start, block.begin(), block.end());
   Indices others = axes_of(s.shape);
   others.erase(others.begin() + start, others.begin() + start + std::ssize(block));
   auto other = others.begin();
   int looked_up = 0;
-  s.map.indices = mapped(sequence(from.size()), [&](int axis) { return per_axis[axis] ? lookup(looked_up++, from[axis]) : *other++; });
+  s.map.indices = mapped(sequence(from.size()), [&](int axis) {
+    return per_axis[axis] ? lookup(looked_up++, from[axis]) : *other++;
+  });
   for (Value& index : s.indices) {
     for (size_t i = start + block.size(); i < s.shape.size(); ++i) index = unsqueeze(index, -1);
   }
@@ -122,7 +130,8 @@ Value put_under_mask(const Call& c, Value x, int first, Value mask, Value values
     const Value given = c.formula(rows);
     c.context.require(equals(cast(ranks.total, DType::I64), given) | equals(given, 1));
     const Value row = minimum(cast(reshape(ranks.before, aligned), DType::I64), given - 1);
-    placed = reindex(values, {x.shape(), {with_size(at, first, lookup(0, rows))}}, {where(chosen, row, 0)}, {rows});
+    placed = reindex(values, {x.shape(), {with_size(at, first, lookup(0, rows))}},
+                     {where(chosen, row, 0)}, {rows});
   }
   return where(chosen, c.flag("accumulate") ? x + placed : placed, x);
 }
@@ -132,13 +141,15 @@ Value index_put(const Call& c) {
   Value values = cast(c.tensor("values"), x.dtype());
   const std::vector<Value> indices = c.tensors("indices");
   const auto first = std::ranges::find_if(indices, [](Value index) { return index != Value(); });
-  if (std::ranges::count(indices, Value()) + 1 == std::ssize(indices) && is_mask(*first) && first->rank() > 0) {
+  if (std::ranges::count(indices, Value()) + 1 == std::ssize(indices) && is_mask(*first) &&
+      first->rank() > 0) {
     while (values.rank() > x.rank() - first->rank() + 1) values = select(values, 0, 0);
     return put_under_mask(c, x, static_cast<int>(first - indices.begin()), *first, values);
   }
   const Selection s = select_by(c, x.shape());
   while (values.rank() > std::ssize(s.shape)) values = select(values, 0, 0);
-  const std::optional<Combiner> combiner = c.flag("accumulate") ? std::optional(Combiner::Sum) : std::nullopt;
+  const std::optional<Combiner> combiner =
+      c.flag("accumulate") ? std::optional(Combiner::Sum) : std::nullopt;
   return scatter(x, expand(values, s.shape), {s.map, s.extents, combiner}, s.indices);
 }
 
@@ -147,29 +158,35 @@ Value spread_along(Value index, int axis, const Shape& shape) {
   return expand(reshape(index, with_size(Shape(shape.size(), 1), axis, index.count())), shape);
 }
 
-/// Scatters along an axis, and joins as `reduce` says: by its name in `scatter` or `scatter_reduce`.
+/// Scatters along an axis, and joins as `reduce` says: by its name in `scatter` or
+/// `scatter_reduce`.
 Value scatter_reduce(const Call& c, Value index, Value updates, const std::string& reduce) {
   static const std::map<std::string, Combiner> combiners = {
-      {"add", Combiner::Sum},      {"sum", Combiner::Sum},  {"mean", Combiner::Sum}, {"multiply", Combiner::Product},
-      {"prod", Combiner::Product}, {"amin", Combiner::Min}, {"amax", Combiner::Max}};
+      {"add", Combiner::Sum},          {"sum", Combiner::Sum},      {"mean", Combiner::Sum},
+      {"multiply", Combiner::Product}, {"prod", Combiner::Product}, {"amin", Combiner::Min},
+      {"amax", Combiner::Max}};
   Value x = at_least_1d(c.self());
   const int axis = c.axis("dim", x.rank());
   if (reduce.empty()) return scatter_along(x, axis, index, updates);
   if (!combiners.contains(reduce)) unsupported("the reduction '{}' is not supported", reduce);
   const Combiner combiner = combiners.at(reduce);
-  const auto everywhere = [&](Number number) { return c.constant(number, x.dtype(), index.shape()); };
+  const auto everywhere = [&](Number number) {
+    return c.constant(number, x.dtype(), index.shape());
+  };
   const bool with_self = c.flag("include_self", true);
   if (!with_self) x = scatter_along(x, axis, index, everywhere(neutral(combiner, x.dtype())));
   x = scatter_along(x, axis, index, updates, combiner);
   if (reduce != "mean") return x;
-  const Value counts = scatter_along(c.constant(int64_t{with_self}, x.dtype(), x.shape()), axis, index, everywhere(1), combiner);
+  const Value counts = scatter_along(c.constant(int64_t{with_self}, x.dtype(), x.shape()), axis,
+                                     index, everywhere(1), combiner);
   return map(is_float(x.dtype()) ? Op::Div : Op::FloorDiv, {x, maximum(counts, 1)});
 }
 
 Value scatter_elements(const Call& c, const std::string& reduce) {
   const Value index = at_least_1d(c.tensor("index"));
   if (index.count() == 0) return c.self();
-  const Value updates = c.has("src") ? reindex(at_least_1d(c.tensor("src")), {index.shape(), {axes_of(index.shape())}})
+  const Value updates = c.has("src") ? reindex(at_least_1d(c.tensor("src")),
+                                               {index.shape(), {axes_of(index.shape())}})
                                      : expand(c.operand("value", c.dtype()), index.shape());
   return scatter_reduce(c, index, updates, reduce);
 }
@@ -190,13 +207,16 @@ Value embedding(Value table, Value indices) {
 
 Value embedding_bag(const Call& c) {
   constexpr int kMean = 1, kMax = 2;
-  const Value indices = cast(c.tensor("indices"), DType::I64), offsets = cast(c.tensor("offsets"), DType::I64);
+  const Value indices = cast(c.tensor("indices"), DType::I64),
+              offsets = cast(c.tensor("offsets"), DType::I64);
   if (indices.rank() != 1) unsupported("its indices must be 1-d");
   const Expr bags = c.shape()[0], n = indices.count();
   const Value starts = unsqueeze(slice(offsets, 0, 0, bags), 1);
-  const Value ends = reindex_padded(offsets, {bags, 1}, {axes_of({bags})[0] + 1}, symbolic::kUnbounded);
+  const Value ends =
+      reindex_padded(offsets, {bags, 1}, {axes_of({bags})[0] + 1}, symbolic::kUnbounded);
   const Value at = c.formula(axes_of({n})[0], DType::I64, {n});
-  const Value member = unsqueeze((starts <= at) & (at < ends) & ~equals(indices, c.formula(c.size("padding_idx", -1))), 1);
+  const Value member = unsqueeze(
+      (starts <= at) & (at < ends) & ~equals(indices, c.formula(c.size("padding_idx", -1))), 1);
   Value rows = transpose(widen(embedding(c.self(), indices)));
   if (c.has("per_sample_weights")) rows = rows * c.tensor("per_sample_weights");
   const Value count = sum(cast(member, rows.dtype())), total = sum(where(member, rows, 0));
@@ -222,7 +242,8 @@ void add_indexing(Operators& ops) {
   ops.add("embedding_bag _embedding_bag _embedding_bag_forward_only", embedding_bag);
   ops.add("gather", [](Call& c) {
     if (c.tensor("index").count() == 0) return c.constant(0, c.dtype());
-    return gather(at_least_1d(c.self()), c.axis("dim", c.self().rank()), at_least_1d(c.tensor("index")));
+    return gather(at_least_1d(c.self()), c.axis("dim", c.self().rank()),
+                  at_least_1d(c.tensor("index")));
   });
   ops.add("index_select", [](Call& c) {
     const Value x = at_least_1d(c.self()), index = c.tensor("index");
@@ -230,25 +251,33 @@ void add_indexing(Operators& ops) {
     return gather(x, axis, spread_along(index, axis, with_size(x.shape(), axis, index.count())));
   });
   ops.add("take", [](Call& c) {
-    return reshape(gather(flattened(c.self()), 0, wrapped(flattened(c.tensor("index")), c.self().count())), c.shape());
+    return reshape(
+        gather(flattened(c.self()), 0, wrapped(flattened(c.tensor("index")), c.self().count())),
+        c.shape());
   });
   ops.add("take_along_dim", [](Call& c) {
     const Value x = c.has("dim") ? c.self() : flattened(c.self());
     const int axis = c.axis("dim", x.rank(), 0);
-    const Value index = wrapped(c.has("dim") ? c.tensor("indices") : flattened(c.tensor("indices")), x.size(axis));
-    return gather(expand(x, with_size(c.shape(), axis, x.size(axis))), axis, expand(index, c.shape()));
+    const Value index =
+        wrapped(c.has("dim") ? c.tensor("indices") : flattened(c.tensor("indices")), x.size(axis));
+    return gather(expand(x, with_size(c.shape(), axis, x.size(axis))), axis,
+                  expand(index, c.shape()));
   });
   ops.add("put", [](Call& c) {
     const Value x = flattened(c.self()), index = wrapped(flattened(c.tensor("index")), x.count());
-    const std::optional<Combiner> combiner = c.flag("accumulate") ? std::optional(Combiner::Sum) : std::nullopt;
+    const std::optional<Combiner> combiner =
+        c.flag("accumulate") ? std::optional(Combiner::Sum) : std::nullopt;
     return reshape(scatter_along(x, 0, index, flattened(c.tensor("source")), combiner), c.shape());
   });
 
   ops.add("scatter scatter_reduce", [](Call& c) { return scatter_elements(c, c.word("reduce")); });
   ops.add("scatter_add", [](Call& c) { return scatter_elements(c, "sum"); });
-  ops.add("index_copy index_reduce", [](Call& c) { return scatter_slices(c, c.tensor("index"), c.tensor("source"), c.word("reduce")); });
+  ops.add("index_copy index_reduce", [](Call& c) {
+    return scatter_slices(c, c.tensor("index"), c.tensor("source"), c.word("reduce"));
+  });
   ops.add("index_add", [](Call& c) {
-    return scatter_slices(c, c.tensor("index"), c.tensor("source") * c.operand("alpha", c.dtype(), 1), "sum");
+    return scatter_slices(c, c.tensor("index"),
+                          c.tensor("source") * c.operand("alpha", c.dtype(), 1), "sum");
   });
   ops.add("index_fill", [](Call& c) {
     const Expr size = at_least_1d(c.self()).size(c.axis("dim", c.self().rank()));
@@ -256,20 +285,25 @@ void add_indexing(Operators& ops) {
   });
 
   ops.add("masked_scatter", [](Call& c) {
-    const Value mask = flattened(expand(c.tensor("mask"), c.shape())), source = flattened(c.tensor("source"));
+    const Value mask = flattened(expand(c.tensor("mask"), c.shape())),
+                source = flattened(c.tensor("source"));
     const Ranks ranks = rank_true(mask);
     if (source.count() == 0) c.context.require(~mask);
     if (source.count() == 0) return expand(c.self(), c.shape());
-    return reshape(where(mask, gather(source, 0, where(mask, ranks.before, 0)), flattened(expand(c.self(), c.shape()))), c.shape());
+    return reshape(where(mask, gather(source, 0, where(mask, ranks.before, 0)),
+                         flattened(expand(c.self(), c.shape()))),
+                   c.shape());
   });
   ops.add("masked_select", [](Call& c) {
     const Shape shape = broadcast_shape(std::vector{c.self(), c.tensor("mask")});
-    return gather(flattened(expand(c.self(), shape)), 0, true_positions(c, expand(c.tensor("mask"), shape)));
+    return gather(flattened(expand(c.self(), shape)), 0,
+                  true_positions(c, expand(c.tensor("mask"), shape)));
   });
   ops.add("nonzero argwhere", [](Call& c) { return nonzero(c, true_positions(c, c.self())); });
   ops.add("nonzero_static", [](Call& c) {
     const Value positions = true_positions(c, c.self(), c.shape()[0], c.constant(-1, DType::I64));
-    return where(unsqueeze(positions, 1) < 0, c.formula(c.size("fill_value", -1)), nonzero(c, positions));
+    return where(unsqueeze(positions, 1) < 0, c.formula(c.size("fill_value", -1)),
+                 nonzero(c, positions));
   });
 }
 

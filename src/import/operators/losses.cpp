@@ -20,12 +20,15 @@ Value reduced(const Call& c, Value losses) {
   return reduction == kSum ? total(losses) : mean(reshape(losses, {losses.count()}));
 }
 
-Value weighted(const Call& c, Value losses) { return c.has("weight") ? losses * c.tensor("weight") : losses; }
+Value weighted(const Call& c, Value losses) {
+  return c.has("weight") ? losses * c.tensor("weight") : losses;
+}
 Value softplus(Value x) { return maximum(x, 0) + map(Op::Log1p, {exp(-abs(x))}); }
 
 /// `scores` has the classes along its last axis.
 void negative_log_likelihood(Call& c, Value scores) {
-  const Value target = reshape(cast(c.tensor("target"), DType::I64), with_size(scores.shape(), -1, 1));
+  const Value target =
+      reshape(cast(c.tensor("target"), DType::I64), with_size(scores.shape(), -1, 1));
   const Value ignored = equals(target, c.formula(c.size("ignore_index", -100)));
   const Value classes = where(ignored, 0, target);
   const Value class_weights = expand(weighted(c, c.constant(1, scores.dtype())), scores.shape());
@@ -40,14 +43,17 @@ void negative_log_likelihood(Call& c, Value scores) {
   c.give(reduction == kNone && scores.rank() > 1 ? c.constant(0, scores.dtype()) : total(weights));
 }
 
-Value classes_last(const Call& c, Value x) { return widen(c.self().rank() > 1 ? move_axis(x, 1, -1) : x); }
+Value classes_last(const Call& c, Value x) {
+  return widen(c.self().rank() > 1 ? move_axis(x, 1, -1) : x);
+}
 
 void cross_entropy(Call& c) {
   const Value x = classes_last(c, c.self()), shifted = x - reduce(x, Combiner::Max);
   const Value scores = shifted - log(sum(exp(shifted)));
   if (!is_float(c.tensor("target").dtype())) return negative_log_likelihood(c, scores);
   const double smoothing = c.real("label_smoothing", 0);
-  const Value target = classes_last(c, c.tensor("target")) * (1 - smoothing) + smoothing / c.formula(x.size(-1), x.dtype());
+  const Value target = classes_last(c, c.tensor("target")) * (1 - smoothing) +
+                       smoothing / c.formula(x.size(-1), x.dtype());
   c.give(reduced(c, -sum(weighted(c, scores * target))));
 }
 
@@ -55,7 +61,9 @@ void cross_entropy(Call& c) {
 
 void add_losses(Operators& ops) {
   const auto add = [&](const char* names, auto loss) {
-    ops.add(names, [=](Call& c) { return reduced(c, loss(c, widen(c.self()), widen(c.tensor("target")))); });
+    ops.add(names, [=](Call& c) {
+      return reduced(c, loss(c, widen(c.self()), widen(c.tensor("target"))));
+    });
   };
   add("mse_loss", [](Call&, Value x, Value y) { return (x - y) * (x - y); });
   add("l1_loss", [](Call&, Value x, Value y) { return abs(x - y); });
@@ -76,7 +84,9 @@ void add_losses(Operators& ops) {
   });
   add("binary_cross_entropy_with_logits", [](Call& c, Value x, Value y) {
     const Value miss = softplus(-x);
-    return weighted(c, (1 - y) * x + (c.has("pos_weight") ? ((c.tensor("pos_weight") - 1) * y + 1) * miss : miss));
+    return weighted(
+        c,
+        (1 - y) * x + (c.has("pos_weight") ? ((c.tensor("pos_weight") - 1) * y + 1) * miss : miss));
   });
   add("hinge_embedding_loss", [](Call& c, Value x, Value y) {
     return where(equals(y, 1), 0, maximum(c.real("margin", 1) - x, 0)) + where(equals(y, -1), 0, x);

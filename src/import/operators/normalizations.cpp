@@ -27,7 +27,9 @@ Standardized standardize(Value rows, Value eps) {
   return {deviation * inverse, centre, inverse};
 }
 
-Value epsilon(const Call& c, double otherwise = 1e-5) { return c.operand("eps", c.self().dtype(), otherwise); }
+Value epsilon(const Call& c, double otherwise = 1e-5) {
+  return c.operand("eps", c.self().dtype(), otherwise);
+}
 
 /// Applies the optional weight and bias, each seen with `shape`.
 Value affine(const Call& c, Value x, const Shape& shape) {
@@ -44,7 +46,8 @@ void give_with_statistics(Call& c, Value values, const Standardized& found) {
 }
 
 void layer_norm(Call& c) {
-  const Value x = c.self(), rows = merge_last(x, last_axes(x.rank(), c.sizes("normalized_shape").size()));
+  const Value x = c.self(),
+              rows = merge_last(x, last_axes(x.rank(), c.sizes("normalized_shape").size()));
   const Standardized found = standardize(rows, epsilon(c));
   give_with_statistics(c, reshape(affine(c, found.values, {rows.size(-1)}), x.shape()), found);
 }
@@ -52,7 +55,8 @@ void layer_norm(Call& c) {
 void rms_norm(Call& c) {
   const Value x = c.self();
   const Value rows = widen(merge_last(x, last_axes(x.rank(), c.sizes("normalized_shape").size())));
-  const Value inverse = map(Op::Rsqrt, {mean(rows * rows) + epsilon(c, x.dtype() == DType::F64 ? 0x1p-52 : 0x1p-23)});
+  const Value inverse =
+      map(Op::Rsqrt, {mean(rows * rows) + epsilon(c, x.dtype() == DType::F64 ? 0x1p-52 : 0x1p-23)});
   c.give(reshape(affine(c, rows * inverse, {rows.size(-1)}), x.shape()));
   c.give(inverse);
 }
@@ -66,7 +70,9 @@ void group_norm(Call& c, Expr groups) {
 
 void batch_norm_with_running_statistics(Call& c) {
   const Value x = widen(c.self());
-  const auto statistic = [&](Call::Name name) { return reshape(cast(c.tensor(name), x.dtype()), per_channel(x)); };
+  const auto statistic = [&](Call::Name name) {
+    return reshape(cast(c.tensor(name), x.dtype()), per_channel(x));
+  };
   Value gain = map(Op::Rsqrt, {statistic("running_var") + epsilon(c)});
   if (c.has("weight")) gain = gain * statistic("weight");
   const Value shift = statistic("running_mean") * gain;
@@ -80,7 +86,8 @@ void batch_norm(Call& c) {
   if (!c.flag("training")) return batch_norm_with_running_statistics(c);
   if (c.has("running_mean")) unsupported("it updates running statistics: call model.eval() first");
   const Value x = c.self(), channels_first = move_axis(x, 1, 0);
-  const Standardized found = standardize(merge_last(channels_first, last_axes(x.rank(), x.rank() - 1)), epsilon(c));
+  const Standardized found =
+      standardize(merge_last(channels_first, last_axes(x.rank(), x.rank() - 1)), epsilon(c));
   const Value values = move_axis(reshape(found.values, channels_first.shape()), 0, 1);
   give_with_statistics(c, affine(c, values, per_channel(x)), found);
 }
@@ -88,7 +95,8 @@ void batch_norm(Call& c) {
 /// The p-norm along the last axis.
 Value norm(Value x, double p) {
   x = abs(widen(x));
-  if (std::isinf(p)) return x.count() == 0 ? sum(x) : reduce(x, p > 0 ? Combiner::Max : Combiner::Min);
+  if (std::isinf(p))
+    return x.count() == 0 ? sum(x) : reduce(x, p > 0 ? Combiner::Max : Combiner::Min);
   if (p == 0) return sum(cast(~equals(x, 0), x.dtype()));
   if (p == 1 || p == 2) return p == 1 ? sum(x) : sqrt(sum(x * x));
   return map(Op::Pow, {sum(map(Op::Pow, {x, p})), 1 / p});
@@ -127,11 +135,14 @@ void add_normalizations(Operators& ops) {
   ops.define("rms_norm _fused_rms_norm", rms_norm);
   ops.define("group_norm", [](Call& c) { group_norm(c, c.size("num_groups")); });
   ops.define("native_group_norm", [](Call& c) { group_norm(c, c.size("group")); });
-  ops.define("batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training "
-             "_batch_norm_no_update cudnn_batch_norm", batch_norm);
+  ops.define(
+      "batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training "
+      "_batch_norm_no_update cudnn_batch_norm",
+      batch_norm);
   ops.define("instance_norm", [](Call& c) {
     if (!c.flag("use_input_stats")) return batch_norm_with_running_statistics(c);
-    if (c.has("running_mean")) unsupported("it updates running statistics: call model.eval() first");
+    if (c.has("running_mean"))
+      unsupported("it updates running statistics: call model.eval() first");
     group_norm(c, c.self().size(1));
   });
 
@@ -147,7 +158,8 @@ void add_normalizations(Operators& ops) {
     const Value slices = move_axis(c.self(), axis, 0);
     const Value rows = merge_last(slices, last_axes(slices.rank(), slices.rank() - 1));
     const Value size = norm(rows, c.real("p")), most = c.operand("maxnorm", rows.dtype());
-    return move_axis(reshape(rows * where(size > most, most / (size + 1e-7), 1), slices.shape()), 0, axis);
+    return move_axis(reshape(rows * where(size > most, most / (size + 1e-7), 1), slices.shape()), 0,
+                     axis);
   });
   ops.add("_weight_norm", [](Call& c) {
     const Value v = c.self();

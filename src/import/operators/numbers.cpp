@@ -13,7 +13,8 @@ namespace {
 void item(Call& c) {
   const auto* formula = c.wants_more() ? std::get_if<Expr>(&c.expected()[0]) : nullptr;
   // A float stays on the device, where arithmetic can use it without a wait.
-  if (formula == nullptr) return c.give_argument(RuntimeFloat{reshape(cast(c.self(), DType::F64), {})});
+  if (formula == nullptr)
+    return c.give_argument(RuntimeFloat{reshape(cast(c.self(), DType::F64), {})});
   const std::vector<Expr> unknown = c.context.undefined_sizes(*formula);
   // A bool is recorded as `Eq(u0, 1)`.
   const bool is_bool = c.self().dtype() == DType::Bool && unknown.size() == 1;
@@ -30,14 +31,23 @@ void add_numbers(Operators& ops) {
   const auto add = [&](const char* names, auto function) {
     ops.define(names, [=](Call& c) {
       const auto* formula = c.wants_more() ? std::get_if<Expr>(&c.expected()[0]) : nullptr;
-      if (formula != nullptr && c.context.undefined_sizes(*formula).empty()) return c.give_argument(*formula);
-      if (formula != nullptr) unsupported("it turns a float from the data into an integer or a bool");
-      c.give_argument(RuntimeFloat{function([&](size_t i) { return c.operand(c.at(i), DType::F64); })});
+      if (formula != nullptr && c.context.undefined_sizes(*formula).empty())
+        return c.give_argument(*formula);
+      if (formula != nullptr)
+        unsupported("it turns a float from the data into an integer or a bool");
+      c.give_argument(
+          RuntimeFloat{function([&](size_t i) { return c.operand(c.at(i), DType::F64); })});
     });
   };
-  for (const auto& [names, op] : {std::pair("_operator.add", Op::Add), {"_operator.sub", Op::Sub}, {"_operator.mul", Op::Mul},
-                                  {"_operator.truediv", Op::Div}, {"_operator.pow", Op::Pow}, {"_operator.floordiv", Op::FloorDiv},
-                                  {"_operator.mod", Op::Remainder}, {"torch.sym_min", Op::Min}, {"torch.sym_max", Op::Max}}) {
+  for (const auto& [names, op] : {std::pair("_operator.add", Op::Add),
+                                  {"_operator.sub", Op::Sub},
+                                  {"_operator.mul", Op::Mul},
+                                  {"_operator.truediv", Op::Div},
+                                  {"_operator.pow", Op::Pow},
+                                  {"_operator.floordiv", Op::FloorDiv},
+                                  {"_operator.mod", Op::Remainder},
+                                  {"torch.sym_min", Op::Min},
+                                  {"torch.sym_max", Op::Max}}) {
     add(names, [op = op](const auto& at) { return map(op, {at(0), at(1)}); });
   }
   add("_operator.neg", [](const auto& at) { return -at(0); });
@@ -46,12 +56,15 @@ void add_numbers(Operators& ops) {
   add("torch.sym_float _operator.pos", [](const auto& at) { return at(0); });
 
   ops.define("_assert_scalar", [](Call& c) {
-    const Expr holds = c.at(0).as<Expr>() != nullptr ? c.size("self") : Expr(c.flag("self") ? 1 : 0);
+    const Expr holds =
+        c.at(0).as<Expr>() != nullptr ? c.size("self") : Expr(c.flag("self") ? 1 : 0);
     if (holds != 1) c.graph().add(Require{holds, c.word("assert_msg")}, {}, {});
   });
   ops.define("_assert_async", [](Call& c) { c.context.require(cast(c.self(), DType::Bool)); });
-  // The importer checks every tensor against its record, and the runtime each size against its range.
-  ops.define("_assert_tensor_metadata sym_constrain_range sym_constrain_range_for_size", [](Call&) {});
+  // The importer checks every tensor against its record, and the runtime each size against its
+  // range.
+  ops.define("_assert_tensor_metadata sym_constrain_range sym_constrain_range_for_size",
+             [](Call&) {});
 }
 
 }  // namespace flyback::import

@@ -18,10 +18,12 @@ struct Window {
 /// The windows of the last `rank` axes, as formulas of the result's position.
 class Windows {
  public:
-  Windows(const Call& c, size_t rank, const std::function<Window(size_t axis, Expr position, Expr size, Expr count)>& window_of)
+  Windows(const Call& c, size_t rank,
+          const std::function<Window(size_t axis, Expr position, Expr size, Expr count)>& window_of)
       : input_(c.self()), shape_(c.shape()), first_(shape_.size() - rank) {
     const Indices at = axes_of(shape_);
-    for (size_t i = first_; i < shape_.size(); ++i) each.push_back(window_of(i - first_, at[i], input_.shape().at(i), shape_[i]));
+    for (size_t i = first_; i < shape_.size(); ++i)
+      each.push_back(window_of(i - first_, at[i], input_.shape().at(i), shape_[i]));
     taps_ = mapped(each, [](const Window& window) { return window.taps; });
     shape_.push_back(element_count(taps_));
     const Indices tap = unflatten(axes_of(shape_).back(), taps_);
@@ -39,8 +41,9 @@ class Windows {
   /// Where each tap lies in the flattened pooled axes.
   Value flat_positions() const {
     const auto skipped = static_cast<ptrdiff_t>(first_);
-    const Expr flat = offset_of({map_.indices.begin() + skipped, map_.indices.end()},
-                                contiguous_strides({input_.shape().begin() + skipped, input_.shape().end()}));
+    const Expr flat =
+        offset_of({map_.indices.begin() + skipped, map_.indices.end()},
+                  contiguous_strides({input_.shape().begin() + skipped, input_.shape().end()}));
     return iota(input_.graph(), flat, DType::I64, shape_);
   }
 
@@ -57,7 +60,8 @@ Windows sliding(const Call& c, size_t rank) {
   const Shape kernel = c.sizes("kernel_size", {}, rank), stride = c.sizes("stride", kernel, rank);
   const Shape padding = c.sizes("padding", {0}, rank), dilation = c.sizes("dilation", {1}, rank);
   return {c, rank, [&](size_t i, Expr position, Expr size, Expr) {
-            return Window{position * stride[i] - padding[i], size + padding[i], kernel[i], dilation[i]};
+            return Window{position * stride[i] - padding[i], size + padding[i], kernel[i],
+                          dilation[i]};
           }};
 }
 
@@ -65,7 +69,8 @@ Windows adaptive(const Call& c, size_t rank) {
   return {c, rank, [](size_t, Expr position, Expr size, Expr count) {
             const std::optional<Expr> even = exact_quotient(size, count);
             if (even) return Window{position * *even, size, *even};
-            return Window{position * size / count, ceil_div((position + 1) * size, count), ceil_div(size, count) + 1};
+            return Window{position * size / count, ceil_div((position + 1) * size, count),
+                          ceil_div(size, count) + 1};
           }};
 }
 
@@ -77,7 +82,8 @@ void max_pool(Call& c, const Windows& windows) {
   if (!c.wants_more()) return;
   // Eager takes the first of equals, but the last NaN.
   const Value positions = windows.flat_positions();
-  const Value first = reduce(where(inside & equals(x, best), positions, symbolic::kUnbounded), Combiner::Min);
+  const Value first =
+      reduce(where(inside & equals(x, best), positions, symbolic::kUnbounded), Combiner::Min);
   c.give(where(is_nan(best), reduce(where(is_nan(x), positions, 0), Combiner::Max), first));
 }
 
@@ -86,7 +92,8 @@ Value average_pool(const Call& c, const Windows& windows, bool counts_padding) {
   for (size_t i = 0; i < windows.each.size(); ++i) {
     const Window& window = windows.each[i];
     const Expr end = min(window.start + window.taps, window.end);
-    count = count * (counts_padding ? end - window.start : min(end, windows.side(i)) - max(window.start, 0));
+    count = count * (counts_padding ? end - window.start
+                                    : min(end, windows.side(i)) - max(window.start, 0));
   }
   const Value total = reshape(sum(windows.elements()), c.shape());
   return total / c.formula(c.size("divisor_override", count), total.dtype(), c.shape());
@@ -96,15 +103,22 @@ Value average_pool(const Call& c, const Windows& windows, bool counts_padding) {
 
 void add_pooling(Operators& ops) {
   for (size_t rank = 1; rank <= 3; ++rank) {
-    ops.define(text("max_pool{0}d max_pool{0}d_with_indices", rank), [=](Call& c) { max_pool(c, sliding(c, rank)); });
-    ops.define(text("adaptive_max_pool{}d", rank), [=](Call& c) { max_pool(c, adaptive(c, rank)); });
-    ops.add(text("avg_pool{}d", rank), [=](Call& c) { return average_pool(c, sliding(c, rank), c.flag("count_include_pad", true)); });
-    ops.add(text("adaptive_avg_pool{0}d _adaptive_avg_pool{0}d", rank), [=](Call& c) { return average_pool(c, adaptive(c, rank), false); });
+    ops.define(text("max_pool{0}d max_pool{0}d_with_indices", rank),
+               [=](Call& c) { max_pool(c, sliding(c, rank)); });
+    ops.define(text("adaptive_max_pool{}d", rank),
+               [=](Call& c) { max_pool(c, adaptive(c, rank)); });
+    ops.add(text("avg_pool{}d", rank), [=](Call& c) {
+      return average_pool(c, sliding(c, rank), c.flag("count_include_pad", true));
+    });
+    ops.add(text("adaptive_avg_pool{0}d _adaptive_avg_pool{0}d", rank),
+            [=](Call& c) { return average_pool(c, adaptive(c, rank), false); });
     ops.add(text("max_unpool{}d", rank), [=](Call& c) {
       std::vector<int> pooled = sequence(c.shape().size());
       pooled.erase(pooled.begin(), pooled.end() - static_cast<ptrdiff_t>(rank));
       const Value zeros = merge_last(c.constant(0, c.dtype(), c.shape()), pooled);
-      return reshape(scatter_along(zeros, -1, merge_last(c.tensor("indices"), pooled), merge_last(c.self(), pooled)), c.shape());
+      return reshape(scatter_along(zeros, -1, merge_last(c.tensor("indices"), pooled),
+                                   merge_last(c.self(), pooled)),
+                     c.shape());
     });
   }
 }

@@ -19,7 +19,8 @@ Value product(const Call& c, Value left, Value right, DType dtype) {
 
 /// `torch.matmul`, in the accumulator's dtype, and with a unit axis for each vector.
 Value matmul(const Call& c, Value a, Value b, DType dtype) {
-  return product(c, a.rank() == 1 ? unsqueeze(a, 0) : a, b.rank() == 1 ? unsqueeze(b, 0) : transpose(b), dtype);
+  return product(c, a.rank() == 1 ? unsqueeze(a, 0) : a,
+                 b.rank() == 1 ? unsqueeze(b, 0) : transpose(b), dtype);
 }
 
 Value matmul_of(const Call& c, size_t first) {
@@ -55,9 +56,12 @@ struct Labelled {
   bool has(char label) const { return contains(labels, label); }
   /// The same tensor with these axes in this order. Those that it lacks are broadcast.
   Value arranged(const std::string& order, const std::map<char, Expr>& sizes) const {
-    return reindex(value, mapped(order, [&](char label) { return sizes.at(label); }), [&](const Indices& at) {
-      return mapped(sequence(labels.size()), [&](int axis) { return value.size(axis) == 1 ? 0 : at[order.find(labels[axis])]; });
-    });
+    return reindex(value, mapped(order, [&](char label) { return sizes.at(label); }),
+                   [&](const Indices& at) {
+                     return mapped(sequence(labels.size()), [&](int axis) {
+                       return value.size(axis) == 1 ? 0 : at[order.find(labels[axis])];
+                     });
+                   });
   }
 };
 
@@ -67,12 +71,18 @@ Labelled contract_pair(const Call& c, const Labelled& a, const Labelled& b, cons
   std::string batch, rows, columns, summed;
   for (const auto& [label, size] : sizes) {
     if (!a.has(label) && !b.has(label)) continue;
-    (!contains(kept, label) ? summed : !a.has(label) ? columns : !b.has(label) ? rows : batch) += label;
+    (!contains(kept, label) ? summed
+     : !a.has(label)        ? columns
+     : !b.has(label)        ? rows
+                            : batch) += label;
   }
-  const auto shape_of = [&](const std::string& labels) { return mapped(labels, [&](char label) { return sizes.at(label); }); };
+  const auto shape_of = [&](const std::string& labels) {
+    return mapped(labels, [&](char label) { return sizes.at(label); });
+  };
   const auto as_matrices = [&](const Labelled& x, const std::string& own) {
     return reshape(x.arranged(batch + own + summed, sizes),
-                   {element_count(shape_of(batch)), element_count(shape_of(own)), element_count(shape_of(summed))});
+                   {element_count(shape_of(batch)), element_count(shape_of(own)),
+                    element_count(shape_of(summed))});
   };
   const std::string labels = batch + rows + columns;
   const Value result = product(c, as_matrices(a, rows), as_matrices(b, columns), c.dtype());
@@ -111,7 +121,8 @@ Value einsum_equation(const Call& c) {
   const auto spelled_out = [](std::string labels, size_t rank) {
     const size_t dots = labels.find("...");
     if (dots == std::string::npos) return labels;
-    return labels.replace(dots, 3, unnamed_axes(static_cast<ptrdiff_t>(rank) + 3 - std::ssize(labels)));
+    return labels.replace(dots, 3,
+                          unnamed_axes(static_cast<ptrdiff_t>(rank) + 3 - std::ssize(labels)));
   };
   const size_t arrow = equation.find("->");
   const std::string inputs = equation.substr(0, arrow) + ",";
@@ -149,10 +160,11 @@ Value kronecker(const Call& c) {
   const Value b = c.tensor("other");
   const auto factor = [&](Value x, bool is_outer) {
     return reindex(cast(x, c.dtype()), {c.shape(), {mapped(sequence(x.rank()), [&](int axis) {
-      const int back = x.rank() - axis;
-      const Expr period = back <= b.rank() ? b.size(-back) : 1;
-      return is_outer ? at.end()[-back] / period : at.end()[-back] % period;
-    })}});
+                                          const int back = x.rank() - axis;
+                                          const Expr period = back <= b.rank() ? b.size(-back) : 1;
+                                          return is_outer ? at.end()[-back] / period
+                                                          : at.end()[-back] % period;
+                                        })}});
   };
   return factor(c.self(), true) * factor(b, false);
 }
@@ -161,9 +173,11 @@ Value cross(const Call& c) {
   const Shape& shape = c.shape();
   const int axis = c.axis("dim", static_cast<int>(shape.size()), -1);
   const auto turned = [&](Value x, int by) {
-    return reindex(expand(widen(x), shape), shape, [&](Indices at) { return with_size(at, axis, (at[axis] + by) % 3); });
+    return reindex(expand(widen(x), shape), shape,
+                   [&](Indices at) { return with_size(at, axis, (at[axis] + by) % 3); });
   };
-  return turned(c.self(), 1) * turned(c.tensor("other"), 2) - turned(c.self(), 2) * turned(c.tensor("other"), 1);
+  return turned(c.self(), 1) * turned(c.tensor("other"), 2) -
+         turned(c.self(), 2) * turned(c.tensor("other"), 1);
 }
 
 Value attention(const Call& c) {
@@ -171,41 +185,49 @@ Value attention(const Call& c) {
   const Shape& shape = c.shape();
   const Shape leading(shape.begin(), shape.end() - 2);
   const Expr heads = leading.empty() ? 1 : leading.back();
-  const Expr batches = leading.empty() ? 1 : element_count(std::span(leading).first(leading.size() - 1));
+  const Expr batches =
+      leading.empty() ? 1 : element_count(std::span(leading).first(leading.size() - 1));
   const auto per_head = [&](Value x, Expr rows, Expr columns) {
     if (x.rank() > 2 && x.size(-3) != 1 && x.size(-3).hint() < heads.hint()) {  // Grouped heads.
       const Expr copies = heads / x.size(-3);
-      x = reindex(x, with_size(x.shape(), -3, heads), [&](Indices at) { return with_size(at, -3, at.end()[-3] / copies); });
+      x = reindex(x, with_size(x.shape(), -3, heads),
+                  [&](Indices at) { return with_size(at, -3, at.end()[-3] / copies); });
     }
     Shape whole = leading;
     whole.insert(whole.end(), {rows, columns});
     return reshape(expand(cast(x, c.dtype()), whole), {batches, heads, rows, columns});
   };
   const Expr queries = shape.end()[-2], keys = c.tensor("key").size(-2), width = c.self().size(-1);
-  std::vector<Value> operands = {per_head(c.self(), queries, width), per_head(c.tensor("key"), keys, width),
+  std::vector<Value> operands = {per_head(c.self(), queries, width),
+                                 per_head(c.tensor("key"), keys, width),
                                  per_head(c.tensor("value"), keys, shape.back())};
   if (element_count(shape) * keys == 0) return c.constant(0, c.dtype());
   if (Value bias = c.optional_tensor(c.has("attn_bias") ? "attn_bias" : "attn_mask")) {
     Shape scores = leading;
     scores.insert(scores.end(), {queries, keys});
-    if (bias.dtype() == DType::Bool) bias = where(bias, c.constant(0, widened(c.dtype())), -INFINITY);
+    if (bias.dtype() == DType::Bool)
+      bias = where(bias, c.constant(0, widened(c.dtype())), -INFINITY);
     operands.push_back(reshape(expand(bias, scores), {batches, heads, queries, keys}));
   }
   Attention how{1, c.flag("is_causal")};
   if (c["scale"].as<double>() != nullptr || (!c.has("scale") && width.is_constant())) {
-    how.scale = c.real("scale", 1 / std::sqrt(static_cast<double>(std::max<int64_t>(width.hint(), 1))));
+    how.scale =
+        c.real("scale", 1 / std::sqrt(static_cast<double>(std::max<int64_t>(width.hint(), 1))));
   } else {
     const DType wide = widened(c.dtype());
-    const Value scale = c.has("scale") ? c.operand("scale", wide) : map(Op::Rsqrt, {c.formula(width, wide)});
+    const Value scale =
+        c.has("scale") ? c.operand("scale", wide) : map(Op::Rsqrt, {c.formula(width, wide)});
     operands[0] = cast(operands[0] * scale, c.dtype());
   }
-  return reshape(c.graph().add(how, operands, {{c.dtype(), {batches, heads, queries, shape.back()}}}), shape);
+  return reshape(
+      c.graph().add(how, operands, {{c.dtype(), {batches, heads, queries, shape.back()}}}), shape);
 }
 
 }  // namespace
 
 void add_products(Operators& ops) {
-  ops.add("mm bmm mv dot vdot matmul linalg_matmul _int_mm", [](Call& c) { return matmul_of(c, 0); });
+  ops.add("mm bmm mv dot vdot matmul linalg_matmul _int_mm",
+          [](Call& c) { return matmul_of(c, 0); });
   ops.add("higher_order.out_dtype", [](Call& c) {
     const auto* inner = c.at(0).as<std::string>();
     if (inner == nullptr || (*inner != "mm" && *inner != "bmm" && *inner != "matmul")) {
@@ -215,17 +237,23 @@ void add_products(Operators& ops) {
   });
   ops.add("addmm baddbmm", [](Call& c) { return accumulate(c, matmul_of(c, 1)); });
   ops.add("addmv", [](Call& c) { return accumulate(c, reshape(matmul_of(c, 1), c.shape())); });
-  ops.add("addbmm", [](Call& c) { return accumulate(c, reshape(sum(move_axis(matmul_of(c, 1), 0, -1)), c.shape())); });
+  ops.add("addbmm", [](Call& c) {
+    return accumulate(c, reshape(sum(move_axis(matmul_of(c, 1), 0, -1)), c.shape()));
+  });
   ops.add("addr", [](Call& c) {
     return accumulate(c, unsqueeze(widen(cast(c.tensor("vec1"), c.dtype())), 1) * c.tensor("vec2"));
   });
   ops.add("linear", linear);
   ops.add("bilinear", [](Call& c) {
     const std::string batch = unnamed_axes(c.self().rank() - 1);
-    const Value y = einsum(c, {{c.self(), batch + "i"}, {c.tensor("weight"), "oij"}, {c.tensor("input2"), batch + "j"}}, batch + "o");
+    const Value y = einsum(
+        c,
+        {{c.self(), batch + "i"}, {c.tensor("weight"), "oij"}, {c.tensor("input2"), batch + "j"}},
+        batch + "o");
     return c.has("bias") ? y + c.tensor("bias") : y;
   });
-  ops.add("outer ger", [](Call& c) { return unsqueeze(cast(c.self(), c.dtype()), 1) * c.tensor("vec2"); });
+  ops.add("outer ger",
+          [](Call& c) { return unsqueeze(cast(c.self(), c.dtype()), 1) * c.tensor("vec2"); });
   ops.add("linalg_vecdot", [](Call& c) {
     const Value terms = widen(c.self()) * c.tensor("y");
     return sum(merge_last(terms, {c.axis("dim", terms.rank(), -1)}));
@@ -234,12 +262,15 @@ void add_products(Operators& ops) {
     const Value a = c.self(), b = c.tensor("other");
     return a.rank() == 0 || b.rank() == 0 ? a * b : tensordot(c, a, b, {-1}, {-1});
   });
-  ops.add("tensordot", [](Call& c) { return tensordot(c, c.self(), c.tensor("other"), c.sizes("dims_self"), c.sizes("dims_other")); });
+  ops.add("tensordot", [](Call& c) {
+    return tensordot(c, c.self(), c.tensor("other"), c.sizes("dims_self"), c.sizes("dims_other"));
+  });
   ops.add("einsum", einsum_equation);
   ops.add("linalg_multi_dot", [](Call& c) {
     const std::vector<Value> factors = c.tensors("tensors");
-    return std::accumulate(factors.begin() + 1, factors.end(), factors.at(0),
-                           [&](Value a, Value b) { return cast(matmul(c, a, b, c.dtype()), c.dtype()); });
+    return std::accumulate(
+        factors.begin() + 1, factors.end(), factors.at(0),
+        [&](Value a, Value b) { return cast(matmul(c, a, b, c.dtype()), c.dtype()); });
   });
   ops.add("kron", kronecker);
   ops.add("linalg_cross", cross);

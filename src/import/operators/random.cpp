@@ -15,8 +15,10 @@ namespace {
 
 /// In [0, 1), in the dtype that arithmetic on `dtype` uses.
 Value uniform(const Call& c, DType dtype, const Shape& shape) {
-  const Value counter = c.formula(offset_of(axes_of(shape), contiguous_strides(shape)), DType::I64, shape);
-  return map(Op::Random, {c.context.random_key(), counter}, dtype == DType::F64 ? dtype : DType::F32);
+  const Value counter =
+      c.formula(offset_of(axes_of(shape), contiguous_strides(shape)), DType::I64, shape);
+  return map(Op::Random, {c.context.random_key(), counter},
+             dtype == DType::F64 ? dtype : DType::F32);
 }
 Value uniform(const Call& c) { return uniform(c, c.dtype(), c.shape()); }
 
@@ -38,7 +40,8 @@ Value standard_normal(const Call& c) {
 }
 
 Value normal(const Call& c, double mean, double deviation) {
-  return standard_normal(c) * c.operand("std", c.dtype(), deviation) + c.operand("mean", c.dtype(), mean);
+  return standard_normal(c) * c.operand("std", c.dtype(), deviation) +
+         c.operand("mean", c.dtype(), mean);
 }
 
 Value random_integers(const Call& c) {
@@ -51,9 +54,11 @@ void dropout(Call& c, bool whole_channels) {
   const Tensor& self = c.self_tensor();
   const double chance = c.real("p");
   const bool drops = c.flag("train", true) && chance > 0;
-  if (!drops && c.expected().size() == 1) return c.give_view(self, reshaped(self.shape(), self.shape()));
+  if (!drops && c.expected().size() == 1)
+    return c.give_view(self, reshaped(self.shape(), self.shape()));
   Shape shape = self.shape();
-  if (whole_channels) std::fill(shape.begin() + std::min<ptrdiff_t>(std::ssize(shape), 2), shape.end(), 1);
+  if (whole_channels)
+    std::fill(shape.begin() + std::min<ptrdiff_t>(std::ssize(shape), 2), shape.end(), 1);
   const Value kept = drops ? uniform(c, DType::F32, shape) >= chance : c.constant(1, DType::Bool);
   const double gain = !drops ? 1 : chance < 1 ? 1 / (1 - chance) : 0;
   c.give(self.read() * (cast(kept, widened(c.dtype())) * gain));
@@ -69,7 +74,8 @@ Value multinomial(const Call& c) {
   }
   Shape races = c.shape();
   races.push_back(rates.size(-1));
-  return find_extreme(unsqueeze(rates, -2) / -log(open_uniform(c, races)), Combiner::ArgMax).indices;
+  return find_extreme(unsqueeze(rates, -2) / -log(open_uniform(c, races)), Combiner::ArgMax)
+      .indices;
 }
 
 }  // namespace
@@ -89,12 +95,15 @@ void add_random(Operators& ops) {
   add("randn randn_like", standard_normal);
   add("normal normal_functional", [](Call& c) { return normal(c, 0, 1); });
   add("log_normal", [](Call& c) { return exp(normal(c, 1, 2)); });
-  add("exponential", [](Call& c) { return -log(open_uniform(c, c.shape())) / c.operand("lambd", c.dtype(), 1); });
+  add("exponential",
+      [](Call& c) { return -log(open_uniform(c, c.shape())) / c.operand("lambd", c.dtype(), 1); });
   add("cauchy", [](Call& c) {
     const Value slope = map(Op::Tan, {(uniform(c) - 0.5) * std::numbers::pi});
     return c.operand("median", c.dtype(), 0) + slope * c.operand("sigma", c.dtype(), 1);
   });
-  add("geometric", [](Call& c) { return map(Op::Ceil, {log(open_uniform(c, c.shape())) / std::log1p(-c.real("p"))}); });
+  add("geometric", [](Call& c) {
+    return map(Op::Ceil, {log(open_uniform(c, c.shape())) / std::log1p(-c.real("p"))});
+  });
   add("randint randint_like", random_integers);
   add("randperm", [](Call& c) { return sort(uniform(c, DType::F64, c.shape()), false).indices; });
   add("bernoulli", [](Call& c) {

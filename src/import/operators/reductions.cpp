@@ -21,18 +21,21 @@ Value without_nans(Value x) { return where(is_nan(x), 0, x); }
 
 /// Applies `function` along one axis, which stays in its place.
 Value along(Value x, int axis, const std::function<Value(Value)>& function) {
-  return x.rank() == 0 ? function(reshape(x, {1})) : move_axis(function(move_axis(x, axis, -1)), -1, axis);
+  return x.rank() == 0 ? function(reshape(x, {1}))
+                       : move_axis(function(move_axis(x, axis, -1)), -1, axis);
 }
 
 /// Gives the values, unless only one result is wanted, and then the indices.
 void give_found(Call& c, int64_t default_axis, const std::function<Found(Value)>& find) {
   const int axis = c.axis("dim", c.self().rank(), default_axis);
-  if (c.expected().size() == 2) c.give(along(c.self(), axis, [&](Value x) { return find(x).values; }));
+  if (c.expected().size() == 2)
+    c.give(along(c.self(), axis, [&](Value x) { return find(x).values; }));
   c.give(along(c.self(), axis, [&](Value x) { return find(x).indices; }));
 }
 
 void extreme(Call& c, Combiner plain, Combiner with_index) {
-  if (c.has("other")) return Operators::all().run(plain == Combiner::Max ? "maximum" : "minimum", c);
+  if (c.has("other"))
+    return Operators::all().run(plain == Combiner::Max ? "maximum" : "minimum", c);
   if (c.expected().size() == 1) return c.give(reduce(rows_of(c), plain));
   give_found(c, 0, [&](Value x) { return find_extreme(x, with_index); });
 }
@@ -46,7 +49,8 @@ Value truth(const Call& c, Combiner combiner) {
 void spread(Call& c, bool root) {
   const Value x = widen(rows_of(c)), centre = mean(x), deviation = x - centre;
   const Value correction = c.operand("correction", x.dtype(), c.flag("unbiased", true) ? 1 : 0);
-  const Value variance = sum(deviation * deviation) / maximum(c.formula(x.size(-1), x.dtype()) - correction, 0);
+  const Value variance =
+      sum(deviation * deviation) / maximum(c.formula(x.size(-1), x.dtype()) - correction, 0);
   c.give(root ? sqrt(variance) : variance);
   c.give(centre);
 }
@@ -58,7 +62,8 @@ Value log_sum_exp(Value x) {
 }
 
 Value running(const Call& c, Combiner combiner) {
-  return along(cast(c.self(), c.dtype()), c.axis("dim", c.self().rank()), [&](Value x) { return scan(x, combiner); });
+  return along(cast(c.self(), c.dtype()), c.axis("dim", c.self().rank()),
+               [&](Value x) { return scan(x, combiner); });
 }
 
 Found running_extreme(Value x, Combiner combiner) {
@@ -73,14 +78,16 @@ Found element_at(Found sorted, Value rank) {
 
 /// The lower median. Unless NaNs are skipped, the first of them is the answer.
 Found median(Value x, bool skips_nans) {
-  const Value numbers = sum(cast(~is_nan(x), DType::I64)), all = iota(x.graph(), x.size(-1), DType::I64);
+  const Value numbers = sum(cast(~is_nan(x), DType::I64)),
+              all = iota(x.graph(), x.size(-1), DType::I64);
   const Value middle = maximum(numbers - 1, 0) >> 1;
   return element_at(sort(x, false), skips_nans ? middle : where(numbers < all, numbers, middle));
 }
 
 void give_median(Call& c, bool skips_nans) {
   if (c.has("dim")) return give_found(c, 0, [&](Value x) { return median(x, skips_nans); });
-  c.give(c.self().count() == 0 ? c.constant(NAN, c.dtype()) : median(rows_of(c), skips_nans).values);
+  c.give(c.self().count() == 0 ? c.constant(NAN, c.dtype())
+                               : median(rows_of(c), skips_nans).values);
 }
 
 Value difference(const Call& c) {
@@ -91,7 +98,8 @@ Value difference(const Call& c) {
   Value x = concatenate(mapped(parts, [&](Value part) { return cast(part, c.dtype()); }), axis);
   for (int64_t left = c.integer("n", 1); left > 0; --left) {
     const Expr length = max(x.size(axis) - 1, 0);
-    x = map(x.dtype() == DType::Bool ? Op::Xor : Op::Sub, {slice(x, axis, 1, length), slice(x, axis, 0, length)});
+    x = map(x.dtype() == DType::Bool ? Op::Xor : Op::Sub,
+            {slice(x, axis, 1, length), slice(x, axis, 0, length)});
   }
   return x;
 }
@@ -110,8 +118,12 @@ Value insertion_points(const Call& c, Value sorted, const Argument& values) {
 
 void add_reductions(Operators& ops) {
   ops.add("sum", [](Call& c) { return sum(rows_as_result(c)); });
-  ops.add("prims.sum", [](Call& c) { return sum(merge_last(c.self(), c.sizes("dims").empty() ? std::vector<int>() : c.axes("dims", c.self().rank()))); });
-  ops.add("nansum", [](Call& c) { return sum(rows_of(c, cast(without_nans(c.self()), c.dtype()))); });
+  ops.add("prims.sum", [](Call& c) {
+    return sum(merge_last(
+        c.self(), c.sizes("dims").empty() ? std::vector<int>() : c.axes("dims", c.self().rank())));
+  });
+  ops.add("nansum",
+          [](Call& c) { return sum(rows_of(c, cast(without_nans(c.self()), c.dtype()))); });
   ops.add("prod", [](Call& c) { return reduce(rows_as_result(c), Combiner::Product); });
   ops.add("mean", [](Call& c) { return mean(rows_as_result(c)); });
   ops.add("nanmean", [](Call& c) {
@@ -122,14 +134,17 @@ void add_reductions(Operators& ops) {
     const Value x = cast(c.self(), c.dtype());
     const int dropped = x.rank() - static_cast<int>(c.shape().size());
     std::vector<int> axes = sequence(x.rank());
-    std::erase_if(axes, [&](int axis) { return axis >= dropped && c.shape()[axis - dropped] != 1; });
+    std::erase_if(axes,
+                  [&](int axis) { return axis >= dropped && c.shape()[axis - dropped] != 1; });
     return sum(merge_last(x, axes));
   });
   ops.add("trace", [](Call& c) {
     const Value x = cast(c.self(), c.dtype());
-    return sum(reindex(x, {min(x.size(0), x.size(1))}, [](Indices at) { return Indices{at[0], at[0]}; }));
+    return sum(
+        reindex(x, {min(x.size(0), x.size(1))}, [](Indices at) { return Indices{at[0], at[0]}; }));
   });
-  ops.add("count_nonzero", [](Call& c) { return sum(rows_of(c, cast(~equals(c.self(), 0), DType::I64))); });
+  ops.add("count_nonzero",
+          [](Call& c) { return sum(rows_of(c, cast(~equals(c.self(), 0), DType::I64))); });
   ops.add("amax", [](Call& c) { return reduce(rows_of(c), Combiner::Max); });
   ops.add("amin", [](Call& c) { return reduce(rows_of(c), Combiner::Min); });
   ops.define("aminmax", [](Call& c) {
@@ -152,7 +167,9 @@ void add_reductions(Operators& ops) {
     });
   };
   per_row("softmax _softmax special_softmax", softmax);
-  per_row("_safe_softmax", [](Value x) { return where(equals(reduce(x, Combiner::Max), -INFINITY), 0, softmax(x)); });
+  per_row("_safe_softmax", [](Value x) {
+    return where(equals(reduce(x, Combiner::Max), -INFINITY), 0, softmax(x));
+  });
   per_row("log_softmax _log_softmax special_log_softmax", [](Value x) {
     const Value shifted = x - reduce(x, Combiner::Max);
     return shifted - log(sum(exp(shifted)));
@@ -160,26 +177,39 @@ void add_reductions(Operators& ops) {
 
   ops.add("cumsum", [](Call& c) { return running(c, Combiner::Sum); });
   ops.add("cumprod", [](Call& c) { return running(c, Combiner::Product); });
-  ops.define("cummax", [](Call& c) { give_found(c, 0, [](Value x) { return running_extreme(x, Combiner::Max); }); });
-  ops.define("cummin", [](Call& c) { give_found(c, 0, [](Value x) { return running_extreme(x, Combiner::Min); }); });
+  ops.define("cummax", [](Call& c) {
+    give_found(c, 0, [](Value x) { return running_extreme(x, Combiner::Max); });
+  });
+  ops.define("cummin", [](Call& c) {
+    give_found(c, 0, [](Value x) { return running_extreme(x, Combiner::Min); });
+  });
   ops.add("diff", difference);
 
-  ops.define("sort argsort", [](Call& c) { give_found(c, -1, [&](Value x) { return sort(x, c.flag("descending")); }); });
-  ops.add("msort", [](Call& c) { return along(c.self(), 0, [](Value x) { return sort(x, false).values; }); });
-  ops.define("topk", [](Call& c) { give_found(c, -1, [&](Value x) { return top(x, c.size("k"), c.flag("largest", true)); }); });
+  ops.define("sort argsort", [](Call& c) {
+    give_found(c, -1, [&](Value x) { return sort(x, c.flag("descending")); });
+  });
+  ops.add("msort", [](Call& c) {
+    return along(c.self(), 0, [](Value x) { return sort(x, false).values; });
+  });
+  ops.define("topk", [](Call& c) {
+    give_found(c, -1, [&](Value x) { return top(x, c.size("k"), c.flag("largest", true)); });
+  });
   ops.define("kthvalue", [](Call& c) {
     give_found(c, -1, [&](Value x) {
-      return element_at(sort(x, false), c.formula(c.size("k") - 1, DType::I64, with_size(x.shape(), -1, 1)));
+      return element_at(sort(x, false),
+                        c.formula(c.size("k") - 1, DType::I64, with_size(x.shape(), -1, 1)));
     });
   });
   ops.define("median", [](Call& c) { give_median(c, false); });
   ops.define("nanmedian", [](Call& c) { give_median(c, true); });
   ops.add("searchsorted", [](Call& c) { return insertion_points(c, c.self(), c.at(1)); });
-  ops.add("bucketize", [](Call& c) { return insertion_points(c, c.tensor("boundaries"), c.at(0)); });
+  ops.add("bucketize",
+          [](Call& c) { return insertion_points(c, c.tensor("boundaries"), c.at(0)); });
   ops.add("isin", [](Call& c) {
     const DType dtype = c.common_dtype({&c.at(0), &c.at(1)});
     const Value tests = cast(c.operand(c.at(1), dtype), dtype);
-    const Value matches = equals(unsqueeze(cast(c.operand(c.at(0), dtype), dtype), -1), reshape(tests, {tests.count()}));
+    const Value matches = equals(unsqueeze(cast(c.operand(c.at(0), dtype), dtype), -1),
+                                 reshape(tests, {tests.count()}));
     const Value found = reduce(matches, Combiner::Max);
     return c.flag("invert") ? ~found : found;
   });

@@ -29,16 +29,19 @@ std::vector<Tap> taps_of(Filter filter, Value t) {
 /// The factor that the caller gave for an axis, counted from the last, or 0.
 double given_scale(const Call& c, int back) {
   if (const auto* factors = c["scale_factors"].as<Arguments>()) {
-    const auto* factor = back <= std::ssize(*factors) ? factors->end()[-back].as<double>() : nullptr;
+    const auto* factor =
+        back <= std::ssize(*factors) ? factors->end()[-back].as<double>() : nullptr;
     if (factor == nullptr) unsupported("its scale factors must be constant");
     return *factor;
   }
-  return c.real(c.has("scales") ? "scales" : std::array{"scales_w", "scales_h", "scales_d"}.at(back - 1), 0);
+  return c.real(
+      c.has("scales") ? "scales" : std::array{"scales_w", "scales_h", "scales_d"}.at(back - 1), 0);
 }
 
 Value resize_axis(const Call& c, Value x, int axis, Filter filter) {
   const Expr from = x.size(axis), to = c.shape()[axis];
-  const Shape shape = with_size(x.shape(), axis, to), line = with_size(Shape(x.rank(), 1), axis, to);
+  const Shape shape = with_size(x.shape(), axis, to),
+              line = with_size(Shape(x.rank(), 1), axis, to);
   const Expr at = axes_of(line)[axis];
   const double given = given_scale(c, x.rank() - axis);
   const std::optional<Expr> copies = exact_quotient(to, from);
@@ -53,9 +56,12 @@ Value resize_axis(const Call& c, Value x, int axis, Filter filter) {
                      : given > 0 ? c.constant(1 / given, real)
                                  : c.formula(from, real) / c.formula(to, real);
   const Value position = c.formula(at, real, line);
-  const auto element = [&](Value index) { return gather(x, axis, expand(clamp(index, 0, c.formula(from - 1)), shape)); };
+  const auto element = [&](Value index) {
+    return gather(x, axis, expand(clamp(index, 0, c.formula(from - 1)), shape));
+  };
   if (filter < Filter::Linear) {
-    return element(cast(floor((filter == Filter::Nearest ? position : position + 0.5) * step), DType::I64));
+    return element(
+        cast(floor((filter == Filter::Nearest ? position : position + 0.5) * step), DType::I64));
   }
   Value source = corners ? position * step : (position + 0.5) * step - 0.5;
   if (filter == Filter::Linear) source = maximum(source, 0);
@@ -79,8 +85,12 @@ Value resize(const Call& c, Filter filter) {
 class Sampler {
  public:
   explicit Sampler(const Call& c)
-      : c_(c), image_(widen(c.self())), grid_(widen(c.tensor("grid"))),
-        mode_(c.integer("interpolation_mode")), padding_(c.integer("padding_mode")), corners_(c.flag("align_corners")) {}
+      : c_(c),
+        image_(widen(c.self())),
+        grid_(widen(c.tensor("grid"))),
+        mode_(c.integer("interpolation_mode")),
+        padding_(c.integer("padding_mode")),
+        corners_(c.flag("align_corners")) {}
 
   /// Sums over the taps of the remaining axes. `indices` are those chosen for the earlier ones.
   Value sample(const std::vector<Value>& indices = {}) const {
@@ -97,7 +107,8 @@ class Sampler {
     };
     if (mode_ == kNearest) return with(round(position));
     Value total = c_.constant(0, image_.dtype());
-    for (const auto& [offset, weight] : taps_of(mode_ == kCubic ? Filter::Cubic : Filter::Linear, position - floor(position))) {
+    for (const auto& [offset, weight] :
+         taps_of(mode_ == kCubic ? Filter::Cubic : Filter::Linear, position - floor(position))) {
       total = total + with(floor(position) + offset) * weight;
     }
     return total;
@@ -122,7 +133,8 @@ class Sampler {
     Value inside = c_.constant(1, DType::Bool);
     std::vector<Value> indices;
     for (const int i : sequence(positions.size())) {
-      const Value fits = (positions[i] >= 0) & (positions[i] < c_.formula(extents[i], grid_.dtype()));
+      const Value fits =
+          (positions[i] >= 0) & (positions[i] < c_.formula(extents[i], grid_.dtype()));
       indices.push_back(where(fits, positions[i], 0));
       inside = inside & fits;
       at[i + 2] = lookup(i, extents[i]);
@@ -139,12 +151,15 @@ class Sampler {
 }  // namespace
 
 void add_resampling(Operators& ops) {
-  ops.add("upsample_nearest1d upsample_nearest2d upsample_nearest3d", [](Call& c) { return resize(c, Filter::Nearest); });
+  ops.add("upsample_nearest1d upsample_nearest2d upsample_nearest3d",
+          [](Call& c) { return resize(c, Filter::Nearest); });
   ops.add("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d",
           [](Call& c) { return resize(c, Filter::NearestExact); });
-  ops.add("upsample_linear1d upsample_bilinear2d upsample_trilinear3d", [](Call& c) { return resize(c, Filter::Linear); });
+  ops.add("upsample_linear1d upsample_bilinear2d upsample_trilinear3d",
+          [](Call& c) { return resize(c, Filter::Linear); });
   ops.add("upsample_bicubic2d", [](Call& c) { return resize(c, Filter::Cubic); });
-  ops.add("grid_sampler grid_sampler_2d grid_sampler_3d", [](Call& c) { return Sampler(c).sample(); });
+  ops.add("grid_sampler grid_sampler_2d grid_sampler_3d",
+          [](Call& c) { return Sampler(c).sample(); });
 }
 
 }  // namespace flyback::import

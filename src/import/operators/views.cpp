@@ -24,7 +24,8 @@ Expr slice_bound(Expr bound, Expr size) {
 
 View sliced_as(const Call& c, const Shape& from, const Shape& to) {
   const int axis = c.axis("dim", static_cast<int>(from.size()), 0);
-  return sliced(from, axis, slice_bound(c.size("start", 0), from[axis]), to.at(axis), c.size("step", 1));
+  return sliced(from, axis, slice_bound(c.size("start", 0), from[axis]), to.at(axis),
+                c.size("step", 1));
 }
 
 View selected_as(const Call& c, const Shape& from) {
@@ -96,18 +97,23 @@ View strided(const Call& c, const Tensor& of) {
 /// The same bytes as another dtype. The last axis grows or shrinks to fit.
 Value reinterpreted(Value x, DType dtype, const Shape& shape) {
   const auto integer_like = [](DType of) {
-    return std::array{DType::U8, DType::I16, DType::I32, DType::I64}[std::countr_zero(0U + bytes_of(of))];
+    return std::array{DType::U8, DType::I16, DType::I32,
+                      DType::I64}[std::countr_zero(0U + bytes_of(of))];
   };
   const int from = bytes_of(x.dtype()), to = bytes_of(dtype);
   Value bits = map(Op::Bitcast, {x}, integer_like(x.dtype()));
   const Expr piece = axes_of(shape).empty() ? 0 : axes_of(shape).back();
-  const auto source = [&](Expr index) { return reindex(bits, {shape, {with_size(axes_of(shape), -1, index)}}); };
+  const auto source = [&](Expr index) {
+    return reindex(bits, {shape, {with_size(axes_of(shape), -1, index)}});
+  };
   if (from > to) {
-    bits = source(piece / (from / to)) >> iota(x.graph(), piece % (from / to) * 8 * to, bits.dtype(), shape);
+    bits = source(piece / (from / to)) >>
+           iota(x.graph(), piece % (from / to) * 8 * to, bits.dtype(), shape);
   } else if (from < to) {
     Value whole = fill(x.graph(), 0, DType::I64);
     for (int i = 0; i < to / from; ++i) {
-      const Value part = cast(source(piece * (to / from) + i), DType::I64) & ((int64_t{1} << 8 * from) - 1);
+      const Value part =
+          cast(source(piece * (to / from) + i), DType::I64) & ((int64_t{1} << 8 * from) - 1);
       whole = whole | (part << 8 * from * i);
     }
     bits = whole;
@@ -117,7 +123,8 @@ Value reinterpreted(Value x, DType dtype, const Shape& shape) {
 
 void view(Call& c) {
   const Tensor& self = c.self_tensor();
-  if (self.layout().spec.dtype == c.dtype()) return c.give_view(self, reshaped(self.shape(), c.shape()));
+  if (self.layout().spec.dtype == c.dtype())
+    return c.give_view(self, reshaped(self.shape(), c.shape()));
   c.give(reinterpreted(self.read(), c.dtype(), c.shape()));
   self.storage().aliased_unseen = c.results()[0].as<Tensor>()->storage().aliased_unseen = true;
 }
@@ -135,17 +142,21 @@ void view_each(Call& c, const std::function<View(const Shape&)>& view_of) {
 }  // namespace
 
 void add_views(Operators& ops) {
-  const auto rank_of = [](const Call& c) { return static_cast<int>(c.self_tensor().shape().size()); };
+  const auto rank_of = [](const Call& c) {
+    return static_cast<int>(c.self_tensor().shape().size());
+  };
   ops.define("view", view);
   ops.add_view(
       "_unsafe_view view_as unflatten squeeze unsqueeze alias detach lift_fresh positive real conj "
-      "_conj resolve_conj resolve_neg conj_physical _reshape_alias prims.view_of prims.squeeze prims.split_dim prims.collapse_view",
+      "_conj resolve_conj resolve_neg conj_physical _reshape_alias prims.view_of prims.squeeze "
+      "prims.split_dim prims.collapse_view",
       [](Call& c, const Shape& from) { return reshaped(from, c.shape()); });
   ops.define("reshape reshape_as flatten ravel contiguous type_as to", [](Call& c) {
     if (c.flag("copy")) return c.give(c.self());
     c.give_view_or_copy(c.self_tensor(), reshaped(c.self_tensor().shape(), c.shape()));
   });
-  ops.add_view("expand expand_as broadcast_to", [](Call& c, const Shape& from) { return expanded(from, c.shape()); });
+  ops.add_view("expand expand_as broadcast_to",
+               [](Call& c, const Shape& from) { return expanded(from, c.shape()); });
   ops.add_view("prims.broadcast_in_dim", [](Call& c, const Shape& from) {
     const Indices axes = axes_of(c.shape());
     const Shape places = c.sizes("broadcast_dimensions");
@@ -153,19 +164,28 @@ void add_views(Operators& ops) {
                   return from[axis] == 1 ? 0 : axes.at(static_value(places.at(axis)));
                 })}};
   });
-  ops.add_view("permute", [=](Call& c, const Shape& from) { return permuted(from, c.axes("dims", rank_of(c))); });
-  ops.add_view("transpose swapdims", [](Call& c, const Shape& from) { return swapped(from, c.integer("dim0"), c.integer("dim1")); });
-  ops.add_view("swapaxes", [](Call& c, const Shape& from) { return swapped(from, c.integer("axis0"), c.integer("axis1")); });
-  ops.add_view("t mT mH matrix_H adjoint", [](Call&, const Shape& from) { return swapped(from, -1, -2); });
+  ops.add_view("permute", [=](Call& c, const Shape& from) {
+    return permuted(from, c.axes("dims", rank_of(c)));
+  });
+  ops.add_view("transpose swapdims", [](Call& c, const Shape& from) {
+    return swapped(from, c.integer("dim0"), c.integer("dim1"));
+  });
+  ops.add_view("swapaxes", [](Call& c, const Shape& from) {
+    return swapped(from, c.integer("axis0"), c.integer("axis1"));
+  });
+  ops.add_view("t mT mH matrix_H adjoint",
+               [](Call&, const Shape& from) { return swapped(from, -1, -2); });
   ops.add_view("numpy_T", [](Call&, const Shape& from) {
     std::vector<int> order = sequence(from.size());
     std::ranges::reverse(order);
     return permuted(from, order);
   });
   ops.add_view("movedim moveaxis", moved);
-  ops.add_view("slice narrow", [](Call& c, const Shape& from) { return sliced_as(c, from, c.shape()); });
+  ops.add_view("slice narrow",
+               [](Call& c, const Shape& from) { return sliced_as(c, from, c.shape()); });
   ops.add_view("select", selected_as);
-  ops.add_view("diagonal", [](Call& c, const Shape& from) { return diagonal_of(c, from, c.shape()); });
+  ops.add_view("diagonal",
+               [](Call& c, const Shape& from) { return diagonal_of(c, from, c.shape()); });
   ops.add_view("unfold", [=](Call& c, const Shape& from) {
     Indices indices = axes_of(c.shape());
     const Expr inside = indices.back();
@@ -176,7 +196,8 @@ void add_views(Operators& ops) {
     }
     return View{c.shape(), {indices}};
   });
-  ops.define("as_strided", [](Call& c) { c.give_view(c.self_tensor().whole(), strided(c, c.self_tensor())); });
+  ops.define("as_strided",
+             [](Call& c) { c.give_view(c.self_tensor().whole(), strided(c, c.self_tensor())); });
 
   ops.define("split split_with_sizes chunk unsafe_split unsafe_chunk unsafe_split_with_sizes",
              [=](Call& c) { split(c, c.axis("dim", rank_of(c), 0)); });
@@ -186,7 +207,8 @@ void add_views(Operators& ops) {
   ops.define("dsplit", [](Call& c) { split_at(c, 2); });
   ops.define("unbind", [=](Call& c) {
     const Tensor& self = c.self_tensor();
-    for (int i = 0; c.wants_more(); ++i) c.give_view(self, selected(self.shape(), c.axis("dim", rank_of(c), 0), i));
+    for (int i = 0; c.wants_more(); ++i)
+      c.give_view(self, selected(self.shape(), c.axis("dim", rank_of(c), 0), i));
   });
   ops.define("atleast_1d atleast_2d atleast_3d", [](Call& c) {
     view_each(c, [&](const Shape& from) { return reshaped(from, c.shape()); });
@@ -206,14 +228,17 @@ void add_views(Operators& ops) {
   const auto written = [](const Call& c, const View& view) {
     return scatter(c.self(), expand(c.tensor("src"), view.shape), {view.map});
   };
-  ops.add("slice_scatter", [=](Call& c) { return written(c, sliced_as(c, c.shape(), c.tensor("src").shape())); });
+  ops.add("slice_scatter",
+          [=](Call& c) { return written(c, sliced_as(c, c.shape(), c.tensor("src").shape())); });
   ops.add("select_scatter", [=](Call& c) { return written(c, selected_as(c, c.shape())); });
-  ops.add("diagonal_scatter", [=](Call& c) { return written(c, diagonal_of(c, c.shape(), c.tensor("src").shape())); });
+  ops.add("diagonal_scatter",
+          [=](Call& c) { return written(c, diagonal_of(c, c.shape(), c.tensor("src").shape())); });
   ops.add("as_strided_scatter", [](Call& c) {
     const Tensor& self = c.self_tensor();
     const Value changed = scatter(self.storage().value, c.tensor("src"), {strided(c, self).map});
     const Layout& layout = self.layout();
-    return reindex(changed, strided_view(self.storage().layout, self.shape(), layout.spec.strides, layout.offset));
+    return reindex(changed, strided_view(self.storage().layout, self.shape(), layout.spec.strides,
+                                         layout.offset));
   });
 }
 
