@@ -35,12 +35,12 @@ def main() -> int:
         default="google/vit-base-patch16-224",
         help="a name on the Hugging Face Hub, or a folder",
     )
-    parser.add_argument("--image", help="default: scikit-image's photograph of a cat")
+    parser.add_argument("--image", help="default: scikit-image's photograph of a rocket")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     args = parser.parse_args()
     try:
         photograph = (
-            Image.open(args.image) if args.image else Image.fromarray(skimage.data.chelsea())
+            Image.open(args.image) if args.image else Image.fromarray(skimage.data.rocket())
         )
         image = ImageOps.exif_transpose(photograph).convert("RGB")
     except OSError as error:

@@ -7,7 +7,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 
-def test_classify_finds_the_cat():
+def test_classify_finds_the_rocket():
     pytest.importorskip("torchao")
     done = subprocess.run(
         [sys.executable, "examples/classify.py"],
@@ -17,4 +17,4 @@ def test_classify_finds_the_cat():
         check=False,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "cat" in done.stdout.split("flyback:")[1].splitlines()[1]
+    assert "missile" in done.stdout.split("flyback:")[1].splitlines()[1]

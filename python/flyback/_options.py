@@ -17,9 +17,8 @@ class Options:
     freeze: bool = False
     tune: bool = True
     arch: str | None = None
-    libraries: bool = (
-        False  # No library competes with Flyback's own kernels, so it changes nothing.
-    )
+    # No library competes with Flyback's own kernels, so this changes nothing.
+    libraries: bool = False
     observe: Callable[[str, str], None] | None = None
     # These three never change a result. Tests turn them off to show that.
     overlap: bool = True
