@@ -53,8 +53,8 @@ def main() -> int:
 
     pixels = prepare(images=image, return_tensors="pt").pixel_values.to(args.device, model.dtype)
     quantize_(model.to(args.device).eval(), Int8DynamicActivationInt8WeightConfig(version=2))
-    options = {"fallback": False, "freeze": True}
-    fast = torch.compile(model, backend="flyback", fullgraph=True, options=options)  # type: ignore[arg-type]
+    options: dict[str, Any] = {"fallback": False, "freeze": True}
+    fast = torch.compile(model, backend="flyback", fullgraph=True, options=options)
 
     labels = []
     for name, engine in (("eager", model), ("flyback", fast)):

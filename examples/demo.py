@@ -5,6 +5,7 @@ python -m examples.demo [vit | pixart | llama | local_attention]
 
 import argparse
 import sys
+from typing import Any
 
 import torch
 import torch.fx.experimental._config as symbolic_config
@@ -24,10 +25,10 @@ def main() -> int:
     judge = Judge(name, model, calls)
 
     symbolic_config.use_duck_shape = False  # A square first frame must not tie height to width.
-    options = {"fallback": False, "freeze": True}
+    options: dict[str, Any] = {"fallback": False, "freeze": True}
     fast = torch.compile(
         model, backend="flyback", dynamic=name == "local_attention", options=options
-    )  # type: ignore[arg-type]
+    )
     print(f"traced and compiled in {burst_seconds(fast, calls, 1):.1f} s\n")
     judge.examine(fast)
     print(f"{'':8}{'ms a call':>10}  distance from float32")

@@ -16,7 +16,8 @@ from ._options import Options
 
 def lift_literals(module: fx.GraphModule) -> dict[str, Tensor]:
     """Turns the tensors that the graph holds itself into its last inputs."""
-    graph, literals = module.graph, {}
+    graph = module.graph
+    literals: dict[str, Tensor] = {}
     body = next(node for node in graph.nodes if node.op != "placeholder")
     for node in graph.find_nodes(op="get_attr"):
         if isinstance(value := getattr(module, node.target), Tensor):

@@ -32,4 +32,4 @@ def table() -> dict[Any, Callable[..., Any]]:
 
 def composites_kept() -> contextlib.AbstractContextManager[Any]:
     kept = dict.fromkeys(KEPT_WHOLE, _special_op_to_preserve_cia)
-    return _override_composite_implicit_decomp(kept)  # type: ignore[no-any-return]
+    return _override_composite_implicit_decomp(kept)

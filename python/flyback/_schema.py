@@ -178,7 +178,7 @@ def write_program(module: fx.GraphModule, weights: dict[str, str]) -> Json:
     ranges: Json = {}
     graph = Writer(module, ranges).graph()
     placeholders = module.graph.find_nodes(op="placeholder")
-    input_specs = [
+    input_specs: list[Json] = [
         {"parameter": {"parameter_name": weights[node.name]}}
         if node.name in weights
         else {"user_input": {}}

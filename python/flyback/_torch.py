@@ -14,7 +14,7 @@ _native.add_package_folder(os.path.dirname(os.path.dirname(torch.__file__)))  # 
 class Torch:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.capsule: Any = torch.utils.dlpack.to_dlpack
+        self.capsule: Any = torch._C._to_dlpack
 
     def stream(self) -> int:
         if self.device.type == "cpu":
