@@ -21,7 +21,7 @@ class Model(torch.nn.Module):
 
 def test_each_excerpt_is_printed(tmp_path):
     source = saved(Model(), (torch.ones(32, 64, dtype=torch.bfloat16),), tmp_path / "model.pt2")
-    how = "--device cuda --arch sm_90 --no-tune --stages".split()
+    how = ["--device", "cuda", "--arch", "sm_90", "--no-tune", "--stages"]
     printed = command("compile", source, "-o", tmp_path / "model.fly", *how).stdout.splitlines()
     excerpts = re.findall(r"```\n(.*?)\n```", PAGE.read_text(), re.DOTALL)[1:]
     assert len(excerpts) == 6

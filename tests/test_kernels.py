@@ -115,7 +115,7 @@ def test_reductions_and_scans(shape, device):
     assert_matches_eager(reduce, randn(*shape), device=device)
 
 
-@pytest.mark.parametrize("length", [9, 3000])
+@pytest.mark.parametrize("length", [9, 3000, 20_000])
 def test_sorting(length, device):
     def order(x):
         return (

@@ -35,6 +35,14 @@ bool is_copyable(Value operand, int axis) {
   return runs.is_vector(offset_of(map.indices, strides)) && runs.is_uniform(map.guard);
 }
 
+/// Whether it is int8 weights as half-precision numbers, which the products of sm_90 make themselves.
+bool is_widened_in_registers(Value operand) {
+  const auto [source, map] = viewed(operand);
+  if (!is_half(source.dtype()) || !source.is(Op::Cast) || source.operand(0).dtype() != DType::I8) return false;
+  const Value codes = reindex(source.operand(0), {operand.shape(), map});
+  return viewed(codes).source.as<Input>() != nullptr && viewed(codes).map.guard == 1 && is_copyable(codes, codes.rank() - 1);
+}
+
 /// Whether its elements are weights, widened or decoded on the way.
 bool is_cheap_to_repeat(Value value, int budget = 8) {
   if (value.is_constant() || value.as<Input>() != nullptr || value.as<Fill>() != nullptr)
@@ -64,6 +72,7 @@ class Stager {
     if (source.as<Map>() == nullptr && source.as<Reindex>() == nullptr) return operand;
     if (may_be_transposed && (!is_shared || !target_.is_cuda()) && is_decoded_weight(source))
       return operand;
+    if (may_be_transposed && target_.sm == 90 && is_widened_in_registers(operand)) return operand;
     if (source.count().hint() > 4 * operand.count().hint()) return stage(operand, last, true);
 
     // The source's axis that runs along the operand's last becomes contiguous.

@@ -1,5 +1,7 @@
 #include "codegen/cuda/cuda.h"
 
+#include <algorithm>
+
 namespace flyback::codegen::cuda {
 
 Rates::Rates(const Target& target)
@@ -11,12 +13,15 @@ Rates::Rates(const Target& target)
       cache_bytes_per_cycle(28) {}
 
 std::vector<Candidate> candidates(const Job& job) {
-  switch (job.kernel.kind) {
-    case schedule::Kind::Attention: return attention_candidates(job);
-    case schedule::Kind::Contraction:
-      return is_skinny(job.module, job.kernel) ? skinny_candidates(job) : tiled_candidates(job);
-    default: return light_candidates(job);
+  const bool is_attention = job.kernel.kind == schedule::Kind::Attention;
+  if (!is_attention && job.kernel.kind != schedule::Kind::Contraction) return light_candidates(job);
+  if (is_skinny(job.module, job.kernel)) return skinny_candidates(job);
+  std::vector<Candidate> found = is_attention ? attention_candidates(job) : tiled_candidates(job);
+  if (job.target.sm == 90) {
+    std::ranges::move(is_attention ? hopper_attention_candidates(job) : hopper_contraction_candidates(job),
+                      std::back_inserter(found));
   }
+  return found;
 }
 
 Generated finish(const Job& job, Printer& printer, std::string_view header, std::string_view call,

@@ -12,6 +12,8 @@ std::vector<Candidate> light_candidates(const Job& job);
 std::vector<Candidate> skinny_candidates(const Job& job);
 std::vector<Candidate> tiled_candidates(const Job& job);
 std::vector<Candidate> attention_candidates(const Job& job);
+std::vector<Candidate> hopper_contraction_candidates(const Job& job);
+std::vector<Candidate> hopper_attention_candidates(const Job& job);
 
 /// Rough rates for the models that rank candidates.
 struct Rates {

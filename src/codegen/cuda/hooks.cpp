@@ -319,7 +319,20 @@ void Hooks::prologue(const RowTeam& team) {
   out.close();
 }
 
-void Hooks::epilogue(int64_t width) {
+void Hooks::for_each_span(std::string_view column, const std::function<void(const Heavy::Span&)>& body) {
+  for (const Heavy::Span& span : heavy_.spans) {
+    const auto count = std::ssize(span.products);
+    const bool is_last = &span == &heavy_.spans.back();
+    const std::string end = is_last ? "" : out.index(span.first + span.part->columns * count);
+    out.open("{}{}", &span == heavy_.spans.data() ? "" : "else ", is_last ? "" : text("if ({} < {})", column, end));
+    out.line("const Index own = quotient({} - {}, {});", column, out.index(span.first), count);
+    out.name_variable(kColumn, "own");
+    body(span);
+    out.close();
+  }
+}
+
+void Hooks::epilogue(int64_t width, bool takes_rounded) {
   const auto fits = [&](const Heavy::Span& span) {
     return divides(width, span.part->columns * std::ssize(span.products));
   };
@@ -350,7 +363,7 @@ void Hooks::epilogue(int64_t width) {
   }
   out.close(";");
 
-  const auto for_each_span = [&](const std::function<void(size_t, Split&)>& body) {
+  const auto for_each_split = [&](const std::function<void(size_t, Split&)>& body) {
     for (size_t s = 0; s < splits.size(); ++s) {
       const Heavy::Span& span = heavy_.spans[s];
       const std::string first = out.index(span.first / width);
@@ -368,7 +381,7 @@ void Hooks::epilogue(int64_t width) {
   out.open(
       "static FLY_INLINE Early load_early(const Params& p, Index batch, Index row, Index run)");
   out.line("Early early = {{}};");
-  for_each_span([&](size_t s, Split& split) {
+  for_each_split([&](size_t s, Split& split) {
     for (size_t i = 0; i < split.early.size(); ++i)
       out.line("early.v{}_{} = {};", s, i, split.lanes.load_pack(split.early[i]));
   });
@@ -378,7 +391,7 @@ void Hooks::epilogue(int64_t width) {
   out.open(
       "static FLY_INLINE void finish(const Params& p, Index batch, Index row, Index run, const "
       "Early& early, const Kept& kept, const Sums<Sum, kWidth>& sums)");
-  for_each_span([&](size_t s, Split& split) {
+  for_each_split([&](size_t s, Split& split) {
     for (size_t i = 0; i < split.early.size(); ++i)
       split.lanes.bind_pack(split.early[i], text("early.v{}_{}", s, i));
     for (const Scalar load : split.from_prologue)
@@ -387,6 +400,7 @@ void Hooks::epilogue(int64_t width) {
     for (size_t i = 0; i < products.size(); ++i) {
       out.bind(products[i], products.size() == 1 ? "sums[lane]" : text("sums[lane * 2 + {}]", i));
     }
+    if (takes_rounded) out.bind(first_rounding(out.pool(), split.stores).rounded, "sums[lane]");
     split.lanes.emit(split.roots, split.stores);
   });
   out.close();
@@ -397,6 +411,25 @@ Generated Hooks::finish(std::string_view header, std::string_view kernel, Launch
   out.close(";");
   return cuda::finish(heavy_.job, out, header, text("fly::{}<fly::Problem>::run(p)", kernel),
                       std::move(launch));
+}
+
+Rounding first_rounding(const loops::Pool& pool, const std::vector<Store>& stores) {
+  const std::vector<Scalar> roots = pool.roots_of(stores), scalars = loops::in_order(roots);
+  const auto only_user = [&](Scalar used) -> Scalar {
+    const auto uses_it = [&](Scalar user) { return contains(user->inputs, used); };
+    if (contains(roots, used) || std::ranges::count_if(scalars, uses_it) != 1) return nullptr;
+    const Scalar user = *std::ranges::find_if(scalars, uses_it);
+    return user->kind == loops::Kind::Apply ? user : nullptr;
+  };
+  const std::vector<Scalar> products = loops::all_of_kind(roots, loops::Kind::Product);
+  if (products.size() != 1 || products[0]->dtype != DType::F32) return {};
+  Rounding found{only_user(products[0])};
+  if (found.rounded != nullptr && found.rounded->op() == Op::Add && found.rounded->dtype == DType::F32) {
+    found.addend = found.rounded->operands[found.rounded->operands[0] == products[0] ? 1 : 0];
+    if (found.addend->uses(kRow) || found.addend == products[0]) return {};
+    found.rounded = only_user(found.rounded);
+  }
+  return found.rounded != nullptr && found.rounded->op() == Op::Cast && is_half(found.rounded->dtype) ? found : Rounding();
 }
 
 int64_t prologue_width(const Job& job) {

@@ -59,10 +59,15 @@ class Hooks {
   /// Without a prologue in the kernel, it says so.
   void prologue(const RowTeam& team);
   /// Takes at most `width` of the template's columns at a time.
-  void epilogue(int64_t width = 8);
+  /// With `takes_rounded`, its sums are the values of each part's `first_rounding`.
+  void epilogue(int64_t width = 8, bool takes_rounded = false);
 
   /// Closes the struct, and runs `kernel<Problem>`.
   Generated finish(std::string_view header, std::string_view kernel, Launch launch);
+
+  /// Opens a block for each part in turn, in which `own` is the part's own column, given the
+  /// template's `column`.
+  void for_each_span(std::string_view column, const std::function<void(const Heavy::Span&)>& body);
 
   Printer out;
 
@@ -81,6 +86,13 @@ class Hooks {
 
   const Heavy& heavy_;
 };
+
+/// Where stores see their one product only after `cast<half>(product + addend)`. The addend is the
+/// same for all rows, or absent.
+struct Rounding {
+  Scalar rounded = nullptr, addend = nullptr;
+};
+Rounding first_rounding(const loops::Pool& pool, const std::vector<Store>& stores);
 
 /// The widest run of the prologue's columns that is worth taking at a time.
 int64_t prologue_width(const Job& job);

@@ -150,10 +150,12 @@ Generated generate_rank(const Job& job) {
   const std::vector<Store> keys = {{.value = rank->operands[0]}};
   const Expr column = Expr::index(kColumn, rank->index);
   const int64_t width = choose_width(out, keys, column, 4);
+  const bool has_few_long_rows = rank->index.hint() > 16 * kMostThreads && job.kernel.rows.hint() * 8 <= job.target.processors;
+  const int blocks = job.target.sm >= 90 && has_few_long_rows ? 8 : 1;
   out.open("struct Problem");
   out.line("using Params = fly::Params;");
   out.line("using Key = {};", stored_type(rank->dtype));
-  out.line("static constexpr int kThreads = {}, kWidth = {};", kMostThreads, width);
+  out.line("static constexpr int kThreads = {}, kWidth = {}, kBlocks = {};", kMostThreads, width, blocks);
   out.line("static Index columns(const Params& p) {{ return {}; }}", out.index(rank->index));
   out.open("static FLY_INLINE Pack<Key, kWidth> keys(const Params& p, Index row, Index column)");
   out.line(
@@ -161,13 +163,15 @@ Generated generate_rank(const Job& job) {
       Lanes(out, width).gather(split_into_runs(out.pool(), keys, Runs(column, width))[0].value));
   out.close();
   out.close(";");
-  const Launch launch = open_kernel(out, job.kernel.rows, {width, kMostThreads});
+  out.open("FLY_INLINE void run(const Params& p)");
+  out.line("let_next_start();");
+  out.line("const Index row = blockIdx.x / {};", blocks);
   out.line("wait_for_previous();");
   out.line("const auto found = find_rank<Problem>(p, row, {});", out.index(rank->guard));
-  out.line("if (thread != 0) return;");
+  out.line("if (threadIdx.x != 0 || blockIdx.x % {} != 0) return;", blocks);
   out.bind(rank, "found");
   out.store(store);
-  return close_kernel(job, out, launch, "cuda_rank.h");
+  return close_kernel(job, out, {.blocks = job.kernel.rows * blocks, .threads = kMostThreads, .cluster = blocks, .tile = text("{} threads a row", blocks * kMostThreads)}, "cuda_rank.h");
 }
 
 }  // namespace

@@ -119,15 +119,25 @@ class RowEmitter {
     out_.close();
 
     for (size_t i = 0; i < carried.size(); ++i) out_.bind(carried[i], carriers[i]);
-    for (size_t i = 0; i < totals.size(); ++i) {
-      const Accumulator total(pass.reductions[i]);
-      if (team_.threads > 1) {
-        out_.line("{0} = {1}<{2}, {3}>({0}, {4});", totals[i],
-                  team_.across_warps ? "join_across_warps" : "join_neighbours", team_.threads,
-                  slots_++, total.join);
+    join_totals(pass.reductions, totals);
+  }
+
+  /// All of a pass's reductions share one barrier.
+  void join_totals(const std::vector<Scalar>& reductions, const std::vector<std::string>& totals) {
+    const auto each = [&](std::string_view phase) {
+      for (size_t i = 0; i < totals.size() && team_.threads > 1; ++i) {
+        const Accumulator total(reductions[i]);
+        out_.line("{0} = Team<{1}, {2}, {3}, {4}>::{5}({0}, {6});", totals[i], total.type, team_.threads,
+                  team_.across_warps, slots_ + i, phase, total.join);
       }
-      out_.bind(pass.reductions[i], total.result(totals[i]));
+    };
+    each("post");
+    if (!totals.empty() && team_.threads > (team_.across_warps ? 1 : 32)) {
+      out_.line("__syncthreads();");
+      each("collect");
     }
+    slots_ += totals.size();
+    for (size_t i = 0; i < totals.size(); ++i) out_.bind(reductions[i], Accumulator(reductions[i]).result(totals[i]));
   }
 
   Printer& out_;
@@ -137,7 +147,7 @@ class RowEmitter {
   Expr run_count_;
   Lanes lanes_;
   int64_t turns_ = 0;  ///< How many runs a thread holds in registers, or 0 if it loops.
-  int slots_ = 0;
+  size_t slots_ = 0;
 };
 
 }  // namespace

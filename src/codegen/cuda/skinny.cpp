@@ -15,8 +15,7 @@ constexpr int64_t kStepRuns = 8;
 
 struct Plan {
   int64_t threads;
-  int64_t ahead;       ///< Steps in flight.
-  int64_t warm_bytes;  ///< What a block asks L2 for beyond those.
+  int64_t ahead;  ///< Steps in flight.
 };
 
 Generated generate(const Heavy& heavy, const Plan& plan) {
@@ -63,9 +62,7 @@ Generated generate(const Heavy& heavy, const Plan& plan) {
   fixed_bytes += is_resident ? left_bytes : 0;
   const int64_t ahead = std::max<int64_t>(
       std::min({plan.ahead, longest(depth_warps), (room - fixed_bytes) / step_bytes}), 1);
-  const OperandPath right = heavy.path(1, false);
-  const bool can_warm = right == OperandPath::Copy && heavy.is_constant_from(1) &&
-                        heavy.first->operands[1]->guard == 1;
+  const int64_t shared_bytes = fixed_bytes + ahead * step_bytes;
   const int64_t row_threads =
       std::max<int64_t>(plan.threads / static_cast<int64_t>(std::bit_ceil<uint64_t>(most_rows)), 1);
 
@@ -74,13 +71,12 @@ Generated generate(const Heavy& heavy, const Plan& plan) {
                                     {"kMostRows", most_rows},
                                     {"kTiles", tiles},
                                     {"kDepthWarps", depth_warps},
-                                    {"kAhead", ahead},
-                                    {"kWarmSteps", can_warm ? plan.warm_bytes / step_bytes : 0}}) {
+                                    {"kAhead", ahead}}) {
     hooks.constant(name, value);
   }
   hooks.constant("kLeftIsResident", is_resident);
   hooks.left(heavy.path(0, false));
-  hooks.right(right);
+  hooks.right(heavy.path(1, false));
   hooks.factors();
   hooks.prologue({prologue_width(job), row_threads});
   hooks.epilogue(most_rows * tiles * 16 <= 2 * plan.threads ? 2 : 4);
@@ -88,10 +84,11 @@ Generated generate(const Heavy& heavy, const Plan& plan) {
       "cuda_skinny.h", "SkinnyContraction",
       {.blocks = ceil_div(all_tiles, tiles),
        .threads = static_cast<int>(plan.threads),
-       .shared_bytes = static_cast<int>(fixed_bytes + ahead * step_bytes),
-       .blocks_per_processor = 2,  // The next kernel must fit beside it, to load its weights early.
-       .tile = text("skinny {} columns, {} threads, depth in {}, {} steps ahead, {} KiB warmed",
-                    tiles * 16, plan.threads, depth_warps, ahead, plan.warm_bytes >> 10)});
+       .shared_bytes = static_cast<int>(shared_bytes),
+       // The next kernel may fit beside it, and load its weights early.
+       .blocks_per_processor = 2 * (shared_bytes + kReservedBytes) <= job.target.shared_bytes ? 2 : 1,
+       .tile = text("skinny {} columns, {} threads, depth in {}, {} steps ahead",
+                    tiles * 16, plan.threads, depth_warps, ahead)});
 }
 
 }  // namespace
@@ -103,9 +100,7 @@ std::vector<Candidate> skinny_candidates(const Job& job) {
       rates.launch_seconds +
       static_cast<double>(bytes_moved(job.module, job.kernel).hint()) / rates.memory_bytes;
   // The model cannot tell these apart. They are in the order in which they usually win.
-  std::vector<Plan> plans = {{512, 2, 64 << 10}, {512, 2, 0}, {512, 2, 128 << 10},
-                             {256, 4, 64 << 10}, {256, 4, 0}, {256, 2, 96 << 10},
-                             {512, 3, 0}};
+  std::vector<Plan> plans = {{512, 3}, {512, 2}, {256, 4}, {256, 5}, {512, 5}, {256, 8}};
   if (job.target.shared_bytes < 128 << 10)
     std::erase_if(plans, [](const Plan& plan) { return plan.threads > 256; });
   return mapped(plans, [&](const Plan& plan) {

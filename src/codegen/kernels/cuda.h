@@ -123,37 +123,51 @@ FLY_INLINE Found<T> exchange(Found<T> found, int source) {
   return {exchange(found.value, source), exchange(found.index, source)};
 }
 
-/// Joins the values of each `Threads` neighbouring threads, and gives all of them the same result.
-/// Every thread of the block must call it. Each `Slot` has shared memory of its own.
+/// Joins the values of a team of `Threads`, and gives all of them the same result. They are neighbours,
+/// or a warp apart. Every thread of the block calls `post`, and then `collect`, with a barrier between
+/// unless the team lies in one warp. Each `Slot` has shared memory of its own.
+template <class T, int Threads, bool AcrossWarps, int Slot>
+struct Team {
+  static constexpr int kWarps = AcrossWarps ? Threads : Threads / 32;
+
+  template <class Join>
+  static FLY_INLINE T post(T value, Join join) {
+#pragma unroll
+    for (int step = 1; !AcrossWarps && step < (Threads < 32 ? Threads : 32); step *= 2)
+      value = join(value, exchange(value, threadIdx.x % 32 ^ step));
+    if constexpr (kWarps > 1) {
+      if (AcrossWarps || threadIdx.x % 32 == 0) partial()[threadIdx.x / (AcrossWarps ? 1 : 32)] = value;
+    }
+    return value;
+  }
+
+  template <class Join>
+  static FLY_INLINE T collect(T value, Join join) {
+    if constexpr (kWarps > 1) {
+      const T* own = partial() + (AcrossWarps ? threadIdx.x % 32 : threadIdx.x / Threads * kWarps);
+      T values[2 * kWarps - 1];  // A tree, level by level.
+#pragma unroll
+      for (int i = 0; i < kWarps; ++i) values[i] = own[i * (AcrossWarps ? 32 : 1)];
+#pragma unroll
+      for (int i = 0; i < kWarps - 1; ++i) values[kWarps + i] = join(values[2 * i], values[2 * i + 1]);
+      value = values[2 * kWarps - 2];
+    }
+    return value;
+  }
+
+ private:
+  static FLY_INLINE T* partial() {
+    __shared__ __align__(16) T memory[AcrossWarps ? Threads * 32 : 32];
+    return memory;
+  }
+};
+
 template <int Threads, int Slot, class T, class Join>
 FLY_INLINE T join_neighbours(T value, Join join) {
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-#pragma unroll
-  for (int step = 1; step < (Threads < 32 ? Threads : 32); step *= 2)
-    value = join(value, exchange(value, lane ^ step));
-  if constexpr (Threads > 32) {
-    constexpr int kWarps = Threads / 32;
-    __shared__ T partial[32];
-    if (lane == 0) partial[warp] = value;
-    __syncthreads();
-    const T* own = partial + warp / kWarps * kWarps;
-    value = own[0];
-#pragma unroll
-    for (int i = 1; i < kWarps; ++i) value = join(value, own[i]);
-  }
-  return value;
-}
-
-/// As `join_neighbours`, for `Threads` threads that are a warp apart.
-template <int Threads, int Slot, class T, class Join>
-FLY_INLINE T join_across_warps(T value, Join join) {
-  __shared__ T partial[Threads][32];
-  partial[threadIdx.x / 32][threadIdx.x % 32] = value;
-  __syncthreads();
-  value = partial[0][threadIdx.x % 32];
-#pragma unroll
-  for (int i = 1; i < Threads; ++i) value = join(value, partial[i][threadIdx.x % 32]);
-  return value;
+  using Own = Team<T, Threads, false, Slot>;
+  value = Own::post(value, join);
+  if constexpr (Threads > 32) __syncthreads();
+  return Own::collect(value, join);
 }
 
 /// One step of a scan by each `Threads` neighbours: a warp or a whole block. `carry` joins all

@@ -7,69 +7,9 @@
 // `P` has the operand hooks `Queries`, `Keys` and `Values`, and `bias(p, batch, query, key)`.
 #pragma once
 
-#include "cuda_tile.h"
+#include "cuda_softmax.h"
 
 namespace fly {
-
-/// The running softmax of the two rows that a thread shares with its three neighbours.
-struct OnlineSoftmax {
-  f32 peak[2] = {-infinity(), -infinity()}, total[2] = {};
-
-  /// Turns scores into weights, and returns the factor by which earlier results shrink. The scores
-  /// times `rate` are the exponents of 2; `Exact` keeps huge finite ones from overflowing.
-  template <bool Exact, int N>
-  FLY_INLINE f32 update(f32 (&scores)[N][4], int half, f32 rate) {
-    f32 highest = peak[half];
-#pragma unroll
-    for (int j = 0; j < N; ++j)
-      highest = fmaxf(highest, fmaxf(scores[j][2 * half], scores[j][2 * half + 1]));
-    highest = fmaxf(highest, __shfl_xor_sync(kWholeWarp, highest, 1));
-    highest = fmaxf(highest, __shfl_xor_sync(kWholeWarp, highest, 2));
-    const f32 base = highest == -infinity() ? 0 : highest,
-              shrink = quick_exp2((peak[half] - base) * rate);
-    f32 added = 0;
-#pragma unroll
-    for (int n = 0; n < 2 * N; ++n) {
-      f32& score = scores[n / 2][2 * half + n % 2];
-      score = quick_exp2(Exact ? (score - base) * rate : multiply_add(score, rate, -base * rate));
-      added += score;
-    }
-    peak[half] = highest;
-    total[half] = multiply_add(total[half], shrink, added);
-    return shrink;
-  }
-
-  FLY_INLINE f32 row_total(int half) const { return join_neighbours<4, 0>(total[half], add<f32>); }
-};
-
-/// Whether the scale must be applied before the softmax, and cannot be part of its rate.
-template <class P>
-constexpr bool kScalesFirst = P::kHasBias || P::kScale <= 0;
-template <class P>
-constexpr f32 kSoftmaxRate = kScalesFirst<P> ? kLog2E : P::kScale * kLog2E;
-
-/// Applies the scale, the bias and the masks to 16 queries' scores, as a tensor core lays them out.
-template <class P, int N>
-FLY_INLINE void adjust_scores(const typename P::Params& p, f32 (&scores)[N][4], Index batch,
-                              Index first_query, Index first_key, Index end_key) {
-  const Index query = first_query + threadIdx.x % 32 / 4, key = first_key + threadIdx.x % 4 * 2;
-  if constexpr (kScalesFirst<P>) {
-#pragma unroll
-    for (int n = 0; n < 4 * N; ++n) {
-      f32& score = scores[n / 4][n % 4];
-      score = multiply_add(score, P::kScale,
-                           P::bias(p, batch, minimum<Index>(query + n % 4 / 2 * 8, P::rows(p) - 1),
-                                   minimum<Index>(key + n / 4 * 8 + n % 2, P::keys(p) - 1)));
-    }
-  }
-  if (first_key + N * 8 <= end_key && (!P::kCausal || first_key + N * 8 - 1 <= first_query)) return;
-#pragma unroll
-  for (int n = 0; n < 4 * N; ++n) {
-    const Index own = key + n / 4 * 8 + n % 2;
-    if (own >= end_key || (P::kCausal && own > query + n % 4 / 2 * 8))
-      scores[n / 4][n % 4] = -infinity();
-  }
-}
 
 template <class P>
 class Attention {
@@ -100,7 +40,7 @@ class Attention {
     wait_for_previous();
     fetch_lines<typename P::Queries, P::kTileRows, P::kDepth, kKeyPitch>(p, queries, batch, row,
                                                                          P::rows(p));
-    const Index seen = keys_seen(p, batch, row), each = ceil_div<Index>(seen, 16 * P::kSplit) * 16;
+    const Index seen = keys_seen<P, P::kThreads>(p, batch, row), each = ceil_div<Index>(seen, 16 * P::kSplit) * 16;
     const Index first_key = share * each, end_key = minimum<Index>(first_key + each, seen);
     const auto fetch = [&](Index step) {
       const Index key = first_key + step * P::kTileKeys;
@@ -159,10 +99,9 @@ class Attention {
     __syncthreads();
     f32* staged = reinterpret_cast<f32*>(queries);
     stage(results, softmax, staged + (key_warp * P::kTileRows + warp_row) * kResultPitch);
-    meet();
-    const typename P::Kept nothing[P::kTileRows] = {};
-    epilogue.finish(nothing, [&](int r, int c) { return merge(staged + r * kResultPitch, c); });
-    if constexpr (P::kSplit > 1) meet();  // No block may leave while another reads its memory.
+    meet<P::kSplit>();
+    epilogue.finish([&](int r, int c) { return merge(staged + r * kResultPitch, c); });
+    if constexpr (P::kSplit > 1) meet<P::kSplit>();  // No block may leave while another reads its memory.
   }
 
  private:
@@ -178,19 +117,6 @@ class Attention {
         fetch_run<Operand>(p, to + line * Pitch + run * 16, batch, first + line, run,
                            first + line < end && run * 8 < Width);
     }
-  }
-
-  /// One past the last key that any of this block's queries may see.
-  static FLY_INLINE Index keys_seen(const Params& p, Index batch, Index row) {
-    Index end = P::kCausal ? minimum<Index>(P::keys(p), row + P::kTileRows) : P::keys(p);
-    if constexpr (P::kBiasIsPerKey) {
-      Index own = 0;
-#pragma unroll 16
-      for (Index key = threadIdx.x; key < end; key += P::kThreads)
-        own = P::bias(p, batch, 0, key) == -infinity() ? own : key + 1;
-      end = join_neighbours<P::kThreads, 0>(own, maximum<Index>);
-    }
-    return end;
   }
 
   static FLY_INLINE void score(f32 (&scores)[kRowTiles][kWarpKeys / 8][4],
@@ -217,10 +143,7 @@ class Attention {
     for (int k = 0; k < kWarpKeys / 16; ++k) {
       u32 a[kRowTiles][4];
 #pragma unroll
-      for (int n = 0; n < kRowTiles * 4; ++n) {
-        const f32* two = &weights[n / 4][2 * k + n % 4 / 2][n % 2 * 2];
-        a[n / 4][n % 4] = pair_of<Element>(two[0], two[1]);
-      }
+      for (int i = 0; i < kRowTiles; ++i) to_operand<Element>(a[i], weights[i], k);
 #pragma unroll
       for (int j = 0; j < kValueTiles; j += 2) {
         u32 b[4];
@@ -250,21 +173,11 @@ class Attention {
     }
   }
 
-  static FLY_INLINE void meet() {
-    if constexpr (P::kSplit > 1) {
-      asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
-    } else {
-      __syncthreads();
-    }
-  }
-
   /// One run of a query's result, from the parts that all warps and blocks staged for it.
   static FLY_INLINE Sums<f32, P::kWidth> merge(const f32* own_line, int column) {
     constexpr int kParts = P::kSplit * P::kKeyWarps;
     const auto part = [&](int i) {
-      const f32* line = own_line + i % P::kKeyWarps * P::kTileRows * kResultPitch;
-      if constexpr (P::kSplit > 1) asm("mapa.u64 %0, %0, %1;" : "+l"(line) : "r"(i / P::kKeyWarps));
-      return line;
+      return in_block<P::kSplit>(own_line + i % P::kKeyWarps * P::kTileRows * kResultPitch, i / P::kKeyWarps);
     };
     f32 peak = -infinity(), total = 0;
 #pragma unroll
@@ -282,7 +195,7 @@ class Attention {
       for (int c = 0; c < P::kWidth; ++c)
         merged.values[c] = multiply_add(values[c], weight, merged[c]);
     }
-    const f32 share = total == 0 ? 0 : quick_reciprocal(total);
+    const f32 share = share_of(total);
 #pragma unroll
     for (f32& value : merged.values) value = cast<Element>(value * share);
     return merged;

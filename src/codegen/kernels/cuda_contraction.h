@@ -85,13 +85,9 @@ class TiledContraction {
     let_next_start();
     const Index row_tiles = ceil_div<Index>(P::rows(p), P::kTileRows),
                 column_tiles = ceil_div<Index>(P::columns(p), P::kTileColumns);
-    const Index tile = rest(blockIdx.x, row_tiles * column_tiles),
-                batch = quotient(blockIdx.x, row_tiles * column_tiles);
-    // Tiles that run together share operands: bands of eight rows of tiles, column by column.
-    const Index band = quotient(tile, 8 * column_tiles) * 8,
-                height = minimum<Index>(8, row_tiles - band), in_band = tile - band * column_tiles;
-    const Index row = (band + rest(in_band, height)) * P::kTileRows,
-                column = quotient(in_band, height) * P::kTileColumns;
+    const Place at = place_in_bands(rest(blockIdx.x, row_tiles * column_tiles), row_tiles, column_tiles);
+    const Index batch = quotient(blockIdx.x, row_tiles * column_tiles), row = at.row * P::kTileRows,
+                column = at.column * P::kTileColumns;
     const Index steps = ceil_div<Index>(P::depth(p), kStepDepth);
 
     __shared__ typename P::Kept kept[P::kHasPrologue ? P::kTileRows : 1];
@@ -142,13 +138,13 @@ class TiledContraction {
     Sum* staged = reinterpret_cast<Sum*>(left.memory);
     stage(sums, staged + (depth_warp * P::kTileRows + warp_row) * kSumPitch + warp_column);
     __syncthreads();
-    epilogue.finish(kept, [&](int r, int c) {
+    epilogue.finish([&](int r, int c) {
       Sums<Sum, P::kWidth> total;
 #pragma unroll
       for (int i = 0; i < P::kDepthWarps; ++i)
         total.add(staged + (i * P::kTileRows + r) * kSumPitch + c, i == 0);
       return total;
-    });
+    }, kept);
   }
 
  private:

@@ -65,6 +65,13 @@ FLY_INLINE u32 pair_of(f32 low, f32 high) {
   return pair;
 }
 
+/// Converting from 32 bits is four times as fast as from fewer, so the compiler must not narrow it.
+FLY_INLINE f32 to_f32(i32 x) {
+  f32 real;
+  asm("cvt.rn.f32.s32 %0, %1;" : "=f"(real) : "r"(x));
+  return real;
+}
+
 FLY_INLINE f32 round_to_bf16(f32 x) { return __uint_as_float(pair_of<bf16>(0.0F, x)); }
 FLY_INLINE f16 to_f16(f32 x) { return {u16(pair_of<f16>(x, 0.0F))}; }
 FLY_INLINE f32 widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }

@@ -88,17 +88,6 @@ class SkinnyContraction {
 #pragma unroll 1
     for (int slot = 0; slot < P::kAhead; ++slot) load_next(ring + slot * kSlotBytes);
     if constexpr (P::kGroups > 0) prepare_decoders(p, decoders, tiles * 16, clamped);
-    if constexpr (P::kWarmSteps > 0) {
-      // Memory would idle while the prologue runs, so L2 fetches further ahead meanwhile.
-      wait_for_previous();
-      Cursor warming = loading;
-      for (int i = 0; i < P::kWarmSteps && warming.tile < tiles; ++i, warming.advance()) {
-        if (threadIdx.x % 4 < 2 && warming.has_run(0))
-          prefetch_to_l2(
-              Right::source(p, 0, clamped(warming.column(threadIdx.x % 2)), warming.run(0))
-                  .address);
-      }
-    }
     make_left_resident(p, left, kept);
     TileEpilogue<P, P::kMostRows, kColumns, P::kThreads, 1> epilogue(
         p, threadIdx.x, 0, 0, column, P::rows(p),
@@ -119,13 +108,13 @@ class SkinnyContraction {
       put_aside(sums, partial, at.tile);
     }
     __syncthreads();
-    epilogue.finish(kept, [&](int r, int c) {
+    epilogue.finish([&](int r, int c) {
       Sums<Sum, P::kWidth> total;
 #pragma unroll
       for (int i = 0; i < P::kDepthWarps; ++i)
         total.add(partial + (i * P::kMostRows + r) * kSumPitch + c, i == 0);
       return total;
-    });
+    }, kept);
   }
 
  private:

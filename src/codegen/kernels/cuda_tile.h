@@ -35,6 +35,42 @@ FLY_INLINE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+/// A barrier for all threads of a cluster of `Blocks`.
+template <int Blocks>
+FLY_INLINE void meet() {
+  if constexpr (Blocks > 1) {
+    asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
+  } else {
+    __syncthreads();
+  }
+}
+
+/// The same place in the shared memory of another block of a cluster of `Blocks`.
+template <int Blocks, class T>
+FLY_INLINE T* in_block(T* own, int block) {
+  if constexpr (Blocks > 1) asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(block));
+  return own;
+}
+
+// Numbered barriers for some of a block's threads. Those that only arrive do not wait.
+FLY_INLINE void meet_at(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+FLY_INLINE void arrive_at(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+struct Place {
+  Index row, column;
+};
+
+/// Tiles that run together share operands: they go through bands of eight rows, column by column.
+FLY_INLINE Place place_in_bands(Index tile, Index rows, Index columns) {
+  const Index band = quotient(tile, 8 * columns) * 8, height = minimum<Index>(8, rows - band),
+              in_band = tile - band * columns;
+  return {band + rest(in_band, height), quotient(in_band, height)};
+}
+
 /// Starts bringing one run of an operand into shared memory. One that is not `inside` becomes
 /// zeros.
 template <class Operand, class Params>
@@ -111,36 +147,42 @@ class TileEpilogue {
   /// `sums_at(row, column)` gives the sums of one run in the tile. `kept` is what the prologue kept
   /// of each row.
   template <class Sums>
-  FLY_INLINE void finish(const typename P::Kept* kept, Sums sums_at) {
+  FLY_INLINE void finish(Sums sums_at, const typename P::Kept* kept = nullptr) {
 #pragma unroll 1
-    for (int first = 0; first < kTurns; first += kBatch) {
+    for (int first = 0; first < kTurns && row_ + place(first).row < end_row_; first += kBatch) {
       if (first > 0) load_batch(first);
-      for_runs(first, [&](int i, int r, int c) {
-        P::finish(p_, batch_, row_ + r, quotient(column_ + c, P::kWidth), early_[i], kept[r],
-                  sums_at(r, c));
-      });
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const auto [r, c] = place(first + i);
+        if (r >= Rows || row_ + r >= end_row_ || column_ + c >= end_column_) continue;
+        P::finish(p_, batch_, row_ + r, quotient(column_ + c, P::kWidth), early_[i],
+                  P::kHasPrologue ? kept[r] : typename P::Kept{}, sums_at(r, c));
+      }
     }
   }
 
  private:
-  template <class Visit>
-  FLY_INLINE void for_runs(int first, Visit visit) {
+  /// Of this thread's run in the tile.
+  FLY_INLINE Place place(u32 turn) const {
+    if constexpr (Threads % kPerRow == 0)
+      return {Index(thread_ / kPerRow + turn * (Threads / kPerRow)), Index(thread_ % kPerRow * P::kWidth)};
+    const u32 run = thread_ + turn * Threads;
+    return {Index(run / kPerRow), Index(run % kPerRow * P::kWidth)};
+  }
+
+  /// Runs past the end load the last one's. With no branch between them, runs of one column share
+  /// what depends only on that.
+  FLY_INLINE void load_batch(int first) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const u32 run = thread_ + (first + i) * Threads;
-      const int r = run / kPerRow, c = run % kPerRow * P::kWidth;
-      if (r < Rows && row_ + r < end_row_ && column_ + c < end_column_) visit(i, r, c);
+      const auto [r, c] = place(first + i);
+      early_[i] = P::load_early(p_, batch_, minimum<Index>(row_ + r, end_row_ - 1),
+                                quotient(minimum<Index>(column_ + c, end_column_ - 1), P::kWidth));
     }
   }
 
-  FLY_INLINE void load_batch(int first) {
-    for_runs(first, [&](int i, int r, int c) {
-      early_[i] = P::load_early(p_, batch_, row_ + r, quotient(column_ + c, P::kWidth));
-    });
-  }
-
   const typename P::Params& p_;
-  int thread_;
+  u32 thread_;
   Index batch_, row_, column_, end_row_, end_column_;
   typename P::Early early_[kBatch];
 };

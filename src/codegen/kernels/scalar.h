@@ -135,7 +135,10 @@ FLY_INLINE Wide<To> cast(From value) {
     return widen(to_f16(f32(value)));
   } else if constexpr (kIsFloat<From> && !kIsFloat<To> && sizeof(To) < 4) {
     return To(i32(value));
-#ifndef __CUDACC_RTC__
+#ifdef __CUDACC_RTC__
+  } else if constexpr (kSame<To, f32> && sizeof(From) < 4) {
+    return to_f32(value);
+#else
   } else if constexpr (kSame<From, f64> && kSame<To, i32>) {  // It saturates, as on a GPU.
     return value != value ? 0 : i32(minimum(maximum(value, -0x1p31), 0x1p31 - 1));
 #endif

@@ -1,0 +1,177 @@
+// Chooses tiles for `kernels/cuda_hopper_contraction.h`, and instantiates it.
+#include "base/util.h"
+#include "codegen/cuda/hopper.h"
+
+namespace flyback::codegen::cuda {
+namespace {
+
+using loops::kColumn;
+using loops::kRow;
+
+constexpr int64_t kTileColumns = 128, kGroupColumns = 64, kMostSlots = 8;
+
+struct Tile {
+  int64_t rows, cluster;
+  bool is_persistent;  ///< Otherwise a block has one tile, and stages its sums over its ring.
+  int64_t slots = 0, shared_bytes = 0;
+
+  /// An instruction's operands must fit in the registers that each thread starts with.
+  int threads() const { return rows > 192 ? 384 : 512; }
+};
+
+class HopperFamily {
+ public:
+  explicit HopperFamily(const Job& job) : heavy_(job), depth_(Expr::index(loops::kDepth, heavy_.depth)) {
+    const Scalar right = heavy_.first->operands[1];
+    widens_ = right->kind == loops::Kind::Apply && right->op() == Op::Cast && right->operands[0]->dtype == DType::I8;
+    is_transposed_ = is_half(heavy_.element) && !widens_ && !weights(heavy_.spans[0], heavy_.first);
+    const auto rounding = [&](const Heavy::Span& span) { return first_rounding(job.module.pool, span.part->stores).rounded; };
+    const Scalar first = rounding(heavy_.spans[0]);
+    const bool rounds = std::ranges::all_of(heavy_.spans, [&](const Heavy::Span& span) {
+      return rounding(span) != nullptr && rounding(span)->dtype == first->dtype;
+    });
+    staged_ = (rounds ? first : heavy_.first)->dtype;
+  }
+
+  bool applies() const {
+    if (!is_half(heavy_.element) && heavy_.element != DType::I8) return false;
+    return heavy_.job.kernel.prologue.empty() && heavy_.depth->low > 0 && rows() &&
+           std::ranges::all_of(heavy_.spans, [&](const Heavy::Span& span) {
+             return symbolic::divides(kGroupColumns, span.first) &&
+                    std::ranges::all_of(span.products, [&](Scalar product) { return weights(span, product).has_value(); });
+           });
+  }
+
+  bool fit(Tile& tile) const {
+    const int64_t staged = tile.rows * kTileColumns * bytes_of(staged_);
+    const int64_t room = heavy_.job.target.shared_bytes - kBarrierBytes - (tile.is_persistent ? staged : 0);
+    tile.slots = std::min(room / slot_bytes(tile), kMostSlots);
+    if (!tile.is_persistent) tile.slots = std::min(tile.slots, std::max<int64_t>(steps()->high, 2));
+    const int64_t ring = tile.slots * slot_bytes(tile);
+    tile.shared_bytes = tile.is_persistent ? ring + staged : std::max(ring, staged);
+    const bool has_one_wave = tiles(tile)->high <= heavy_.job.target.processors;
+    return tile.is_persistent ? tile.slots >= 3 && !has_one_wave : tile.slots >= 2;
+  }
+
+  double estimate(const Tile& tile) const {
+    const Rates rates(heavy_.job.target);
+    const auto real = [](int64_t number) { return static_cast<double>(number); };
+    const double rows = real(tile.rows), waves = real(ceil_div(tiles(tile).hint(), heavy_.job.target.processors));
+    const double fetched = real(slot_bytes(tile)) - rows * 128 * (1 - 1 / real(tile.cluster));
+    // Cycles of one step: in the tensor cores, in shared memory, from L2, and for a fetch to come.
+    const double step = std::max({4.3 * rows, 3 * rows + 256, fetched / 48, 1300 / real(tile.slots - 1)}) + fetched / 1000;
+    const double multiplying = real(steps().hint()) * step + rows * bytes_of(staged_) / 2, ends = 1500 + 12 * rows;
+    const double cycles = tile.is_persistent ? waves * std::max(multiplying, rows * 7000 / (tile.threads() - 288)) + ends : waves * (multiplying + ends);
+    return rates.launch_seconds + (cycles + 1000 * real(tile.cluster)) / rates.clock;
+  }
+
+  Generated generate(const Tile& tile) const {
+    Hooks hooks(heavy_);
+    Printer& out = hooks.out;
+    std::vector<MappedBuffer> maps;
+    out.line("using Staged = {};", stored_type(staged_));
+    for (const auto& [name, value] : {std::pair("kTileRows", tile.rows), {"kSlots", tile.slots}, {"kCluster", tile.cluster}, {"kBatch", epilogue_batch() * (tile.threads() == 384 ? 2 : 1)}})
+      hooks.constant(name, value);
+    hooks.constant("kWidens", widens_);
+    hooks.constant("kStagesInRing", !tile.is_persistent);
+    out.open("struct Left");
+    open_copy(out);
+    out.name_variable(kRow, "outer");
+    copy_box(out, maps, rows().value(), tile.rows / tile.cluster, 128, "transfer", "start");
+    out.close();
+    out.close(";");
+    describe_weights(hooks, maps);
+    define_product(out, "multiply", {heavy_.element, tile.rows, widens_, is_transposed_});
+    out.open("static FLY_INLINE f32 addend(const Params& p, Index batch, Index column)");
+    hooks.for_each_span("column", [&](const Heavy::Span& span) {
+      const Scalar addend = is_half(staged_) ? first_rounding(out.pool(), span.part->stores).addend : nullptr;
+      out.line("return {};", addend != nullptr ? out.value(addend) : "-0.0F");
+    });
+    out.close();
+    hooks.prologue({});
+    hooks.epilogue(8, is_half(staged_));
+    const int64_t most_blocks = heavy_.job.target.processors / tile.cluster * tile.cluster;
+    return hooks.finish("cuda_hopper_contraction.h", "HopperContraction",
+                        {.blocks = tile.is_persistent ? min(tiles(tile), most_blocks) : tiles(tile),
+                         .threads = tile.threads(),
+                         .shared_bytes = static_cast<int>(tile.shared_bytes),
+                         .cluster = static_cast<int>(tile.cluster),
+                         .tile = text("wgmma {}x{}, {} slots{}{}", tile.rows, kTileColumns, tile.slots,
+                                      tile.is_persistent ? ", persistent" : "", tile.cluster > 1 ? ", in pairs" : ""),
+                         .maps = std::move(maps)});
+  }
+
+ private:
+  std::optional<Strided> rows() const {
+    return Strided::of(heavy_.job.module, heavy_.first->operands[0], Expr::index(kRow, heavy_.rows), depth_, 256);
+  }
+
+  std::optional<Strided> weights(const Heavy::Span& span, Scalar product) const {
+    const Scalar value = product->operands[1], load = widens_ ? value->operands[0] : value;
+    const Expr column = Expr::index(kColumn, span.part->columns);
+    if (!is_transposed_) return Strided::of(heavy_.job.module, load, column, depth_, kGroupColumns / std::ssize(span.products));
+    return span.products.size() == 1 ? Strided::of(heavy_.job.module, load, depth_, column, 64) : std::nullopt;
+  }
+
+  /// A group's lines hold the columns of a part's two products one after the other.
+  void describe_weights(Hooks& hooks, std::vector<MappedBuffer>& maps) const {
+    Printer& out = hooks.out;
+    const int64_t line_bytes = widens_ ? 64 : 128;
+    out.open("struct Right");
+    hooks.constant("kTransposed", is_transposed_);
+    open_copy(out);
+    out.name_variable(loops::kDepth, "start");
+    hooks.for_each_span("outer", [&](const Heavy::Span& span) {
+      const int64_t lines = kGroupColumns / std::ssize(span.products);
+      for (const int i : sequence(span.products.size())) {
+        copy_box(out, maps, weights(span, span.products[i]).value(), lines, line_bytes,
+                 text("transfer.after({})", i * lines * line_bytes), is_transposed_ ? "own" : "start");
+      }
+    });
+    out.close();
+    out.open("static FLY_INLINE int column_of(const Params& p, Index first, int line)");
+    hooks.for_each_span("first", [&](const Heavy::Span& span) {
+      out.line("return {};", span.products.size() == 1 ? "line" : "line % 32 * 2 + line / 32");
+    });
+    out.close();
+    out.close(";");
+  }
+
+  /// How many runs' loads the epilogue's registers hold at a time.
+  int64_t epilogue_batch() const {
+    int64_t bytes = 0;
+    for (const Heavy::Span& span : heavy_.spans) {
+      for (const Scalar load : loops::in_order(heavy_.job.module.pool.roots_of(span.part->stores), [](Scalar scalar) { return scalar->is_heavy(); })) {
+        if (load->kind == loops::Kind::Load && load->uses(kRow)) bytes += bytes_of(load->dtype) * (load->uses(kColumn) ? 8 : 2);
+      }
+    }
+    return bytes <= 16 ? 4 : bytes <= 48 ? 2 : 1;
+  }
+
+  Expr steps() const { return ceil_div(heavy_.depth, 128 / bytes_of(heavy_.element)); }
+  int64_t slot_bytes(const Tile& tile) const { return tile.rows * 128 + kTileColumns * (widens_ ? 64 : 128); }
+  Expr tiles(const Tile& tile) const {
+    return heavy_.job.kernel.batches * ceil_div(heavy_.rows, tile.rows) *
+           ceil_div(heavy_.columns, kTileColumns * tile.cluster) * tile.cluster;
+  }
+
+  Heavy heavy_;
+  Expr depth_;
+  bool widens_ = false, is_transposed_ = false;
+  DType staged_;
+};
+
+}  // namespace
+
+std::vector<Candidate> hopper_contraction_candidates(const Job& job) {
+  const auto family = std::make_shared<HopperFamily>(job);
+  std::vector<Candidate> found;
+  for (int64_t rows = 32; rows <= 256 && family->applies(); rows += 16) {
+    for (Tile tile : {Tile{rows, 1, true}, {rows, 2, true}, {rows, 1, false}, {rows, 2, false}}) {
+      if (family->fit(tile)) found.push_back({family->estimate(tile), [=] { return family->generate(tile); }});
+    }
+  }
+  return found;
+}
+
+}  // namespace flyback::codegen::cuda

@@ -1,0 +1,183 @@
+// What the kernels for sm_90 share: the copy engine, barriers in shared memory, and `wgmma`.
+//
+// An operand hook has `copy(p, transfer, batch, line, start)`, which asks the copy engine for a box
+// of lines from the element `start` on. What lies outside the operand arrives as zeros.
+#pragma once
+
+#include "cuda_tile.h"
+
+namespace fly {
+
+constexpr int kGroupThreads = 128;
+
+struct alignas(64) TensorMap {
+  u64 words[16];
+};
+
+/// It opens each time that all arrivals, and all bytes that they announced, have come.
+class Barrier {
+ public:
+  FLY_INLINE void start(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
+  FLY_INLINE void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+  FLY_INLINE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
+  /// Arrives once for this warp, here or in each block of a cluster of `Blocks`.
+  template <int Blocks = 1>
+  FLY_INLINE void arrive_as_warp() {
+    const u32 lane = threadIdx.x % 32;
+    if (lane >= Blocks) return;
+    if constexpr (Blocks == 1) return arrive();
+    asm volatile(
+        "{.reg .b32 at; mapa.shared::cluster.u32 at, %0, %1;"
+        "mbarrier.arrive.shared::cluster.b64 _, [at];}" ::"r"(address()),
+        "r"(lane)
+        : "memory");
+  }
+
+  /// Waits for an even or an odd opening. At first, an odd one counts as past.
+  FLY_INLINE void wait(u32 parity) {
+    asm volatile(
+        "{.reg .pred open; again: mbarrier.try_wait.parity.shared.b64 open, [%0], %1;"
+        "@!open bra again;}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  FLY_INLINE u32 address() const { return shared_address(this); }
+
+ private:
+  u64 state_;
+};
+
+/// A place in a ring of `Slots`.
+template <int Slots>
+struct Turn {
+  u32 slot = 0, parity = 0;
+
+  /// Moves on, and returns where it was.
+  FLY_INLINE Turn take() {
+    const Turn before = *this;
+    if (++slot == Slots) slot = 0, parity ^= 1;
+    return before;
+  }
+};
+
+/// Where the copy engine puts a box, and whom it tells.
+struct Transfer {
+  u32 to, barrier;
+  bool to_both = false;  ///< Blocks of a cluster of two.
+
+  FLY_INLINE Transfer after(u32 bytes) const { return {to + bytes, barrier, to_both}; }
+};
+
+/// The barriers of a ring that one thread fills, and that warps drain.
+template <int Slots>
+struct Pipeline {
+  Barrier full[Slots], empty[Slots];
+
+  FLY_INLINE void start(int warps) {
+    for (int slot = 0; slot < Slots; ++slot) full[slot].start(1), empty[slot].start(warps);
+  }
+
+  /// Waits until the slot is free for these many bytes. The ring starts at `memory`.
+  FLY_INLINE Transfer claim(Turn<Slots> turn, const char* memory, int bytes) {
+    empty[turn.slot].wait(turn.parity ^ 1);
+    full[turn.slot].arrive_expecting(bytes);
+    return {shared_address(memory) + turn.slot * bytes, full[turn.slot].address()};
+  }
+  FLY_INLINE void wait_until_full(Turn<Slots> turn) { full[turn.slot].wait(turn.parity); }
+};
+
+/// Ends the start of all barriers, in a cluster of `Blocks`. Every thread calls it.
+template <int Blocks, class Params>
+FLY_INLINE void publish_barriers(const Params& p) {
+  if (threadIdx.x < sizeof(p.maps) / sizeof(TensorMap))
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&p.maps[threadIdx.x]));
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  meet<Blocks>();
+}
+
+FLY_INLINE void copy_box(const TensorMap& map, Transfer how, i32 x, i32 y, i32 z, i32 w) {
+#define FLY_COPY "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define FLY_BOX "r"(how.to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(how.barrier)
+  if (how.to_both) {
+    asm volatile(FLY_COPY ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::FLY_BOX,
+                 "h"(u16(3))
+                 : "memory");
+  } else {
+    asm volatile(FLY_COPY " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::FLY_BOX : "memory");
+  }
+#undef FLY_BOX
+#undef FLY_COPY
+}
+
+/// The index of this thread's group of four warps, in a form that is known to be the warp's own.
+FLY_INLINE int warp_group() { return exchange(int(threadIdx.x / kGroupThreads), 0); }
+
+template <int Count>
+FLY_INLINE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+template <int Count>
+FLY_INLINE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+/// How `wgmma` finds a matrix whose lines of `LineBytes` the copy engine has swizzled. A transposed
+/// matrix that is wider than a line goes on `ChunkBytes` further.
+template <int LineBytes, int ChunkBytes = 16>
+struct Matrix {
+  u32 address;
+
+  FLY_INLINE u64 at(int bytes) const {
+    constexpr u32 kHigh = 8 * LineBytes / 16 | (LineBytes == 128 ? 1U : 2U) << 30;
+    return u64(kHigh) << 32 | (address % (1 << 18) / 16 + (bytes / 16 | ChunkBytes / 16 << 16));
+  }
+};
+
+// Products run behind the thread's back, in batches, from `begin_products` to `end_products`.
+FLY_INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+FLY_INLINE void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int StillRunning>
+FLY_INLINE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(StillRunning) : "memory");
+}
+
+/// Keeps the compiler from moving work on these registers past this point.
+template <class T, int N>
+FLY_INLINE void hold(T (&registers)[N][4]) {
+#pragma unroll
+  for (int n = 0; n < 4 * N; ++n) {
+    if constexpr (kSame<T, f32>) {
+      asm volatile("" : "+f"(registers[n / 4][n % 4])::"memory");
+    } else {
+      asm volatile("" : "+r"(registers[n / 4][n % 4])::"memory");
+    }
+  }
+}
+
+/// The inverse of `load_matrices`.
+template <bool Transposed>
+FLY_INLINE void store_matrices(char* line, const u32 (&from)[4]) {
+#define FLY_STORE(form)                                                                    \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" form ".shared.b16 [%0], {%1, %2, %3, %4};" \
+               :                                                                           \
+               : "r"(shared_address(line)), "r"(from[0]), "r"(from[1]), "r"(from[2]),      \
+                 "r"(from[3])                                                              \
+               : "memory")
+  if constexpr (Transposed) {
+    FLY_STORE(".trans");
+  } else {
+    FLY_STORE("");
+  }
+#undef FLY_STORE
+}
+
+}  // namespace fly

@@ -1,0 +1,218 @@
+// Attention for sm_90: persistent blocks, in which one thread has the copy engine fetch queries,
+// keys and values, and each group of four warps owns 64 queries.
+//
+// Exponentials take about as long as the products, so the two overlap: a group takes the softmax of
+// one step while the tensor cores still mix the values of the step before, and groups may take turns
+// to start their products. Widths are padded only to 16 for the scores, and to 8 for the values.
+#pragma once
+
+#include "cuda_hopper.h"
+#include "cuda_softmax.h"
+
+namespace fly {
+
+template <class P>
+class HopperAttention {
+  using Params = typename P::Params;
+  using Element = typename P::Element;
+
+  static constexpr int kKeys = P::kTileKeys, kGroups = P::kTileRows / 64;
+  /// A tile lies in shared memory as chunks of its width, one after another.
+  static constexpr int kLineBytes = P::kChunk * 2;
+  static constexpr int kDepthChunks = ceil_div(P::kDepth, P::kChunk),
+                       kValueChunks = ceil_div(P::kColumns, P::kChunk);
+  static constexpr int kQueryBytes = kDepthChunks * P::kTileRows * kLineBytes,
+                       kKeyBytes = kDepthChunks * kKeys * kLineBytes,
+                       kValueBytes = kValueChunks * kKeys * kLineBytes;
+  static constexpr int kResultPitch = ceil_div(P::kColumns, 16) * 32 + 16;
+  using Scores = f32[kKeys / 8][4];
+  using Weights = u32[kKeys / 16][4];
+  using Results = f32[P::kColumns / 8][4];
+
+  struct Barriers {
+    Pipeline<1> queries;
+    Pipeline<P::kSlots> keys, values;
+  };
+
+  struct Tile {
+    Index batch, row, end_key;
+  };
+
+  static FLY_INLINE char* queries() { return dynamic_shared_memory(); }
+  static FLY_INLINE char* keys() { return queries() + kQueryBytes; }
+  static FLY_INLINE char* values() { return keys() + P::kSlots * kKeyBytes; }
+  static FLY_INLINE char* staged() { return values() + P::kSlots * kValueBytes; }
+
+ public:
+  static FLY_INLINE void run(const Params& p) {
+    let_next_start();
+    __shared__ Barriers barriers;
+    if (threadIdx.x == 0)
+      barriers.queries.start(4 * kGroups), barriers.keys.start(4 * kGroups), barriers.values.start(4 * kGroups);
+    publish_barriers<1>(p);
+    wait_for_previous();
+    if (const int group = warp_group(); group < kGroups) {
+      if constexpr (kGroups > 1) take_registers<kGroups == 2 ? 232 : 160>();
+      attend(p, barriers, group);
+    } else {
+      if constexpr (kGroups > 1) give_up_registers<kGroups == 2 ? 40 : 32>();
+      if (threadIdx.x % kGroupThreads < 32) fetch(p, barriers);
+    }
+  }
+
+ private:
+  /// Under a causal mask later queries see more keys, so they go first, a few heads at a time.
+  template <class Visit>
+  static FLY_INLINE void for_own_tiles(const Params& p, Visit visit) {
+    const Index down = ceil_div<Index>(P::rows(p), P::kTileRows);
+#pragma unroll 1
+    for (Index i = blockIdx.x; i < P::batches(p) * down; i += gridDim.x) {
+      const Place at = P::kCausal ? place_in_bands(i, P::batches(p), down)
+                                  : Place{quotient(i, down), rest(i, down)};
+      const Index row = (down - 1 - at.column) * P::kTileRows;
+      visit(Tile{at.row, row, keys_seen<P, 32>(p, at.row, row)});
+    }
+  }
+
+  template <class Operand, int Chunks, int Lines, int Slots>
+  static FLY_INLINE void fetch_lines(const Params& p, Pipeline<Slots>& ring, Turn<Slots> turn,
+                                     const char* memory, Index batch, Index first) {
+    const Transfer slot = ring.claim(turn, memory, Chunks * Lines * kLineBytes);
+#pragma unroll
+    for (int chunk = 0; chunk < Chunks; ++chunk)
+      Operand::copy(p, slot.after(chunk * Lines * kLineBytes), batch, first, chunk * P::kChunk);
+  }
+
+  static FLY_INLINE void fetch(const Params& p, Barriers& barriers) {
+    Turn<1> query_turn;
+    Turn<P::kSlots> turn;
+    for_own_tiles(p, [&](const Tile& tile) {
+      if (threadIdx.x % 32 == 0) {
+        Index key = 0;
+#pragma unroll 1
+        do {
+          fetch_lines<typename P::Keys, kDepthChunks, kKeys>(p, barriers.keys, turn, keys(), tile.batch, key);
+          if (key == 0)
+            fetch_lines<typename P::Queries, kDepthChunks, P::kTileRows>(p, barriers.queries, query_turn.take(), queries(), tile.batch, tile.row);
+          fetch_lines<typename P::Values, kValueChunks, kKeys>(p, barriers.values, turn.take(), values(), tile.batch, key);
+        } while ((key += kKeys) < tile.end_key);
+      }
+      __syncwarp();
+    });
+  }
+
+  static FLY_INLINE void attend(const Params& p, Barriers& barriers, int group) {
+    Turn<1> query_turn;
+    Turn<P::kSlots> turn;
+    if (P::kTakesTurns && group == kGroups - 1) arrive_at(1, 2 * kGroupThreads);
+    for_own_tiles(p, [&](const Tile& tile) {
+      const Index row = tile.row + threadIdx.x / 32 * 16;
+      Scores scores;
+      Weights weights;
+      Results results = {};
+      OnlineSoftmax softmax;
+      f32 shrink[2];
+      const auto weigh = [&](Index key) {
+        hold(scores);
+        barriers.keys.empty[turn.slot].arrive_as_warp();
+        if (key + kKeys >= tile.end_key) barriers.queries.empty[0].arrive_as_warp();
+        adjust_scores<P>(p, scores, tile.batch, row, key, tile.end_key);
+#pragma unroll
+        for (int half = 0; half < 2; ++half)
+          shrink[half] = softmax.template update<kScalesFirst<P>>(scores, half, kSoftmaxRate<P>);
+      };
+      const auto round_weights = [&] {
+#pragma unroll
+        for (int k = 0; k < kKeys / 16; ++k) to_operand<Element>(weights[k], scores, k);
+        hold(weights);
+      };
+      const auto end_mixing = [&](Turn<P::kSlots> mixed) {
+        wait_for_products<0>();
+        hold(results);
+        barriers.values.empty[mixed.slot].arrive_as_warp();
+      };
+
+      barriers.queries.wait_until_full(query_turn.take());
+      barriers.keys.wait_until_full(turn);
+      score(scores, group, turn.slot);
+      wait_for_products<0>();
+      weigh(0);
+      round_weights();
+#pragma unroll 1
+      for (Index key = kKeys; key < tile.end_key; key += kKeys) {
+        const Turn<P::kSlots> before = turn.take();
+        barriers.keys.wait_until_full(turn);
+        if constexpr (P::kTakesTurns) meet_at(1 + group, 2 * kGroupThreads);
+        score(scores, group, turn.slot);
+        rescale(results, shrink);
+        mix(results, weights, barriers, before);
+        if constexpr (P::kTakesTurns) arrive_at(1 + (group + 1) % kGroups, 2 * kGroupThreads);
+        wait_for_products<1>();
+        weigh(key);
+        // This barrier has long opened. Its loop keeps ptxas from waiting before the exponentials.
+        hold(scores);
+        barriers.values.wait_until_full(before);
+        end_mixing(before);
+        round_weights();
+      }
+      rescale(results, shrink);
+      mix(results, weights, barriers, turn);
+      TileEpilogue<P, 16, P::kColumns, 32> epilogue(p, threadIdx.x % 32, tile.batch, row, 0, P::rows(p), P::kColumns);
+      epilogue.load_first_batch();
+      const f32 shares[2] = {share_of(softmax.row_total(0)), share_of(softmax.row_total(1))};
+      end_mixing(turn.take());
+      rescale(results, shares);
+      finish(epilogue, results);
+    });
+  }
+
+  static FLY_INLINE void score(Scores& scores, int group, u32 slot) {
+    const Matrix<kLineBytes> left{shared_address(queries()) + group * 64 * kLineBytes},
+        right{shared_address(keys()) + slot * kKeyBytes};
+    begin_products();
+#pragma unroll
+    for (int byte = 0; byte < P::kDepth * 2; byte += 32) {
+      const int chunk = byte / kLineBytes * kLineBytes, inside = byte % kLineBytes;
+      P::score(scores, left.at(chunk * P::kTileRows + inside), right.at(chunk * kKeys + inside), byte > 0);
+    }
+    end_products();
+  }
+
+  static FLY_INLINE void rescale(Results& results, const f32 (&factors)[2]) {
+#pragma unroll
+    for (int n = 0; n < P::kColumns / 2; ++n) results[n / 4][n % 4] *= factors[n % 4 / 2];
+    hold(results);
+  }
+
+  static FLY_INLINE void mix(Results& results, const Weights& weights, Barriers& barriers, Turn<P::kSlots> turn) {
+    const Matrix<kLineBytes, kKeys * kLineBytes> right{shared_address(values()) + turn.slot * kValueBytes};
+    barriers.values.wait_until_full(turn);
+    begin_products();
+#pragma unroll
+    for (int k = 0; k < kKeys / 16; ++k) P::mix(results, weights[k], right.at(k * 16 * kLineBytes), true);
+    end_products();
+  }
+
+  /// Each warp turns its results into whole runs, through shared memory of its own.
+  template <class Epilogue>
+  static FLY_INLINE void finish(Epilogue& epilogue, const Results& results) {
+    char* own = staged() + threadIdx.x / 32 * 16 * kResultPitch;
+    __syncwarp();
+#pragma unroll
+    for (int block = 0; block < ceil_div(P::kColumns, 16); ++block) {
+      u32 pairs[4];
+      to_operand<Element>(pairs, results, block);
+      store_matrices<false>(own + threadIdx.x % 16 * kResultPitch + block * 32 + threadIdx.x % 32 / 16 * 16, pairs);
+    }
+    __syncwarp();
+    epilogue.finish([&](int r, int c) {
+      const auto run = load<P::kWidth>(reinterpret_cast<const Element*>(own + r * kResultPitch) + c);
+      Sums<f32, P::kWidth> sums;
+#pragma unroll
+      for (int i = 0; i < P::kWidth; ++i) sums.values[i] = run[i];
+      return sums;
+    });
+  }
+};
+
+}  // namespace fly

@@ -1,0 +1,95 @@
+// What the attention kernels share: masks, biases and the online softmax, on scores as tensor
+// cores lay them out.
+#pragma once
+
+#include "cuda_tile.h"
+
+namespace fly {
+
+/// The running softmax of the two rows that a thread shares with its three neighbours.
+struct OnlineSoftmax {
+  f32 peak[2] = {-infinity(), -infinity()}, total[2] = {};
+
+  /// Turns scores into weights, and returns the factor by which earlier results shrink. The scores
+  /// times `rate` are the exponents of 2; `Exact` keeps huge finite ones from overflowing.
+  template <bool Exact, int N>
+  FLY_INLINE f32 update(f32 (&scores)[N][4], int half, f32 rate) {
+    f32 highest = peak[half];
+#pragma unroll
+    for (int j = 0; j < N; ++j)
+      highest = fmaxf(highest, fmaxf(scores[j][2 * half], scores[j][2 * half + 1]));
+    highest = fmaxf(highest, __shfl_xor_sync(kWholeWarp, highest, 1));
+    highest = fmaxf(highest, __shfl_xor_sync(kWholeWarp, highest, 2));
+    const f32 base = highest == -infinity() ? 0 : highest,
+              shrink = quick_exp2((peak[half] - base) * rate);
+    f32 added = 0;
+#pragma unroll
+    for (int n = 0; n < 2 * N; ++n) {
+      f32& score = scores[n / 2][2 * half + n % 2];
+      score = quick_exp2(Exact ? (score - base) * rate : multiply_add(score, rate, -base * rate));
+      added += score;
+    }
+    peak[half] = highest;
+    total[half] = multiply_add(total[half], shrink, added);
+    return shrink;
+  }
+
+  FLY_INLINE f32 row_total(int half) const { return join_neighbours<4, 0>(total[half], add<f32>); }
+};
+
+/// What a row's weights are scaled by in the end. A query that saw no key gives zeros.
+FLY_INLINE f32 share_of(f32 total) { return total == 0 ? 0 : quick_reciprocal(total); }
+
+/// Whether the scale must be applied before the softmax, and cannot be part of its rate.
+template <class P>
+constexpr bool kScalesFirst = P::kHasBias || P::kScale <= 0;
+template <class P>
+constexpr f32 kSoftmaxRate = kScalesFirst<P> ? kLog2E : P::kScale * kLog2E;
+
+/// Applies the scale, the bias and the masks to 16 queries' scores, as a tensor core lays them out.
+template <class P, int N>
+FLY_INLINE void adjust_scores(const typename P::Params& p, f32 (&scores)[N][4], Index batch,
+                              Index first_query, Index first_key, Index end_key) {
+  const Index query = first_query + threadIdx.x % 32 / 4, key = first_key + threadIdx.x % 4 * 2;
+  if constexpr (kScalesFirst<P>) {
+#pragma unroll
+    for (int n = 0; n < 4 * N; ++n) {
+      f32& score = scores[n / 4][n % 4];
+      score = multiply_add(score, P::kScale,
+                           P::bias(p, batch, minimum<Index>(query + n % 4 / 2 * 8, P::rows(p) - 1),
+                                   minimum<Index>(key + n / 4 * 8 + n % 2, P::keys(p) - 1)));
+    }
+  }
+  if (first_key + N * 8 <= end_key && (!P::kCausal || first_key + N * 8 - 1 <= first_query)) return;
+#pragma unroll
+  for (int n = 0; n < 4 * N; ++n) {
+    const Index own = key + n / 4 * 8 + n % 2;
+    if (own >= end_key || (P::kCausal && own > query + n % 4 / 2 * 8))
+      scores[n / 4][n % 4] = -infinity();
+  }
+}
+
+/// One past the last key that any query of the tile at `row` may see. Each `Threads` neighbours
+/// work it out together.
+template <class P, int Threads>
+FLY_INLINE Index keys_seen(const typename P::Params& p, Index batch, Index row) {
+  const Index end = P::kCausal ? minimum<Index>(P::keys(p), row + P::kTileRows) : P::keys(p);
+  if constexpr (!P::kBiasIsPerKey) return end;
+  Index own = 0;
+#pragma unroll 16
+  for (Index key = threadIdx.x % Threads; key < end; key += Threads)
+    own = P::bias(p, batch, 0, key) == -infinity() ? own : key + 1;
+  return join_neighbours<Threads, 0>(own, maximum<Index>);
+}
+
+/// The `block`-th 16 columns of `values`, rounded, as a tensor core takes its left operand.
+template <class Half, int N>
+FLY_INLINE void to_operand(u32 (&operand)[4], const f32 (&values)[N][4], int block) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const f32* two = &values[minimum(2 * block + i / 2, N - 1)][i % 2 * 2];
+    operand[i] = pair_of<Half>(two[0], two[1]);
+  }
+}
+
+}  // namespace fly
