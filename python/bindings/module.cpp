@@ -27,12 +27,14 @@ struct Settings {
   bool tune = true, reuse_memory = true;
   import::Settings pytorch;
   Observer observe;
+  decltype(compiler::Options::choose) choose;
 
   compiler::Options options(DeviceKind model_device) const {
     compiler::Options chosen = compiler::Options::for_device(
         device.empty() ? model_device : parse_device(device), arch, tune, ordinal);
     chosen.reuse_memory = reuse_memory;
     chosen.observe = observe;
+    chosen.choose = choose;
     return chosen;
   }
 };
@@ -92,7 +94,8 @@ void define_compiler(nb::module_& module) {
                          reuse_memory,      {tf32.first, tf32.second}, std::move(observe)};
           },
           "device"_a, "arch"_a, "ordinal"_a, "tune"_a, "reuse_memory"_a, "tf32"_a,
-          "observe"_a.none());
+          "observe"_a.none())
+      .def_rw("choose", &Settings::choose);
   nb::class_<program::Package>(module, "Package")
       .def(nb::init())
       .def("add_entry", add_entry, unlocked)

@@ -12,6 +12,7 @@ class Unsupported(Error):
     """A valid model that Flyback cannot compile."""
 
 class Settings:
+    choose: Callable[[list[str]], int]
     def __init__(
         self,
         device: str,

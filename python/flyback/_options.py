@@ -20,6 +20,7 @@ class Options:
     # No library competes with Flyback's own kernels, so this changes nothing.
     libraries: bool = False
     observe: Callable[[str, str], None] | None = None
+    choose: Callable[[list[str]], int] | None = None
     # These three never change a result. Tests turn them off to show that.
     overlap: bool = True
     graphs: bool = True
@@ -40,7 +41,7 @@ class Options:
         cuda = device is not None and device.type == "cuda"
         products = torch.backends.cuda.matmul.fp32_precision
         convolutions = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-        return _native.Settings(
+        settings = _native.Settings(
             device=device.type if device else "",
             arch=self.arch or "",
             ordinal=(device.index or 0) if device else 0,
@@ -49,3 +50,6 @@ class Options:
             tf32=(cuda and products == "tf32", cuda and convolutions == "tf32"),
             observe=self.observe,
         )
+        if self.choose:
+            settings.choose = self.choose
+        return settings

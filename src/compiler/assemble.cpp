@@ -73,6 +73,19 @@ const codegen::Generated& Choices::generated(size_t kernel, size_t candidate) {
   return entry->second;
 }
 
+void Choices::dictate(const std::function<size_t(const std::vector<std::string>&)>& choose) {
+  classes.clear();
+  for (size_t kernel = 0; kernel < candidates_.size(); ++kernel) {
+    const size_t count = candidates_[kernel].size();
+    if (count == 0) continue;
+    const auto tiles = mapped(sequence(count), [&](int i) { return generated(kernel, i).tile; });
+    const size_t chosen = count == 1 ? 0 : choose(tiles);
+    if (chosen >= count) fail("`choose` gave {} for a kernel with {} candidates", chosen, count);
+    class_of_[kernel] = classes.size();
+    classes.push_back({generated(kernel, 0).source, {kernel}, chosen});
+  }
+}
+
 program::Launch launch_of(const schedule::Schedule& plan, const codegen::Generated& generated) {
   program::Launch launch{.blocks = generated.blocks,
                          .threads = generated.threads,

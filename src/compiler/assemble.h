@@ -22,6 +22,8 @@ class Choices {
   }
   const codegen::Generated& generated(size_t kernel, size_t candidate);
   size_t chosen(size_t kernel) const { return classes[class_of_[kernel]].chosen; }
+  /// Asks for the choice of every kernel that has one, in order.
+  void dictate(const std::function<size_t(const std::vector<std::string>& tiles)>& choose);
 
   Target target;
   std::vector<Class> classes;

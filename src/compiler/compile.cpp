@@ -23,8 +23,11 @@ program::Program compile_graph(const graph::Graph& graph, const Options& options
 
   const std::unique_ptr<Toolchain> toolchain = Toolchain::for_target(options.target);
   Choices choices(plan, options.target);
-  if (options.tuning_device != nullptr)
+  if (options.choose) {
+    choices.dictate(options.choose);
+  } else if (options.tuning_device != nullptr) {
     tune(plan, choices, *toolchain, *options.tuning_device, options.observe);
+  }
   program::Program program = assemble(plan, choices);
   if (!program.codes.empty()) toolchain->build(program.codes);
   for (const program::Code& code : program.codes) {

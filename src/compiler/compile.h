@@ -12,6 +12,8 @@ struct Options {
   Target target;
   runtime::Device* tuning_device = nullptr;  ///< Without one, the model's first choices stand.
   bool reuse_memory = true;
+  /// Picks each kernel's candidate by its tile, in place of the model and the tuner.
+  std::function<size_t(const std::vector<std::string>& tiles)> choose = {};
   /// Sees each stage's result in its printed form.
   std::function<void(std::string_view stage, const std::string& printed)> observe = {};
 

@@ -35,12 +35,15 @@ bool is_copyable(Value operand, int axis) {
   return runs.is_vector(offset_of(map.indices, strides)) && runs.is_uniform(map.guard);
 }
 
-/// Whether it is int8 weights as half-precision numbers, which the products of sm_90 make themselves.
+/// Whether it is int8 weights as half-precision numbers, which the products of sm_90 make
+/// themselves.
 bool is_widened_in_registers(Value operand) {
   const auto [source, map] = viewed(operand);
-  if (!is_half(source.dtype()) || !source.is(Op::Cast) || source.operand(0).dtype() != DType::I8) return false;
+  if (!is_half(source.dtype()) || !source.is(Op::Cast) || source.operand(0).dtype() != DType::I8)
+    return false;
   const Value codes = reindex(source.operand(0), {operand.shape(), map});
-  return viewed(codes).source.as<Input>() != nullptr && viewed(codes).map.guard == 1 && is_copyable(codes, codes.rank() - 1);
+  return viewed(codes).source.as<Input>() != nullptr && viewed(codes).map.guard == 1 &&
+         is_copyable(codes, codes.rank() - 1);
 }
 
 /// Whether its elements are weights, widened or decoded on the way.

@@ -18,8 +18,9 @@ std::vector<Candidate> candidates(const Job& job) {
   if (is_skinny(job.module, job.kernel)) return skinny_candidates(job);
   std::vector<Candidate> found = is_attention ? attention_candidates(job) : tiled_candidates(job);
   if (job.target.sm == 90) {
-    std::ranges::move(is_attention ? hopper_attention_candidates(job) : hopper_contraction_candidates(job),
-                      std::back_inserter(found));
+    std::ranges::move(
+        is_attention ? hopper_attention_candidates(job) : hopper_contraction_candidates(job),
+        std::back_inserter(found));
   }
   return found;
 }

@@ -319,12 +319,14 @@ void Hooks::prologue(const RowTeam& team) {
   out.close();
 }
 
-void Hooks::for_each_span(std::string_view column, const std::function<void(const Heavy::Span&)>& body) {
+void Hooks::for_each_span(std::string_view column,
+                          const std::function<void(const Heavy::Span&)>& body) {
   for (const Heavy::Span& span : heavy_.spans) {
     const auto count = std::ssize(span.products);
     const bool is_last = &span == &heavy_.spans.back();
     const std::string end = is_last ? "" : out.index(span.first + span.part->columns * count);
-    out.open("{}{}", &span == heavy_.spans.data() ? "" : "else ", is_last ? "" : text("if ({} < {})", column, end));
+    out.open("{}{}", &span == heavy_.spans.data() ? "" : "else ",
+             is_last ? "" : text("if ({} < {})", column, end));
     out.line("const Index own = quotient({} - {}, {});", column, out.index(span.first), count);
     out.name_variable(kColumn, "own");
     body(span);
@@ -424,12 +426,16 @@ Rounding first_rounding(const loops::Pool& pool, const std::vector<Store>& store
   const std::vector<Scalar> products = loops::all_of_kind(roots, loops::Kind::Product);
   if (products.size() != 1 || products[0]->dtype != DType::F32) return {};
   Rounding found{only_user(products[0])};
-  if (found.rounded != nullptr && found.rounded->op() == Op::Add && found.rounded->dtype == DType::F32) {
+  if (found.rounded != nullptr && found.rounded->op() == Op::Add &&
+      found.rounded->dtype == DType::F32) {
     found.addend = found.rounded->operands[found.rounded->operands[0] == products[0] ? 1 : 0];
     if (found.addend->uses(kRow) || found.addend == products[0]) return {};
     found.rounded = only_user(found.rounded);
   }
-  return found.rounded != nullptr && found.rounded->op() == Op::Cast && is_half(found.rounded->dtype) ? found : Rounding();
+  return found.rounded != nullptr && found.rounded->op() == Op::Cast &&
+                 is_half(found.rounded->dtype)
+             ? found
+             : Rounding();
 }
 
 int64_t prologue_width(const Job& job) {

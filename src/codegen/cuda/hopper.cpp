@@ -9,9 +9,7 @@ namespace {
 constexpr size_t kAxes = 4;
 constexpr int64_t kLargestExtent = (int64_t{1} << 31) - 1;
 
-std::string_view ptx_type(DType dtype) {
-  return dtype == DType::I8 ? "s8" : traits(dtype).brief;
-}
+std::string_view ptx_type(DType dtype) { return dtype == DType::I8 ? "s8" : traits(dtype).brief; }
 
 }  // namespace
 
@@ -42,19 +40,25 @@ std::optional<Strided> Strided::of(const loops::Module& module, Scalar load, Exp
   }
   const Expr pitch = replaced(along, outer, 1) - replaced(along, outer, 0);
   const Expr line = pitch == 0 ? 0 : exact_quotient(along, pitch).value_or(0);
-  if (axes.size() >= kAxes || (line != outer && !Runs(outer, lines).is_vector(line))) return std::nullopt;
+  if (axes.size() >= kAxes || (line != outer && !Runs(outer, lines).is_vector(line)))
+    return std::nullopt;
   axes[0] = {line, pitch};
 
   const int bytes = bytes_of(load->dtype);
   axes.resize(kAxes - 1, {0, kVectorBytes / bytes});
-  Strided found{{load->buffer(), {.offset = offset * bytes, .element_bytes = bytes, .sizes = {inner->operands[0]}}}};
+  Strided found{
+      {load->buffer(),
+       {.offset = offset * bytes, .element_bytes = bytes, .sizes = {inner->operands[0]}}}};
   for (const auto& [coordinate, stride] : axes) {
-    if (coordinate->low < 0 || stride.hint() <= 0 || stride->low < 0 || !divides(kVectorBytes, stride * bytes))
+    if (coordinate->low < 0 || stride.hint() <= 0 || stride->low < 0 ||
+        !divides(kVectorBytes, stride * bytes))
       return std::nullopt;
     found.coordinates.push_back(coordinate);
     found.mapped.map.strides.push_back(stride * bytes);
     // Only a plain run of lines ever hangs over its end.
-    found.mapped.map.sizes.push_back(coordinate == outer ? outer->operands[0] : std::min(coordinate->high, kLargestExtent - 1) + 1);
+    found.mapped.map.sizes.push_back(coordinate == outer
+                                         ? outer->operands[0]
+                                         : std::min(coordinate->high, kLargestExtent - 1) + 1);
   }
   return divides(kVectorBytes, offset * bytes) ? std::optional(found) : std::nullopt;
 }
@@ -64,12 +68,15 @@ void copy_box(Printer& out, std::vector<MappedBuffer>& maps, const Strided& sour
   program::TensorMap& map = maps.emplace_back(source.mapped).map;
   map.box = {static_cast<int>(bytes / map.element_bytes), static_cast<int>(lines), 1, 1};
   map.swizzle_bytes = static_cast<int>(bytes);
-  out.line("copy_box(p.maps[{}], {}, {}, {});", maps.size() - 1, transfer, start,
-           join(mapped(source.coordinates, [&](Expr coordinate) { return out.index(coordinate); })));
+  out.line(
+      "copy_box(p.maps[{}], {}, {}, {});", maps.size() - 1, transfer, start,
+      join(mapped(source.coordinates, [&](Expr coordinate) { return out.index(coordinate); })));
 }
 
 void open_copy(Printer& out) {
-  out.open("static FLY_INLINE void copy(const Params& p, Transfer transfer, Index batch, Index outer, Index start)");
+  out.open(
+      "static FLY_INLINE void copy(const Params& p, Transfer transfer, Index batch, Index outer, "
+      "Index start)");
 }
 
 void define_product(Printer& out, std::string_view name, const GroupProduct& product) {
@@ -80,18 +87,24 @@ void define_product(Printer& out, std::string_view name, const GroupProduct& pro
     return join(mapped(sequence(end - first), [&](int i) { return text("%{}", first + i); }), ",");
   };
   std::string flags = is_real ? ", 1, 1" : "";
-  if (is_half(product.element) && !product.left_in_registers) flags += text(", {:d}", product.left_transposed);
+  if (is_half(product.element) && !product.left_in_registers)
+    flags += text(", {:d}", product.left_transposed);
   if (is_half(product.element)) flags += text(", {:d}", product.right_transposed);
-  out.open("static FLY_INLINE void {}(Sum (&d)[{}][4], {}, u64 b, int adds)", name, product.columns / 8,
-           product.left_in_registers ? "const u32 (&a)[4]" : "u64 a");
+  out.open("static FLY_INLINE void {}(Sum (&d)[{}][4], {}, u64 b, int adds)", name,
+           product.columns / 8, product.left_in_registers ? "const u32 (&a)[4]" : "u64 a");
   out.line(R"(asm volatile("{{.reg .pred adds; setp.ne.b32 adds, %{}, 0; ")", right + 1);
-  out.line(R"(  "wgmma.mma_async.sync.aligned.m64n{0}k{1}.{2}.{3}.{3} {{{4}}}, {5}, %{6}, adds{7};}}")",
-           product.columns, 32 / bytes_of(product.element), is_real ? "f32" : "s32", ptx_type(product.element),
-           places(0, count), product.left_in_registers ? "{" + places(count, right) + "}" : places(count, right),
-           right, flags);
-  out.line("  : {}", join(mapped(sequence(count), [&](int i) { return text(R"("+{}"(d[{}][{}]))", is_real ? 'f' : 'r', i / 4, i % 4); })));
-  out.line(R"(  : {}, "l"(b), "r"(adds));)",
-           product.left_in_registers ? R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))" : R"("l"(a))");
+  out.line(
+      R"(  "wgmma.mma_async.sync.aligned.m64n{0}k{1}.{2}.{3}.{3} {{{4}}}, {5}, %{6}, adds{7};}}")",
+      product.columns, 32 / bytes_of(product.element), is_real ? "f32" : "s32",
+      ptx_type(product.element), places(0, count),
+      product.left_in_registers ? "{" + places(count, right) + "}" : places(count, right), right,
+      flags);
+  out.line("  : {}", join(mapped(sequence(count), [&](int i) {
+             return text(R"("+{}"(d[{}][{}]))", is_real ? 'f' : 'r', i / 4, i % 4);
+           })));
+  out.line(R"(  : {}, "l"(b), "r"(adds));)", product.left_in_registers
+                                                 ? R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))"
+                                                 : R"("l"(a))");
   out.close();
 }
 

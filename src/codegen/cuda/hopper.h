@@ -5,7 +5,8 @@
 
 namespace flyback::codegen::cuda {
 
-/// A load as the copy engine sees it: contiguous lines, evenly spaced, in up to two levels of batches.
+/// A load as the copy engine sees it: contiguous lines, evenly spaced, in up to two levels of
+/// batches.
 struct Strided {
   /// Nothing if the load is not that regular in each run of `lines` values of `outer`.
   static std::optional<Strided> of(const loops::Module& module, Scalar load, Expr outer, Expr inner,

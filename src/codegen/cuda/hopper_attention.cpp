@@ -18,23 +18,31 @@ struct Tile {
 
 /// The i-th operand: queries, keys or values.
 std::optional<Strided> strided(const Heavy& heavy, size_t i) {
-  const Expr outer = i == 0 ? Expr::index(loops::kRow, heavy.rows) : Expr::index(loops::kKey, heavy.first->guard);
-  const Expr inner = i < 2 ? Expr::index(loops::kDepth, heavy.depth) : Expr::index(loops::kColumn, heavy.columns);
-  const std::optional<Strided> found = Strided::of(heavy.job.module, heavy.first->operands[i], outer, inner, 1);
+  const Expr outer =
+      i == 0 ? Expr::index(loops::kRow, heavy.rows) : Expr::index(loops::kKey, heavy.first->guard);
+  const Expr inner =
+      i < 2 ? Expr::index(loops::kDepth, heavy.depth) : Expr::index(loops::kColumn, heavy.columns);
+  const std::optional<Strided> found =
+      Strided::of(heavy.job.module, heavy.first->operands[i], outer, inner, 1);
   return found && found->coordinates[0] == outer ? found : std::nullopt;
 }
 
 int64_t chunk_of(const Heavy& heavy) {
-  return round_up(heavy.depth->value, 32) % 64 == 0 && round_up(heavy.columns->value, 32) % 64 == 0 ? 64 : 32;
+  return round_up(heavy.depth->value, 32) % 64 == 0 && round_up(heavy.columns->value, 32) % 64 == 0
+             ? 64
+             : 32;
 }
 
-Expr tiles_of(const Heavy& heavy, const Tile& tile) { return heavy.job.kernel.batches * ceil_div(heavy.rows, tile.rows()); }
+Expr tiles_of(const Heavy& heavy, const Tile& tile) {
+  return heavy.job.kernel.batches * ceil_div(heavy.rows, tile.rows());
+}
 
 bool is_causal(const Heavy& heavy) { return std::get<graph::Attention>(heavy.first->what).causal; }
 
 bool fit(const Heavy& heavy, Tile& tile) {
   const int64_t depth = round_up(heavy.depth->value, chunk_of(heavy)), width = heavy.columns->value;
-  const int64_t registers = (tile.keys * 3 / 2 + width) / 2 + (heavy.first->operands.size() > 3 ? 44 : 30);
+  const int64_t registers =
+      (tile.keys * 3 / 2 + width) / 2 + (heavy.first->operands.size() > 3 ? 44 : 30);
   const int64_t fixed = tile.rows() * (depth * 2 + round_up(width, 16) * 2 + 16);
   const int64_t slot = tile.keys * (depth + round_up(width, chunk_of(heavy))) * 2;
   tile.slots = std::min<int64_t>((heavy.job.target.shared_bytes - kBarrierBytes - fixed) / slot, 3);
@@ -46,34 +54,49 @@ double estimate(const Heavy& heavy, const Tile& tile) {
   const Rates rates(heavy.job.target);
   const auto real = [](int64_t number) { return static_cast<double>(number); };
   const int64_t all = heavy.first->guard.hint();
-  const double steps = is_causal(heavy) ? real(std::min(all, heavy.rows.hint()) + tile.rows() + tile.keys) / 2 / real(tile.keys)
-                                        : real(ceil_div(all, tile.keys));
+  const double steps =
+      is_causal(heavy)
+          ? real(std::min(all, heavy.rows.hint()) + tile.rows() + tile.keys) / 2 / real(tile.keys)
+          : real(ceil_div(all, tile.keys));
   // Cycles of one step of one group.
-  const double products = real(tile.keys * (round_up(heavy.depth->value, 16) + heavy.columns->value)) / 32;
-  const double softmax = real(tile.keys) * (heavy.first->operands.size() > 3 ? 7 : 5) + real(heavy.columns->value) + 100;
-  const double step = std::max(real(tile.groups) * (std::max(products, softmax) + 0.3 * std::min(products, softmax)), products + softmax + 300);
+  const double products =
+      real(tile.keys * (round_up(heavy.depth->value, 16) + heavy.columns->value)) / 32;
+  const double softmax = real(tile.keys) * (heavy.first->operands.size() > 3 ? 7 : 5) +
+                         real(heavy.columns->value) + 100;
+  const double step = std::max(
+      real(tile.groups) * (std::max(products, softmax) + 0.3 * std::min(products, softmax)),
+      products + softmax + 300);
   const double share = real(tiles_of(heavy, tile).hint()) / heavy.job.target.processors;
   const double waves = is_causal(heavy) ? std::max(share, 1.5) : std::ceil(share);
-  return rates.launch_seconds + (waves * (steps * step * (tile.takes_turns ? 1 : 1.02) + 1500) + 2500) / rates.clock;
+  return rates.launch_seconds +
+         (waves * (steps * step * (tile.takes_turns ? 1 : 1.02) + 1500) + 2500) / rates.clock;
 }
 
 Generated generate(const Heavy& heavy, const Tile& tile) {
   Hooks hooks(heavy);
   Printer& out = hooks.out;
   std::vector<MappedBuffer> maps;
-  for (const auto& [name, value] : {std::pair("kTileRows", tile.rows()), {"kTileKeys", tile.keys}, {"kSlots", tile.slots}, {"kChunk", chunk_of(heavy)}})
+  for (const auto& [name, value] : {std::pair("kTileRows", tile.rows()),
+                                    {"kTileKeys", tile.keys},
+                                    {"kSlots", tile.slots},
+                                    {"kChunk", chunk_of(heavy)}})
     hooks.constant(name, value);
   hooks.constant("kTakesTurns", tile.takes_turns);
   for (const auto& [i, name] : {std::pair(0, "Queries"), {1, "Keys"}, {2, "Values"}}) {
     out.open("struct {}", name);
     open_copy(out);
     out.name_variable(i == 0 ? loops::kRow : loops::kKey, "outer");
-    copy_box(out, maps, strided(heavy, i).value(), i == 0 ? tile.rows() : tile.keys, 2 * chunk_of(heavy), "transfer", "start");
+    copy_box(out, maps, strided(heavy, i).value(), i == 0 ? tile.rows() : tile.keys,
+             2 * chunk_of(heavy), "transfer", "start");
     out.close();
     out.close(";");
   }
   define_product(out, "score", {heavy.element, tile.keys});
-  define_product(out, "mix", {.element = heavy.element, .columns = heavy.columns->value, .left_in_registers = true, .right_transposed = true});
+  define_product(out, "mix",
+                 {.element = heavy.element,
+                  .columns = heavy.columns->value,
+                  .left_in_registers = true,
+                  .right_transposed = true});
   describe_attention(heavy, hooks);
   hooks.epilogue();
   // Causal tiles differ in length, so the GPU's own scheduler deals them out.
@@ -82,7 +105,8 @@ Generated generate(const Heavy& heavy, const Tile& tile) {
                       {.blocks = is_causal(heavy) ? tiles : min(tiles, heavy.job.target.processors),
                        .threads = static_cast<int>(128 * (tile.groups + 1)),
                        .shared_bytes = static_cast<int>(tile.shared_bytes),
-                       .tile = text("wgmma {} queries x {} keys, {} slots{}", tile.rows(), tile.keys, tile.slots, tile.takes_turns ? ", in turns" : ""),
+                       .tile = text("wgmma {} queries x {} keys, {} slots{}", tile.rows(),
+                                    tile.keys, tile.slots, tile.takes_turns ? ", in turns" : ""),
                        .maps = std::move(maps)});
 }
 
@@ -91,10 +115,17 @@ Generated generate(const Heavy& heavy, const Tile& tile) {
 std::vector<Candidate> hopper_attention_candidates(const Job& job) {
   const auto heavy = std::make_shared<Heavy>(job);
   std::vector<Candidate> found;
-  if (heavy->first->guard->low == 0 || !strided(*heavy, 0) || !strided(*heavy, 1) || !strided(*heavy, 2)) return found;
+  if (heavy->first->guard->low == 0 || !strided(*heavy, 0) || !strided(*heavy, 1) ||
+      !strided(*heavy, 2))
+    return found;
   for (const int64_t keys : {64, 80, 96, 112, 128, 160, 176, 208}) {
-    for (Tile tile : {Tile{1, keys, false}, {2, keys, true}, {2, keys, false}, {3, keys, true}, {3, keys, false}}) {
-      if (fit(*heavy, tile)) found.push_back({estimate(*heavy, tile), [=] { return generate(*heavy, tile); }});
+    for (Tile tile : {Tile{1, keys, false},
+                      {2, keys, true},
+                      {2, keys, false},
+                      {3, keys, true},
+                      {3, keys, false}}) {
+      if (fit(*heavy, tile))
+        found.push_back({estimate(*heavy, tile), [=] { return generate(*heavy, tile); }});
     }
   }
   return found;

@@ -21,11 +21,15 @@ struct Tile {
 
 class HopperFamily {
  public:
-  explicit HopperFamily(const Job& job) : heavy_(job), depth_(Expr::index(loops::kDepth, heavy_.depth)) {
+  explicit HopperFamily(const Job& job)
+      : heavy_(job), depth_(Expr::index(loops::kDepth, heavy_.depth)) {
     const Scalar right = heavy_.first->operands[1];
-    widens_ = right->kind == loops::Kind::Apply && right->op() == Op::Cast && right->operands[0]->dtype == DType::I8;
+    widens_ = right->kind == loops::Kind::Apply && right->op() == Op::Cast &&
+              right->operands[0]->dtype == DType::I8;
     is_transposed_ = is_half(heavy_.element) && !widens_ && !weights(heavy_.spans[0], heavy_.first);
-    const auto rounding = [&](const Heavy::Span& span) { return first_rounding(job.module.pool, span.part->stores).rounded; };
+    const auto rounding = [&](const Heavy::Span& span) {
+      return first_rounding(job.module.pool, span.part->stores).rounded;
+    };
     const Scalar first = rounding(heavy_.spans[0]);
     const bool rounds = std::ranges::all_of(heavy_.spans, [&](const Heavy::Span& span) {
       return rounding(span) != nullptr && rounding(span)->dtype == first->dtype;
@@ -38,13 +42,16 @@ class HopperFamily {
     return heavy_.job.kernel.prologue.empty() && heavy_.depth->low > 0 && rows() &&
            std::ranges::all_of(heavy_.spans, [&](const Heavy::Span& span) {
              return symbolic::divides(kGroupColumns, span.first) &&
-                    std::ranges::all_of(span.products, [&](Scalar product) { return weights(span, product).has_value(); });
+                    std::ranges::all_of(span.products, [&](Scalar product) {
+                      return weights(span, product).has_value();
+                    });
            });
   }
 
   bool fit(Tile& tile) const {
     const int64_t staged = tile.rows * kTileColumns * bytes_of(staged_);
-    const int64_t room = heavy_.job.target.shared_bytes - kBarrierBytes - (tile.is_persistent ? staged : 0);
+    const int64_t room =
+        heavy_.job.target.shared_bytes - kBarrierBytes - (tile.is_persistent ? staged : 0);
     tile.slots = std::min(room / slot_bytes(tile), kMostSlots);
     if (!tile.is_persistent) tile.slots = std::min(tile.slots, std::max<int64_t>(steps()->high, 2));
     const int64_t ring = tile.slots * slot_bytes(tile);
@@ -56,12 +63,19 @@ class HopperFamily {
   double estimate(const Tile& tile) const {
     const Rates rates(heavy_.job.target);
     const auto real = [](int64_t number) { return static_cast<double>(number); };
-    const double rows = real(tile.rows), waves = real(ceil_div(tiles(tile).hint(), heavy_.job.target.processors));
+    const double rows = real(tile.rows),
+                 waves = real(ceil_div(tiles(tile).hint(), heavy_.job.target.processors));
     const double fetched = real(slot_bytes(tile)) - rows * 128 * (1 - 1 / real(tile.cluster));
     // Cycles of one step: in the tensor cores, in shared memory, from L2, and for a fetch to come.
-    const double step = std::max({4.3 * rows, 3 * rows + 256, fetched / 48, 1300 / real(tile.slots - 1)}) + fetched / 1000;
-    const double multiplying = real(steps().hint()) * step + rows * bytes_of(staged_) / 2, ends = 1500 + 12 * rows;
-    const double cycles = tile.is_persistent ? waves * std::max(multiplying, rows * 7000 / (tile.threads() - 288)) + ends : waves * (multiplying + ends);
+    const double step =
+        std::max({4.3 * rows, 3 * rows + 256, fetched / 48, 1300 / real(tile.slots - 1)}) +
+        fetched / 1000;
+    const double multiplying = real(steps().hint()) * step + rows * bytes_of(staged_) / 2,
+                 ends = 1500 + 12 * rows;
+    const double cycles =
+        tile.is_persistent
+            ? waves * std::max(multiplying, rows * 7000 / (tile.threads() - 288)) + ends
+            : waves * (multiplying + ends);
     return rates.launch_seconds + (cycles + 1000 * real(tile.cluster)) / rates.clock;
   }
 
@@ -70,7 +84,11 @@ class HopperFamily {
     Printer& out = hooks.out;
     std::vector<MappedBuffer> maps;
     out.line("using Staged = {};", stored_type(staged_));
-    for (const auto& [name, value] : {std::pair("kTileRows", tile.rows), {"kSlots", tile.slots}, {"kCluster", tile.cluster}, {"kBatch", epilogue_batch() * (tile.threads() == 384 ? 2 : 1)}})
+    for (const auto& [name, value] :
+         {std::pair("kTileRows", tile.rows),
+          {"kSlots", tile.slots},
+          {"kCluster", tile.cluster},
+          {"kBatch", epilogue_batch() * (tile.threads() == 384 ? 2 : 1)}})
       hooks.constant(name, value);
     hooks.constant("kWidens", widens_);
     hooks.constant("kStagesInRing", !tile.is_persistent);
@@ -84,7 +102,8 @@ class HopperFamily {
     define_product(out, "multiply", {heavy_.element, tile.rows, widens_, is_transposed_});
     out.open("static FLY_INLINE f32 addend(const Params& p, Index batch, Index column)");
     hooks.for_each_span("column", [&](const Heavy::Span& span) {
-      const Scalar addend = is_half(staged_) ? first_rounding(out.pool(), span.part->stores).addend : nullptr;
+      const Scalar addend =
+          is_half(staged_) ? first_rounding(out.pool(), span.part->stores).addend : nullptr;
       out.line("return {};", addend != nullptr ? out.value(addend) : "-0.0F");
     });
     out.close();
@@ -96,21 +115,26 @@ class HopperFamily {
                          .threads = tile.threads(),
                          .shared_bytes = static_cast<int>(tile.shared_bytes),
                          .cluster = static_cast<int>(tile.cluster),
-                         .tile = text("wgmma {}x{}, {} slots{}{}", tile.rows, kTileColumns, tile.slots,
-                                      tile.is_persistent ? ", persistent" : "", tile.cluster > 1 ? ", in pairs" : ""),
+                         .tile = text("wgmma {}x{}, {} slots{}{}", tile.rows, kTileColumns,
+                                      tile.slots, tile.is_persistent ? ", persistent" : "",
+                                      tile.cluster > 1 ? ", in pairs" : ""),
                          .maps = std::move(maps)});
   }
 
  private:
   std::optional<Strided> rows() const {
-    return Strided::of(heavy_.job.module, heavy_.first->operands[0], Expr::index(kRow, heavy_.rows), depth_, 256);
+    return Strided::of(heavy_.job.module, heavy_.first->operands[0], Expr::index(kRow, heavy_.rows),
+                       depth_, 256);
   }
 
   std::optional<Strided> weights(const Heavy::Span& span, Scalar product) const {
     const Scalar value = product->operands[1], load = widens_ ? value->operands[0] : value;
     const Expr column = Expr::index(kColumn, span.part->columns);
-    if (!is_transposed_) return Strided::of(heavy_.job.module, load, column, depth_, kGroupColumns / std::ssize(span.products));
-    return span.products.size() == 1 ? Strided::of(heavy_.job.module, load, depth_, column, 64) : std::nullopt;
+    if (!is_transposed_)
+      return Strided::of(heavy_.job.module, load, column, depth_,
+                         kGroupColumns / std::ssize(span.products));
+    return span.products.size() == 1 ? Strided::of(heavy_.job.module, load, depth_, column, 64)
+                                     : std::nullopt;
   }
 
   /// A group's lines hold the columns of a part's two products one after the other.
@@ -125,7 +149,8 @@ class HopperFamily {
       const int64_t lines = kGroupColumns / std::ssize(span.products);
       for (const int i : sequence(span.products.size())) {
         copy_box(out, maps, weights(span, span.products[i]).value(), lines, line_bytes,
-                 text("transfer.after({})", i * lines * line_bytes), is_transposed_ ? "own" : "start");
+                 text("transfer.after({})", i * lines * line_bytes),
+                 is_transposed_ ? "own" : "start");
       }
     });
     out.close();
@@ -141,15 +166,19 @@ class HopperFamily {
   int64_t epilogue_batch() const {
     int64_t bytes = 0;
     for (const Heavy::Span& span : heavy_.spans) {
-      for (const Scalar load : loops::in_order(heavy_.job.module.pool.roots_of(span.part->stores), [](Scalar scalar) { return scalar->is_heavy(); })) {
-        if (load->kind == loops::Kind::Load && load->uses(kRow)) bytes += bytes_of(load->dtype) * (load->uses(kColumn) ? 8 : 2);
+      for (const Scalar load : loops::in_order(heavy_.job.module.pool.roots_of(span.part->stores),
+                                               [](Scalar scalar) { return scalar->is_heavy(); })) {
+        if (load->kind == loops::Kind::Load && load->uses(kRow))
+          bytes += bytes_of(load->dtype) * (load->uses(kColumn) ? 8 : 2);
       }
     }
     return bytes <= 16 ? 4 : bytes <= 48 ? 2 : 1;
   }
 
   Expr steps() const { return ceil_div(heavy_.depth, 128 / bytes_of(heavy_.element)); }
-  int64_t slot_bytes(const Tile& tile) const { return tile.rows * 128 + kTileColumns * (widens_ ? 64 : 128); }
+  int64_t slot_bytes(const Tile& tile) const {
+    return tile.rows * 128 + kTileColumns * (widens_ ? 64 : 128);
+  }
   Expr tiles(const Tile& tile) const {
     return heavy_.job.kernel.batches * ceil_div(heavy_.rows, tile.rows) *
            ceil_div(heavy_.columns, kTileColumns * tile.cluster) * tile.cluster;
@@ -168,7 +197,8 @@ std::vector<Candidate> hopper_contraction_candidates(const Job& job) {
   std::vector<Candidate> found;
   for (int64_t rows = 32; rows <= 256 && family->applies(); rows += 16) {
     for (Tile tile : {Tile{rows, 1, true}, {rows, 2, true}, {rows, 1, false}, {rows, 2, false}}) {
-      if (family->fit(tile)) found.push_back({family->estimate(tile), [=] { return family->generate(tile); }});
+      if (family->fit(tile))
+        found.push_back({family->estimate(tile), [=] { return family->generate(tile); }});
     }
   }
   return found;

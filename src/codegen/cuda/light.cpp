@@ -150,12 +150,14 @@ Generated generate_rank(const Job& job) {
   const std::vector<Store> keys = {{.value = rank->operands[0]}};
   const Expr column = Expr::index(kColumn, rank->index);
   const int64_t width = choose_width(out, keys, column, 4);
-  const bool has_few_long_rows = rank->index.hint() > 16 * kMostThreads && job.kernel.rows.hint() * 8 <= job.target.processors;
+  const bool has_few_long_rows =
+      rank->index.hint() > 16 * kMostThreads && job.kernel.rows.hint() * 8 <= job.target.processors;
   const int blocks = job.target.sm >= 90 && has_few_long_rows ? 8 : 1;
   out.open("struct Problem");
   out.line("using Params = fly::Params;");
   out.line("using Key = {};", stored_type(rank->dtype));
-  out.line("static constexpr int kThreads = {}, kWidth = {}, kBlocks = {};", kMostThreads, width, blocks);
+  out.line("static constexpr int kThreads = {}, kWidth = {}, kBlocks = {};", kMostThreads, width,
+           blocks);
   out.line("static Index columns(const Params& p) {{ return {}; }}", out.index(rank->index));
   out.open("static FLY_INLINE Pack<Key, kWidth> keys(const Params& p, Index row, Index column)");
   out.line(
@@ -171,7 +173,12 @@ Generated generate_rank(const Job& job) {
   out.line("if (threadIdx.x != 0 || blockIdx.x % {} != 0) return;", blocks);
   out.bind(rank, "found");
   out.store(store);
-  return close_kernel(job, out, {.blocks = job.kernel.rows * blocks, .threads = kMostThreads, .cluster = blocks, .tile = text("{} threads a row", blocks * kMostThreads)}, "cuda_rank.h");
+  return close_kernel(job, out,
+                      {.blocks = job.kernel.rows * blocks,
+                       .threads = kMostThreads,
+                       .cluster = blocks,
+                       .tile = text("{} threads a row", blocks * kMostThreads)},
+                      "cuda_rank.h");
 }
 
 }  // namespace

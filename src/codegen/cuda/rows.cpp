@@ -127,8 +127,8 @@ class RowEmitter {
     const auto each = [&](std::string_view phase) {
       for (size_t i = 0; i < totals.size() && team_.threads > 1; ++i) {
         const Accumulator total(reductions[i]);
-        out_.line("{0} = Team<{1}, {2}, {3}, {4}>::{5}({0}, {6});", totals[i], total.type, team_.threads,
-                  team_.across_warps, slots_ + i, phase, total.join);
+        out_.line("{0} = Team<{1}, {2}, {3}, {4}>::{5}({0}, {6});", totals[i], total.type,
+                  team_.threads, team_.across_warps, slots_ + i, phase, total.join);
       }
     };
     each("post");
@@ -137,7 +137,8 @@ class RowEmitter {
       each("collect");
     }
     slots_ += totals.size();
-    for (size_t i = 0; i < totals.size(); ++i) out_.bind(reductions[i], Accumulator(reductions[i]).result(totals[i]));
+    for (size_t i = 0; i < totals.size(); ++i)
+      out_.bind(reductions[i], Accumulator(reductions[i]).result(totals[i]));
   }
 
   Printer& out_;

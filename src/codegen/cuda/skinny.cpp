@@ -80,15 +80,15 @@ Generated generate(const Heavy& heavy, const Plan& plan) {
   hooks.factors();
   hooks.prologue({prologue_width(job), row_threads});
   hooks.epilogue(most_rows * tiles * 16 <= 2 * plan.threads ? 2 : 4);
-  return hooks.finish(
-      "cuda_skinny.h", "SkinnyContraction",
-      {.blocks = ceil_div(all_tiles, tiles),
-       .threads = static_cast<int>(plan.threads),
-       .shared_bytes = static_cast<int>(shared_bytes),
-       // The next kernel may fit beside it, and load its weights early.
-       .blocks_per_processor = 2 * (shared_bytes + kReservedBytes) <= job.target.shared_bytes ? 2 : 1,
-       .tile = text("skinny {} columns, {} threads, depth in {}, {} steps ahead",
-                    tiles * 16, plan.threads, depth_warps, ahead)});
+  return hooks.finish("cuda_skinny.h", "SkinnyContraction",
+                      {.blocks = ceil_div(all_tiles, tiles),
+                       .threads = static_cast<int>(plan.threads),
+                       .shared_bytes = static_cast<int>(shared_bytes),
+                       // The next kernel may fit beside it, and load its weights early.
+                       .blocks_per_processor =
+                           2 * (shared_bytes + kReservedBytes) <= job.target.shared_bytes ? 2 : 1,
+                       .tile = text("skinny {} columns, {} threads, depth in {}, {} steps ahead",
+                                    tiles * 16, plan.threads, depth_warps, ahead)});
 }
 
 }  // namespace

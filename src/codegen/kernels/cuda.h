@@ -123,9 +123,9 @@ FLY_INLINE Found<T> exchange(Found<T> found, int source) {
   return {exchange(found.value, source), exchange(found.index, source)};
 }
 
-/// Joins the values of a team of `Threads`, and gives all of them the same result. They are neighbours,
-/// or a warp apart. Every thread of the block calls `post`, and then `collect`, with a barrier between
-/// unless the team lies in one warp. Each `Slot` has shared memory of its own.
+/// Joins the values of a team of `Threads`, and gives all of them the same result. They are
+/// neighbours, or a warp apart. Every thread of the block calls `post`, and then `collect`, with a
+/// barrier between unless the team lies in one warp. Each `Slot` has shared memory of its own.
 template <class T, int Threads, bool AcrossWarps, int Slot>
 struct Team {
   static constexpr int kWarps = AcrossWarps ? Threads : Threads / 32;
@@ -136,7 +136,8 @@ struct Team {
     for (int step = 1; !AcrossWarps && step < (Threads < 32 ? Threads : 32); step *= 2)
       value = join(value, exchange(value, threadIdx.x % 32 ^ step));
     if constexpr (kWarps > 1) {
-      if (AcrossWarps || threadIdx.x % 32 == 0) partial()[threadIdx.x / (AcrossWarps ? 1 : 32)] = value;
+      if (AcrossWarps || threadIdx.x % 32 == 0)
+        partial()[threadIdx.x / (AcrossWarps ? 1 : 32)] = value;
     }
     return value;
   }
@@ -149,7 +150,8 @@ struct Team {
 #pragma unroll
       for (int i = 0; i < kWarps; ++i) values[i] = own[i * (AcrossWarps ? 32 : 1)];
 #pragma unroll
-      for (int i = 0; i < kWarps - 1; ++i) values[kWarps + i] = join(values[2 * i], values[2 * i + 1]);
+      for (int i = 0; i < kWarps - 1; ++i)
+        values[kWarps + i] = join(values[2 * i], values[2 * i + 1]);
       value = values[2 * kWarps - 2];
     }
     return value;

@@ -40,7 +40,8 @@ class Attention {
     wait_for_previous();
     fetch_lines<typename P::Queries, P::kTileRows, P::kDepth, kKeyPitch>(p, queries, batch, row,
                                                                          P::rows(p));
-    const Index seen = keys_seen<P, P::kThreads>(p, batch, row), each = ceil_div<Index>(seen, 16 * P::kSplit) * 16;
+    const Index seen = keys_seen<P, P::kThreads>(p, batch, row),
+                each = ceil_div<Index>(seen, 16 * P::kSplit) * 16;
     const Index first_key = share * each, end_key = minimum<Index>(first_key + each, seen);
     const auto fetch = [&](Index step) {
       const Index key = first_key + step * P::kTileKeys;
@@ -101,7 +102,8 @@ class Attention {
     stage(results, softmax, staged + (key_warp * P::kTileRows + warp_row) * kResultPitch);
     meet<P::kSplit>();
     epilogue.finish([&](int r, int c) { return merge(staged + r * kResultPitch, c); });
-    if constexpr (P::kSplit > 1) meet<P::kSplit>();  // No block may leave while another reads its memory.
+    if constexpr (P::kSplit > 1)
+      meet<P::kSplit>();  // No block may leave while another reads its memory.
   }
 
  private:
@@ -177,7 +179,8 @@ class Attention {
   static FLY_INLINE Sums<f32, P::kWidth> merge(const f32* own_line, int column) {
     constexpr int kParts = P::kSplit * P::kKeyWarps;
     const auto part = [&](int i) {
-      return in_block<P::kSplit>(own_line + i % P::kKeyWarps * P::kTileRows * kResultPitch, i / P::kKeyWarps);
+      return in_block<P::kSplit>(own_line + i % P::kKeyWarps * P::kTileRows * kResultPitch,
+                                 i / P::kKeyWarps);
     };
     f32 peak = -infinity(), total = 0;
 #pragma unroll

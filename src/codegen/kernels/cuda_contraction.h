@@ -85,7 +85,8 @@ class TiledContraction {
     let_next_start();
     const Index row_tiles = ceil_div<Index>(P::rows(p), P::kTileRows),
                 column_tiles = ceil_div<Index>(P::columns(p), P::kTileColumns);
-    const Place at = place_in_bands(rest(blockIdx.x, row_tiles * column_tiles), row_tiles, column_tiles);
+    const Place at =
+        place_in_bands(rest(blockIdx.x, row_tiles * column_tiles), row_tiles, column_tiles);
     const Index batch = quotient(blockIdx.x, row_tiles * column_tiles), row = at.row * P::kTileRows,
                 column = at.column * P::kTileColumns;
     const Index steps = ceil_div<Index>(P::depth(p), kStepDepth);
@@ -138,13 +139,15 @@ class TiledContraction {
     Sum* staged = reinterpret_cast<Sum*>(left.memory);
     stage(sums, staged + (depth_warp * P::kTileRows + warp_row) * kSumPitch + warp_column);
     __syncthreads();
-    epilogue.finish([&](int r, int c) {
-      Sums<Sum, P::kWidth> total;
+    epilogue.finish(
+        [&](int r, int c) {
+          Sums<Sum, P::kWidth> total;
 #pragma unroll
-      for (int i = 0; i < P::kDepthWarps; ++i)
-        total.add(staged + (i * P::kTileRows + r) * kSumPitch + c, i == 0);
-      return total;
-    }, kept);
+          for (int i = 0; i < P::kDepthWarps; ++i)
+            total.add(staged + (i * P::kTileRows + r) * kSumPitch + c, i == 0);
+          return total;
+        },
+        kept);
   }
 
  private:

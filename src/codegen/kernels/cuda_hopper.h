@@ -166,11 +166,10 @@ FLY_INLINE void hold(T (&registers)[N][4]) {
 /// The inverse of `load_matrices`.
 template <bool Transposed>
 FLY_INLINE void store_matrices(char* line, const u32 (&from)[4]) {
-#define FLY_STORE(form)                                                                    \
-  asm volatile("stmatrix.sync.aligned.m8n8.x4" form ".shared.b16 [%0], {%1, %2, %3, %4};" \
-               :                                                                           \
-               : "r"(shared_address(line)), "r"(from[0]), "r"(from[1]), "r"(from[2]),      \
-                 "r"(from[3])                                                              \
+#define FLY_STORE(form)                                                                            \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" form ".shared.b16 [%0], {%1, %2, %3, %4};"          \
+               :                                                                                   \
+               : "r"(shared_address(line)), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) \
                : "memory")
   if constexpr (Transposed) {
     FLY_STORE(".trans");

@@ -2,8 +2,9 @@
 // keys and values, and each group of four warps owns 64 queries.
 //
 // Exponentials take about as long as the products, so the two overlap: a group takes the softmax of
-// one step while the tensor cores still mix the values of the step before, and groups may take turns
-// to start their products. Widths are padded only to 16 for the scores, and to 8 for the values.
+// one step while the tensor cores still mix the values of the step before, and groups may take
+// turns to start their products. Widths are padded only to 16 for the scores, and to 8 for the
+// values.
 #pragma once
 
 #include "cuda_hopper.h"
@@ -48,7 +49,8 @@ class HopperAttention {
     let_next_start();
     __shared__ Barriers barriers;
     if (threadIdx.x == 0)
-      barriers.queries.start(4 * kGroups), barriers.keys.start(4 * kGroups), barriers.values.start(4 * kGroups);
+      barriers.queries.start(4 * kGroups), barriers.keys.start(4 * kGroups),
+          barriers.values.start(4 * kGroups);
     publish_barriers<1>(p);
     wait_for_previous();
     if (const int group = warp_group(); group < kGroups) {
@@ -91,10 +93,13 @@ class HopperAttention {
         Index key = 0;
 #pragma unroll 1
         do {
-          fetch_lines<typename P::Keys, kDepthChunks, kKeys>(p, barriers.keys, turn, keys(), tile.batch, key);
+          fetch_lines<typename P::Keys, kDepthChunks, kKeys>(p, barriers.keys, turn, keys(),
+                                                             tile.batch, key);
           if (key == 0)
-            fetch_lines<typename P::Queries, kDepthChunks, P::kTileRows>(p, barriers.queries, query_turn.take(), queries(), tile.batch, tile.row);
-          fetch_lines<typename P::Values, kValueChunks, kKeys>(p, barriers.values, turn.take(), values(), tile.batch, key);
+            fetch_lines<typename P::Queries, kDepthChunks, P::kTileRows>(
+                p, barriers.queries, query_turn.take(), queries(), tile.batch, tile.row);
+          fetch_lines<typename P::Values, kValueChunks, kKeys>(p, barriers.values, turn.take(),
+                                                               values(), tile.batch, key);
         } while ((key += kKeys) < tile.end_key);
       }
       __syncwarp();
@@ -157,7 +162,8 @@ class HopperAttention {
       }
       rescale(results, shrink);
       mix(results, weights, barriers, turn);
-      TileEpilogue<P, 16, P::kColumns, 32> epilogue(p, threadIdx.x % 32, tile.batch, row, 0, P::rows(p), P::kColumns);
+      TileEpilogue<P, 16, P::kColumns, 32> epilogue(p, threadIdx.x % 32, tile.batch, row, 0,
+                                                    P::rows(p), P::kColumns);
       epilogue.load_first_batch();
       const f32 shares[2] = {share_of(softmax.row_total(0)), share_of(softmax.row_total(1))};
       end_mixing(turn.take());
@@ -173,7 +179,8 @@ class HopperAttention {
 #pragma unroll
     for (int byte = 0; byte < P::kDepth * 2; byte += 32) {
       const int chunk = byte / kLineBytes * kLineBytes, inside = byte % kLineBytes;
-      P::score(scores, left.at(chunk * P::kTileRows + inside), right.at(chunk * kKeys + inside), byte > 0);
+      P::score(scores, left.at(chunk * P::kTileRows + inside), right.at(chunk * kKeys + inside),
+               byte > 0);
     }
     end_products();
   }
@@ -184,12 +191,15 @@ class HopperAttention {
     hold(results);
   }
 
-  static FLY_INLINE void mix(Results& results, const Weights& weights, Barriers& barriers, Turn<P::kSlots> turn) {
-    const Matrix<kLineBytes, kKeys * kLineBytes> right{shared_address(values()) + turn.slot * kValueBytes};
+  static FLY_INLINE void mix(Results& results, const Weights& weights, Barriers& barriers,
+                             Turn<P::kSlots> turn) {
+    const Matrix<kLineBytes, kKeys * kLineBytes> right{shared_address(values()) +
+                                                       turn.slot * kValueBytes};
     barriers.values.wait_until_full(turn);
     begin_products();
 #pragma unroll
-    for (int k = 0; k < kKeys / 16; ++k) P::mix(results, weights[k], right.at(k * 16 * kLineBytes), true);
+    for (int k = 0; k < kKeys / 16; ++k)
+      P::mix(results, weights[k], right.at(k * 16 * kLineBytes), true);
     end_products();
   }
 
@@ -202,11 +212,13 @@ class HopperAttention {
     for (int block = 0; block < ceil_div(P::kColumns, 16); ++block) {
       u32 pairs[4];
       to_operand<Element>(pairs, results, block);
-      store_matrices<false>(own + threadIdx.x % 16 * kResultPitch + block * 32 + threadIdx.x % 32 / 16 * 16, pairs);
+      store_matrices<false>(
+          own + threadIdx.x % 16 * kResultPitch + block * 32 + threadIdx.x % 32 / 16 * 16, pairs);
     }
     __syncwarp();
     epilogue.finish([&](int r, int c) {
-      const auto run = load<P::kWidth>(reinterpret_cast<const Element*>(own + r * kResultPitch) + c);
+      const auto run =
+          load<P::kWidth>(reinterpret_cast<const Element*>(own + r * kResultPitch) + c);
       Sums<f32, P::kWidth> sums;
 #pragma unroll
       for (int i = 0; i < P::kWidth; ++i) sums.values[i] = run[i];

@@ -23,7 +23,8 @@ class HopperContraction {
   static constexpr int kRows = P::kTileRows, kColumns = 128, kStepDepth = 128 / sizeof(Element);
   static constexpr int kLeftBytes = kRows * 128, kGroupBytes = 64 * (P::kWidens ? 64 : 128),
                        kSlotBytes = kLeftBytes + 2 * kGroupBytes;
-  static constexpr int kMultipliers = 2 * kGroupThreads, kFinishers = P::kThreads - kMultipliers - 32;
+  static constexpr int kMultipliers = 2 * kGroupThreads,
+                       kFinishers = P::kThreads - kMultipliers - 32;
   using GroupSums = Sum[kRows / 8][4];
 
   struct Barriers {
@@ -122,7 +123,8 @@ class HopperContraction {
       f32 addends[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        columns[half] = group * 64 + P::Right::column_of(p, tile.column + group * 64, line + half * 8);
+        columns[half] =
+            group * 64 + P::Right::column_of(p, tile.column + group * 64, line + half * 8);
         addends[half] = P::addend(p, tile.batch,
                                   minimum<Index>(tile.column + columns[half], P::columns(p) - 1));
       }
@@ -174,8 +176,8 @@ class HopperContraction {
   /// The i-th register of this thread's share of the `run`-th 16 codes of each line.
   static FLY_INLINE u32 widened(const char* codes, int run, int i) {
     const u32 lane = threadIdx.x % 32, line = threadIdx.x % kGroupThreads / 32 * 16 + lane / 4;
-    const char* word = codes + (line + i % 2 * 8) * 64 + (run ^ line / 2 % 4) * 16 + i / 2 * 8 +
-                       lane % 4 / 2 * 4;
+    const char* word =
+        codes + (line + i % 2 * 8) * 64 + (run ^ line / 2 % 4) * 16 + i / 2 * 8 + lane % 4 / 2 * 4;
     return Pairs<Element>::bytes(*reinterpret_cast<const u32*>(word), lane % 2);
   }
 

@@ -17,7 +17,8 @@ FLY_INLINE typename P::Key find_rank(const typename P::Params& p, Index row, Ind
   const int own_block = blockIdx.x % kBlocks;
   const auto for_own_keys = [&](int blocks, auto visit) {
 #pragma unroll 4
-    for (Index run = own_block * kThreads + threadIdx.x; run < P::columns(p) / kWidth; run += blocks * kThreads) {
+    for (Index run = own_block * kThreads + threadIdx.x; run < P::columns(p) / kWidth;
+         run += blocks * kThreads) {
       const Pack<Key, kWidth> keys = P::keys(p, row, run);
 #pragma unroll
       for (int lane = 0; lane < kWidth; ++lane) visit(keys[lane]);
@@ -36,7 +37,8 @@ FLY_INLINE typename P::Key find_rank(const typename P::Params& p, Index row, Ind
     if (threadIdx.x == 0) count = 0;
     meet<kBlocks>();
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) least = minimum(least, *in_block<kBlocks>(&smallest[threadIdx.x], block));
+    for (int block = 0; block < kBlocks; ++block)
+      least = minimum(least, *in_block<kBlocks>(&smallest[threadIdx.x], block));
     const Key bound = rank_among_threads(least);
     for_own_keys(kBlocks, [&](Key key) {
       if (key >= bound) return;
@@ -44,7 +46,8 @@ FLY_INLINE typename P::Key find_rank(const typename P::Params& p, Index row, Ind
       if (place < kThreads) *in_block<kBlocks>(&below[place], 0) = key;
     });
     meet<kBlocks>();
-    if (own_block == 0 && count <= kThreads) return rank_among_threads(threadIdx.x < count ? below[threadIdx.x] : bound);
+    if (own_block == 0 && count <= kThreads)
+      return rank_among_threads(threadIdx.x < count ? below[threadIdx.x] : bound);
   }
   if (own_block != 0) return 0;
   return key_of_rank<Key>(rank, [&](Key bound) {

@@ -108,13 +108,15 @@ class SkinnyContraction {
       put_aside(sums, partial, at.tile);
     }
     __syncthreads();
-    epilogue.finish([&](int r, int c) {
-      Sums<Sum, P::kWidth> total;
+    epilogue.finish(
+        [&](int r, int c) {
+          Sums<Sum, P::kWidth> total;
 #pragma unroll
-      for (int i = 0; i < P::kDepthWarps; ++i)
-        total.add(partial + (i * P::kMostRows + r) * kSumPitch + c, i == 0);
-      return total;
-    }, kept);
+          for (int i = 0; i < P::kDepthWarps; ++i)
+            total.add(partial + (i * P::kMostRows + r) * kSumPitch + c, i == 0);
+          return total;
+        },
+        kept);
   }
 
  private:

@@ -165,7 +165,8 @@ class TileEpilogue {
   /// Of this thread's run in the tile.
   FLY_INLINE Place place(u32 turn) const {
     if constexpr (Threads % kPerRow == 0)
-      return {Index(thread_ / kPerRow + turn * (Threads / kPerRow)), Index(thread_ % kPerRow * P::kWidth)};
+      return {Index(thread_ / kPerRow + turn * (Threads / kPerRow)),
+              Index(thread_ % kPerRow * P::kWidth)};
     const u32 run = thread_ + turn * Threads;
     return {Index(run / kPerRow), Index(run % kPerRow * P::kWidth)};
   }

@@ -1,0 +1,118 @@
+"""Every candidate that the tuner can choose, on ragged sizes and awkward operands."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from workloads import linears
+
+from .support import compiled
+
+pytestmark = pytest.mark.cuda
+BF16, F16 = torch.bfloat16, torch.float16
+
+
+def randn(*shape, dtype=BF16):
+    return torch.randn(shape, device="cuda").to(dtype)
+
+
+def codes(*shape):
+    return torch.randint(-128, 128, shape, device="cuda", dtype=torch.int8)
+
+
+def strided(rows, columns, dtype=BF16):
+    """Lines that start a vector, with NaN between them."""
+    held = torch.full((rows, columns + 24), torch.nan, device="cuda", dtype=dtype)
+    held[:, 8 : 8 + columns] = randn(rows, columns, dtype=dtype) / 4
+    return held[:, 8 : 8 + columns]
+
+
+def assert_every_candidate_agrees(function, first, *others, family, reference=None, **options):
+    """Compiles one graph with a copy of `function` for each candidate whose tile says `family`."""
+    tiles, turns = [], itertools.count()
+
+    def choose(offered):
+        if own := [i for i, tile in enumerate(offered) if tile.startswith(family)]:
+            tiles[:] = [offered[i] for i in own]
+            return own[next(turns) % len(own)]
+        return 0
+
+    def copies(firsts):
+        return [function(x, *others) for x in firsts]
+
+    compiled(copies, choose=choose, **options)([first])
+    assert tiles, f"no candidate is of the family {family}"
+    torch.compiler.reset()
+    turns = itertools.count()
+    # Operands of their own keep the copies from being merged.
+    got = compiled(copies, choose=choose, **options)([first.view(first.shape) for _ in tiles])
+    want = (reference or function)(first, *others).double()
+    bound = 0 if not got[0].is_floating_point() else 0.02 * want.abs().max()
+    assert [t for t, y in zip(tiles, got, strict=True) if not (y - want).abs().max() <= bound] == []
+
+
+# The first has more tiles than the GPU has multiprocessors, for the persistent kernels.
+@pytest.mark.parametrize("family", ["mma", "wgmma"])
+@pytest.mark.parametrize("m, n, k, dtype", [(2300, 2120, 200, BF16), (131, 77, 1096, F16)], ids=str)
+def test_products(m, n, k, dtype, family):
+    def layer(x, weight, bias, residual):
+        return F.linear(x, weight, bias).relu() + residual
+
+    operands = strided(m, k, dtype), strided(n, k, dtype), randn(n, dtype=dtype)
+    assert_every_candidate_agrees(layer, *operands, randn(m, n, dtype=dtype), family=family)
+
+
+@pytest.mark.parametrize("family", ["mma", "wgmma"])
+def test_weights_that_lie_by_depth(family):
+    assert_every_candidate_agrees(
+        torch.matmul, randn(3, 150, 136), randn(3, 136, 72), family=family
+    )
+
+
+def test_misaligned_operands():
+    x, weight = randn(70, 132)[:, 1:], randn(45, 263)[:, 1::2]
+    assert_every_candidate_agrees(F.linear, x, weight, family="mma")
+
+
+@pytest.mark.parametrize("family", ["mma", "wgmma"])
+def test_int8_products(family):
+    assert_every_candidate_agrees(
+        lambda a, b: torch._int_mm(a, b.T), codes(333, 400), codes(264, 400), family=family
+    )
+
+
+def test_narrow_weights_with_a_gate():
+    def gated(x, gate, up):
+        return F.silu(x @ gate.to(BF16).T / 512) * (x @ up.to(BF16).T)
+
+    operands = randn(2300, 208), codes(1000, 208), codes(1000, 208)
+    assert_every_candidate_agrees(gated, *operands, family="wgmma")
+
+
+@pytest.mark.parametrize("rows", [1, 11])
+@pytest.mark.parametrize("scheme", ["int4", "bf16"])
+def test_skinny_products(scheme, rows):
+    int4 = scheme == "int4"
+    layer = linears.Int8ActInt4Weight(2176, 4500, 128) if int4 else linears.plain(2144, 4500)
+    x = randn(rows, layer.weight.shape[1])
+    assert_every_candidate_agrees(layer.cuda(), x, family="skinny", freeze=True)
+
+
+@pytest.mark.parametrize("family", ["mma", "wgmma"])
+@pytest.mark.parametrize("width, mask", [(72, "bias"), (64, "causal"), (128, "none")])
+def test_attention(width, mask, family):
+    def attend(q, k, v, bias):
+        bias = bias.to(q.dtype) if mask == "bias" else None
+        return F.scaled_dot_product_attention(q, k, v, bias, is_causal=mask == "causal")
+
+    heads = 3 if family == "mma" else 47
+    operands = [randn(1, n, heads, width).transpose(1, 2) for n in (421, 459, 459)]
+    assert_every_candidate_agrees(
+        attend,
+        *operands,
+        randn(1, 1, 1, 459),
+        family=family,
+        reference=lambda *given: attend(*(t.float() for t in given)),
+    )
