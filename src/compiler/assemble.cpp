@@ -2,40 +2,13 @@
 
 #include "base/error.h"
 #include "base/util.h"
+#include "compiler/provenance.h"
 
 namespace flyback::compiler {
 namespace {
 
 using program::Operand;
 using Place = loops::Buffer::Place;
-
-Operand operand_of(const schedule::Schedule& plan, loops::BufferId id) {
-  const loops::Buffer& buffer = plan.module.buffers[id];
-  if (buffer.place == Place::Parameter) return {Operand::Kind::Parameter, buffer.index};
-  if (buffer.place == Place::Output) return {Operand::Kind::Output, buffer.index};
-  const auto offset = plan.memory.offsets.find(id);
-  if (offset != plan.memory.offsets.end()) return {Operand::Kind::Arena, 0, offset->second};
-  ensure(buffer.place == Place::Temporary, "a kernel uses memory that it was not given");
-  return {Operand::Kind::Late, id, buffer.elements * bytes_of(buffer.dtype)};
-}
-
-program::Provenance provenance_of(const loops::Module& module, const schedule::Kernel& kernel,
-                                  const std::string& tile) {
-  const auto columns =
-      mapped(kernel.parts, [](const schedule::Part& part) { return part.columns; });
-  program::Provenance provenance{
-      .kind = std::string(name_of(kernel.kind)),
-      .shape = text("{} x {} x {}", kernel.batches, kernel.rows, join(columns, " | ")),
-      .tile = tile,
-      .bytes = codegen::bytes_moved(module, kernel),
-      .flops = codegen::flops(module, kernel)};
-  for (const OriginRef& origin : kernel.origins) {
-    push_unique(provenance.source_ops, origin->op);
-    push_unique(provenance.modules, origin->module);
-    if (provenance.line.empty()) provenance.line = origin->line;
-  }
-  return provenance;
-}
 
 program::Step host_step(const schedule::Schedule& plan, const schedule::Kernel& kernel) {
   const std::string origin = kernel.origins.empty() ? "" : kernel.origins.back()->str();
@@ -48,6 +21,16 @@ program::Step host_step(const schedule::Schedule& plan, const schedule::Kernel& 
 }
 
 }  // namespace
+
+Operand operand_of(const schedule::Schedule& plan, loops::BufferId id) {
+  const loops::Buffer& buffer = plan.module.buffers[id];
+  if (buffer.place == Place::Parameter) return {Operand::Kind::Parameter, buffer.index};
+  if (buffer.place == Place::Output) return {Operand::Kind::Output, buffer.index};
+  const auto offset = plan.memory.offsets.find(id);
+  if (offset != plan.memory.offsets.end()) return {Operand::Kind::Arena, 0, offset->second};
+  ensure(buffer.place == Place::Temporary, "a kernel uses memory that it was not given");
+  return {Operand::Kind::Late, id, buffer.elements * bytes_of(buffer.dtype)};
+}
 
 Choices::Choices(schedule::Schedule& plan, const Target& target)
     : target(target), class_of_(plan.kernels.size()) {
@@ -113,7 +96,9 @@ program::Program assemble(const schedule::Schedule& plan, Choices& choices) {
     if (is_new) program.codes.push_back({generated.name, generated.source});
     program::Launch launch = launch_of(plan, generated);
     launch.code = entry->second;
-    launch.provenance = provenance_of(plan.module, kernel, generated.tile);
+    launch.provenance = provenance_of(plan, index, choices.target);
+    launch.provenance.tile = generated.tile;
+    launch.provenance.tuned = choices.is_tuned(index);
     return launch;
   };
   for (size_t index = 0; index < plan.kernels.size(); ++index) {

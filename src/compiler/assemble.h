@@ -15,6 +15,7 @@ class Choices {
     std::string source;  ///< Of its first candidate.
     std::vector<size_t> kernels;
     size_t chosen = 0;
+    bool is_tuned = false;
   };
 
   const std::vector<codegen::Candidate>& candidates(size_t kernel) const {
@@ -22,6 +23,7 @@ class Choices {
   }
   const codegen::Generated& generated(size_t kernel, size_t candidate);
   size_t chosen(size_t kernel) const { return classes[class_of_[kernel]].chosen; }
+  bool is_tuned(size_t kernel) const { return classes[class_of_[kernel]].is_tuned; }
   /// Asks for the choice of every kernel that has one, in order.
   void dictate(const std::function<size_t(const std::vector<std::string>& tiles)>& choose);
 
@@ -34,6 +36,7 @@ class Choices {
   std::map<std::pair<size_t, size_t>, codegen::Generated> generated_;
 };
 
+program::Operand operand_of(const schedule::Schedule& plan, loops::BufferId id);
 /// All of a launch but its code and its provenance.
 program::Launch launch_of(const schedule::Schedule& plan, const codegen::Generated& generated);
 /// Its codes have source, and no binaries yet.

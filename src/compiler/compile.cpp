@@ -1,6 +1,7 @@
 #include "compiler/compile.h"
 
 #include "compiler/assemble.h"
+#include "compiler/provenance.h"
 #include "compiler/toolchain.h"
 #include "compiler/tune.h"
 #include "graph/rebuild.h"
@@ -63,7 +64,8 @@ Options Options::for_device(DeviceKind device, std::string_view arch, bool tune,
 
 Compiled compile(const graph::Graph& graph, const Options& options, const Target& packer_target,
                  const RangeOfWeight& range_of) {
-  const rewrite::Context context{options.target, range_of};
+  std::vector<rewrite::Remark> remarks;
+  const rewrite::Context context{options.target, range_of, &remarks};
   graph::GraphPtr current = graph::rebuild(graph);
   observed(options, "import", *current);
   for (const rewrite::Pass& pass : rewrite::passes()) current = pass.run(*current, context);
@@ -71,7 +73,9 @@ Compiled compile(const graph::Graph& graph, const Options& options, const Target
   observed(options, "rewrite", *frozen.main);
   if (packer_target.device != options.target.device)
     frozen.packer = rewrite::expand_heavy(*frozen.packer, {packer_target, {}});
-  return {compile_graph(*frozen.main, options), compile_graph(*frozen.packer, {packer_target})};
+  program::Program main = compile_graph(*frozen.main, options);
+  annotate(main, graph, frozen, remarks);
+  return {std::move(main), compile_graph(*frozen.packer, {packer_target})};
 }
 
 }  // namespace flyback::compiler

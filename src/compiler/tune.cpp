@@ -145,6 +145,7 @@ void tune(const schedule::Schedule& plan, Choices& choices, const Toolchain& too
     if (worth_timing(choices.candidates(group.kernels[0])) == 1 ||
         class_seconds(group) < kLeastShare * total)
       continue;
+    group.is_tuned = true;
     const std::vector<Bytes> known = cache.find(key_of(group));
     if (known.empty()) open.push_back(&group);
     for (const Bytes& number : known)

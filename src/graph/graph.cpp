@@ -101,6 +101,7 @@ Value Graph::add(Primitive primitive, std::vector<Value> operands, std::vector<T
     const Node& known = *entry->second;
     if (known.primitive == node.primitive && known.operands == node.operands &&
         known.results == node.results && (known.condition == condition || known.condition == 1)) {
+      repeats.emplace_back(&known, origin);
       return {&known};
     }
   }

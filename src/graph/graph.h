@@ -16,6 +16,7 @@ namespace flyback {
 /// Where in the user's model something came from.
 struct Origin {
   std::string op, module, line;
+  std::string statement = {};  ///< The text of that line.
 
   bool operator==(const Origin&) const = default;
   std::string str() const;
@@ -195,6 +196,8 @@ struct Node {
   bool is_constant = false;  ///< It depends on nothing but frozen weights.
 
   bool has_effect() const;
+  /// Its primitive, applied to `in`, which spells the operands.
+  std::string str(const std::string& in) const;
 };
 
 /// A value that the caller sees in memory: `Signature::outputs[index]`, or a written parameter.
@@ -216,6 +219,8 @@ class Graph {
 
   Signature signature;
   std::vector<Destination> outputs, writes;
+  /// Each node that `add` found again, with the origin that asked for it then.
+  std::vector<std::pair<const Node*, OriginRef>> repeats;
 
   // What `add` gives to new nodes.
   OriginRef origin;

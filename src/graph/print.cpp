@@ -9,14 +9,13 @@ std::string describe(const IndexMap& map) {
   return text("[{}]{}", join(map.indices), map.guard == 1 ? "" : text(" where {}", map.guard));
 }
 
-std::string describe(const Node& node) {
+}  // namespace
+
+std::string Node::str(const std::string& in) const {
   using Text = std::string;
-  const Text in = join(node.operands);
   return std::visit(
       Overloaded{
-          [&](const Input& p) {
-            return "input " + node.graph->signature.parameters[p.parameter].name;
-          },
+          [&](const Input& p) { return "input " + graph->signature.parameters[p.parameter].name; },
           [&](const Empty&) { return Text("empty"); },
           [&](const Fill& p) { return text("fill {}", as_real(p.number)); },
           [&](const Iota& p) { return text("iota {}", p.formula); },
@@ -39,10 +38,8 @@ std::string describe(const Node& node) {
           [&](const Stage&) { return text("stage({})", in); },
           [&](const Read& p) { return text("read {} from {}", p.size, in); },
           [&](const Require& p) { return text("require {}", p.condition); }},
-      node.primitive);
+      primitive);
 }
-
-}  // namespace
 
 std::string Type::str() const { return text("{}[{}]", traits(dtype).brief, join(shape)); }
 
@@ -54,7 +51,8 @@ std::string Graph::str() const {
   std::string printed;
   for (const Node& node : nodes_) {
     if (!node.results.empty()) printed += text("%{}: {} = ", node.id, join(node.results));
-    printed += describe(node) + (node.condition == 1 ? "\n" : text(" if {}\n", node.condition));
+    printed += node.str(join(node.operands)) +
+               (node.condition == 1 ? "\n" : text(" if {}\n", node.condition));
   }
   for (const auto& [index, value] : writes) {
     printed += text("write {} = {}\n", signature.parameters[index].name, value);

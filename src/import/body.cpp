@@ -22,10 +22,19 @@ std::pair<std::string, std::string> split_target(std::string_view target) {
           std::string(after(name.substr(dot), "."))};
 }
 
-/// The innermost frame of a Python traceback that is not PyTorch's own, as `file.py:12`.
-std::string source_line(std::string_view trace) {
+/// The code that a traceback quotes under a frame's heading, if it does.
+std::string quoted_statement(std::string_view frame) {
+  const size_t start = frame.find("\n    ");
+  if (start == std::string_view::npos || start != frame.find('\n')) return "";
+  frame.remove_prefix(start + 5);
+  return std::string(frame.substr(0, frame.find('\n')));
+}
+
+/// The innermost frame of a Python traceback that is not PyTorch's own, as `file.py:12`, and its
+/// statement.
+std::pair<std::string, std::string> source_line(std::string_view trace) {
   constexpr std::string_view kFile = "File \"", kLine = "\", line ";
-  std::string found;
+  std::string found, statement;
   for (size_t at = trace.find(kFile); at != std::string_view::npos; at = trace.find(kFile, at)) {
     at += kFile.size();
     const size_t end = trace.find(kLine, at);
@@ -37,9 +46,10 @@ std::string source_line(std::string_view trace) {
     if (found.empty() || !is_library) {
       found = text("{}:{}", file.substr(file.rfind('/') + 1),
                    rest.substr(0, rest.find_first_of(",\n")));
+      statement = quoted_statement(rest);
     }
   }
-  return found;
+  return {found, statement};
 }
 
 /// The path of the last of `key,path,class;key,path,class`.
@@ -51,10 +61,10 @@ std::string module_path(std::string_view stack) {
 
 OriginRef origin_of(const Json& node) {
   const Json metadata = node.value("metadata", Json::object());
+  const auto [line, statement] = source_line(metadata.value("stack_trace", ""));
   return std::make_shared<Origin>(
       Origin{std::string(after(node.at("target").get_ref<const std::string&>(), "torch.ops.")),
-             module_path(metadata.value("nn_module_stack", "")),
-             source_line(metadata.value("stack_trace", ""))});
+             module_path(metadata.value("nn_module_stack", "")), line, statement});
 }
 
 /// A node's results one by one, with lists taken apart.

@@ -39,10 +39,26 @@ void fields(Is<TensorMap>, auto& x, auto field) {
   field("sizes", x.sizes), field("strides", x.strides), field("box", x.box),
       field("swizzle_bytes", x.swizzle_bytes);
 }
+void fields(Is<Site>, auto& x, auto field) {
+  field("module", x.module), field("line", x.line), field("statement", x.statement);
+  field("ops", x.ops), field("heavy", x.is_heavy);
+}
+void fields(Is<Access>, auto& x, auto field) {
+  field("place", x.place), field("dtype", x.dtype), field("elements", x.elements);
+  field("written", x.written);
+}
 void fields(Is<Provenance>, auto& x, auto field) {
-  field("source_ops", x.source_ops), field("modules", x.modules), field("line", x.line);
+  field("sites", x.sites), field("accesses", x.accesses);
   field("kind", x.kind), field("shape", x.shape), field("tile", x.tile);
-  field("bytes", x.bytes), field("flops", x.flops);
+  field("bytes", x.bytes), field("flops", x.flops), field("arithmetic", x.arithmetic);
+  field("tf32", x.tf32), field("tuned", x.tuned), field("boundary", x.boundary);
+  field("costs", x.costs);
+}
+void fields(Is<Outline::Module>, auto& x, auto field) {
+  field("path", x.path), field("digest", x.digest);
+}
+void fields(Is<Outline>, auto& x, auto field) {
+  field("modules", x.modules), field("parameters", x.parameters);
 }
 void fields(Is<Launch>, auto& x, auto field) {
   field("code", x.code), field("blocks", x.blocks), field("threads", x.threads);
@@ -61,7 +77,7 @@ void fields(Is<Branch>, auto& x, auto field) {
 }
 void fields(Is<Program>, auto& x, auto field) {
   field("signature", x.signature), field("codes", x.codes);
-  field("arena_bytes", x.arena_bytes), field("steps", x.steps);
+  field("arena_bytes", x.arena_bytes), field("steps", x.steps), field("outline", x.outline);
 }
 
 std::vector<std::string_view> names(Role) {

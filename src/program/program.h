@@ -48,12 +48,43 @@ struct TensorMap {
   int swizzle_bytes = 0;
 };
 
-/// What a launch is for.
+/// The operators that one line of one module gave to a kernel.
+struct Site {
+  std::string module, line, statement;
+  std::vector<std::string> ops = {};
+  bool is_heavy = false;  ///< One of them is the kernel's product or attention.
+};
+
+/// A buffer that a kernel reads or writes. In the arena, `place.index` tells temporaries apart.
+struct Access {
+  Operand place;
+  DType dtype = DType::U8;
+  Expr elements = 0;
+  bool written = false;
+};
+
+/// What a launch is for. No call depends on it.
 struct Provenance {
-  std::vector<std::string> source_ops, modules;
-  std::string line;
+  std::vector<Site> sites;
+  std::vector<Access> accesses;
   std::string kind, shape, tile;
   Expr bytes = 0, flops = 0;
+  DType arithmetic = DType::F32;  ///< Of the operands of its products.
+  bool tf32 = false;
+  bool tuned = false;              ///< Its tile won a timing.
+  std::string boundary;            ///< Why it is not part of the kernel before it.
+  std::vector<std::string> costs;  ///< What the compiler knows to be slow in it.
+};
+
+/// The model before anything was fused. No call depends on it.
+struct Outline {
+  struct Module {
+    std::string path;
+    std::string digest;  ///< Of its own arithmetic and types, without those of its children.
+  };
+  std::vector<Module> modules;
+  /// For each parameter its name in the model, or those of the weights that it was packed from.
+  std::vector<std::string> parameters;
 };
 
 struct Launch {
@@ -97,6 +128,7 @@ struct Program {
   std::vector<Code> codes;
   Expr arena_bytes = 0;
   std::vector<Step> steps;
+  Outline outline = {};
 
   std::string str() const;
 };

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "base/text.h"
 #include "base/util.h"
 #include "graph/arithmetic.h"
 #include "graph/indexing.h"
@@ -204,20 +205,41 @@ Value unpacked(const Dequantized& weight, Value words, int base, DType dtype) {
   return map(Op::Fma, {steps, scale, spread(cast(weight.offset, dtype), kCodeRun)});
 }
 
+/// Whether each element comes from one of a matrix of integers that the model holds or is given.
+bool has_codes(Value weight, int budget = 12) {
+  if (weight.as<Input>() != nullptr)
+    return !is_float(weight.dtype()) && weight.dtype() != DType::Bool && weight.rank() > 1;
+  if (budget == 0 || (weight.as<Map>() == nullptr && weight.as<Reindex>() == nullptr)) return false;
+  return std::ranges::any_of(weight.node->operands, [&](Value from) {
+    return from.count().hint() * 8 >= weight.count().hint() && has_codes(from, budget - 1);
+  });
+}
+
 }  // namespace
 
 GraphPtr decode_weights(const Graph& graph, const Context& context) {
   const Ranges ranges(context);
   return rebuild(graph, [&](const Node& old, const std::vector<Value>& in) -> std::vector<Value> {
-    if (!std::holds_alternative<Contraction>(old.primitive) || !is_half(in[1].dtype())) return {};
-    if (!is_static(in[1].shape()) || !symbolic::divides(kCodeRun, in[1].size(2))) return {};
+    if (!std::holds_alternative<Contraction>(old.primitive) || !is_float(in[1].dtype())) return {};
+    const auto unrecognised = [&](std::string_view why) {
+      if (context.remarks != nullptr && has_codes(in[1]))
+        context.remarks->push_back(
+            {old.origin, text("a quantized product was not recognised: {}", why)});
+      return std::vector<Value>();
+    };
+    if (!is_half(in[1].dtype())) return unrecognised("it is not in float16 or bfloat16");
+    if (!is_static(in[1].shape()) || !symbolic::divides(kCodeRun, in[1].size(2)))
+      return unrecognised("its depth is not a fixed multiple of 32");
     const std::optional<Dequantized> weight = Peeler(in[1], ranges).match();
-    if (!weight) return {};
+    if (!weight)
+      return unrecognised(
+          "its weights are not (code - zero) * scale + offset, in groups of 32n and in its own "
+          "dtype");
 
     Graph& into = in[0].graph();
     const DType dtype = in[0].dtype();
     const ValueRange codes = ranges.of(weight->codes), zeros = ranges.of(weight->zero);
-    if (codes.low < -128 || codes.high > 127) return {};
+    if (codes.low < -128 || codes.high > 127) return unrecognised("its codes do not fit int8");
     const bool packs = weight->codes.is_constant() && codes.high - codes.low <= 15;
     // The usual bases come first, so that weights of one scheme share their kernels.
     const int base = !packs                               ? 0

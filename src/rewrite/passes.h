@@ -15,10 +15,17 @@ struct ValueRange {
   bool whole;  ///< All are whole numbers.
 };
 
+/// A gain that a pass had to forgo, for `flyback explain` to point out.
+struct Remark {
+  OriginRef origin;
+  std::string message;
+};
+
 struct Context {
   Target target;
   /// Looks at a frozen weight. The program is then only right for weights within that range.
   std::function<ValueRange(const Parameter&)> range_of;
+  std::vector<Remark>* remarks = nullptr;
 };
 
 /// Products of up to this many rows are limited by reading their weights, and have their own

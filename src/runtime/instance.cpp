@@ -156,6 +156,7 @@ void Instance::launch(Steps launches, Caller& caller) {
     run.dispatches[i].kernel = executable_->kernels.at(launch.code).get();
     prepare(launch, device, value_of, address, run.dispatches[i]);
   }
+  if (caller.launcher) return caller.launcher(*this, launches, run.dispatches, caller.stream);
   run.replay->run(run.dispatches, caller.stream);
 }
 

@@ -17,6 +17,12 @@ struct Executable {
   std::vector<Memory> kernels;
 };
 
+class Instance;
+
+/// Runs a straight run of launches in the instance's place, to watch or time them.
+using Launcher = std::function<void(const Instance&, std::span<const program::Step>,
+                                    std::span<const Dispatch>, Stream)>;
+
 /// Whoever makes a call. Its allocator holds all that the call needs.
 class Caller {
  public:
@@ -31,6 +37,7 @@ class Caller {
   virtual uint64_t seed() = 0;
 
   Stream stream = nullptr;
+  Launcher launcher;  ///< Normally none.
 };
 
 /// Works out a launch's formulas. `address_of` resolves all operands but sizes.
