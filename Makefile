@@ -3,9 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 PACKAGES := g++ cmake ninja-build ccache python3-venv python3-dev nlohmann-json3-dev libfmt-dev \
-	libcli11-dev libxxhash-dev libminizip-dev zlib1g-dev libgtest-dev libgmock-dev librapidcheck-dev
-CPP_FILES := $(shell find src python tests -name '*.cpp' -o -name '*.h')
-SOURCES := $(shell find src python/bindings cmake tests/cpp -type f) CMakeLists.txt pyproject.toml
+	libcli11-dev libdlpack-dev libxxhash-dev libminizip-dev zlib1g-dev libgtest-dev libgmock-dev librapidcheck-dev
+CPP_FILES := $(shell find src include python tests examples -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
+SOURCES := $(shell find src include python/bindings cmake tests/cpp -type f) CMakeLists.txt pyproject.toml
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: setup demo test test-gpu test-sanitized lint format bench

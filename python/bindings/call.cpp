@@ -1,11 +1,10 @@
 #include "call.h"
 
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "base/error.h"
+#include "runtime/dlpack.h"
 
 namespace flyback::python {
 namespace {
@@ -97,31 +96,9 @@ nb::object result_of(const Result& result, const runtime::Instance& instance,
 }  // namespace
 
 runtime::Tensor read_capsule(nb::handle capsule) {
-  constexpr int kCpu = 1, kCuda = 2, kPinned = 3;
-  const auto* held =
-      static_cast<const nb::dlpack::dltensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
+  const auto* held = static_cast<const DLTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
   if (held == nullptr) throw nb::python_error();
-  const auto is_its_type = [&](const DTypeTraits& t) {
-    return t.dlpack_code == held->dtype.code && t.bytes * 8 == held->dtype.bits;
-  };
-  const auto type = std::ranges::find_if(all_dtypes(), is_its_type);
-  if (type == all_dtypes().end()) fail("an input has a dtype that Flyback does not support");
-  const int device = held->device.device_type;
-  if (device != kCpu && device != kCuda && device != kPinned)
-    fail("an input is on a device that Flyback does not support");
-  runtime::Tensor tensor{static_cast<char*>(held->data) + held->byte_offset,
-                         type->dtype,
-                         {held->shape, held->shape + held->ndim},
-                         {},
-                         device == kCuda ? DeviceKind::Cuda : DeviceKind::Cpu,
-                         held->device.device_id};
-  if (held->strides != nullptr) {
-    tensor.strides.assign(held->strides, held->strides + held->ndim);
-  } else {
-    tensor.strides =
-        runtime::Sizes()(contiguous_strides({tensor.shape.begin(), tensor.shape.end()}));
-  }
-  return tensor;
+  return runtime::from_dlpack(*held);
 }
 
 nb::list call(runtime::Instance& instance, const nb::sequence& arguments, nb::handle framework) {

@@ -1,4 +1,5 @@
 // `flyback._native`. Its types are documented in `_native.pyi`.
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
@@ -6,11 +7,13 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/progress.h"
 #include "base/util.h"
 #include "call.h"
-#include "compiler/compile.h"
+#include "compiler/package.h"
 #include "compiler/toolchain.h"
 #include "runtime/model.h"
 
@@ -54,7 +57,15 @@ std::pair<ExecutablePtr, ExecutablePtr> compile(const std::string& json, const S
           std::make_shared<runtime::Executable>(std::move(compiled.packer), device)};
 }
 
-void add_entry(program::Package& package, const std::string& name, const std::string& json,
+/// What a `.fly` file is to be made of.
+struct Package {
+  Package() = default;
+  Package(Package&&) = delete;
+
+  std::vector<compiler::EntryPoint> entries;
+};
+
+void add_entry(Package& package, const std::string& name, const std::string& json,
                const std::map<std::string, std::pair<uintptr_t, size_t>>& weights,
                const Settings& settings) {
   import::Weights held;
@@ -62,8 +73,9 @@ void add_entry(program::Package& package, const std::string& name, const std::st
     held[key].view = {reinterpret_cast<const char*>(place.first),
                       place.second};  // NOLINT(performance-no-int-to-ptr)
   }
-  const import::Model model = import::read_program(json, std::move(held), settings.pytorch);
-  compiler::add_entry(package, name, model, settings.options(model.device));
+  import::Model model = import::read_program(json, std::move(held), settings.pytorch);
+  const compiler::Options options = settings.options(model.device);
+  package.entries.push_back({name, std::move(model), options});
 }
 
 void define_errors(nb::module_& module) {
@@ -71,6 +83,7 @@ void define_errors(nb::module_& module) {
       nb::exception<Error>(module, "Error", PyExc_RuntimeError).release();
   static const nb::handle unsupported =
       nb::exception<Unsupported>(module, "Unsupported", error).release();
+  nb::exception<runtime::OutOfMemory>(module, "OutOfMemory", error).release();
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
     try {
       std::rethrow_exception(thrown);
@@ -96,13 +109,13 @@ void define_compiler(nb::module_& module) {
           "device"_a, "arch"_a, "ordinal"_a, "tune"_a, "reuse_memory"_a, "tf32"_a,
           "observe"_a.none())
       .def_rw("choose", &Settings::choose);
-  nb::class_<program::Package>(module, "Package")
+  nb::class_<Package>(module, "Package")
       .def(nb::init())
       .def("add_entry", add_entry, unlocked)
       .def(
           "write",
-          [](const program::Package& package, const std::string& path) {
-            write_package(path, package);
+          [](Package& package, const std::filesystem::path& path) {
+            write_package(path, compiler::compile_package(package.entries));
           },
           unlocked);
   module.def("compile", compile, unlocked);
@@ -135,7 +148,7 @@ void define_runtime(nb::module_& module) {
   nb::class_<runtime::Session>(module, "Session")
       .def(
           "__init__",
-          [](runtime::Session* self, const std::string& path, int ordinal) {
+          [](runtime::Session* self, const std::filesystem::path& path, int ordinal) {
             new (self) runtime::Session(
                 std::make_shared<runtime::Model>(program::read_package(path), ordinal));
           },
@@ -145,6 +158,7 @@ void define_runtime(nb::module_& module) {
                      return mapped(self.model().entries,
                                    [](const auto& entry) { return entry.first; });
                    })
+      .def("fork", &runtime::Session::fork, unlocked)
       .def("entry", &runtime::Session::entry, nb::rv_policy::reference_internal)
       .def(
           "reset",
@@ -161,6 +175,7 @@ void define_runtime(nb::module_& module) {
 
 NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false);  // Dynamo keeps compiled graphs until the process ends.
+  flyback::Progress::enable();
   module.attr("version") = FLYBACK_VERSION;
   flyback::python::define_errors(module);
   flyback::python::define_compiler(module);

@@ -9,16 +9,27 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import _native
-from ._native import Error, Unsupported, synchronize
-from ._program import Program, load
+from ._example import Example
+from ._native import Error, OutOfMemory, Unsupported, synchronize
+from ._program import Entry, Program, load
 
-__all__ = ["Error", "Program", "Unsupported", "export", "load", "synchronize"]
+__all__ = [
+    "Entry",
+    "Error",
+    "Example",
+    "OutOfMemory",
+    "Program",
+    "Unsupported",
+    "export",
+    "load",
+    "synchronize",
+]
 __version__ = _native.version
 
 
 def export(
     model: Any,
-    args: tuple[Any, ...],
+    args: tuple[Any, ...] | Mapping[str, Example],
     path: str | os.PathLike[str],
     dynamic_shapes: Any = None,
     device: Any = None,
@@ -31,9 +42,17 @@ def export(
 
     `args`, `kwargs` and `dynamic_shapes` are as for `torch.export.export`. `device` defaults to
     that of the tensors. With an `arch` such as "sm_80", compiling for CUDA needs no GPU.
+
+    For several entry points, which share the weights and the state, `args` maps each one's name to
+    its `Example`.
     """
     from ._export import write_package
     from ._options import Options
 
-    options = Options(arch=arch, tune=tune)
-    write_package(model, args, dict(kwargs or {}), dynamic_shapes, device, options, os.fspath(path))
+    if not isinstance(args, Mapping):
+        args = {"forward": Example(args, kwargs, dynamic_shapes)}
+    elif not all(isinstance(example, Example) for example in args.values()):
+        raise TypeError("args must be a tuple, or map names of entry points to flyback.Example")
+    elif kwargs is not None or dynamic_shapes is not None:
+        raise TypeError("with several entry points, each Example has its kwargs and dynamic_shapes")
+    write_package(model, args, device, Options(arch=arch, tune=tune), os.fspath(path))

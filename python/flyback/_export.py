@@ -1,7 +1,8 @@
 """From a model to a `.fly` file, by way of `torch.export`."""
 
+import copy
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves, treespec_dumps
 
 from . import _decompositions, _native, _torch  # noqa: F401 (_torch says where NVRTC is)
+from ._example import Example
 from ._options import Options
 from ._schema import write_program
 
@@ -20,6 +22,17 @@ class _Function(torch.nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.forward = function
+
+
+def _as_module(model: Any, method: str) -> torch.nn.Module:
+    """A module whose `forward` is that method, and whose weights have their usual names."""
+    if not isinstance(model, torch.nn.Module):
+        return _Function(model if method == "forward" else getattr(model, method))
+    if method == "forward":
+        return model
+    twin = copy.copy(model)  # It shares the tables of weights, in which tracing swaps them.
+    twin.forward = getattr(model, method)
+    return twin
 
 
 def _held_weights(exported: ExportedProgram) -> dict[str, Any]:
@@ -73,9 +86,10 @@ def _readable(exported: ExportedProgram) -> tuple[ExportedProgram, str]:
     return exported, _as_json(exported)
 
 
-def _in_host_memory(weights: dict[str, Any]) -> dict[str, Tensor]:
-    """Keeps strides, and keeps weights that share memory sharing it."""
-    storages: dict[int, torch.UntypedStorage] = {}
+def _in_host_memory(
+    weights: dict[str, Any], storages: dict[int, torch.UntypedStorage]
+) -> dict[str, Tensor]:
+    """Keeps strides, and keeps weights that share memory sharing it, by way of `storages`."""
     moved = {}
     for name, weight in weights.items():
         if not isinstance(weight, Tensor) or weight.is_meta:
@@ -95,24 +109,26 @@ def _bytes_spanned(tensor: Tensor) -> int:
 
 
 def write_package(
-    model: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    dynamic_shapes: Any,
-    device: Any,
-    options: Options,
-    path: str,
+    model: Any, examples: Mapping[str, Example], device: Any, options: Options, path: str
 ) -> None:
-    module = model if isinstance(model, torch.nn.Module) else _Function(model)
-    with torch.no_grad():
-        traced = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
-        exported, program = _readable(traced)
-    held = _held_weights(exported)
+    entries = {}
+    for name, example in examples.items():
+        with torch.no_grad():
+            traced = torch.export.export(
+                _as_module(model, example.method),
+                example.args,
+                dict(example.kwargs or {}),
+                dynamic_shapes=example.dynamic_shapes,
+            )
+            exported, program = _readable(traced)
+        entries[name] = program, _held_weights(exported)
     if device is None:
-        tensors = [t for t in tree_leaves((args, kwargs, held)) if isinstance(t, Tensor)]
-        device = next((t.device for t in tensors if not t.is_cpu), "cpu")
-    weights = _in_host_memory(held)
-    places = {name: (w.data_ptr(), _bytes_spanned(w)) for name, w in weights.items()}
+        leaves = tree_leaves((entries, [(e.args, e.kwargs) for e in examples.values()]))
+        device = next((t.device for t in leaves if isinstance(t, Tensor) and not t.is_cpu), "cpu")
     package = _native.Package()
-    package.add_entry("forward", program, places, options.settings(torch.device(device)))
+    storages: dict[int, torch.UntypedStorage] = {}
+    for name, (program, held) in entries.items():
+        weights = _in_host_memory(held, storages)
+        places = {key: (w.data_ptr(), _bytes_spanned(w)) for key, w in weights.items()}
+        package.add_entry(name, program, places, options.settings(torch.device(device)))
     package.write(path)

@@ -1,3 +1,4 @@
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ class Error(RuntimeError):
 
 class Unsupported(Error):
     """A valid model that Flyback cannot compile."""
+
+class OutOfMemory(Error):
+    """A load or a call has failed for lack of memory. All else is as usable as before."""
 
 class Settings:
     choose: Callable[[list[str]], int]
@@ -25,7 +29,9 @@ class Settings:
     ) -> None: ...
 
 class Package:
-    """The content of a `.fly` file. The memory of its weights must outlive it."""
+    """Entry points, which `write` compiles into a `.fly` file. They share the weights and the state
+    that they name alike. The memory of the weights must outlive the package.
+    """
 
     def add_entry(
         self, name: str, program: str, weights: dict[str, tuple[int, int]], settings: Settings, /
@@ -50,9 +56,10 @@ class Session:
     """A loaded `.fly` file, with its state."""
 
     entries: list[str]
-    def __init__(self, path: str, ordinal: int, /) -> None: ...
+    def __init__(self, path: str | os.PathLike[str], ordinal: int, /) -> None: ...
     def entry(self, name: str, /) -> Instance: ...
     def reset(self) -> None: ...
+    def fork(self) -> Session: ...
 
 def compile(
     program: str, settings: Settings, range_of: Callable[[str], tuple[float, float, bool]], /

@@ -49,26 +49,14 @@ def _nest(leaves: Iterator[Any], tree: Tree) -> Any:
     return items if tree["type"] == "builtins.list" else tuple(items)
 
 
-class Program:
-    """A compiled model. Call it as the model was called, with torch tensors or NumPy arrays."""
+class Entry:
+    """An entry point. Call it as the model was called, with torch tensors or NumPy arrays."""
 
-    def __init__(self, session: _native.Session, ordinal: int) -> None:
-        self._session, self._ordinal = session, ordinal
-        self._instance = session.entry("")
-        self._trees = json.loads(self._instance.trees)
-        self._lock = threading.Lock()
+    def __init__(self, instance: _native.Instance, ordinal: int, lock: threading.Lock) -> None:
+        self._instance, self._ordinal, self._lock = instance, ordinal, lock
+        self._trees = json.loads(instance.trees)
 
-    @property
-    def device(self) -> str:
-        """Either "cpu" or "cuda"."""
-        return self._instance.device
-
-    def reset(self) -> None:
-        """Gives the buffers that the model writes the values that they had when it was exported."""
-        with self._lock:
-            self._session.reset()
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments = list(self._arguments(args, kwargs))
         with self._lock:
             results = self._instance(arguments, self._framework(arguments))
@@ -96,15 +84,59 @@ class Program:
         arrays = sum(isinstance(tensor, np.ndarray) for tensor in tensors)
         if 0 < arrays < len(tensors):
             raise Error("the inputs must be all torch tensors or all NumPy arrays")
+        on_cpu = self._instance.device == "cpu"
         if arrays or "torch" not in sys.modules:
-            if self.device != "cpu":
+            if not on_cpu:
                 raise Error("the program is for cuda, so its inputs must be torch tensors there")
             return NumPy()
         import torch
 
         from ._torch import Torch
 
-        return Torch(torch.device("cpu" if self.device == "cpu" else f"cuda:{self._ordinal}"))
+        return Torch(torch.device("cpu" if on_cpu else f"cuda:{self._ordinal}"))
+
+
+class Program:
+    """A compiled model with its state. `program["name"]` is an entry point, and calling the program
+    calls its first. Calls take turns: give each thread a `fork` to run them side by side.
+    """
+
+    def __init__(self, session: _native.Session, ordinal: int) -> None:
+        self._session, self._ordinal = session, ordinal
+        self._lock = threading.Lock()
+        self._entries = {
+            name: Entry(session.entry(name), ordinal, self._lock) for name in session.entries
+        }
+        self._first = next(iter(self._entries.values()))
+
+    @property
+    def device(self) -> str:
+        """Either "cpu" or "cuda"."""
+        return self._session.entry("").device
+
+    @property
+    def entries(self) -> list[str]:
+        """The names of the entry points, which share the weights and the state."""
+        return list(self._entries)
+
+    def __getitem__(self, name: str) -> Entry:
+        if name not in self._entries:
+            raise Error(
+                f"the program has no entry point {name!r}: it has {', '.join(self.entries)}"
+            )
+        return self._entries[name]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._first(*args, **kwargs)
+
+    def reset(self) -> None:
+        """Gives the buffers that the model writes the values that they had when it was exported."""
+        with self._lock:
+            self._session.reset()
+
+    def fork(self) -> "Program":
+        """A program that shares this one's kernels and weights, and has a fresh state of its own."""
+        return Program(self._session.fork(), self._ordinal)
 
 
 def _as_argument(name: str, value: Any) -> Any:
@@ -133,4 +165,4 @@ def load(path: str | os.PathLike[str], *, gpu: int = 0) -> Program:
 
     The file holds native code, so trust it as you would a library.
     """
-    return Program(_native.Session(os.fspath(path), gpu), gpu)
+    return Program(_native.Session(path, gpu), gpu)

@@ -24,6 +24,8 @@ struct Safetensors {
   const StoredTensor* find(std::string_view name) const;
 };
 
+/// Its errors say what is wrong with "it".
+Safetensors parse_safetensors(const Bytes& file);
 /// `kind` is what the file is expected to be, for messages.
 Safetensors read_safetensors(const std::string& path, std::string_view kind = "safetensors");
 

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "base/error.h"
+#include "base/processor.h"
 #include "base/util.h"
 
 namespace flyback {
@@ -26,20 +27,11 @@ constexpr auto kGpus = std::to_array<Gpu>({{80, 108, 163},
                                            {120, 170, 99},
                                            {121, 48, 99}});
 
-CpuLevel this_cpu_level() {
-#ifdef __x86_64__
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") ||
-      !__builtin_cpu_supports("bmi2")) {
-    return CpuLevel::Portable;
-  }
-  if (!__builtin_cpu_supports("avx512vnni") || !__builtin_cpu_supports("avx512bw") ||
-      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
-    return CpuLevel::Avx2;
-  }
-  return __builtin_cpu_supports("avx512bf16") ? CpuLevel::Avx512Bf16 : CpuLevel::Avx512;
-#else
-  return CpuLevel::Portable;
-#endif
+CpuLevel best_cpu_level() {
+  auto level = static_cast<CpuLevel>(kCpuLevels.size() - 1);
+  while (!missing_instructions(level).empty())
+    level = static_cast<CpuLevel>(static_cast<int>(level) - 1);
+  return level;
 }
 
 }  // namespace
@@ -52,7 +44,10 @@ DeviceKind parse_device(std::string_view name) {
   unsupported("the device '{}' is not supported: use cpu or cuda", name);
 }
 
-Target Target::this_cpu() { return {.level = this_cpu_level()}; }
+Target Target::this_cpu() {
+  static const CpuLevel level = best_cpu_level();
+  return {.level = level};
+}
 
 Target Target::named(DeviceKind device, std::string_view arch) {
   if (device == DeviceKind::Cpu) {

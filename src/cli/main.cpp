@@ -4,7 +4,8 @@
 #include <iostream>
 #include <random>
 
-#include "compiler/compile.h"
+#include "base/progress.h"
+#include "compiler/package.h"
 #include "runtime/host_call.h"
 #include "runtime/model.h"
 
@@ -28,7 +29,7 @@ void refuse_to_overwrite(const std::string& output, const std::string& input) {
 
 void compile(const Settings& settings) {
   refuse_to_overwrite(settings.output, settings.model);
-  const import::Model model = import::read_archive(settings.model);
+  import::Model model = import::read_archive(settings.model);
   const DeviceKind device = settings.device.empty() ? model.device : parse_device(settings.device);
   compiler::Options options =
       compiler::Options::for_device(device, settings.arch, !settings.no_tune);
@@ -37,9 +38,8 @@ void compile(const Settings& settings) {
       std::cout << "== " << stage << "\n" << printed;
     };
   }
-  program::Package package;
-  compiler::add_entry(package, "forward", model, options);
-  program::write_package(settings.output, package);
+  compiler::EntryPoint entry{"forward", std::move(model), options};
+  program::write_package(settings.output, compiler::compile_package({&entry, 1}));
 }
 
 void run(const Settings& settings) {
@@ -97,6 +97,7 @@ int run_command_line(int count, char** words) {
 }  // namespace
 
 int main(int count, char** words) {
+  Progress::enable();
   try {
     return run_command_line(count, words);
   } catch (const std::exception& error) {

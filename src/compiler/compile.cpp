@@ -1,5 +1,8 @@
 #include "compiler/compile.h"
 
+#include <future>
+
+#include "base/progress.h"
 #include "compiler/assemble.h"
 #include "compiler/provenance.h"
 #include "compiler/toolchain.h"
@@ -15,21 +18,29 @@ const Stage& observed(const Options& options, std::string_view name, const Stage
   return result;
 }
 
+template <class Work>
+auto during(std::string_view doing, Work work) {
+  const Progress progress(doing);
+  return work();
+}
+
 program::Program compile_graph(const graph::Graph& graph, const Options& options) {
-  loops::Module module = loops::lower(graph);
+  loops::Module module = during("lowering", [&] { return loops::lower(graph); });
   observed(options, "loops", module);
-  schedule::Schedule plan =
-      schedule::schedule(std::move(module), {options.target, options.reuse_memory});
+  schedule::Schedule plan = during("scheduling", [&] {
+    return schedule::schedule(std::move(module), {options.target, options.reuse_memory});
+  });
   observed(options, "schedule", plan);
 
   const std::unique_ptr<Toolchain> toolchain = Toolchain::for_target(options.target);
-  Choices choices(plan, options.target);
+  Choices choices = during("generating code", [&] { return Choices(plan, options.target); });
   if (options.choose) {
     choices.dictate(options.choose);
   } else if (options.tuning_device != nullptr) {
+    const Progress progress("tuning");
     tune(plan, choices, *toolchain, *options.tuning_device, options.observe);
   }
-  program::Program program = assemble(plan, choices);
+  program::Program program = during("assembling", [&] { return assemble(plan, choices); });
   if (!program.codes.empty()) toolchain->build(program.codes);
   for (const program::Code& code : program.codes) {
     if (options.observe) options.observe("code", code.source);
@@ -68,14 +79,18 @@ Compiled compile(const graph::Graph& graph, const Options& options, const Target
   const rewrite::Context context{options.target, range_of, &remarks};
   graph::GraphPtr current = graph::rebuild(graph);
   observed(options, "import", *current);
-  for (const rewrite::Pass& pass : rewrite::passes()) current = pass.run(*current, context);
-  rewrite::Frozen frozen = rewrite::split_frozen(*current);
+  rewrite::Frozen frozen = during("rewriting", [&] {
+    for (const rewrite::Pass& pass : rewrite::passes()) current = pass.run(*current, context);
+    return rewrite::split_frozen(*current);
+  });
   observed(options, "rewrite", *frozen.main);
   if (packer_target.device != options.target.device)
     frozen.packer = rewrite::expand_heavy(*frozen.packer, {packer_target, {}});
+  std::future<program::Program> packer = std::async(
+      std::launch::async, [&] { return compile_graph(*frozen.packer, {packer_target}); });
   program::Program main = compile_graph(*frozen.main, options);
   annotate(main, graph, frozen, remarks);
-  return {std::move(main), compile_graph(*frozen.packer, {packer_target})};
+  return {std::move(main), packer.get()};
 }
 
 }  // namespace flyback::compiler

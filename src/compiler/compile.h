@@ -34,8 +34,4 @@ using RangeOfWeight = std::function<rewrite::ValueRange(const Parameter&)>;
 Compiled compile(const graph::Graph& graph, const Options& options, const Target& packer_target,
                  const RangeOfWeight& range_of);
 
-/// Compiles a model whose weights are in host memory, packs them, and adds it as an entry point.
-void add_entry(program::Package& package, const std::string& name, const import::Model& model,
-               const Options& options);
-
 }  // namespace flyback::compiler

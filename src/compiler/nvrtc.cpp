@@ -1,4 +1,5 @@
 // NVRTC, loaded at run time: the toolkit's, or the one in the wheel that torch installs.
+#include <dlfcn.h>
 #include <glob.h>
 
 #include <filesystem>
@@ -12,11 +13,23 @@
 namespace flyback::compiler {
 namespace {
 
+/// A pattern that matches only this path.
+std::string literally(const std::string& path) {
+  std::string pattern;
+  for (const char letter : path) {
+    if (contains(std::string_view("*?[\\"), letter)) pattern += '\\';
+    pattern += letter;
+  }
+  return pattern;
+}
+
+/// As patterns.
 std::vector<std::string>& package_folders() {
   // A program in an environment's `bin` has that environment's packages beside it.
-  static std::vector<std::string> folders = {
-      std::filesystem::read_symlink("/proc/self/exe").parent_path().string() +
-      "/../lib/python3*/site-packages"};
+  static const std::string prefix =
+      literally(std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path());
+  static std::vector<std::string> folders = {prefix + "/lib/python3*/site-packages",
+                                             prefix + "/lib/python3*/dist-packages"};
   return folders;
 }
 
@@ -36,7 +49,7 @@ Library find_nvrtc() {
     for (const std::string& path : matches(folder + "/libnvrtc.so.1[2-9]")) {
       // NVRTC asks for this by name, and would not find it outside the loader's path.
       for (const std::string& builtins :
-           matches(path.substr(0, path.rfind('/')) + "/libnvrtc-builtins.so.*"))
+           matches(literally(path.substr(0, path.rfind('/'))) + "/libnvrtc-builtins.so.*"))
         Library::open(builtins);
       if (const std::optional<Library> library = Library::open(path)) return *library;
     }
@@ -77,6 +90,11 @@ struct Nvrtc {
     }
   }
 
+  std::string path() const {
+    Dl_info place{};
+    return dladdr(reinterpret_cast<void*>(version), &place) != 0 ? place.dli_fname : "";
+  }
+
   Library library;
   int (*version)(int*, int*) = nullptr;
   int (*create)(Handle*, const char*, const char*, int, const char* const*,
@@ -103,7 +121,10 @@ class NvrtcToolchain : public Toolchain {
   std::string identity() const override {
     int major = 0, minor = 0;
     nvrtc().version(&major, &minor);
-    return text("nvrtc {}.{} {}", major, minor, join(options_));
+    // NVRTC does not tell its patch level, but its size does.
+    std::error_code unknown;
+    const auto bytes = std::filesystem::file_size(nvrtc().path(), unknown);
+    return text("nvrtc {}.{} {} {}", major, minor, bytes, join(options_));
   }
 
   Built compile(const std::string& source) const override {
@@ -128,7 +149,7 @@ class NvrtcToolchain : public Toolchain {
 }  // namespace
 
 void add_package_folder(const std::string& folder) {
-  package_folders().insert(package_folders().begin(), folder);
+  package_folders().insert(package_folders().begin(), literally(folder));
 }
 
 std::unique_ptr<Toolchain> nvrtc_toolchain(const Target& target) {

@@ -32,10 +32,14 @@ class ScratchFolder {
   std::string path_;
 };
 
+std::string compiler_name() {
+  const char* chosen = std::getenv("CXX");
+  return chosen != nullptr && *chosen != '\0' ? chosen : "c++";
+}
+
 /// Runs the compiler without a shell, and returns what it printed.
 std::string run_compiler(std::vector<std::string> words, const ScratchFolder& folder) {
-  const char* chosen = std::getenv("CXX");
-  words.insert(words.begin(), chosen != nullptr && *chosen != '\0' ? chosen : "c++");
+  words.insert(words.begin(), compiler_name());
   std::vector<char*> arguments =
       mapped(words, [](const std::string& word) { return const_cast<char*>(word.c_str()); });
   arguments.push_back(nullptr);
@@ -91,8 +95,9 @@ class SystemToolchain : public Toolchain {
 
  private:
   std::string identity() const override {
-    static const std::string version = run_compiler({"--version"}, ScratchFolder());
-    return version + join(flags_);
+    static const std::string version = run_compiler({"--version"}, ScratchFolder()) +
+                                       run_compiler({"-dumpmachine"}, ScratchFolder());
+    return compiler_name() + version + join(flags_);
   }
 
   Built compile(const std::string& source) const override {

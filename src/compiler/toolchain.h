@@ -4,6 +4,7 @@
 
 #include <span>
 
+#include "compiler/cache.h"
 #include "program/program.h"
 
 namespace flyback::compiler {
@@ -13,6 +14,8 @@ class Toolchain {
   static std::unique_ptr<Toolchain> for_target(const Target& target);
   virtual ~Toolchain() = default;
 
+  /// For whatever depends on this compiler, its target and options, and the kernel templates.
+  Cache cache() const;
   /// Fills in the binaries, in parallel, from the cache where it has them.
   void build(std::span<program::Code> codes) const;
 

@@ -3,7 +3,6 @@
 #include <charconv>
 
 #include "base/util.h"
-#include "compiler/cache.h"
 #include "runtime/instance.h"
 
 namespace flyback::compiler {
@@ -123,7 +122,7 @@ size_t worth_timing(const std::vector<codegen::Candidate>& ranked) {
 
 void tune(const schedule::Schedule& plan, Choices& choices, const Toolchain& toolchain,
           runtime::Device& device, const Log& log) {
-  const Cache cache;
+  const Cache cache = toolchain.cache();
   Tuner tuner(plan, choices, device);
   const auto class_seconds = [&](const Choices::Class& group) {
     return tuner.seconds(group.kernels[0]) * static_cast<double>(group.kernels.size());

@@ -1,4 +1,8 @@
 // `.pt2` files, as `torch.export.save` writes them.
+#include <utility>
+
+#include "base/limits.h"
+#include "base/progress.h"
 #include "import/import.h"
 #include "import/schema.h"
 #include "import/zip.h"
@@ -12,6 +16,10 @@ constexpr std::string_view kGraphEntry = "models/model.json";
 std::string find_root(const Zip& zip) {
   for (const std::string& name : zip.names()) {
     if (name.ends_with(kGraphEntry)) return name.substr(0, name.size() - kGraphEntry.size());
+  }
+  for (const std::string& name : zip.names()) {
+    if (name.find("/aotinductor/") != std::string::npos)
+      fail("AOTInductor wrote it, not torch.export.save");
     if (name.ends_with("/data.pkl"))
       fail("torch.save or torch.jit.save wrote it, not torch.export.save");
     if (name.ends_with("serialized_exported_program.json")) {
@@ -21,54 +29,89 @@ std::string find_root(const Zip& zip) {
   fail("it holds no exported program");
 }
 
+Bytes read_text(Zip& zip, const std::string& name) {
+  if (zip.size_of(name) > limits::kJsonBytes)
+    fail("its entry {} is longer than the limit of {} MiB", name, limits::kJsonBytes >> 20);
+  return zip.read(name, limits::kJsonBytes);
+}
+
 void read_weights(Zip& zip, const std::string& folder, const std::string& config,
                   Weights& weights) {
   if (!zip.has(folder + config)) {
-    fail("its weights are pickled: export the model again with PyTorch 2.10 or later");
+    fail("it lacks {}: export the model again with PyTorch 2.10 or later", config);
   }
-  const Json entries = parse_json(zip.read(folder + config).view).at("config");
-  for (const auto& [name, entry] : entries.items()) {
+  struct Place {
+    std::string name;
+    int64_t start, size;
+  };
+  std::map<std::string, std::vector<Place>> places_by_storage;
+  const Json listed = parse_json(read_text(zip, folder + config).view);
+  for (const auto& [name, entry] : listed.at("config").items()) {
     if (entry.at("use_pickle")) {
       unsupported(
           "the weight '{}' is a pickled object, such as a torchao tensor, and Flyback never "
           "unpickles. Save torch.export.export(...).run_decompositions({{}}) instead, which "
-          "stores its plain tensors",
+          "stores its plain tensors, or call flyback.export",
           name);
     }
     const Layout layout = Sizes().read_layout(entry.at("tensor_meta"));
-    const Bytes storage = zip.read(folder + entry.at("path_name").get<std::string>());
-    const int64_t size = layout.spec.bytes().hint();
-    const int64_t start = size == 0 ? 0 : (layout.offset * bytes_of(layout.spec.dtype)).hint();
-    if (size > std::ssize(storage.view) - start) {
-      fail("the weight '{}' has too little data: was it a meta or fake tensor?", name);
+    const Expr size = layout.spec.bytes();
+    const Expr start = size == 0 ? 0 : layout.offset * bytes_of(layout.spec.dtype);
+    if (!size.is_constant() || !(start + size).is_constant())
+      fail("the weight '{}' has no fixed size", name);
+    places_by_storage[entry.at("path_name")].push_back({name, start->value, size->value});
+  }
+  for (const auto& [path, places] : places_by_storage) {
+    int64_t end = 0;
+    for (const auto& [name, start, size] : places) {
+      end = std::max(end, start + size);
+      if (std::cmp_greater(end, zip.size_of(folder + path)))
+        fail("the weight '{}' has too little data: was it a meta or fake tensor?", name);
     }
-    weights[name] = storage.slice(start, size);
+    const Bytes storage = zip.read(folder + path, end);
+    for (const auto& [name, start, size] : places) weights[name] = storage.slice(start, size);
   }
 }
 
 }  // namespace
 
-Model read_archive(const std::string& path) {
-  const Bytes readable = map_file(path);  // Its failure needs no more said.
+Model read_archive(const std::string& path) { return read_archive(map_file(path), path); }
+
+Model read_archive(const Bytes& file, const std::string& name) {
   Weights weights;
   Bytes graph;
   try {
-    Zip zip(path);
+    const Progress progress("reading weights");
+    Zip zip(file);
     const std::string root = find_root(zip);
-    if (zip.has(root + "byteorder") && zip.read(root + "byteorder").view != "little") {
+    if (zip.has(root + "byteorder") && read_text(zip, root + "byteorder").view == "big") {
       fail("a big-endian machine wrote it");
     }
+    graph = read_text(zip, root + std::string(kGraphEntry));
     read_weights(zip, root + "data/weights/", "model_weights_config.json", weights);
     read_weights(zip, root + "data/constants/", "model_constants_config.json", weights);
-    graph = zip.read(root + std::string(kGraphEntry));
+    zip.check_mapped();
   } catch (const Unsupported&) {
     throw;
   } catch (const Error& error) {
-    fail("{} is not a valid .pt2 file: {}", path, error.what());
+    fail("{} is not a valid .pt2 file: {}", name, error.what());
   } catch (const Json::exception& error) {
-    fail("{} is not a valid .pt2 file: its list of weights is malformed ({})", path, error.what());
+    fail("{} is not a valid .pt2 file: its list of weights is malformed ({:.300})", name,
+         error.what());
   }
-  return read_program(graph.view, std::move(weights));
+  const Progress progress("reading the graph");
+  try {
+    Model model = read_program(graph.view, std::move(weights));
+    for (const Parameter& parameter : model.graph->signature.parameters) {
+      if (parameter.role >= Role::Constant && !model.weights.contains(parameter.name))
+        fail("the weight '{}' is missing", parameter.name);
+    }
+    return model;
+  } catch (const Unsupported&) {
+    throw;
+  } catch (const Error& error) {
+    fail("{} is not a valid .pt2 file: {}", name, error.what());
+  }
 }
 
 }  // namespace flyback::import

@@ -35,6 +35,8 @@ struct UnsupportedNode : Unsupported {
 Model read_program(std::string_view json, Weights weights, const Settings& settings = {});
 /// From a `.pt2` file. Nothing is ever unpickled.
 Model read_archive(const std::string& path);
+/// From its content. `name` is for messages.
+Model read_archive(const Bytes& file, const std::string& name);
 
 /// `name` is as in `aten.add` or `torchao.quantize_affine`.
 bool knows_operator(std::string_view name);

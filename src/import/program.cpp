@@ -1,6 +1,8 @@
 // An exported program's signature: its inputs become parameters, and its outputs results.
 #include <cmath>
+#include <functional>
 
+#include "base/limits.h"
 #include "base/util.h"
 #include "import/body.h"
 #include "import/import.h"
@@ -9,7 +11,6 @@ namespace flyback::import {
 namespace {
 
 constexpr int kSchemaMajor = 8, kNewestSchemaMinor = 20;
-constexpr size_t kMaxNodes = 2'000'000;
 
 /// Whether memory with these strides has a place of its own for each element.
 bool has_distinct_elements(const TensorSpec& spec) {
@@ -46,7 +47,6 @@ class ProgramReader {
   }
 
   void read() {
-    if (source_.at("nodes").size() > kMaxNodes) fail("the graph has more than {} nodes", kMaxNodes);
     find_device();
     const Json& specs = module_.at("signature");
     Arguments inputs;
@@ -254,6 +254,17 @@ class ProgramReader {
   std::map<const Storage*, int> views_returned_, output_of_;
 };
 
+/// Counts on the text, nested graphs included, since parsing too many nodes would take long.
+void check_node_count(std::string_view json) {
+  constexpr std::string_view kKey = "\"target\"";
+  size_t nodes = 0;
+  const std::boyer_moore_horspool_searcher key(kKey.begin(), kKey.end());
+  for (auto at = json.begin(); (at = std::search(at, json.end(), key)) != json.end(); ++at) {
+    if (++nodes > limits::kNodes)
+      fail("the graph has more nodes than the limit of {}", limits::kNodes);
+  }
+}
+
 void check_version(const Json& program, bool readable) {
   const int major = program.at("schema_version").at("major");
   const int minor = program.at("schema_version").at("minor");
@@ -267,6 +278,7 @@ void check_version(const Json& program, bool readable) {
 
 Model read_program(std::string_view json, Weights weights, const Settings& settings) {
   Model model{.graph = std::make_unique<graph::Graph>(), .weights = std::move(weights)};
+  check_node_count(json);
   try {
     const Json program = parse_json(json);
     check_version(program, true);

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/limits.h"
 #include "base/util.h"
 #include "symbolic/syntax.h"
 
@@ -10,26 +11,8 @@ namespace flyback::import {
 namespace {
 
 constexpr int kStridedLayout = 7;
-constexpr int kMaxJsonDepth = 256;
 
 }  // namespace
-
-Json parse_json(std::string_view source) {
-  int depth = 0;
-  bool quoted = false;
-  for (size_t i = 0; i < source.size(); ++i) {
-    const char letter = source[i];
-    if (quoted) {
-      i += letter == '\\' ? 1 : 0;
-    } else if (letter == ']' || letter == '}') {
-      --depth;
-    } else if ((letter == '[' || letter == '{') && ++depth > kMaxJsonDepth) {
-      fail("it nests deeper than {} levels", kMaxJsonDepth);
-    }
-    quoted = quoted != (letter == '"');
-  }
-  return Json::parse(source);
-}
 
 std::pair<std::string, const Json&> open_union(const Json& json) {
   if (!json.is_object() || json.size() != 1) fail("the graph has a malformed entry");
@@ -97,6 +80,18 @@ Layout Sizes::read_layout(const Json& tensor_meta) {
   if (shape.size() != strides.size() || std::ranges::any_of(shape, is_negative) ||
       std::ranges::any_of(strides, is_negative) || is_negative(layout.offset)) {
     fail("a tensor has the impossible shape [{}] with strides [{}]", join(shape), join(strides));
+  }
+  if (shape.size() > kMaxRank)
+    unsupported("a tensor has more dimensions than the limit of {}", kMaxRank);
+  double elements = 1, span = 1;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    const double size = std::max<double>(shape[axis]->low, 1);
+    elements *= size;
+    span += (size - 1) * strides[axis]->low;
+  }
+  if (std::max(elements, span) > limits::kTensorElements) {
+    fail("a tensor of the shape [{}] has more elements than the limit of {}", join(shape),
+         limits::kTensorElements);
   }
   return layout;
 }

@@ -4,13 +4,13 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "base/json.h"
 #include "import/tensor.h"
 
 namespace flyback::import {
 
 using Json = nlohmann::json;
 
-Json parse_json(std::string_view source);
 /// The schema's unions are objects with one key, which says what the value is.
 std::pair<std::string, const Json&> open_union(const Json& json);
 DType read_dtype(int code);

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/util.h"
+#include "program/verify.h"
 #include "symbolic/syntax.h"
 
 namespace flyback::program {
@@ -151,17 +152,22 @@ class Reader {
   void read(const json& from, T& value) {
     if constexpr (Plain<T>) {
       from.get_to(value);
+      if constexpr (std::is_integral_v<T>) {
+        if (json(value) != from) fail("its manifest has a number out of range");
+      }
     } else if constexpr (std::is_enum_v<T>) {
       value = static_cast<T>(position_in(names(value), from));
     } else {
-      fields(Is<T>(), value,
-             [&](const char* key, auto& member) { this->read(from.at(key), member); });
+      fields(Is<T>(), value, [&](const char* key, auto& member) {
+        // A program runs without its provenance, so any of that may be left out.
+        if (!std::is_same_v<T, Provenance> || from.contains(key)) this->read(from.at(key), member);
+      });
     }
   }
 
   template <class T>
   void read(const json& from, std::vector<T>& items) {
-    for (const json& item : from) read(item, items.emplace_back());
+    for (const json& item : from.get_ref<const json::array_t&>()) read(item, items.emplace_back());
   }
 
   void read(const json& from, Step& step) {
@@ -177,14 +183,19 @@ class Reader {
       formula = from.get<int64_t>();
       return;
     }
-    formula = symbolic::parse(from.get<std::string>(), [&](const std::string& name) {
-      const json& size = sizes_.at(name);
-      return Expr::size(name, size.at("low"), size.at("high"), size.at("hint"));
-    });
+    const auto [known, is_new] = formulas_.try_emplace(from.get<std::string>());
+    if (is_new) {
+      known->second = symbolic::parse(known->first, [&](const std::string& name) {
+        const json& size = sizes_.at(name);
+        return Expr::size(name, size.at("low"), size.at("high"), size.at("hint"));
+      });
+    }
+    formula = known->second;
   }
 
  private:
   const json& sizes_;
+  std::map<std::string, Expr> formulas_;
 };
 
 }  // namespace
@@ -203,6 +214,7 @@ Program from_manifest(const json& manifest) {
   program.target = Target::named(parse_device(manifest.at("device").get<std::string>()),
                                  manifest.at("arch").get<std::string>());
   Reader(manifest.at("sizes")).read(manifest, program);
+  verify(program);
   return program;
 }
 

@@ -3,6 +3,9 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/json.h"
+#include "base/parallel.h"
+#include "base/progress.h"
 #include "base/safetensors.h"
 #include "base/util.h"
 #include "program/manifest.h"
@@ -15,14 +18,55 @@ using nlohmann::json;
 constexpr const char* kVersionKey = "flyback.version";
 constexpr const char* kManifestKey = "flyback.manifest";
 constexpr const char* kChecksumKey = "flyback.checksum";
+/// Fewer bytes than this are hashed sooner than threads start.
+constexpr size_t kParallelBytes = 4 << 20;
 
 std::string code_key(size_t entry, size_t code, std::string_view kind) {
   return text("code.{}.{}.{}", entry, code, kind);
 }
 std::string weight_key(const std::string& name) { return "weight." + name; }
 
+std::vector<std::string> checksums_of(const std::vector<StoredTensor>& parts) {
+  size_t total = 0;
+  for (const StoredTensor& part : parts) total += part.data.view.size();
+  Progress progress("hashing weights", total);
+  std::vector<std::string> checksums(parts.size());
+  const auto hash = [&](size_t index) {
+    checksums[index] = digest(parts[index].data.view);
+    progress.advance(parts[index].data.view.size());
+  };
+  if (total < kParallelBytes) {
+    std::ranges::for_each(sequence(parts.size()), hash);
+  } else {
+    parallel_for(parts.size(), hash);
+  }
+  return checksums;
+}
+
+std::map<std::string, Bytes> checked_parts(const Safetensors& file, const json& recorded) {
+  const std::vector<std::string> found = checksums_of(file.tensors);
+  std::map<std::string, Bytes> parts;
+  for (const auto& [name, dtype, shape, data] : file.tensors) {
+    if (dtype != DType::U8 || recorded.value(name, "") != found[parts.size()])
+      fail("its part '{}' is damaged", name);
+    parts[name] = data;
+  }
+  for (const auto& [name, checksum] : recorded.items()) {
+    if (!parts.contains(name)) fail("its part '{}' is missing", name);
+  }
+  return parts;
+}
+
+/// A file that another tool has saved again may have lost its alignment.
+Bytes aligned(const Bytes& weight) {
+  if (reinterpret_cast<uintptr_t>(weight.view.data()) % kVectorBytes == 0) return weight;
+  Bytes copy = Bytes::zeros(weight.view.size());
+  std::ranges::copy(weight.view, const_cast<char*>(copy.view.data()));
+  return copy;
+}
+
 Package unpack(const Safetensors& file) {
-  const auto metadata = [&](const char* key) {
+  const auto metadata = [&](const char* key) -> const std::string& {
     if (!file.metadata.contains(key)) fail("Flyback did not write it, or its header is damaged");
     return file.metadata.at(key);
   };
@@ -31,14 +75,8 @@ Package unpack(const Safetensors& file) {
          kFormatVersion);
   }
   if (digest(metadata(kManifestKey)) != metadata(kChecksumKey)) fail("its manifest is damaged");
-  const json manifest = json::parse(metadata(kManifestKey));
-
-  std::map<std::string, Bytes> contents;
-  for (const StoredTensor& tensor : file.tensors) contents[tensor.name] = tensor.data;
-  for (const auto& [name, checksum] : manifest.at("checksums").items()) {
-    if (!contents.contains(name) || digest(contents[name].view) != checksum)
-      fail("its part '{}' is damaged", name);
-  }
+  const json manifest = parse_json(metadata(kManifestKey));
+  std::map<std::string, Bytes> contents = checked_parts(file, manifest.at("checksums"));
 
   Package package;
   for (const json& entry : manifest.at("entries")) {
@@ -46,10 +84,15 @@ Package unpack(const Safetensors& file) {
     for (size_t i = 0; i < program.codes.size(); ++i) {
       program.codes[i].binary = contents[code_key(package.entries.size(), i, "binary")];
       program.codes[i].ptx = contents[code_key(package.entries.size(), i, "ptx")];
+      if (program.codes[i].binary.view.empty()) fail("its kernel {} is missing", i);
     }
+    if (!package.entries.empty() &&
+        program.target.device != package.entries[0].second.target.device)
+      fail("its entry points are for different devices");
     for (const Parameter& parameter : program.signature.parameters) {
       if (parameter.role < Role::Constant) continue;
-      const Bytes& weight = package.weights[parameter.name] = contents[weight_key(parameter.name)];
+      Bytes& weight = package.weights[parameter.name];
+      if (!weight.owner) weight = aligned(contents[weight_key(parameter.name)]);
       if (parameter.spec.bytes() != std::ssize(weight.view))
         fail("its weight '{}' has the wrong size", parameter.name);
     }
@@ -66,7 +109,6 @@ void write_package(const std::string& path, const Package& package) {
   json manifest;
   const auto add = [&](const std::string& name, const Bytes& content) {
     file.tensors.push_back({name, DType::U8, {std::ssize(content.view)}, content});
-    manifest["checksums"][name] = digest(content.view);
   };
   const auto add_aligned = [&](const std::string& name, const Bytes& content) {
     if (content.view.empty()) return;
@@ -86,6 +128,9 @@ void write_package(const std::string& path, const Package& package) {
     }
   }
   for (const auto& [name, content] : package.weights) add_aligned(weight_key(name), content);
+  const std::vector<std::string> checksums = checksums_of(file.tensors);
+  for (size_t i = 0; i < checksums.size(); ++i)
+    manifest["checksums"][file.tensors[i].name] = checksums[i];
   const std::string written = manifest.dump();
   file.metadata = {{kVersionKey, std::to_string(kFormatVersion)},
                    {kManifestKey, written},
@@ -93,14 +138,20 @@ void write_package(const std::string& path, const Package& package) {
   write_safetensors(path, file);
 }
 
-Package read_package(const std::string& path) {
-  const Safetensors file = read_safetensors(path, ".fly");
+Package parse_package(const Bytes& file) {
   try {
-    return unpack(file);
+    return unpack(parse_safetensors(file));
+  } catch (const json::exception& error) {
+    fail("its manifest is malformed ({:.300})", error.what());
+  }
+}
+
+Package read_package(const std::string& path) {
+  const Bytes file = map_file(path);
+  try {
+    return parse_package(file);
   } catch (const Error& error) {
     fail("{} is not a valid .fly file: {}", path, error.what());
-  } catch (const json::exception& error) {
-    fail("{} is not a valid .fly file: its manifest is malformed ({})", path, error.what());
   }
 }
 

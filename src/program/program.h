@@ -147,5 +147,7 @@ inline constexpr int kFormatVersion = 1;
 void write_package(const std::string& path, const Package& package);
 /// Checks every checksum. The weights stay mapped, and are not copied.
 Package read_package(const std::string& path);
+/// The same from a file's content. Its errors say what is wrong with "it".
+Package parse_package(const Bytes& file);
 
 }  // namespace flyback::program

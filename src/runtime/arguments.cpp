@@ -40,6 +40,10 @@ std::vector<int64_t> Sizes::operator()(const Shape& formulas) const {
   return mapped(formulas, [this](Expr formula) { return (*this)(formula); });
 }
 
+Tensor Sizes::operator()(const TensorSpec& spec) const {
+  return {nullptr, spec.dtype, (*this)(spec.shape), (*this)(spec.strides)};
+}
+
 ArgumentChecker::ArgumentChecker(const Signature& signature) : signature_(signature) {
   for (const int index : sequence(signature.parameters.size())) {
     if (signature.parameters[index].is_argument()) parameters_.push_back(index);
@@ -114,6 +118,8 @@ void ArgumentChecker::check_kind(size_t position, const Argument& argument, Devi
     fail("the input '{}' must have the shape [{}], but has [{}]", wanted.name,
          join(wanted.spec.shape), join(tensor->shape));
   }
+  if (std::ranges::any_of(tensor->shape, [](int64_t size) { return size < 0; }))
+    fail("the input '{}' has the impossible shape [{}]", wanted.name, join(tensor->shape));
   if (wanted.role == Role::HostScalar) device = DeviceKind::Cpu;
   if (tensor->device != device)
     fail("the input '{}' must be on the device {}, but is on {}", wanted.name, device,
@@ -143,8 +149,12 @@ void ArgumentChecker::bind(std::span<const Argument> arguments, DeviceKind devic
   for (const Definition& definition : definitions_) {
     const Source& source = definition.source;
     const int64_t factor = sizes(definition.factor);
-    const int64_t value =
-        factor == 0 ? definition.size->value : (given(source) - sizes(definition.rest)) / factor;
+    int64_t multiple = 0;
+    if (__builtin_sub_overflow(given(source), sizes(definition.rest), &multiple))
+      fail("{} is out of range: it is {}", describe(source), given(source));
+    const int64_t value = factor == 0    ? definition.size->value
+                          : factor == -1 ? -std::max(multiple, -symbolic::kUnbounded)
+                                         : multiple / factor;
     sizes.define(definition.size, value, [&] {
       const bool is_plain = formula(source) == definition.size;
       return is_plain ? describe(source)

@@ -4,18 +4,10 @@
 #include <span>
 #include <variant>
 
-#include "base/target.h"
+#include "runtime/tensor.h"
 #include "symbolic/signature.h"
 
 namespace flyback::runtime {
-
-struct Tensor {
-  void* data = nullptr;
-  DType dtype = DType::U8;
-  std::vector<int64_t> shape = {}, strides = {};
-  DeviceKind device = DeviceKind::Cpu;
-  int ordinal = 0;
-};
 
 using Argument = std::variant<Tensor, int64_t>;
 
@@ -29,6 +21,9 @@ class Sizes {
     return formula.is_constant() ? formula->value : evaluate(formula);
   }
   std::vector<int64_t> operator()(const Shape& formulas) const;
+  /// Without data.
+  Tensor operator()(const TensorSpec& spec) const;
+  bool operator==(const Sizes&) const = default;
 
  private:
   int64_t evaluate(Expr formula) const;

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/library.h"
+#include "base/processor.h"
 #include "runtime/device.h"
 
 namespace flyback::runtime {
@@ -15,8 +16,9 @@ constexpr std::align_val_t kAlignment{64};
 using Kernel = void(const void* arguments, int64_t task, char* scratch);
 
 Memory allocate_aligned(size_t bytes) {
-  void* memory = operator new(bytes, kAlignment, std::nothrow);
-  if (memory == nullptr) fail("out of memory: cannot allocate {} bytes", bytes);
+  // The library would round a size near the largest up to a small one.
+  void* memory = bytes > PTRDIFF_MAX ? nullptr : operator new(bytes, kAlignment, std::nothrow);
+  if (memory == nullptr) throw OutOfMemory(text("cannot allocate {} bytes: out of memory", bytes));
   return {memory, [](void* held) { operator delete(held, kAlignment); }};
 }
 
@@ -56,6 +58,8 @@ class CpuDevice : public Device {
  public:
   Target target() const override { return Target::this_cpu(); }
 
+  Memory reserve(size_t bytes) override { return allocate_aligned(bytes); }
+
   Memory allocate(size_t bytes, uint8_t byte) override {
     Memory memory = allocate_aligned(bytes);
     std::memset(memory.get(), byte, bytes);
@@ -66,6 +70,10 @@ class CpuDevice : public Device {
     from.copy(static_cast<char*>(to), from.size());
   }
 
+  void upload_all(std::span<const std::pair<void*, Bytes>> copies, Stream) override {
+    for (const auto& [to, from] : copies) upload(to, from.view, nullptr);
+  }
+
   void download(std::span<const Download> copies, Stream) override {
     for (const auto& [to, from, bytes] : copies)
       std::copy_n(static_cast<const char*>(from), bytes, static_cast<char*>(to));
@@ -73,8 +81,8 @@ class CpuDevice : public Device {
 
   Memory load(const program::Code& code, const Target& compiled_for) override {
     if (compiled_for.level > target().level) {
-      fail("the program needs the instructions of {}, but this processor only has {}",
-           compiled_for.arch(), target().arch());
+      fail("the program is for {}, but this processor lacks {}: compile it with --arch {}",
+           compiled_for.arch(), join(missing_instructions(compiled_for.level)), target().arch());
     }
     const auto library = std::make_shared<Library>(Library::from_image(code.binary.view));
     Kernel* kernel = nullptr;
@@ -96,6 +104,8 @@ class CpuDevice : public Device {
     thread_local int32_t flag = 0;
     return &flag;
   }
+
+  std::shared_ptr<int32_t> new_fault() override { return std::make_shared<int32_t>(0); }
 };
 
 }  // namespace

@@ -1,9 +1,11 @@
+#include <atomic>
 #include <bit>
 #include <cstring>
 #include <mutex>
 #include <utility>
 
 #include "base/error.h"
+#include "base/parallel.h"
 #include "base/util.h"
 #include "runtime/cuda_replay.h"
 
@@ -14,6 +16,9 @@ using namespace cuda;
 
 /// Small downloads go through pinned memory of this size, so that they share one wait.
 constexpr size_t kMailboxBytes = 4096;
+/// Large uploads go through pinned buffers of this size, each filled by a thread of its own. One
+/// thread cannot copy as fast as the bus.
+constexpr size_t kStagingBytes = 4 << 20, kMostStagers = 8;
 
 class CudaDevice : public Device {
  public:
@@ -32,11 +37,8 @@ class CudaDevice : public Device {
     if (target_.sm < 80)
       unsupported("this GPU is {}, but Flyback needs sm_80 or later", target_.arch());
     check(driver().retain_context(&context_, device), "open the GPU");
-    const Current current(context_);
-    void* pinned = nullptr;
-    check(driver().allocate_host(&pinned, kMailboxBytes + sizeof(int32_t), kPortableMappedMemory),
-          "pin memory");
-    mailbox_ = static_cast<char*>(pinned);
+    pinned_ = pin(kMailboxBytes + sizeof(int32_t));
+    mailbox_ = static_cast<char*>(pinned_.get());
     fault_ = new (mailbox_ + kMailboxBytes) int32_t(0);
   }
 
@@ -44,16 +46,26 @@ class CudaDevice : public Device {
   int ordinal() const override { return ordinal_; }
   int32_t* fault() override { return fault_; }
 
-  Memory allocate(size_t bytes, uint8_t byte) override {
+  std::shared_ptr<int32_t> new_fault() override {
+    const Memory memory = pin(sizeof(int32_t));
+    return {memory, new (memory.get()) int32_t(0)};
+  }
+
+  Memory reserve(size_t bytes) override {
     const Current current(context_);
     void* address = nullptr;
     check(driver().allocate(&address, std::max<size_t>(bytes, 1)),
           text("allocate {} bytes", bytes).c_str());
-    Memory memory(address, [context = context_](void* held) {
-      const Current freeing(context);
-      driver().free(held);
-    });
-    check(driver().fill(address, byte, bytes), "fill GPU memory");
+    return {address, [context = context_](void* held) {
+              const Current freeing(context);
+              driver().free(held);
+            }};
+  }
+
+  Memory allocate(size_t bytes, uint8_t byte) override {
+    const Current current(context_);
+    Memory memory = reserve(bytes);
+    check(driver().fill(memory.get(), byte, bytes), "fill GPU memory");
     check(driver().stream_synchronize(nullptr), "fill GPU memory");
     return memory;
   }
@@ -62,6 +74,30 @@ class CudaDevice : public Device {
     const Current current(context_);
     check(driver().upload(to, from.data(), from.size(), stream), "copy to the GPU");
     check(driver().stream_synchronize(stream), "copy to the GPU");
+  }
+
+  void upload_all(std::span<const std::pair<void*, Bytes>> copies, Stream stream) override {
+    std::vector<std::pair<char*, Bytes>> pieces;
+    size_t total = 0;
+    for (const auto& [to, from] : copies) {
+      for (size_t at = 0; at < from.view.size(); at += kStagingBytes)
+        pieces.emplace_back(static_cast<char*>(to) + at, from.slice(at, kStagingBytes));
+      total += from.view.size();
+    }
+    if (total < kMostStagers * kStagingBytes) {
+      for (const auto& [to, from] : pieces) upload(to, from.view, stream);
+      return;
+    }
+    std::atomic<size_t> next = 0;
+    parallel_for(std::min(usable_cores(), kMostStagers), [&](size_t) {
+      const Memory staging = pin(kStagingBytes);
+      for (size_t piece = next++; piece < pieces.size(); piece = next++) {
+        const auto& [to, from] = pieces[piece];
+        auto* staged = static_cast<char*>(staging.get());
+        upload(to, {staged, from.view.copy(staged, kStagingBytes)}, stream);
+        release_pages(from);
+      }
+    });
   }
 
   void download(std::span<const Download> copies, Stream stream) override {
@@ -164,10 +200,22 @@ class CudaDevice : public Device {
   }
 
  private:
+  Memory pin(size_t bytes) const {
+    const Current current(context_);
+    void* address = nullptr;
+    check(driver().allocate_host(&address, bytes, kPortableMappedMemory), "pin memory");
+    return {address, [context = context_](void* held) {
+              const Current freeing(context);
+              driver().synchronize();  // A queued kernel may still write it.
+              driver().free_host(held);
+            }};
+  }
+
   int ordinal_;
   Target target_;
   Handle context_ = nullptr;
   std::mutex mailbox_mutex_;
+  Memory pinned_;
   char* mailbox_ = nullptr;
   int32_t* fault_ = nullptr;
 };

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/library.h"
+#include "runtime/device.h"
 
 namespace flyback::runtime::cuda {
 namespace {
@@ -39,9 +40,8 @@ const Driver& driver() {
 }
 
 void check(int status, const char* doing) {
-  if (status != 0)
-    fail("cannot {}: {}", doing,
-         status == kOutOfMemory ? "out of GPU memory" : describe(driver(), status));
+  if (status == kOutOfMemory) throw OutOfMemory(text("cannot {}: out of GPU memory", doing));
+  if (status != 0) fail("cannot {}: {}", doing, describe(driver(), status));
 }
 
 Current::Current(Handle context) {

@@ -64,6 +64,7 @@ inline constexpr int kRelaxedCapture = 2;
   X(allocate, cuMemAlloc_v2, void**, size_t)                                                    \
   X(free, cuMemFree_v2, void*)                                                                  \
   X(allocate_host, cuMemHostAlloc, void**, size_t, unsigned)                                    \
+  X(free_host, cuMemFreeHost, void*)                                                            \
   X(fill, cuMemsetD8_v2, void*, uint8_t, size_t)                                                \
   X(upload, cuMemcpyHtoDAsync_v2, void*, const void*, size_t, Handle)                           \
   X(download, cuMemcpyDtoHAsync_v2, void*, const void*, size_t, Handle)                         \

@@ -17,13 +17,22 @@ void Device::synchronize_all() {
   }
 }
 
+Bytes Device::download_dense(const Tensor& tensor, Stream stream) {
+  Bytes spanned = Bytes::zeros(tensor.bytes());
+  const Tensor host{const_cast<char*>(spanned.view.data()), tensor.dtype, tensor.shape,
+                    tensor.strides};
+  download({{{host.data, tensor.data, spanned.view.size()}}}, stream);
+  const std::vector<int64_t> dense = dense_strides(host.shape);
+  return host.strides == dense ? spanned : with_strides(host, dense);
+}
+
 void Device::encode(const program::TensorMap&, uint64_t, const std::function<int64_t(Expr)>&,
                     uint64_t*) const {
   fail("this device has no copy engine for tensor maps");
 }
 
-void Device::raise_fault() {
-  const std::atomic_ref<int32_t> flag(*fault());
+void Device::raise_fault(int32_t* reported) {
+  const std::atomic_ref<int32_t> flag(reported != nullptr ? *reported : *fault());
   if (flag.load(std::memory_order_relaxed) == 0) return;
   const bool is_index = flag.exchange(0) == static_cast<int32_t>(program::Fault::IndexOutOfRange);
   fail("{}{}",

@@ -4,13 +4,20 @@
 #include <functional>
 #include <span>
 
+#include "base/error.h"
 #include "program/program.h"
+#include "runtime/tensor.h"
 
 namespace flyback::runtime {
 
 using Memory = std::shared_ptr<void>;
 /// A CUDA stream. Null is the default one, and all that a CPU has.
 using Stream = void*;
+
+/// The call has failed, and all else is as usable as before.
+struct OutOfMemory : Error {
+  using Error::Error;
+};
 
 /// A launch with all its formulas worked out.
 struct Dispatch {
@@ -48,17 +55,24 @@ class Device {
   virtual Target target() const = 0;
   virtual int ordinal() const { return 0; }
 
+  /// With any content. It neither waits for the device nor disturbs a capture.
+  virtual Memory reserve(size_t bytes) = 0;
   /// Filled with `byte`.
   virtual Memory allocate(size_t bytes, uint8_t byte = 0) = 0;
   /// Both wait for the stream first. `upload` also waits for the copy; `download` for all its
   /// copies.
   virtual void upload(void* to, std::string_view from, Stream stream = nullptr) = 0;
+  /// As `upload`, for many large copies at once.
+  virtual void upload_all(std::span<const std::pair<void*, Bytes>> copies,
+                          Stream stream = nullptr) = 0;
   struct Download {
     void* to;
     const void* from;
     size_t bytes;
   };
   virtual void download(std::span<const Download> copies, Stream stream = nullptr) = 0;
+  /// The elements of a tensor on this device, contiguous in host memory.
+  Bytes download_dense(const Tensor& tensor, Stream stream = nullptr);
 
   /// The result points at what `Dispatch::kernel` takes. Throws if this device cannot run the code.
   virtual Memory load(const program::Code& code, const Target& compiled_for) = 0;
@@ -73,8 +87,10 @@ class Device {
 
   /// Where this thread's kernels report a `program::Fault`.
   virtual int32_t* fault() = 0;
-  /// Throws the fault, if there is one, and clears it.
-  void raise_fault();
+  /// A place like `fault()`, for a caller whose faults no other is to see.
+  virtual std::shared_ptr<int32_t> new_fault() = 0;
+  /// Throws the fault, if there is one, and clears it. Null means `fault()`.
+  void raise_fault(int32_t* reported = nullptr);
 };
 
 Device& cpu_device();

@@ -1,44 +1,13 @@
 #include "runtime/host_call.h"
 
 #include <cstring>
+#include <utility>
 
 #include "base/error.h"
 #include "base/util.h"
 
 namespace flyback::runtime {
 namespace {
-
-Shape as_formulas(const std::vector<int64_t>& numbers) { return {numbers.begin(), numbers.end()}; }
-
-std::vector<int64_t> dense_strides(const std::vector<int64_t>& shape) {
-  return Sizes()(contiguous_strides(as_formulas(shape)));
-}
-
-size_t bytes_spanned(const Tensor& t) {
-  return TensorSpec{t.dtype, as_formulas(t.shape), as_formulas(t.strides)}.bytes().hint();
-}
-
-/// The elements of `from`, laid out with other strides.
-std::string with_strides(const Tensor& from, const std::vector<int64_t>& strides) {
-  std::string to(bytes_spanned({nullptr, from.dtype, from.shape, strides}), '\0');
-  const auto* source = static_cast<const char*>(from.data);
-  const int size = bytes_of(from.dtype);
-  const std::function<void(size_t, int64_t, int64_t)> copy = [&](size_t axis, int64_t read,
-                                                                 int64_t written) {
-    if (axis == strides.size()) {
-      std::memcpy(&to[written * size], source + read * size, size);
-      return;
-    }
-    for (int64_t i = 0; i < from.shape[axis]; ++i)
-      copy(axis + 1, read + i * from.strides[axis], written + i * strides[axis]);
-  };
-  if (from.strides == strides) {
-    std::copy_n(source, to.size(), to.begin());
-  } else {
-    copy(0, 0, 0);
-  }
-  return to;
-}
 
 template <class Number>
 StoredTensor scalar(std::string name, DType dtype, Number value) {
@@ -89,7 +58,8 @@ HostCall::HostCall(Instance& instance, const std::vector<StoredTensor>& inputs, 
       Tensor repeated{const_cast<char*>(content.data()), tensor.dtype, tensor.shape,
                       tensor.strides};
       repeated.strides[axis] = 0;
-      if (with_strides(repeated, dense_strides(tensor.shape)) == content) tensor.strides[axis] = 0;
+      if (with_strides(repeated, dense_strides(tensor.shape)).view == content)
+        tensor.strides[axis] = 0;
     }
     arguments_.emplace_back(tensor);
   }
@@ -109,15 +79,15 @@ void* HostCall::place(size_t argument, std::string_view content) {
 void* HostCall::restride(size_t argument, const std::vector<int64_t>& strides, bool) {
   auto& tensor = std::get<Tensor>(arguments_[argument]);
   tensor.data = const_cast<char*>(inputs_[argument].data.view.data());
-  tensor.data = place(argument, with_strides(tensor, strides));
+  tensor.data = place(argument, with_strides(tensor, strides).view);
   tensor.strides = strides;
   return tensor.data;
 }
 
 void* HostCall::allocate_output(int index, const Tensor& layout) {
   auto& [memory, bytes] = outputs_[index];
-  if (!memory || bytes != bytes_spanned(layout)) {
-    bytes = bytes_spanned(layout);
+  if (!memory || std::cmp_not_equal(bytes, layout.bytes())) {
+    bytes = layout.bytes();
     memory = device_.allocate(bytes);
   }
   return memory.get();
@@ -140,14 +110,10 @@ std::vector<StoredTensor> HostCall::results() {
     const bool is_argument = result.kind == Result::Kind::Argument;
     const Memory& memory = is_argument ? placed_.at(instance_.argument_of(result.source))
                                        : outputs_.at(result.source).first;
-    Tensor view{nullptr, result.spec.dtype, sizes(result.spec.shape), sizes(result.spec.strides)};
-    std::string content(bytes_spanned(view), '\0');
-    const char* start =
-        static_cast<char*>(memory.get()) + sizes(result.value) * bytes_of(view.dtype);
-    device_.download({{{content.data(), start, content.size()}}});
-    view.data = content.data();
-    stored.push_back(
-        {name, view.dtype, view.shape, Bytes::own(with_strides(view, dense_strides(view.shape)))});
+    Tensor view = sizes(result.spec);
+    const int64_t offset = view.bytes() == 0 ? 0 : sizes(result.value);
+    view.data = static_cast<char*>(memory.get()) + offset * bytes_of(view.dtype);
+    stored.push_back({name, view.dtype, view.shape, device_.download_dense(view)});
   }
   return stored;
 }

@@ -1,6 +1,7 @@
 #include "runtime/instance.h"
 
 #include <cstring>
+#include <utility>
 
 #include "base/error.h"
 #include "base/util.h"
@@ -23,6 +24,13 @@ Executable::Executable(program::Program compiled, Device& on)
     : program(std::move(compiled)), device(on) {
   for (const program::Code& code : program.codes)
     kernels.push_back(device.load(code, program.target));
+  const Target here = device.target();
+  for (const program::Launch* launch : launches_of(program.steps)) {
+    if (!here.is_cuda() || launch->scratch_bytes <= here.shared_bytes) continue;
+    fail("the program is for {} and needs {} KiB of shared memory, but this GPU ({}) has {}",
+         program.target.arch(), ceil_div(int64_t{launch->scratch_bytes}, 1024), here.arch(),
+         here.shared_bytes / 1024);
+  }
 }
 
 void prepare(const program::Launch& launch, const Device& device,
@@ -100,13 +108,14 @@ void Instance::bind(std::span<const Argument> arguments, Caller& caller) {
 
 void Instance::run(std::span<const Argument> arguments, Caller& caller) {
   Device& device = executable_->device;
-  device.raise_fault();
+  device.raise_fault(caller.fault);
   bind(arguments, caller);
 
   // An arena is used on one stream only, so its allocator knows when it is free. A graph that the
   // caller captures gets one of its own.
   const bool is_capturing = device.is_capturing(caller.stream);
   const int64_t bytes = sizes_(executable_->program.arena_bytes);
+  if (bytes < 0) fail("the program's arena has a negative size");
   if (bytes > arena_bytes_ || caller.stream != arena_stream_ || is_capturing) {
     arena_ = nullptr;
     arena_bytes_ = 0;
@@ -120,7 +129,8 @@ void Instance::run(std::span<const Argument> arguments, Caller& caller) {
   for (const int index : sequence(outputs_.size()))
     address_of({Operand::Kind::Output, index}, caller);
   late_.clear();
-  if (!executable_->program.target.is_cuda()) device.raise_fault();
+  if (!executable_->program.target.is_cuda()) device.raise_fault(caller.fault);
+  check_views();
 }
 
 void Instance::run_steps(Steps steps, Caller& caller) {
@@ -140,22 +150,48 @@ void Instance::run_steps(Steps steps, Caller& caller) {
   }
 }
 
-void Instance::launch(Steps launches, Caller& caller) {
-  Device& device = executable_->device;
+Instance::Run& Instance::run_of(Steps launches) {
   Run& run = runs_[launches.data()];
-  if (!run.replay) {
-    run.dispatches.resize(launches.size());
-    run.replay = device.make_replay(executable_->program.target, options_);
+  if (run.replay) return run;
+  run = {};
+  for (const Step& step : launches) {
+    const auto& launch = std::get<program::Launch>(step);
+    const auto watch = [&](const Operand& operand) {
+      const bool is_weight = operand.kind == Operand::Kind::Parameter &&
+                             signature().parameters[operand.index].role >= Role::Constant;
+      if (!is_weight && operand.kind != Operand::Kind::Arena && operand.kind != Operand::Kind::Size)
+        run.moving.push_back({run.dispatches.size(), &operand});
+    };
+    for (const program::TensorMap& map : launch.maps) watch(map.base);
+    std::ranges::for_each(launch.operands, watch);
+    run.dispatches.push_back({executable_->kernels.at(launch.code).get()});
   }
+  run.replay = executable_->device.make_replay(executable_->program.target, options_);
+  return run;
+}
+
+void Instance::launch(Steps launches, Caller& caller) {
+  Run& run = run_of(launches);
   const std::function<int64_t(Expr)> value_of = std::cref(sizes_);
   const std::function<uint64_t(const Operand&)> address = [&](const Operand& operand) {
     return address_of(operand, caller);
   };
+  // Most launches touch only the weights and the arena, and are just as they were last time.
+  const bool is_alike =
+      run.basis && run.basis->first == sizes_ && run.basis->second == arena_.get();
+  auto basis = std::exchange(run.basis, std::nullopt);
+  auto moving = run.moving.begin();
   for (size_t i = 0; i < launches.size(); ++i) {
-    const auto& launch = std::get<program::Launch>(launches[i]);
-    run.dispatches[i].kernel = executable_->kernels.at(launch.code).get();
-    prepare(launch, device, value_of, address, run.dispatches[i]);
+    bool is_stale = !is_alike;
+    for (; moving != run.moving.end() && moving->launch == i; ++moving) {
+      const uint64_t now = address(*moving->operand);
+      is_stale |= std::exchange(moving->address, now) != now;
+    }
+    if (!is_stale) continue;
+    prepare(std::get<program::Launch>(launches[i]), executable_->device, value_of, address,
+            run.dispatches[i]);
   }
+  run.basis = is_alike ? std::move(basis) : std::pair(sizes_, arena_.get());
   if (caller.launcher) return caller.launcher(*this, launches, run.dispatches, caller.stream);
   run.replay->run(run.dispatches, caller.stream);
 }
@@ -165,12 +201,14 @@ void Instance::read(Steps reads, Caller& caller) {
   std::vector<Device::Download> copies;
   for (const Step& step : reads) {
     const auto& read = std::get<program::Read>(step);
+    if (bytes_at(read.source) < bytes_of(read.dtype))
+      fail("the program reads an element that does not exist ({})", read.origin);
     // NOLINTNEXTLINE(performance-no-int-to-ptr): an address on the device.
     const auto* from = reinterpret_cast<const void*>(address_of(read.source, caller));
     copies.push_back({&elements[copies.size()], from, static_cast<size_t>(bytes_of(read.dtype))});
   }
   executable_->device.download(copies, caller.stream);
-  executable_->device.raise_fault();
+  executable_->device.raise_fault(caller.fault);
   for (size_t i = 0; i < reads.size(); ++i) {
     const auto& read = std::get<program::Read>(reads[i]);
     sizes_.define(read.size, read_integer(&elements[i], read.dtype),
@@ -184,10 +222,8 @@ uint64_t Instance::address_of(const Operand& operand, Caller& caller) {
     case Operand::Kind::Arena: return bits_of(arena_.get()) + sizes_(operand.value);
     case Operand::Kind::Output: {
       std::optional<void*>& output = outputs_.at(operand.index);
-      const TensorSpec& spec = signature().outputs[operand.index];
       if (!output)
-        output = caller.allocate_output(
-            operand.index, {nullptr, spec.dtype, sizes_(spec.shape), sizes_(spec.strides)});
+        output = caller.allocate_output(operand.index, sizes_(signature().outputs[operand.index]));
       return bits_of(*output);
     }
     case Operand::Kind::Late: {
@@ -195,7 +231,34 @@ uint64_t Instance::address_of(const Operand& operand, Caller& caller) {
       if (!memory) memory = caller.allocate(sizes_(operand.value));
       return bits_of(memory.get());
     }
-    default: return bits_of(executable_->device.fault());
+    default: return bits_of(caller.fault != nullptr ? caller.fault : executable_->device.fault());
+  }
+}
+
+int64_t Instance::bytes_at(const Operand& operand) const {
+  switch (operand.kind) {
+    case Operand::Kind::Parameter:
+      return sizes_(signature().parameters[operand.index].spec).bytes();
+    case Operand::Kind::Output: return sizes_(signature().outputs[operand.index]).bytes();
+    case Operand::Kind::Late: return sizes_(operand.value);
+    default:
+      const int64_t offset = sizes_(operand.value);
+      return offset < 0 ? 0 : sizes_(executable_->program.arena_bytes) - offset;
+  }
+}
+
+void Instance::check_views() const {
+  for (const Result& result : signature().results) {
+    const bool is_argument = result.kind == Result::Kind::Argument;
+    if (!is_argument && result.kind != Result::Kind::Output && result.kind != Result::Kind::Real)
+      continue;
+    const TensorSpec& whole = is_argument ? signature().parameters[result.source].spec
+                                          : signature().outputs[result.source];
+    if (result.spec == whole && result.value == 0) continue;
+    const int64_t bytes = sizes_(result.spec).bytes(), offset = sizes_(result.value);
+    if (bytes > 0 &&
+        (offset < 0 || offset > (sizes_(whole).bytes() - bytes) / bytes_of(whole.dtype)))
+      fail("a result of the program lies outside the tensor that it is a view of");
   }
 }
 

@@ -37,6 +37,7 @@ class Caller {
   virtual uint64_t seed() = 0;
 
   Stream stream = nullptr;
+  int32_t* fault = nullptr;  ///< From `Device::new_fault`, or null for the device's own.
   Launcher launcher;  ///< Normally none.
 };
 
@@ -67,6 +68,15 @@ class Instance {
  private:
   /// Launches that follow each other.
   struct Run {
+    /// An address that a launch takes, and that can differ from call to call.
+    struct Moving {
+      size_t launch;
+      const program::Operand* operand;
+      uint64_t address = 0;
+    };
+    std::vector<Moving> moving;
+    /// The sizes and the arena that all the dispatches were worked out for, if they were.
+    std::optional<std::pair<Sizes, void*>> basis;
     std::vector<Dispatch> dispatches;
     std::unique_ptr<Replay> replay;
   };
@@ -74,9 +84,12 @@ class Instance {
 
   void bind(std::span<const Argument> arguments, Caller& caller);
   void run_steps(Steps steps, Caller& caller);
+  Run& run_of(Steps launches);
   void launch(Steps launches, Caller& caller);
   void read(Steps reads, Caller& caller);
   uint64_t address_of(const program::Operand& operand, Caller& caller);
+  int64_t bytes_at(const program::Operand& operand) const;
+  void check_views() const;
 
   std::shared_ptr<const Executable> executable_;
   LaunchOptions options_;

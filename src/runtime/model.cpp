@@ -1,6 +1,7 @@
 #include "runtime/model.h"
 
 #include "base/error.h"
+#include "base/progress.h"
 #include "base/safetensors.h"
 #include "base/util.h"
 
@@ -13,7 +14,7 @@ std::map<std::string, Memory> allocate_together(Device& device,
   int64_t total = 0;
   for (const auto& [name, content] : contents)
     total += round_up(std::ssize(content.view), kDataAlignment);
-  const Memory whole = device.allocate(total);
+  const Memory whole = device.reserve(total);
   char* next = static_cast<char*>(whole.get());
   std::map<std::string, Memory> parts;
   for (const auto& [name, content] : contents) {
@@ -21,6 +22,15 @@ std::map<std::string, Memory> allocate_together(Device& device,
     next += round_up(std::ssize(content.view), kDataAlignment);
   }
   return parts;
+}
+
+void fill(Device& device, const std::map<std::string, Memory>& places,
+          const std::map<std::string, Bytes>& contents, Stream stream) {
+  device.upload_all(mapped(contents,
+                           [&](const auto& named) {
+                             return std::pair(places.at(named.first).get(), named.second);
+                           }),
+                    stream);
 }
 
 }  // namespace
@@ -34,14 +44,14 @@ Model::Model(program::Package package, int ordinal)
     }
     entries.emplace_back(name, std::make_shared<Executable>(std::move(program), device));
   }
-  if (device.target().is_cuda()) constants = allocate_together(device, package.weights);
-  for (const auto& [name, content] : package.weights) {
-    if (device.target().is_cuda()) {
-      device.upload(constants[name].get(), content.view);
-    } else {
-      constants[name] = Memory(content.owner, const_cast<char*>(content.view.data()));
-    }
+  if (device.target().is_cuda()) {
+    const Progress progress("copying weights to the GPU");
+    constants = allocate_together(device, package.weights);
+    fill(device, constants, package.weights, nullptr);
+    return;
   }
+  for (const auto& [name, content] : package.weights)
+    constants[name] = Memory(content.owner, const_cast<char*>(content.view.data()));
 }
 
 Session::Session(std::shared_ptr<const Model> model, const LaunchOptions& options)
@@ -66,9 +76,6 @@ Instance& Session::entry(std::string_view name) {
   return *instances_[index];
 }
 
-void Session::reset(Stream stream) {
-  for (const auto& [name, content] : model_->initial_state)
-    model_->device.upload(state_[name].get(), content.view, stream);
-}
+void Session::reset(Stream stream) { fill(model_->device, state_, model_->initial_state, stream); }
 
 }  // namespace flyback::runtime

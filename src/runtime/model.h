@@ -23,6 +23,8 @@ class Session {
   Session(Session&&) = delete;
 
   const Model& model() const { return *model_; }
+  /// Another session of the same model, with a fresh state.
+  std::unique_ptr<Session> fork() const { return std::make_unique<Session>(model_); }
   /// An empty name means the first.
   Instance& entry(std::string_view name = {});
   /// Gives the state the values that it had when the model was exported.

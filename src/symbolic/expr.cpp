@@ -12,6 +12,8 @@
 namespace flyback::symbolic {
 namespace {
 
+thread_local int64_t steps_left = kUnbounded;
+
 struct NodeHash {
   size_t operator()(const Node& node) const { return node.hash; }
 };
@@ -54,7 +56,12 @@ Expr extremum(Kind kind, Expr a, Expr b) {
 
 }  // namespace
 
+Budget::Budget(int64_t steps) { steps_left = steps; }
+Budget::~Budget() { steps_left = kUnbounded; }
+
 Expr Expr::intern(Node node) {
+  if ((steps_left -= 1 + std::ssize(node.operands)) < 0)
+    fail("a size formula takes more than the limit of steps to simplify");
   static std::mutex mutex;
   static auto& nodes = *new std::unordered_set<Node, NodeHash, SameNode>;  // Outlives all users.
   bound(node);

@@ -4,13 +4,12 @@
 #include <charconv>
 
 #include "base/error.h"
+#include "base/limits.h"
 #include "base/util.h"
 #include "symbolic/terms.h"
 
 namespace flyback::symbolic {
 namespace {
-
-constexpr int kMaxNesting = 200;
 
 class Parser {
  public:
@@ -18,13 +17,25 @@ class Parser {
       : source_(source), rest_(source), size_named_(size_named) {}
 
   Expr whole() {
-    const Expr result = sum();
+    const Budget budget(limits::kFormulaSteps);
+    const Expr result = bounded(sum());
     if (!rest_.empty()) malformed();
     return result;
   }
 
  private:
   [[noreturn]] void malformed() const { fail("cannot read the size formula '{:.200}'", source_); }
+
+  /// A formula can share its parts, and so be far larger than its text.
+  Expr bounded(Expr formula) const {
+    int parts = 0;
+    walk(formula, [&](Expr) {
+      if (++parts > limits::kFormulaParts)
+        fail("the size formula '{:.200}' has more parts than the limit of {}", source_,
+             limits::kFormulaParts);
+    });
+    return formula;
+  }
 
   bool take(std::string_view token) {
     while (rest_.starts_with(' ')) rest_.remove_prefix(1);
@@ -65,9 +76,9 @@ class Parser {
       if (take("*")) {
         total = total * factor();
       } else if (take("//")) {
-        total = total / factor();
+        total = bounded(total / factor());
       } else if (take("%")) {
-        total = total % factor();
+        total = bounded(total % factor());
       } else {
         return total;
       }
@@ -75,11 +86,14 @@ class Parser {
   }
 
   Expr factor() {
-    if (++nesting_ > kMaxNesting) malformed();
+    if (++nesting_ > limits::kFormulaDepth)
+      fail("a size formula nests deeper than the limit of {} levels", limits::kFormulaDepth);
+    if (++factors_ > limits::kFormulaParts)
+      fail("a size formula has more parts than the limit of {}", limits::kFormulaParts);
     Expr result = take("-") ? -factor() : primary();
     if (take("**")) result = power(result, factor());
     --nesting_;
-    return result;
+    return bounded(result);
   }
 
   Expr primary() {
@@ -160,7 +174,7 @@ class Parser {
 
   std::string_view source_, rest_;
   const std::function<Expr(const std::string&)>& size_named_;
-  int nesting_ = 0;
+  int nesting_ = 0, factors_ = 0;
 };
 
 std::string python_atom(Expr atom) {

@@ -22,4 +22,13 @@ int64_t floor_mod(int64_t a, int64_t b);
 /// Fills in `low` and `high` from the node's operands.
 void bound(Node& node);
 
+/// While it lives, the simplifier throws rather than take more than this many steps on this thread.
+/// Its rules can take exponential time, which formulas from a file must not be able to cause.
+struct Budget {
+  explicit Budget(int64_t steps);
+  ~Budget();
+  Budget(const Budget&) = delete;
+  Budget& operator=(const Budget&) = delete;
+};
+
 }  // namespace flyback::symbolic

@@ -1,0 +1,18 @@
+// From models with their weights to the content of a `.fly` file.
+#pragma once
+
+#include "compiler/compile.h"
+
+namespace flyback::compiler {
+
+struct EntryPoint {
+  std::string name;
+  import::Model model;  ///< Its weights are in host memory.
+  Options options;
+};
+
+/// Compiles each model and packs its weights. A buffer that any of them writes becomes state in
+/// all that have one of its name, and constants that come out alike are stored once.
+program::Package compile_package(std::span<EntryPoint> entries);
+
+}  // namespace flyback::compiler

@@ -1,0 +1,72 @@
+#include "compiler/value_range.h"
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+#include "base/parallel.h"
+#include "base/util.h"
+
+namespace flyback::compiler {
+namespace {
+
+using rewrite::ValueRange;
+
+constexpr int64_t kStepBytes = 4 << 20;
+
+template <class Element, class Widen>
+ValueRange range_of_elements(std::string_view bytes, Widen widen) {
+  const auto value_at = [&](size_t index) {
+    Element element;
+    std::memcpy(&element, bytes.data() + index * sizeof element, sizeof element);
+    return widen(element);
+  };
+  auto low = value_at(0), high = low;
+  bool whole = true;
+  for (size_t index = 0; index < bytes.size() / sizeof(Element); ++index) {
+    const auto value = value_at(index);
+    low = std::min(low, value);
+    high = std::max(high, value);
+    if constexpr (std::is_floating_point_v<decltype(low)>)
+      whole = whole && value == std::floor(value);
+  }
+  return {static_cast<double>(low), static_cast<double>(high), whole};
+}
+
+ValueRange range_of(std::string_view bytes, DType dtype) {
+  const auto plain = [&]<class T>(T) { return range_of_elements<T>(bytes, [](T x) { return x; }); };
+  switch (dtype) {
+    case DType::Bool:
+    case DType::U8: return plain(uint8_t());
+    case DType::I8: return plain(int8_t());
+    case DType::I16: return plain(int16_t());
+    case DType::I32: return plain(int32_t());
+    case DType::I64: return plain(int64_t());
+    case DType::F32: return plain(0.0F);
+    case DType::F64: return plain(0.0);
+    case DType::BF16:
+      return range_of_elements<uint16_t>(
+          bytes, [](uint32_t bits) { return std::bit_cast<float>(bits << 16); });
+    default:  // Infinities come out as 65536, which is just as far from any code.
+      return range_of_elements<uint16_t>(bytes, [](uint32_t bits) {
+        return std::bit_cast<float>((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112F;
+      });
+  }
+}
+
+}  // namespace
+
+ValueRange value_range(const Bytes& elements, DType dtype) {
+  std::vector<ValueRange> parts(ceil_div(std::ssize(elements.view), kStepBytes));
+  parallel_for(parts.size(), [&](size_t part) {
+    const Bytes step = elements.slice(part * kStepBytes, kStepBytes);
+    parts[part] = range_of(step.view, dtype);
+    release_pages(step);
+  });
+  ValueRange all = parts.empty() ? ValueRange{0, 0, true} : parts[0];
+  for (const auto& [low, high, whole] : parts)
+    all = {std::min(all.low, low), std::max(all.high, high), all.whole && whole};
+  return all;
+}
+
+}  // namespace flyback::compiler
