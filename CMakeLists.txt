@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(flyback VERSION 0.1.0 LANGUAGES CXX)
 
+option(FLYBACK_COMPILER "Build the compiler, and not only the runtime" ON)
 option(FLYBACK_TESTS "Build the C++ tests" OFF)
 option(FLYBACK_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
@@ -20,22 +21,32 @@ endif()
 
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
-find_package(CLI11 REQUIRED)
 find_package(OpenMP REQUIRED)
 find_path(XXHASH_INCLUDE xxhash.h REQUIRED)
-find_library(MINIZIP_LIBRARY libminizip.a REQUIRED)
-find_library(ZLIB_LIBRARY libz.a REQUIRED)
+find_path(DLPACK_INCLUDE dlpack/dlpack.h REQUIRED)
 
 function(add_stages library)
-  list(TRANSFORM ARGN REPLACE ".+" "src/\\0/*.cpp" OUTPUT_VARIABLE patterns)
+  list(TRANSFORM ARGN REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/\\0/*.cpp" OUTPUT_VARIABLE patterns)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${patterns})
   add_library(${library} STATIC ${sources})
 endfunction()
 
 add_stages(flyback_runtime base symbolic program runtime)
-target_include_directories(flyback_runtime PUBLIC src PRIVATE ${XXHASH_INCLUDE})
+target_include_directories(flyback_runtime PUBLIC src ${DLPACK_INCLUDE} PRIVATE ${XXHASH_INCLUDE})
 target_link_libraries(flyback_runtime PUBLIC fmt::fmt-header-only nlohmann_json::nlohmann_json
                       PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+
+# These go through every byte of the weights.
+set_source_files_properties(src/base/hash.cpp src/compiler/value_range.cpp PROPERTIES COMPILE_OPTIONS -O3)
+
+include(cmake/runtime.cmake)
+if(NOT FLYBACK_COMPILER)
+  return()
+endif()
+
+find_package(CLI11 REQUIRED)
+find_library(MINIZIP_LIBRARY libminizip.a REQUIRED)
+find_library(ZLIB_LIBRARY libz.a REQUIRED)
 
 add_stages(flyback_compiler graph import rewrite loops schedule codegen compiler)
 target_compile_definitions(flyback_compiler PUBLIC FLYBACK_VERSION="${PROJECT_VERSION}")
@@ -64,6 +75,8 @@ if(SKBUILD)
   target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
   install(TARGETS _native DESTINATION flyback)
   install(TARGETS flyback DESTINATION ${SKBUILD_SCRIPTS_DIR})
+else()
+  install(TARGETS flyback DESTINATION bin)
 endif()
 
 if(FLYBACK_TESTS)
@@ -72,4 +85,6 @@ if(FLYBACK_TESTS)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   add_executable(flyback_tests ${test_sources})
   target_link_libraries(flyback_tests PRIVATE flyback_compiler GTest::gmock_main rapidcheck)
+  # Tests build these themselves. Here they tell clang-tidy their flags.
+  add_subdirectory(examples/deploy EXCLUDE_FROM_ALL)
 endif()
