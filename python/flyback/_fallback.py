@@ -12,6 +12,7 @@ from torch.fx.passes.split_module import split_module
 from ._compiled import CompiledGraph
 from ._native import Unsupported
 from ._options import Options
+from ._report import as_fallback
 
 Boxed = Callable[[Sequence[Any]], Any]
 
@@ -51,7 +52,7 @@ def compile_around(
         warn(f"{reason}. {'It' if refused else 'That part of the graph'} runs in eager PyTorch.")
     # A part cannot learn a size that depends on data from another, so such graphs stay whole.
     if refused is None or any("unbacked_bindings" in node.meta for node in nodes):
-        return _in_eager(module)
+        return as_fallback(_in_eager(module), reason)
 
     before = set(nodes[: nodes.index(refused)])
 
@@ -74,4 +75,4 @@ def compile_around(
             part.recompile()
         compiled = compile_around(part, part_frozen, options, reported)
         setattr(whole, call.target, _Part(compiled, is_single))
-    return _in_eager(whole)
+    return as_fallback(_in_eager(whole), reason)
