@@ -166,7 +166,8 @@ std::string Printer::application(Scalar scalar) {
   const auto in = mapped(scalar->operands, [&](Scalar operand) { return value(operand); });
   if (op == Op::Bitcast) return text("bitcast<{}, {}>({})", type, stored_type(from), in[0]);
   if (op == Op::Random) return text("{}<{}>({})", op, type, join(in));
-  if (op == Op::Assert) return text("{}({}, {})", op, in[0], argument(std::monostate()));
+  if (op == Op::Assert)
+    return text("{}<{}>({}, {})", op, register_type(from), in[0], argument(std::monostate()));
   const bool is_coarse = op == Op::Div && scalar->dtype == DType::BF16 &&
                          scalar->operands[0]->dtype == DType::BF16 && from == DType::BF16;
   const std::string exact =

@@ -73,6 +73,11 @@ Value pin(Value value) {
   return value.graph().add(Map{Op::Cast}, {value}, {value.type()});
 }
 
+DType signed_like(DType dtype) {
+  const int bytes = bytes_of(dtype);
+  return bytes == 1 ? DType::I8 : bytes == 2 ? DType::I16 : bytes == 4 ? DType::I32 : DType::I64;
+}
+
 Value where(Value condition, Operand chosen, Operand otherwise) {
   return map(Op::Select, {condition, chosen, otherwise});
 }

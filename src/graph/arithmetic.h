@@ -35,6 +35,8 @@ Value cast(Value value, DType dtype);
 /// Makes the value a rounding point: its users see exactly its dtype's value.
 Value pin(Value value);
 inline Value widen(Value value) { return cast(value, widened(value.dtype())); }
+/// The signed integer type of the same size.
+DType signed_like(DType dtype);
 Value where(Value condition, Operand chosen, Operand otherwise);
 
 inline Value operator+(Operand a, Operand b) { return map(Op::Add, {a, b}); }

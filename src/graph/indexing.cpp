@@ -104,7 +104,9 @@ Value reindex(Value source, View view, std::vector<Value> indices, Shape extents
     const auto composed = [&](Expr index) { return at_indices(index, view.map.indices); };
     const IndexMap whole{mapped(inner->map.indices, composed),
                          map.guard * composed(inner->map.guard)};
-    return reindex(source.operand(0), {shape, whole}, std::move(indices), std::move(extents));
+    // A guard decides whether a lookup is checked, so it cannot depend on one.
+    if (!whole.guard.uses(~uint64_t{0} << kFirstLookup))
+      return reindex(source.operand(0), {shape, whole}, std::move(indices), std::move(extents));
   }
   indices = as_index_operands(indices, shape);
   indices.insert(indices.begin(), source);

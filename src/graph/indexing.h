@@ -26,6 +26,7 @@ Value reindex(Value source, const Shape& shape, const std::function<Indices(Indi
 Value reindex_padded(Value source, const Shape& shape, const Indices& indices, Number outside = 0);
 
 inline Value reshape(Value v, const Shape& shape) { return reindex(v, reshaped(v.shape(), shape)); }
+inline Value flattened(Value v) { return reshape(v, {v.count()}); }
 inline Value expand(Value v, const Shape& shape) { return reindex(v, expanded(v.shape(), shape)); }
 inline Value permute(Value v, const std::vector<int>& order) {
   return reindex(v, permuted(v.shape(), order));

@@ -44,6 +44,15 @@ Value softmax(Value value) {
   return weights * (1 / sum(weights));
 }
 
+Value norm(Value x, double p) {
+  x = abs(widen(x));
+  if (std::isinf(p))
+    return x.count() == 0 ? sum(x) : reduce(x, p > 0 ? Combiner::Max : Combiner::Min);
+  if (p == 0) return sum(cast(~equals(x, 0), x.dtype()));
+  if (p == 1 || p == 2) return p == 1 ? sum(x) : sqrt(sum(x * x));
+  return map(Op::Pow, {sum(map(Op::Pow, {x, p})), 1 / p});
+}
+
 Value scan(Value value, Combiner combiner) {
   value = widen(value);
   if (value.count() == 0 || value.size(-1) == 1) return value;

@@ -13,6 +13,7 @@ Value reduce(Value value, Combiner combiner);
 inline Value sum(Value value) { return reduce(value, Combiner::Sum); }
 Value mean(Value value);
 Value softmax(Value value);
+Value norm(Value x, double p);
 Value scan(Value value, Combiner combiner);
 
 struct Ranks {

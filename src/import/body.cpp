@@ -81,6 +81,23 @@ std::vector<Json> flat_outputs(const Json& node) {
   return outputs;
 }
 
+/// Gives the result of the branch that ran. Where their sizes differ, the record has a new one.
+void give_either(Call& call, Expr taken, Value first, Value second) {
+  const Value is_first = call.formula(taken, DType::Bool);
+  if (const auto* number = std::get_if<Expr>(&call.expected().at(call.results().size())))
+    return call.give_argument(call.context.read_size(where(is_first, first, second), *number));
+  const Shape shape = call.shape();
+  for (const int axis : sequence(shape.size())) {
+    if (call.context.undefined_sizes(shape[axis]).empty()) continue;
+    call.context.read_size(call.formula(taken * first.size(axis) + (1 - taken) * second.size(axis)),
+                           shape[axis]);
+  }
+  const auto read_if = [&](Value x, Expr runs) {
+    return reindex(x, {shape, {axes_of(shape), runs}});
+  };
+  call.give(where(is_first, read_if(first, taken), read_if(second, 1 - taken)));
+}
+
 }  // namespace
 
 bool knows_operator(std::string_view name) { return Operators::all().knows(after(name, "aten.")); }
@@ -142,6 +159,8 @@ Arguments Body::run(const Arguments& inputs) {
     } catch (const Error& error) {
       throw UnsupportedNode(text("cannot compile {}: {}", *origin, error.what()),
                             node.value("name", ""));
+    } catch (const std::out_of_range&) {
+      fail("the arguments of {} do not fit its results", *origin);
     }
   }
   return mapped(graph_.at("outputs"), [&](const Json& output) { return read(output); });
@@ -151,7 +170,13 @@ void Body::run_node(const Json& node) {
   const auto [name, overload] = split_target(node.at("target").get_ref<const std::string&>());
   const std::vector<Json> outputs = flat_outputs(node);
   const auto arguments = mapped(node.at("inputs"), [&](const Json& input) {
-    return std::pair(input.at("name").get<std::string>(), read(input.at("arg")));
+    const Argument argument = read(input.at("arg"));
+    if (const auto* tensor = argument.as<Tensor>()) {
+      const Json& record = graph_.at("tensor_values").at(name_in_graph(input.at("arg")));
+      if (record.at("sizes").size() != tensor->shape().size())
+        unsupported("PyTorch recorded another shape for its argument than eager's");
+    }
+    return std::pair(input.at("name").get<std::string>(), argument);
   });
   Call call(context_, overload, arguments,
             mapped(outputs, [&](const Json& o) { return expected(o); }));
@@ -219,17 +244,13 @@ void Body::run_cond(const Json& inputs, Call& call) {
     const Arguments results = run_subgraph(inputs.at(position), arguments);
     graph.condition = outer;
     return mapped(results, [&](const Argument& result) {
-      const auto* tensor = result.as<Tensor>();
-      if (tensor == nullptr) unsupported("its branches must return tensors");
-      return reindex(tensor->read(), {tensor->shape(), {axes_of(tensor->shape()), runs}});
+      if (const auto* number = result.as<Expr>()) return call.formula(*number);
+      if (result.as<Tensor>() == nullptr) unsupported("its branches must return tensors");
+      return result.as<Tensor>()->read();
     });
   };
   const std::vector<Value> chosen = branch(1, taken), otherwise = branch(2, 1 - taken);
-  for (size_t i = 0; i < chosen.size(); ++i) {
-    if (chosen[i].type() != otherwise.at(i).type())
-      unsupported("its branches return different shapes");
-    call.give(where(call.formula(taken, DType::Bool), chosen[i], otherwise[i]));
-  }
+  for (size_t i = 0; i < chosen.size(); ++i) give_either(call, taken, chosen[i], otherwise.at(i));
 }
 
 }  // namespace flyback::import

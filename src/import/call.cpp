@@ -88,6 +88,10 @@ void Context::require(Value condition) const {
   if (uniform_number(condition) != Number(1)) graph::map(Op::Assert, {condition});
 }
 
+void Context::require(Expr condition, std::string message) const {
+  if (condition != 1) graph_->add(graph::Require{condition, std::move(message)}, {}, {});
+}
+
 const Argument& Call::operator[](Name name) const {
   static const Argument none;
   const auto found =
@@ -237,8 +241,17 @@ void Call::give_view(const Tensor& of, const graph::View& view) {
 
 void Call::give_view_or_copy(const Tensor& of, const graph::View& view) {
   const TensorSpec& from = of.layout().spec;
-  const bool in_place = offset_of(view.map.indices, from.strides) ==
-                        offset_of(axes_of(shape()), layout().spec.strides);
+  // Formulas that only the trace's guards make equal are equal at the sizes that it saw.
+  const auto as_traced = [](Expr formula) {
+    return recombine(substitute(formula, [](Expr leaf) {
+      return leaf->kind == symbolic::Kind::Size
+                 ? Expr(leaf.hint())
+                 : Expr::index(leaf->value, leaf->operands[0].hint());
+    }));
+  };
+  const Expr read = offset_of(view.map.indices, from.strides),
+             placed = offset_of(axes_of(shape()), layout().spec.strides);
+  const bool in_place = read == placed || as_traced(read) == as_traced(placed);
   if (from.dtype == dtype() && in_place) return give_view(of, view);
   give(reindex(of.read(), view));
 }

@@ -50,8 +50,11 @@ class Context {
   void define_sizes(Expr formula);
   /// The model fails with a message if the bool tensor has a false element.
   void require(Value condition) const;
+  /// The same for a formula of sizes, which the host checks.
+  void require(Expr condition, std::string message) const;
 
   bool tf32_products = false, tf32_convolutions = false;
+  bool on_cpu = true;  ///< Where the model's tensors were, which changes a few meanings.
 
  private:
   graph::Graph* graph_;

@@ -35,6 +35,7 @@ void add_activations(Operators& operators);
 void add_arithmetic(Operators& operators);
 void add_convolutions(Operators& operators);
 void add_copies(Operators& operators);
+void add_counting(Operators& operators);
 void add_creation(Operators& operators);
 void add_indexing(Operators& operators);
 void add_losses(Operators& operators);
@@ -44,8 +45,10 @@ void add_pooling(Operators& operators);
 void add_products(Operators& operators);
 void add_quantization(Operators& operators);
 void add_random(Operators& operators);
+void add_recurrent(Operators& operators);
 void add_reductions(Operators& operators);
 void add_resampling(Operators& operators);
+void add_special(Operators& operators);
 void add_views(Operators& operators);
 
 }  // namespace flyback::import

@@ -5,6 +5,7 @@
 #include "base/limits.h"
 #include "base/util.h"
 #include "import/body.h"
+#include "import/guards.h"
 #include "import/import.h"
 
 namespace flyback::import {
@@ -37,6 +38,7 @@ class ProgramReader {
   ProgramReader(const Json& program, Model& model, const Settings& settings)
       : module_(program.at("graph_module")),
         source_(module_.at("graph")),
+        guards_(program.value("guards_code", Json::array())),
         model_(model),
         graph_(*model.graph),
         context_(graph_),
@@ -49,10 +51,14 @@ class ProgramReader {
   void read() {
     find_device();
     const Json& specs = module_.at("signature");
-    Arguments inputs;
+    Arguments inputs, leaves;
     for (const Json& spec : specs.at("input_specs")) {
       inputs.push_back(read_input(spec, source_.at("inputs").at(inputs.size())));
+      if (leaves.size() < leaves_.size()) leaves.push_back(inputs.back());
     }
+    if (!guards_.empty())
+      require_guards(guards_, module_.at("module_call_graph").at(0).at("signature"), leaves,
+                     context_);
     const Arguments outputs = body_.run(inputs);
     graph_.origin = {};
     std::vector<size_t> returned;
@@ -84,6 +90,7 @@ class ProgramReader {
       const std::string device = meta.at("device").at("type");
       if (device != "cpu") model_.device = parse_device(device);
     }
+    context_.on_cpu = model_.device == DeviceKind::Cpu;
   }
 
   bool is_off_device(const Json& argument) const {
@@ -206,6 +213,11 @@ class ProgramReader {
         graph_.signature.parameters[storage.parameter].role == Role::Tensor) {
       return {Result::Kind::Argument, storage.parameter, spec, offset};
     }
+    // PyTorch records a scatter into a broadcast tensor as broadcast too, but eager's is dense.
+    if (storage.parameter < 0 && !has_distinct_elements(whole) && !uniform_number(storage.value)) {
+      const TensorSpec dense{spec.dtype, spec.shape, contiguous_strides(spec.shape)};
+      return {Result::Kind::Output, add_output(tensor.read(), dense), dense};
+    }
     if (views_returned_[&storage] == 1 && has_distinct_elements(spec) &&
         (is_dense(spec.shape, spec.strides) || spec == whole)) {
       return {Result::Kind::Output, add_output(tensor.read(), spec), spec};
@@ -234,14 +246,16 @@ class ProgramReader {
     const Json calls = module_.value("module_call_graph", Json::array());
     if (calls.empty()) return;
     const Json& call = calls.at(0).at("signature");
+    const Json names = call.value("forward_arg_names", Json());
     graph_.signature.trees = Json{
         {"arguments", parse_json(call.at("in_spec").get<std::string>()).at(1)},
         {"results", parse_json(call.at("out_spec").get<std::string>()).at(1)},
-        {"names", call.value("forward_arg_names", Json::array())},
+        {"names", names.is_null() ? Json::array() : names},
         {"leaves", leaves_}}.dump();
   }
 
   const Json &module_, &source_;
+  Json guards_;
   Model& model_;
   graph::Graph& graph_;
   Context context_;
@@ -265,13 +279,15 @@ void check_node_count(std::string_view json) {
   }
 }
 
-void check_version(const Json& program, bool readable) {
+/// `trouble` is what kept the program from being read, if anything.
+void check_version(const Json& program, std::string_view trouble = {}) {
   const int major = program.at("schema_version").at("major");
   const int minor = program.at("schema_version").at("minor");
   // A later minor version only adds, so it matters only if something could not be read.
-  if (major == kSchemaMajor && (readable || minor <= kNewestSchemaMinor)) return;
-  fail("the model has export schema {}.{}, but this Flyback reads {}.0 to {}.{}", major, minor,
-       kSchemaMajor, kSchemaMajor, kNewestSchemaMinor);
+  if (major == kSchemaMajor && (trouble.empty() || minor <= kNewestSchemaMinor)) return;
+  fail("the model has export schema {}.{}, but this Flyback reads {}.0 to {}.{}{}{:.300}", major,
+       minor, kSchemaMajor, kSchemaMajor, kNewestSchemaMinor,
+       trouble.empty() ? "" : ", and here: ", trouble);
 }
 
 }  // namespace
@@ -281,11 +297,11 @@ Model read_program(std::string_view json, Weights weights, const Settings& setti
   check_node_count(json);
   try {
     const Json program = parse_json(json);
-    check_version(program, true);
+    check_version(program);
     try {
       ProgramReader(program, model, settings).read();
-    } catch (const Json::exception&) {
-      check_version(program, false);
+    } catch (const std::exception& error) {
+      check_version(program, error.what());
       throw;
     }
   } catch (const Json::exception& error) {

@@ -11,6 +11,16 @@ namespace flyback::import {
 namespace {
 
 constexpr int kStridedLayout = 7;
+constexpr std::string_view kFloatSymbol = "zuf";
+
+bool has_float_symbol(std::string_view formula) {
+  return formula.find(kFloatSymbol) != std::string_view::npos;
+}
+
+bool rounds_or_compares(std::string_view formula) {
+  const std::string_view function = formula.substr(0, formula.find('('));
+  return function.ends_with("ToInt") || function.ends_with("Than") || function.ends_with("quality");
+}
 
 }  // namespace
 
@@ -48,13 +58,35 @@ Sizes::Sizes(const Json& range_constraints) {
   }
 }
 
+Expr Sizes::name_rounded(const std::string& formula, int64_t hint) {
+  const std::string name = text("rounded{}", rounded_.size());
+  const bool is_bool = !formula.substr(0, formula.find('(')).ends_with("ToInt");
+  const bool has_sign = formula.find('-') != std::string::npos || has_float_symbol(formula);
+  ranges_[name] = {!is_bool && has_sign ? -symbolic::kUnbounded : 0,
+                   is_bool ? 1 : symbolic::kUnbounded};
+  rounded_.emplace_back(formula, name);
+  return parse(name, hint);
+}
+
 Expr Sizes::parse(const std::string& formula, int64_t hint) {
   if (const auto known = formulas_.find(formula); known != formulas_.end()) return known->second;
-  return formulas_[formula] = symbolic::parse(formula, [&](const std::string& name) {
-           const auto [low, high] =
-               ranges_.try_emplace(name, -symbolic::kUnbounded, symbolic::kUnbounded).first->second;
-           return symbols_.try_emplace(name, Expr::size(name, low, high, hint)).first->second;
-         });
+  std::string rest = formula;
+  for (const auto& [part, name] : rounded_) {
+    for (size_t at = 0; (at = rest.find(part, at)) != std::string::npos;)
+      rest.replace(at, part.size(), name);
+  }
+  const auto size_named = [&](const std::string& name) {
+    if (name.starts_with(kFloatSymbol)) unsupported("a size depends on a float from the data");
+    const auto [low, high] =
+        ranges_.try_emplace(name, -symbolic::kUnbounded, symbolic::kUnbounded).first->second;
+    return symbols_.try_emplace(name, Expr::size(name, low, high, hint)).first->second;
+  };
+  try {
+    return formulas_[formula] = symbolic::parse(rest, size_named);
+  } catch (const Unsupported&) {
+    if (!rounds_or_compares(rest) || rounded_.size() == limits::kFormulaParts) throw;
+    return formulas_[formula] = name_rounded(rest, hint);
+  }
 }
 
 Expr Sizes::read(const Json& json) {

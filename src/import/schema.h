@@ -30,6 +30,11 @@ class Sizes {
  private:
   static constexpr int64_t kDefaultHint = 64;
 
+  /// Makes a size of an integer or a bool that comes from floats. The program computes and reads
+  /// it.
+  Expr name_rounded(const std::string& formula, int64_t hint);
+
+  std::vector<std::pair<std::string, std::string>> rounded_;  ///< Such formulas, and their names.
   std::map<std::string, std::pair<int64_t, int64_t>> ranges_;
   std::map<std::string, Expr> symbols_, formulas_;
 };

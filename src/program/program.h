@@ -36,7 +36,7 @@ struct Operand {
   Expr value = 0;
 };
 
-enum class Fault : uint8_t { None, IndexOutOfRange, FailedAssertion };
+enum class Fault : uint8_t { None, IndexOutOfRange, FailedAssertion, DivisionByZero };
 
 /// Describes a tensor to the GPU's copy engine. Axes run from the innermost.
 struct TensorMap {

@@ -34,10 +34,12 @@ void Device::encode(const program::TensorMap&, uint64_t, const std::function<int
 void Device::raise_fault(int32_t* reported) {
   const std::atomic_ref<int32_t> flag(reported != nullptr ? *reported : *fault());
   if (flag.load(std::memory_order_relaxed) == 0) return;
-  const bool is_index = flag.exchange(0) == static_cast<int32_t>(program::Fault::IndexOutOfRange);
+  const auto found = static_cast<program::Fault>(flag.exchange(0));
   fail("{}{}",
-       is_index ? "an index is out of range"
-                : "an assertion failed, or a mask does not select as many elements as it was given",
+       found == program::Fault::IndexOutOfRange ? "an index is out of range"
+       : found == program::Fault::DivisionByZero
+           ? "an integer is divided by zero"
+           : "an assertion failed, or a mask does not select as many elements as it was given",
        target().is_cuda() ? " in an earlier call on the GPU" : "");
 }
 

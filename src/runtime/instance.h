@@ -38,7 +38,7 @@ class Caller {
 
   Stream stream = nullptr;
   int32_t* fault = nullptr;  ///< From `Device::new_fault`, or null for the device's own.
-  Launcher launcher;  ///< Normally none.
+  Launcher launcher;         ///< Normally none.
 };
 
 /// Works out a launch's formulas. `address_of` resolves all operands but sizes.

@@ -1,7 +1,9 @@
 #include "symbolic/syntax.h"
 
+#include <bit>
 #include <cctype>
 #include <charconv>
+#include <cmath>
 
 #include "base/error.h"
 #include "base/limits.h"
@@ -18,7 +20,7 @@ class Parser {
 
   Expr whole() {
     const Budget budget(limits::kFormulaSteps);
-    const Expr result = bounded(sum());
+    const Expr result = bounded(either());
     if (!rest_.empty()) malformed();
     return result;
   }
@@ -44,6 +46,16 @@ class Parser {
     return true;
   }
 
+  char take_one_of(std::string_view letters) {
+    const auto* found = std::ranges::find_if(letters, [&](char c) { return take({&c, 1}); });
+    return found == letters.end() ? '\0' : *found;
+  }
+
+  void skip_arguments() {
+    rest_.remove_prefix(std::min(rest_.find(')'), rest_.size()));
+    expect(")");
+  }
+
   void expect(std::string_view token) {
     if (!take(token)) malformed();
   }
@@ -55,6 +67,126 @@ class Parser {
     if (found.empty()) malformed();
     rest_.remove_prefix(found.size());
     return found;
+  }
+
+  Expr either() {
+    Expr holds = both();
+    while (take("or ")) holds = max(holds, both());
+    return holds;
+  }
+
+  Expr both() {
+    Expr holds = comparison();
+    while (take("and ")) holds = holds * comparison();
+    return holds;
+  }
+
+  Expr comparison() {
+    const bool is_denied = take("not ");
+    Expr a = sum();
+    for (const std::string relation : {"==", "!=", "<=", ">=", "<", ">"}) {
+      if (take(relation)) a = call(relation, {a, sum()});
+    }
+    return is_denied ? 1 - a : a;
+  }
+
+  /// A float formula whose arithmetic is exact, so that integers can stand for it.
+  struct Fraction {
+    Expr above, below = 1;
+  };
+
+  [[noreturn]] void inexact() const {
+    unsupported("the size formula '{:.200}' uses floating point that rounds", source_);
+  }
+
+  Fraction decimal() {
+    constexpr int kFinest = 1 << 16;
+    double value = 0;
+    const auto [stop, error] = std::from_chars(rest_.begin(), rest_.end(), value);
+    if (error != std::errc()) malformed();
+    rest_.remove_prefix(stop - rest_.begin());
+    int below = 1;
+    while (value * below != std::floor(value * below) && below <= kFinest) below *= 2;
+    if (below > kFinest || !(std::abs(value) < 0x1p40)) inexact();
+    return {static_cast<int64_t>(value * below), below};
+  }
+
+  /// Any quotient may come last, since its rounding cannot carry it past an integer.
+  static bool is_exact(const Fraction& x) {
+    return x.below.is_constant() && std::has_single_bit(static_cast<uint64_t>(x.below->value));
+  }
+
+  Fraction combined(char op, const Fraction& a, const Fraction& b) const {
+    if (!is_exact(a) || !is_exact(b)) inexact();
+    if (op == '*') return {a.above * b.above, a.below * b.below};
+    if (op == '/') return {a.above * b.below, a.below * b.above};
+    return {a.above * b.below + b.above * a.below * (op == '+' ? 1 : -1), a.below * b.below};
+  }
+
+  Fraction real_sum() {
+    Fraction total = real_product();
+    for (char op = 0; (op = take_one_of("+-")) != 0;) total = combined(op, total, real_product());
+    return total;
+  }
+
+  Fraction real_product() {
+    Fraction total = real_factor();
+    for (char op = 0; (op = take_one_of("*/%")) != 0;) {
+      const bool is_whole = op == '%' || (op == '/' && take("/"));
+      const Fraction other = real_factor();
+      if (is_whole && total.below * other.below != 1) inexact();
+      total = !is_whole   ? combined(op, total, other)
+              : op == '%' ? Fraction{total.above % other.above}
+                          : Fraction{total.above / other.above};
+    }
+    return total;
+  }
+
+  Fraction real_factor() {
+    if (++nesting_ > limits::kFormulaDepth) malformed();
+    const char op = take("Mul(")                                   ? '*'
+                    : take("Add(")                                 ? '+'
+                    : take("FloatTrueDiv(") || take("IntTrueDiv(") ? '/'
+                                                                   : 0;
+    Fraction result;
+    if (op != 0 || take("ToFloat(") || take("float(") || take("(")) {
+      result = real_sum();
+      while (op != 0 && take(",")) result = combined(op, result, real_sum());
+      expect(")");
+    } else if (take("Float('")) {
+      result = decimal();
+      skip_arguments();
+    } else {
+      result = rest_.find_first_of("0123456789") == 0 ? decimal() : Fraction{factor()};
+    }
+    --nesting_;
+    return result;
+  }
+
+  std::optional<Expr> rounded() {
+    const bool is_down = take("FloorToInt(") || take("math.floor(");
+    const bool is_up = !is_down && (take("CeilToInt(") || take("math.ceil("));
+    if (!is_down && !is_up && !take("TruncToInt(") && !take("math.trunc(")) return std::nullopt;
+    const auto [above, below] = real_sum();
+    expect(")");
+    const Expr down = above / below, up = -(-above / below);
+    return is_down ? down : is_up ? up : down + less(down, 0) * (up - down);
+  }
+
+  /// The rest of `Piecewise(ExprCondPair(value, condition), ...)`.
+  Expr piecewise() {
+    Expr total = 0, is_open = 1;
+    for (bool more = true; more; more = take(",")) {
+      expect("ExprCondPair(");
+      const Expr value = sum();
+      expect(",");
+      const Expr holds = sum();
+      expect(")");
+      total = total + is_open * holds * value;
+      is_open = is_open * (1 - holds);
+    }
+    expect(")");
+    return total;
   }
 
   Expr sum() {
@@ -98,10 +230,11 @@ class Parser {
 
   Expr primary() {
     if (take("(")) {
-      const Expr inner = sum();
+      const Expr inner = either();
       expect(")");
       return inner;
     }
+    if (const std::optional<Expr> whole = rounded()) return *whole;
     const std::string name = word();
     if (std::isdigit(static_cast<unsigned char>(name[0])) != 0) {
       int64_t value = 0;
@@ -114,6 +247,7 @@ class Parser {
     if (name == "false" || name == "False") return 0;
     if (!take("(")) return size_named_(name);
     if (name == "Symbol") return symbol();
+    if (name == "Piecewise") return piecewise();
     if (name.find("Float") != std::string::npos || name == "IntTrueDiv") {
       unsupported("the size formula '{:.200}' uses floating point", source_);
     }
@@ -127,8 +261,7 @@ class Parser {
   Expr symbol() {
     expect("'");
     const std::string name = word();
-    rest_.remove_prefix(std::min(rest_.find(')'), rest_.size()));
-    expect(")");
+    skip_arguments();
     return size_named_(name);
   }
 
@@ -149,8 +282,9 @@ class Parser {
     if (name == "Integer" || name == "Identity") return a;
     if (name == "Add") return fold(std::plus());
     if (name == "Mul" || name == "And") return fold(std::multiplies());
-    if (name == "Min") return fold(min);
-    if (name == "Max" || name == "Or") return fold(max);
+    if (name == "Min" || name == "min") return fold(min);
+    if (name == "Max" || name == "max" || name == "Or") return fold(max);
+    if (name == "Abs" || name == "abs") return max(a, -a);
     if (name == "Not") return 1 - a;
     if (name == "NonNegative") return non_negative(a);
     if (arguments.size() == 3 && name == "ModularIndexing") return a / arguments[1] % b;
@@ -162,12 +296,12 @@ class Parser {
       if (name == "Pow" || name == "PowByNatural") return power(a, b);
       if (name == "LShift") return a * power(2, b);
       if (name == "RShift") return a / power(2, b);
-      if (name == "Equality" || name == "Eq") return equal(a, b);
-      if (name == "Unequality" || name == "Ne") return 1 - equal(a, b);
-      if (name == "StrictLessThan") return less(a, b);
-      if (name == "StrictGreaterThan") return less(b, a);
-      if (name == "LessThan") return non_negative(b - a);
-      if (name == "GreaterThan") return non_negative(a - b);
+      if (name == "Equality" || name == "Eq" || name == "==") return equal(a, b);
+      if (name == "Unequality" || name == "Ne" || name == "!=") return 1 - equal(a, b);
+      if (name == "StrictLessThan" || name == "<") return less(a, b);
+      if (name == "StrictGreaterThan" || name == ">") return less(b, a);
+      if (name == "LessThan" || name == "<=") return non_negative(b - a);
+      if (name == "GreaterThan" || name == ">=") return non_negative(a - b);
     }
     unsupported("the size formula '{:.200}' uses the unsupported function {}", source_, name);
   }

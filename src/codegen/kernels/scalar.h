@@ -172,9 +172,11 @@ FLY_INLINE i64 checked(i64 index, i64 extent, bool matters, volatile i32* fault)
   return 0;
 }
 
-FLY_INLINE bool require(bool holds, volatile i32* fault) {
-  if (!holds) *fault = 2;
-  return holds;
+/// An integer is a divisor, which must not be zero.
+template <class T>
+FLY_INLINE bool require(T holds, volatile i32* fault) {
+  if (holds == 0) *fault = kSame<T, bool> ? 2 : 3;
+  return holds != 0;
 }
 
 /// An element and where it was found.

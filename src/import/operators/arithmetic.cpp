@@ -28,6 +28,14 @@ Pair both(const Call& c, DType dtype) {
 Pair promoted(const Call& c) { return both(c, common_of_two(c)); }
 Pair as_floats(const Call& c) { return both(c, floating(c, common_of_two(c))); }
 
+/// On the CPU, eager multiplies and divides half precision by a 0-d tensor as by a plain number.
+Pair as_factors(const Call& c, DType dtype) {
+  const auto* second = c.at(1).as<Tensor>();
+  const bool is_number = c.context.on_cpu && second != nullptr && second->shape().empty();
+  const bool is_narrowed = is_number && second->layout().spec.dtype != dtype;
+  return {c.operand(c.at(0), dtype), c.operand(c.at(1), is_narrowed ? widened(dtype) : dtype)};
+}
+
 /// For operators that see their operands exactly: even a plain number takes the tensor's dtype.
 Pair rounded(const Call& c) {
   const DType dtype = common_of_two(c);
@@ -51,11 +59,26 @@ Value add_scaled(const Call& c, Op op, bool reversed) {
   return step(c, op, {a, b}, dtype);
 }
 
+/// Eager raises an error if an integer is divided by zero, though only on the CPU.
+void require_divisor(const Call& c) {
+  const Value divisor = promoted(c).b;
+  if (!c.context.on_cpu || is_float(divisor.dtype()) || element_count(c.shape()) == 0) return;
+  if (as_real(uniform_number(divisor).value_or(0)) == 0) map(Op::Assert, {divisor}, DType::Bool);
+}
+
+Value rest(const Call& c, Op op) {
+  require_divisor(c);
+  const auto [a, b] = rounded(c);
+  return map(op, {a, b});
+}
+
 Value divide(const Call& c, const std::string& rounding) {
   const DType dtype = common_of_two(c);
-  if (rounding == "floor") return step(c, Op::FloorDiv, promoted(c), dtype);
-  if (rounding.empty()) return step(c, Op::Div, as_floats(c), floating(c, dtype));
-  const Value quotient = step(c, Op::Div, promoted(c), dtype);
+  if (!rounding.empty()) require_divisor(c);
+  if (rounding == "floor") return step(c, Op::FloorDiv, as_factors(c, dtype), dtype);
+  if (rounding.empty())
+    return step(c, Op::Div, as_factors(c, floating(c, dtype)), floating(c, dtype));
+  const Value quotient = step(c, Op::Div, as_factors(c, dtype), dtype);
   return is_float(dtype) ? map(Op::Trunc, {quotient}) : quotient;
 }
 
@@ -216,8 +239,6 @@ void add_logic(Operators& ops) {
   compare("minimum", [](Value a, Value b) { return minimum(a, b); });
   compare("fmax", [](Value a, Value b) { return where(is_nan(b) | (a >= b), a, b); });
   compare("fmin", [](Value a, Value b) { return where(is_nan(b) | (a <= b), a, b); });
-  compare("fmod", [](Value a, Value b) { return map(Op::Fmod, {a, b}); });
-  compare("remainder", [](Value a, Value b) { return map(Op::Remainder, {a, b}); });
   compare("heaviside",
           [](Value a, Value b) { return where(equals(a, 0), b, cast(a > 0, b.dtype())); });
   compare("bitwise_and __and__", [](Value a, Value b) { return a & b; });
@@ -251,10 +272,10 @@ void add_logic(Operators& ops) {
     const Value close = equals(a, b) | (is_finite(gap) & (gap <= allowed));
     return c.flag("equal_nan") ? close | (is_nan(a) & is_nan(b)) : close;
   });
-  ops.add("where", [](Call& c) {
-    if (!c.has("self")) unsupported("its results have sizes that depend on the data");
-    return where(truth(c, 0), cast(c.operand(c.at(1), c.dtype()), c.dtype()),
-                 cast(c.operand(c.at(2), c.dtype()), c.dtype()));
+  ops.define("where", [](Call& c) {
+    if (!c.has("self")) return Operators::all().run("nonzero_numpy", c);
+    c.give(where(truth(c, 0), cast(c.operand(c.at(1), c.dtype()), c.dtype()),
+                 cast(c.operand(c.at(2), c.dtype()), c.dtype())));
   });
   ops.add("masked_fill", [](Call& c) {
     return where(truth(c, 1), cast(c.operand("value", c.dtype()), c.dtype()), c.self());
@@ -268,9 +289,13 @@ void add_arithmetic(Operators& ops) {
   ops.add("add", [](Call& c) { return add_scaled(c, Op::Add, false); });
   ops.add("sub subtract", [](Call& c) { return add_scaled(c, Op::Sub, false); });
   ops.add("rsub", [](Call& c) { return add_scaled(c, Op::Sub, true); });
-  ops.add("mul multiply", [](Call& c) { return step(c, Op::Mul, promoted(c), common_of_two(c)); });
+  ops.add("mul multiply", [](Call& c) {
+    return step(c, Op::Mul, as_factors(c, common_of_two(c)), common_of_two(c));
+  });
   ops.add("div divide true_divide", [](Call& c) { return divide(c, c.word("rounding_mode")); });
   ops.add("floor_divide", [](Call& c) { return divide(c, "floor"); });
+  ops.add("fmod", [](Call& c) { return rest(c, Op::Fmod); });
+  ops.add("remainder", [](Call& c) { return rest(c, Op::Remainder); });
   ops.add("pow float_power", power);
   const auto wide = [](const Call& c, size_t position) {
     return widen(c.operand(c.at(position), c.dtype()));

@@ -75,7 +75,7 @@ Value flip(Value x, const std::vector<int>& axes) {
 
 Value roll(const Call& c) {
   const bool flat = c.sizes("dims").empty();
-  const Value x = flat ? reshape(c.self(), {c.self().count()}) : c.self();
+  const Value x = flat ? flattened(c.self()) : c.self();
   const Shape shifts = c.sizes("shifts");
   const std::vector<int> axes = c.axes("dims", x.rank());
   return reshape(reindex(x, x.shape(),
@@ -85,6 +85,30 @@ Value roll(const Call& c) {
                            return at;
                          }),
                  c.shape());
+}
+
+/// Rolls each axis by half its size, which is rounded down unless it `undoes` that.
+Value shift_spectrum(const Call& c, bool undoes) {
+  return reindex(c.self(), c.shape(), [&](Indices at) {
+    for (const int axis : c.axes("dim", c.self().rank())) {
+      const Expr size = c.shape()[axis];
+      at[axis] = (at[axis] + (undoes ? size : size + 1) / 2) % size;
+    }
+    return at;
+  });
+}
+
+Value pad_sequences(const Call& c) {
+  const int batch = c.flag("batch_first") ? 0 : 1;
+  const auto padded = [&](Value x) {
+    const Shape shape = with_size(x.shape(), 0, c.shape()[1 - batch]);
+    const Indices at = axes_of(shape);
+    const Expr skipped = c.word("padding_side") == "left" ? shape[0] - x.size(0) : 0;
+    return unsqueeze(
+        reindex_padded(x, shape, with_size(at, 0, at[0] - skipped), c.real("padding_value", 0)),
+        batch);
+  };
+  return join_tensors(c, mapped(c.tensors("sequences"), padded), batch);
 }
 
 Value rotate(const Call& c) {
@@ -134,15 +158,6 @@ Value shuffle_pixels(const Call& c, bool to_space) {
   });
 }
 
-Value repeat_each(const Call& c) {
-  if (c["repeats"].as<Expr>() == nullptr) unsupported("its size depends on the data");
-  const Value x =
-      c.has("dim") && c.self().rank() > 0 ? c.self() : reshape(c.self(), {c.self().count()});
-  const int axis = c.axis("dim", x.rank(), 0);
-  return reindex(x, c.shape(),
-                 [&](Indices at) { return with_size(at, axis, at[axis] / c.size("repeats")); });
-}
-
 Value block_diagonal(const Call& c) {
   Value whole = c.constant(0, c.dtype(), c.shape());
   Expr row = 0, column = 0;
@@ -181,6 +196,7 @@ void add_copies(Operators& ops) {
   ops.add("block_diag", block_diagonal);
 
   ops.add("pad constant_pad_nd", [](Call& c) { return pad(c, c.word("mode")); });
+  ops.add("pad_sequence", pad_sequences);
   ops.add("reflection_pad1d reflection_pad2d reflection_pad3d",
           [](Call& c) { return pad(c, "reflect"); });
   ops.add("replication_pad1d replication_pad2d replication_pad3d",
@@ -193,7 +209,6 @@ void add_copies(Operators& ops) {
       return mapped(sequence(x.rank()), [&](int axis) { return at[axis] % x.size(axis); });
     });
   });
-  ops.add("repeat_interleave", repeat_each);
   ops.add("flip prims.rev", [](Call& c) {
     return c.sizes("dims").empty() ? c.self() : flip(c.self(), c.axes("dims", c.self().rank()));
   });
@@ -201,11 +216,13 @@ void add_copies(Operators& ops) {
   ops.add("fliplr", [](Call& c) { return flip(c.self(), {1}); });
   ops.add("rot90", rotate);
   ops.add("roll", roll);
+  ops.add("fft_fftshift", [](Call& c) { return shift_spectrum(c, false); });
+  ops.add("fft_ifftshift", [](Call& c) { return shift_spectrum(c, true); });
   ops.add("triu", [](Call& c) { return triangle(c, 1); });
   ops.add("tril", [](Call& c) { return triangle(c, -1); });
   ops.add("diag", diag);
   ops.add("diagflat", [](Call& c) {
-    return embed_diagonal(c, reshape(c.self(), {c.self().count()}), c.size("offset", 0), 0, 1);
+    return embed_diagonal(c, flattened(c.self()), c.size("offset", 0), 0, 1);
   });
   ops.add("diag_embed", [](Call& c) {
     const int rank = static_cast<int>(c.shape().size());

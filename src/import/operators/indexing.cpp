@@ -5,6 +5,7 @@
 #include "base/util.h"
 #include "graph/reducing.h"
 #include "import/operators.h"
+#include "import/operators/counting.h"
 
 namespace flyback::import {
 
@@ -12,45 +13,12 @@ using namespace graph;
 
 namespace {
 
-Value flattened(Value x) { return reshape(x, {x.count()}); }
 Value at_least_1d(Value x) { return x.rank() == 0 ? reshape(x, {1}) : x; }
 
 /// Python's indices, which count from the end when negative.
 Value wrapped(Value index, Expr size) {
   index = cast(index, DType::I64);
   return where(index < 0, index + iota(index.graph(), size, DType::I64), index);
-}
-
-/// The size that the record has for a count of true elements, or a new one.
-Expr read_count(const Call& c, Value count, Expr most) {
-  std::vector<Expr> unknown;
-  for (const Expr size : c.shape()) {
-    for (const Expr found : c.context.undefined_sizes(size)) push_unique(unknown, found);
-  }
-  return c.context.read_size(count,
-                             unknown.size() == 1 ? unknown[0] : c.context.new_size(0, most->high));
-}
-
-/// The flat positions of a mask's true elements. There are `count` of them, else the host asks.
-Value true_positions(const Call& c, Value mask, std::optional<Expr> count = {}, Value filler = {}) {
-  mask = flattened(cast(mask, DType::Bool));
-  const Ranks ranks = rank_true(mask);
-  const Expr length = count ? *count : read_count(c, ranks.total, mask.count());
-  const Value spare = c.formula(length);  // Takes all other elements.
-  const Value slots = filler ? expand(filler, {length + 1})
-                             : c.graph().add(Empty{}, {}, {{DType::I64, {length + 1}}});
-  const Value positions = c.formula(axes_of(mask.shape())[0], DType::I64, mask.shape());
-  const Value places = where(mask, minimum(ranks.before, spare), spare);
-  return slice(scatter_along(slots, 0, places, positions, {}, true), 0, 0, length);
-}
-
-/// One index tensor for each axis of `shape`.
-std::vector<Value> coordinates(Value flat, const Shape& shape) {
-  const Shape strides = contiguous_strides(shape);
-  const auto size = [&](Expr e) { return iota(flat.graph(), e, DType::I64); };
-  return mapped(sequence(shape.size()), [&](int axis) {
-    return map(Op::Fmod, {flat / size(strides[axis]), size(shape[axis])});
-  });
 }
 
 bool is_mask(Value index) { return index && index.dtype() <= DType::U8; }
@@ -225,11 +193,6 @@ Value embedding_bag(const Call& c) {
   return where(count > 0, reduce(where(member, rows, -INFINITY), Combiner::Max), 0);
 }
 
-Value nonzero(const Call& c, Value positions) {
-  const std::vector<Value> columns = coordinates(unsqueeze(positions, 1), c.self().shape());
-  return columns.empty() ? positions : concatenate(columns, 1);
-}
-
 }  // namespace
 
 void add_indexing(Operators& ops) {
@@ -293,17 +256,6 @@ void add_indexing(Operators& ops) {
     return reshape(where(mask, gather(source, 0, where(mask, ranks.before, 0)),
                          flattened(expand(c.self(), c.shape()))),
                    c.shape());
-  });
-  ops.add("masked_select", [](Call& c) {
-    const Shape shape = broadcast_shape(std::vector{c.self(), c.tensor("mask")});
-    return gather(flattened(expand(c.self(), shape)), 0,
-                  true_positions(c, expand(c.tensor("mask"), shape)));
-  });
-  ops.add("nonzero argwhere", [](Call& c) { return nonzero(c, true_positions(c, c.self())); });
-  ops.add("nonzero_static", [](Call& c) {
-    const Value positions = true_positions(c, c.self(), c.shape()[0], c.constant(-1, DType::I64));
-    return where(unsqueeze(positions, 1) < 0, c.formula(c.size("fill_value", -1)),
-                 nonzero(c, positions));
   });
 }
 

@@ -1,4 +1,6 @@
 // Loss functions, which inference uses to score what a model gives.
+#include <numbers>
+
 #include "base/error.h"
 #include "base/util.h"
 #include "graph/reducing.h"
@@ -12,12 +14,12 @@ namespace {
 
 enum Reduction : uint8_t { kNone, kMean, kSum };
 
-Value total(Value x) { return sum(reshape(x, {x.count()})); }
+Value total(Value x) { return sum(flattened(x)); }
 
 Value reduced(const Call& c, Value losses) {
   const int64_t reduction = c.integer("reduction", kMean);
   if (reduction == kNone) return losses;
-  return reduction == kSum ? total(losses) : mean(reshape(losses, {losses.count()}));
+  return reduction == kSum ? total(losses) : mean(flattened(losses));
 }
 
 Value weighted(const Call& c, Value losses) {
@@ -62,7 +64,8 @@ void cross_entropy(Call& c) {
 void add_losses(Operators& ops) {
   const auto add = [&](const char* names, auto loss) {
     ops.add(names, [=](Call& c) {
-      return reduced(c, loss(c, widen(c.self()), widen(c.tensor("target"))));
+      return reduced(
+          c, loss(c, widen(cast(c.self(), c.dtype())), widen(cast(c.tensor("target"), c.dtype()))));
     });
   };
   add("mse_loss", [](Call&, Value x, Value y) { return (x - y) * (x - y); });
@@ -93,6 +96,25 @@ void add_losses(Operators& ops) {
   });
   add("margin_ranking_loss", [](Call& c, Value x, Value y) {
     return maximum((c.tensor("input2") - x) * y + c.real("margin", 0), 0);
+  });
+  add("poisson_nll_loss", [](Call& c, Value x, Value y) {
+    const Value loss = c.flag("log_input") ? exp(x) - y * x : x - y * log(x + c.real("eps"));
+    const Value stirling = y * log(y) - y + 0.5 * log(y * (2 * std::numbers::pi));
+    return c.flag("full") ? loss + where(y <= 1, 0, stirling) : loss;
+  });
+  add("cosine_embedding_loss", [](Call& c, Value x, Value target) {
+    const Value other = widen(c.tensor("input2")), y = unsqueeze(target, -1);
+    const Value cosine = sum(x * other) / sqrt((sum(x * x) + 1e-12) * (sum(other * other) + 1e-12));
+    return where(equals(y, 1), 1 - cosine,
+                 where(equals(y, -1), maximum(cosine - c.real("margin", 0), 0), 0));
+  });
+  ops.add("triplet_margin_loss", [](Call& c) {
+    const auto distance = [&](size_t a, size_t b) {
+      const Value gap = widen(cast(c.tensor_at(a), c.dtype())) - c.tensor_at(b);
+      return norm(gap + c.real("eps", 1e-6), c.real("p", 2));
+    };
+    const Value apart = c.flag("swap") ? minimum(distance(0, 2), distance(1, 2)) : distance(0, 2);
+    return reduced(c, maximum(c.real("margin", 1) + distance(0, 1) - apart, 0));
   });
   ops.define("nll_loss nll_loss2d nll_loss_nd nll_loss_forward nll_loss2d_forward",
              [](Call& c) { negative_log_likelihood(c, classes_last(c, c.self())); });

@@ -18,13 +18,13 @@ std::vector<int> last_axes(int rank, size_t count) {
 }
 
 struct Standardized {
-  Value values, mean, inverse_deviation;
+  Value values, mean, inverse_deviation, variance;
 };
 
 Standardized standardize(Value rows, Value eps) {
   const Value centre = mean(rows), deviation = widen(rows) - centre;
-  const Value inverse = map(Op::Rsqrt, {mean(deviation * deviation) + eps});
-  return {deviation * inverse, centre, inverse};
+  const Value variance = mean(deviation * deviation), inverse = map(Op::Rsqrt, {variance + eps});
+  return {deviation * inverse, centre, inverse, variance};
 }
 
 Value epsilon(const Call& c, double otherwise = 1e-5) {
@@ -43,6 +43,21 @@ void give_with_statistics(Call& c, Value values, const Standardized& found) {
   c.give(values);
   c.give(found.mean);
   c.give(found.inverse_deviation);
+}
+
+/// Moves the running statistics towards those found, which have the channels after any batch axis.
+void update_running_statistics(const Call& c, const Standardized& found) {
+  const auto update = [&](Call::Name name, Value each) {
+    const auto* running = c[name].as<Tensor>();
+    if (running == nullptr) return;
+    const Value now =
+        reshape(mean(each.rank() == 3 ? transpose(select(each, 2, 0)) : each), running->shape());
+    const Value momentum = c.operand("momentum", now.dtype());
+    running->write(now * momentum + running->read() * (1 - momentum));
+  };
+  const Value count = c.formula(found.values.size(-1), found.variance.dtype());
+  update("running_mean", found.mean);
+  update("running_var", found.variance * count / (count - 1));
 }
 
 void layer_norm(Call& c) {
@@ -66,6 +81,7 @@ void group_norm(Call& c, Expr groups) {
   const Expr width = element_count(std::span(x.shape()).subspan(2)) * (x.size(1) / groups);
   const Standardized found = standardize(reshape(x, {x.size(0), groups, width}), epsilon(c));
   give_with_statistics(c, affine(c, reshape(found.values, x.shape()), per_channel(x)), found);
+  update_running_statistics(c, found);
 }
 
 void batch_norm_with_running_statistics(Call& c) {
@@ -84,22 +100,12 @@ void batch_norm_with_running_statistics(Call& c) {
 
 void batch_norm(Call& c) {
   if (!c.flag("training")) return batch_norm_with_running_statistics(c);
-  if (c.has("running_mean")) unsupported("it updates running statistics: call model.eval() first");
   const Value x = c.self(), channels_first = move_axis(x, 1, 0);
   const Standardized found =
       standardize(merge_last(channels_first, last_axes(x.rank(), x.rank() - 1)), epsilon(c));
   const Value values = move_axis(reshape(found.values, channels_first.shape()), 0, 1);
   give_with_statistics(c, affine(c, values, per_channel(x)), found);
-}
-
-/// The p-norm along the last axis.
-Value norm(Value x, double p) {
-  x = abs(widen(x));
-  if (std::isinf(p))
-    return x.count() == 0 ? sum(x) : reduce(x, p > 0 ? Combiner::Max : Combiner::Min);
-  if (p == 0) return sum(cast(~equals(x, 0), x.dtype()));
-  if (p == 1 || p == 2) return p == 1 ? sum(x) : sqrt(sum(x * x));
-  return map(Op::Pow, {sum(map(Op::Pow, {x, p})), 1 / p});
+  update_running_statistics(c, found);
 }
 
 Value vector_norm(const Call& c, double p) {
@@ -117,6 +123,13 @@ Value matrix_norm(const Call& c) {
     return norm(move_axis(sums, other, -1), std::copysign(INFINITY, p));
   }
   unsupported("this norm needs singular values");
+}
+
+/// All but `dim`. For weight normalization, -1 is no axis.
+std::vector<int> other_axes(const Call& c) {
+  std::vector<int> others = sequence(c.self().rank());
+  std::erase(others, c.integer("dim", 0));
+  return others;
 }
 
 Value condensed_distances(const Call& c) {
@@ -141,8 +154,6 @@ void add_normalizations(Operators& ops) {
       batch_norm);
   ops.define("instance_norm", [](Call& c) {
     if (!c.flag("use_input_stats")) return batch_norm_with_running_statistics(c);
-    if (c.has("running_mean"))
-      unsupported("it updates running statistics: call model.eval() first");
     group_norm(c, c.self().size(1));
   });
 
@@ -163,10 +174,11 @@ void add_normalizations(Operators& ops) {
   });
   ops.add("_weight_norm", [](Call& c) {
     const Value v = c.self();
-    std::vector<int> others = sequence(v.rank());
-    std::erase(others, c.integer("dim", 0));
-    return v * (c.tensor("g") / reshape(norm(merge_last(v, others), 2), c.tensor("g").shape()));
+    return v *
+           (c.tensor("g") / reshape(norm(merge_last(v, other_axes(c)), 2), c.tensor("g").shape()));
   });
+  ops.add("norm_except_dim",
+          [](Call& c) { return norm(merge_last(c.self(), other_axes(c)), c.real("pow", 2)); });
   ops.add("dist", [](Call& c) {
     const Value gap = widen(c.self()) - c.tensor("other");
     return norm(reshape(gap, {gap.count()}), c.real("p", 2));

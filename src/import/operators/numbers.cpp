@@ -33,10 +33,9 @@ void add_numbers(Operators& ops) {
       const auto* formula = c.wants_more() ? std::get_if<Expr>(&c.expected()[0]) : nullptr;
       if (formula != nullptr && c.context.undefined_sizes(*formula).empty())
         return c.give_argument(*formula);
-      if (formula != nullptr)
-        unsupported("it turns a float from the data into an integer or a bool");
-      c.give_argument(
-          RuntimeFloat{function([&](size_t i) { return c.operand(c.at(i), DType::F64); })});
+      const Value result = function([&](size_t i) { return c.operand(c.at(i), DType::F64); });
+      if (formula == nullptr) return c.give_argument(RuntimeFloat{result});
+      c.give_argument(c.context.read_size(cast(result, DType::I64), *formula));
     });
   };
   for (const auto& [names, op] : {std::pair("_operator.add", Op::Add),
@@ -50,6 +49,17 @@ void add_numbers(Operators& ops) {
                                   {"torch.sym_max", Op::Max}}) {
     add(names, [op = op](const auto& at) { return map(op, {at(0), at(1)}); });
   }
+  for (const auto& [names, op] : {std::pair("math.trunc torch.sym_int", Op::Trunc),
+                                  {"math.floor", Op::Floor},
+                                  {"math.ceil", Op::Ceil}}) {
+    add(names, [op = op](const auto& at) { return map(op, {at(0)}); });
+  }
+  add("_operator.lt", [](const auto& at) { return at(0) < at(1); });
+  add("_operator.le", [](const auto& at) { return at(0) <= at(1); });
+  add("_operator.gt", [](const auto& at) { return at(0) > at(1); });
+  add("_operator.ge", [](const auto& at) { return at(0) >= at(1); });
+  add("_operator.eq", [](const auto& at) { return equals(at(0), at(1)); });
+  add("_operator.ne", [](const auto& at) { return ~equals(at(0), at(1)); });
   add("_operator.neg", [](const auto& at) { return -at(0); });
   add("_operator.abs", [](const auto& at) { return abs(at(0)); });
   add("torch._sym_sqrt math.sqrt", [](const auto& at) { return sqrt(at(0)); });
@@ -58,7 +68,7 @@ void add_numbers(Operators& ops) {
   ops.define("_assert_scalar", [](Call& c) {
     const Expr holds =
         c.at(0).as<Expr>() != nullptr ? c.size("self") : Expr(c.flag("self") ? 1 : 0);
-    if (holds != 1) c.graph().add(Require{holds, c.word("assert_msg")}, {}, {});
+    c.context.require(holds, c.word("assert_msg"));
   });
   ops.define("_assert_async", [](Call& c) { c.context.require(cast(c.self(), DType::Bool)); });
   // The importer checks every tensor against its record, and the runtime each size against its

@@ -169,9 +169,22 @@ Value kronecker(const Call& c) {
   return factor(c.self(), true) * factor(b, false);
 }
 
-Value cross(const Call& c) {
+Value matrix_power(const Call& c) {
+  const int64_t exponent = c.integer("n");
+  if (exponent < 0) unsupported("a negative power needs an inverse");
+  const Indices at = axes_of(c.shape());
+  if (exponent == 0) return c.formula(equal(at.back(), at.end()[-2]), DType::Bool, c.shape());
+  Value result, square = c.self();
+  for (int64_t bits = exponent; bits > 0; bits /= 2) {
+    if (bits % 2 == 1) result = result ? matmul(c, result, square, c.dtype()) : square;
+    square = matmul(c, square, square, c.dtype());
+  }
+  return result;
+}
+
+Value cross(const Call& c, int64_t usual_axis) {
   const Shape& shape = c.shape();
-  const int axis = c.axis("dim", static_cast<int>(shape.size()), -1);
+  const int axis = c.axis("dim", static_cast<int>(shape.size()), usual_axis);
   const auto turned = [&](Value x, int by) {
     return reindex(expand(widen(x), shape), shape,
                    [&](Indices at) { return with_size(at, axis, (at[axis] + by) % 3); });
@@ -188,7 +201,7 @@ Value attention(const Call& c) {
   const Expr batches =
       leading.empty() ? 1 : element_count(std::span(leading).first(leading.size() - 1));
   const auto per_head = [&](Value x, Expr rows, Expr columns) {
-    if (x.rank() > 2 && x.size(-3) != 1 && x.size(-3).hint() < heads.hint()) {  // Grouped heads.
+    if (x.rank() > 2 && x.size(-3) != 1 && x.size(-3) != heads) {  // Grouped heads.
       const Expr copies = heads / x.size(-3);
       x = reindex(x, with_size(x.shape(), -3, heads),
                   [&](Indices at) { return with_size(at, -3, at.end()[-3] / copies); });
@@ -266,14 +279,18 @@ void add_products(Operators& ops) {
     return tensordot(c, c.self(), c.tensor("other"), c.sizes("dims_self"), c.sizes("dims_other"));
   });
   ops.add("einsum", einsum_equation);
-  ops.add("linalg_multi_dot", [](Call& c) {
-    const std::vector<Value> factors = c.tensors("tensors");
+  ops.add("linalg_multi_dot chain_matmul", [](Call& c) {
+    const std::vector<Value> factors = c.tensors(c.has("matrices") ? "matrices" : "tensors");
     return std::accumulate(
         factors.begin() + 1, factors.end(), factors.at(0),
         [&](Value a, Value b) { return cast(matmul(c, a, b, c.dtype()), c.dtype()); });
   });
   ops.add("kron", kronecker);
-  ops.add("linalg_cross", cross);
+  ops.add("matrix_power linalg_matrix_power", matrix_power);
+  ops.add("linalg_cross", [](Call& c) { return cross(c, -1); });
+  ops.add("cross", [](Call& c) {
+    return cross(c, std::ranges::find(c.shape(), Expr(3)) - c.shape().begin());
+  });
   ops.add(
       "scaled_dot_product_attention _scaled_dot_product_flash_attention_for_cpu "
       "_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention "

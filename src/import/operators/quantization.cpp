@@ -113,6 +113,23 @@ Value dequantize_per_token(const Call& c) {
                blocks.spread(scales.operand(0)));
 }
 
+/// Quantizes and dequantizes. A second result says which elements were in range.
+void fake_quantize(Call& c) {
+  const Value x = c.self();
+  const auto parameter = [&](Call::Name name) {
+    const Value given = c.operand(name, DType::F32);
+    return (c.has("axis") ? per_channel(c, x) : Blocks(x.shape(), x.shape())).spread(given);
+  };
+  const Value scale = parameter("scale"), zero = parameter("zero_point");
+  const Value steps = times(x, over(1.0, scale));
+  const bool is_whole = !c.has("axis") || !is_float(c.tensor("zero_point").dtype());
+  const Value codes = is_whole ? plus(round(steps), zero) : round(plus(steps, zero));
+  const Value kept = clamp(codes, c.integer("quant_min"), c.integer("quant_max"));
+  const Value is_off = equals(reshape(c.operand("fake_quant_enabled", DType::I64, 1), {}), 0);
+  c.give(where(is_off, x, times(minus(kept, zero), scale)));
+  c.give(is_off | equals(codes, kept));
+}
+
 void choose_per_token_asymmetric(Call& c) {
   const Value low = minimum(reduce(c.self(), Combiner::Min), 0),
               high = maximum(reduce(c.self(), Combiner::Max), 0);
@@ -208,6 +225,12 @@ void add_quantization(Operators& ops) {
     c.give(over(at_least(peak.dtype() == DType::F16 ? widen(peak) : peak, 1e-5), 127));
     c.give(c.constant(0, c.dtype()));
   });
+
+  ops.define(
+      "fake_quantize_per_tensor_affine fake_quantize_per_tensor_affine_cachemask "
+      "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams fake_quantize_per_channel_affine "
+      "fake_quantize_per_channel_affine_cachemask",
+      fake_quantize);
 
   ops.define("torchao.choose_qparams_affine", choose_affine);
   ops.add("torchao.quantize_affine", [](Call& c) {

@@ -66,6 +66,35 @@ Value running(const Call& c, Combiner combiner) {
                [&](Value x) { return scan(x, combiner); });
 }
 
+/// Each round joins every element with the one twice as far back as the last round did.
+Value running_log_sum_exp(Value x) {
+  const Indices at = axes_of(x.shape());
+  const int64_t longest = x.size(-1)->high;
+  if (longest > (int64_t{1} << 32)) unsupported("the size {} needs an upper bound", x.size(-1));
+  for (int64_t back = 1; back < longest; back *= 2) {
+    const Value earlier =
+        reindex_padded(x, x.shape(), with_size(at, -1, at.back() - back), -INFINITY);
+    x = where(equals(x, earlier) & equals(abs(x), INFINITY), x,
+              maximum(x, earlier) + map(Op::Log1p, {exp(-abs(x - earlier))}));
+  }
+  return x;
+}
+
+/// The areas of the trapezoids along the last axis.
+Value trapezoids(const Call& c, int axis) {
+  const auto join = [](Value x, Op op) {
+    const Expr count = max(x.size(-1) - 1, 0);
+    return map(op, {slice(x, -1, 1, count), slice(x, -1, 0, count)});
+  };
+  const Value y = widen(cast(c.self(), c.dtype()));
+  const Value heights = join(move_axis(y, axis, -1), Op::Add) / 2;
+  if (!c.has("x")) return heights * c.operand("dx", y.dtype(), 1);
+  Value x = cast(c.tensor("x"), y.dtype());
+  if (x.rank() == 1) return heights * join(x, Op::Sub);
+  while (x.rank() < y.rank()) x = unsqueeze(x, 0);
+  return heights * join(move_axis(x, axis - y.rank(), -1), Op::Sub);
+}
+
 Found running_extreme(Value x, Combiner combiner) {
   const Value best = scan(x, combiner);
   const Value at = iota(x.graph(), axes_of(x.shape()).back(), DType::I64, x.shape());
@@ -174,6 +203,7 @@ void add_reductions(Operators& ops) {
     const Value shifted = x - reduce(x, Combiner::Max);
     return shifted - log(sum(exp(shifted)));
   });
+  per_row("logcumsumexp _logcumsumexp", running_log_sum_exp);
 
   ops.add("cumsum", [](Call& c) { return running(c, Combiner::Sum); });
   ops.add("cumprod", [](Call& c) { return running(c, Combiner::Product); });
@@ -184,6 +214,12 @@ void add_reductions(Operators& ops) {
     give_found(c, 0, [](Value x) { return running_extreme(x, Combiner::Min); });
   });
   ops.add("diff", difference);
+  ops.add("trapezoid trapz",
+          [](Call& c) { return sum(trapezoids(c, c.axis("dim", c.self().rank(), -1))); });
+  ops.add("cumulative_trapezoid", [](Call& c) {
+    const int axis = c.axis("dim", c.self().rank(), -1);
+    return move_axis(scan(trapezoids(c, axis), Combiner::Sum), -1, axis - c.self().rank());
+  });
 
   ops.define("sort argsort", [](Call& c) {
     give_found(c, -1, [&](Value x) { return sort(x, c.flag("descending")); });

@@ -17,12 +17,17 @@ struct Tap {
   Value weight;
 };
 
+// The weight of a cubic filter at a distance below 1, and from 1 to 2.
+Value near_cubic(Value d, double sharpness) {
+  return (d * (sharpness + 2) - (sharpness + 3)) * d * d + 1;
+}
+Value far_cubic(Value d, double sharpness) { return (((d - 5) * d + 8) * d - 4) * sharpness; }
+
 /// The neighbours of a position whose fractional part is `t`.
 std::vector<Tap> taps_of(Filter filter, Value t) {
   if (filter == Filter::Linear) return {{0, 1 - t}, {1, t}};
-  constexpr double kSharpness = -0.75;
-  const auto near = [](Value d) { return (d * (kSharpness + 2) - (kSharpness + 3)) * d * d + 1; };
-  const auto far = [](Value d) { return (((d - 5) * d + 8) * d - 4) * kSharpness; };
+  const auto near = [](Value d) { return near_cubic(d, -0.75); };
+  const auto far = [](Value d) { return far_cubic(d, -0.75); };
   return {{-1, far(t + 1)}, {0, near(t)}, {1, near(1 - t)}, {2, far(2 - t)}};
 }
 
@@ -38,12 +43,47 @@ double given_scale(const Call& c, int back) {
       c.has("scales") ? "scales" : std::array{"scales_w", "scales_h", "scales_d"}.at(back - 1), 0);
 }
 
+/// How far apart neighbours of the result lie in the source.
+Value step_along(const Call& c, Value x, int axis, DType real) {
+  const Expr from = x.size(axis), to = c.shape()[axis];
+  if (c.flag("align_corners"))
+    return c.formula((from - 1) * less(1, to), real) / c.formula(max(to - 1, 1), real);
+  const double given = given_scale(c, x.rank() - axis);
+  return given > 0 ? c.constant(1 / given, real) : c.formula(from, real) / c.formula(to, real);
+}
+
+/// When it shrinks an image, the filter widens to cover all the pixels.
+Value resize_axis_smoothly(const Call& c, Value x, int axis, Filter filter) {
+  const Expr from = x.size(axis), to = c.shape()[axis];
+  const int radius = filter == Filter::Linear ? 1 : 2;
+  const Expr widest_step = ceil_div(from, max(to - 1, 1));
+  const Shape taps = {to, min(2 * radius * widest_step + 2, from)};
+  const Indices at = axes_of(taps);
+  const Value step = step_along(c, x, axis, x.dtype()), width = maximum(step, 1);
+  const Value centre = (c.formula(at[0], x.dtype(), taps) + 0.5) * step;
+  const Value index = maximum(cast(centre - width * radius + 0.5, DType::I64), 0) +
+                      c.formula(at[1], DType::I64, taps);
+  const Value d = abs(cast(index, x.dtype()) - centre + 0.5) / width;
+  const Value shape =
+      filter == Filter::Linear ? 1 - d : where(d < 1, near_cubic(d, -0.5), far_cubic(d, -0.5));
+  const Value weight = where((d < radius) & (index < c.formula(from)), shape, 0),
+              total = sum(weight);
+
+  const Value rows = move_axis(x, axis, -1);
+  Shape windows = with_size(rows.shape(), -1, to);
+  const Indices source = with_size(axes_of(windows), -1, lookup(0, from));
+  windows.push_back(taps[1]);
+  const Value pixels =
+      reindex(rows, {windows, {source}}, {minimum(index, c.formula(from - 1))}, {from});
+  const Value shares = where(equals(weight, 0), 0, pixels * (weight / total));
+  return move_axis(select(sum(shares), -1, 0), -1, axis);
+}
+
 Value resize_axis(const Call& c, Value x, int axis, Filter filter) {
   const Expr from = x.size(axis), to = c.shape()[axis];
   const Shape shape = with_size(x.shape(), axis, to),
               line = with_size(Shape(x.rank(), 1), axis, to);
   const Expr at = axes_of(line)[axis];
-  const double given = given_scale(c, x.rank() - axis);
   const std::optional<Expr> copies = exact_quotient(to, from);
   if (filter == Filter::Nearest && copies && copies->is_constant() && copies->hint() <= 2) {
     return reindex(x, {shape, {with_size(axes_of(shape), axis, at / *copies)}});
@@ -51,11 +91,7 @@ Value resize_axis(const Call& c, Value x, int axis, Filter filter) {
   if (filter == Filter::Linear && from == to) return x;
 
   const DType real = x.dtype() == DType::F64 && filter >= Filter::Linear ? DType::F64 : DType::F32;
-  const bool corners = c.flag("align_corners");
-  const Value step = corners     ? c.formula(from - 1, real) / c.formula(max(to - 1, 1), real)
-                     : given > 0 ? c.constant(1 / given, real)
-                                 : c.formula(from, real) / c.formula(to, real);
-  const Value position = c.formula(at, real, line);
+  const Value step = step_along(c, x, axis, real), position = c.formula(at, real, line);
   const auto element = [&](Value index) {
     return gather(x, axis, expand(clamp(index, 0, c.formula(from - 1)), shape));
   };
@@ -63,7 +99,7 @@ Value resize_axis(const Call& c, Value x, int axis, Filter filter) {
     return element(
         cast(floor((filter == Filter::Nearest ? position : position + 0.5) * step), DType::I64));
   }
-  Value source = corners ? position * step : (position + 0.5) * step - 0.5;
+  Value source = c.flag("align_corners") ? position * step : (position + 0.5) * step - 0.5;
   if (filter == Filter::Linear) source = maximum(source, 0);
   const Value base = floor(source);
   Value total;
@@ -74,10 +110,10 @@ Value resize_axis(const Call& c, Value x, int axis, Filter filter) {
   return total;
 }
 
-Value resize(const Call& c, Filter filter) {
+Value resize(const Call& c, Filter filter, decltype(&resize_axis) along = resize_axis) {
   if (filter >= Filter::Linear && !is_float(c.dtype())) unsupported("it needs floats");
   Value x = filter >= Filter::Linear ? widen(c.self()) : c.self();
-  for (int axis = x.rank() - 1; axis >= 2; --axis) x = resize_axis(c, x, axis, filter);
+  for (int axis = x.rank() - 1; axis >= 2; --axis) x = along(c, x, axis, filter);
   return x;
 }
 
@@ -148,6 +184,21 @@ class Sampler {
   bool corners_;
 };
 
+Value affine_grid(const Call& c) {
+  const Value theta = widen(c.self());
+  const Shape& shape = c.shape();
+  const Indices at = axes_of(shape);
+  const int sides = static_cast<int>(shape.size()) - 2;
+  const auto column = [&](int i) { return reindex(theta, {shape, {{at[0], at.back(), i}}}); };
+  Value total = column(sides);
+  for (const int i : sequence(sides)) {
+    const Expr size = shape[sides - i], span = c.flag("align_corners") ? max(size - 1, 1) : size;
+    const Value offset = c.formula(at[sides - i] * 2 - (size - 1), theta.dtype(), shape);
+    total = total + column(i) * (offset / c.formula(span, theta.dtype()));
+  }
+  return total;
+}
+
 }  // namespace
 
 void add_resampling(Operators& ops) {
@@ -158,6 +209,11 @@ void add_resampling(Operators& ops) {
   ops.add("upsample_linear1d upsample_bilinear2d upsample_trilinear3d",
           [](Call& c) { return resize(c, Filter::Linear); });
   ops.add("upsample_bicubic2d", [](Call& c) { return resize(c, Filter::Cubic); });
+  ops.add("_upsample_bilinear2d_aa",
+          [](Call& c) { return resize(c, Filter::Linear, resize_axis_smoothly); });
+  ops.add("_upsample_bicubic2d_aa",
+          [](Call& c) { return resize(c, Filter::Cubic, resize_axis_smoothly); });
+  ops.add("affine_grid_generator", affine_grid);
   ops.add("grid_sampler grid_sampler_2d grid_sampler_3d",
           [](Call& c) { return Sampler(c).sample(); });
 }

@@ -1,6 +1,4 @@
 // Operators whose results share their argument's memory.
-#include <bit>
-
 #include "base/error.h"
 #include "base/util.h"
 #include "graph/reducing.h"
@@ -30,14 +28,14 @@ View sliced_as(const Call& c, const Shape& from, const Shape& to) {
 
 View selected_as(const Call& c, const Shape& from) {
   const int axis = c.axis("dim", static_cast<int>(from.size()));
-  const Expr index = from_front(c.size("index"), from[axis]), valid = within(index, from[axis]);
-  if (valid != 1) c.graph().add(Require{valid, "an index is out of range"}, {}, {});
+  const Expr index = from_front(c.size("index"), from[axis]);
+  c.context.require(within(index, from[axis]), "an index is out of range");
   return selected(from, axis, index);
 }
 
-View diagonal_of(const Call& c, const Shape& from, const Shape& to) {
+View diagonal_of(const Call& c, const Shape& from, const Shape& to, int usual = 0) {
   const int rank = static_cast<int>(from.size());
-  const int first = c.axis("dim1", rank, 0), second = c.axis("dim2", rank, 1);
+  const int first = c.axis("dim1", rank, usual), second = c.axis("dim2", rank, usual + 1);
   const Expr offset = c.size("offset", 0);
   const Indices axes = axes_of(to);
   auto other = axes.begin();
@@ -90,18 +88,40 @@ void split_at(Call& c, int axis) {
 }
 
 View strided(const Call& c, const Tensor& of) {
-  return strided_view(of.storage().layout, c.sizes("size"), c.sizes("stride"),
-                      c.size("storage_offset", of.layout().offset));
+  const Layout& storage = of.storage().layout;
+  const Shape shape = c.sizes("size"), strides = c.sizes("stride");
+  const Expr offset = c.size("storage_offset", of.layout().offset), span = span_of(shape, strides);
+  const View view = strided_view(storage, shape, strides, offset);
+  const Expr fits = within(offset - storage.offset, element_count(storage.spec.shape) - span + 1);
+  c.context.require(max(fits, less(span, 1)), "the strides reach outside the tensor");
+  return view;
+}
+
+/// The memory from the tensor's first element on, in another shape. What is new is zero.
+Value resized(const Call& c) {
+  const Tensor& self = c.self_tensor();
+  const Layout& storage = self.storage().layout;
+  if (self.layout().spec == c.layout().spec) return self.read();
+  const Expr held = element_count(storage.spec.shape);
+  const Value memory =
+      reindex(self.storage().value, strided_view(storage, {held}, {1}, storage.offset));
+  const Expr place = offset_of(axes_of(c.shape()), c.layout().spec.strides);
+  return reindex_padded(memory, c.shape(), {place + self.layout().offset - storage.offset});
+}
+
+void resize_in_place(Call& c) {
+  const Tensor& self = c.self_tensor();
+  if (self.layout().spec == c.layout().spec) return c.give_argument(self);
+  if (self.storage().parameter >= 0) unsupported("it changes the shape of an input or a weight");
+  c.give(resized(c));
+  if (element_count(self.storage().layout.spec.shape) != 0)
+    self.storage().aliased_unseen = c.results()[0].as<Tensor>()->storage().aliased_unseen = true;
 }
 
 /// The same bytes as another dtype. The last axis grows or shrinks to fit.
 Value reinterpreted(Value x, DType dtype, const Shape& shape) {
-  const auto integer_like = [](DType of) {
-    return std::array{DType::U8, DType::I16, DType::I32,
-                      DType::I64}[std::countr_zero(0U + bytes_of(of))];
-  };
   const int from = bytes_of(x.dtype()), to = bytes_of(dtype);
-  Value bits = map(Op::Bitcast, {x}, integer_like(x.dtype()));
+  Value bits = map(Op::Bitcast, {x}, signed_like(x.dtype()));
   const Expr piece = axes_of(shape).empty() ? 0 : axes_of(shape).back();
   const auto source = [&](Expr index) {
     return reindex(bits, {shape, {with_size(axes_of(shape), -1, index)}});
@@ -118,7 +138,7 @@ Value reinterpreted(Value x, DType dtype, const Shape& shape) {
     }
     bits = whole;
   }
-  return map(Op::Bitcast, {cast(bits, integer_like(dtype))}, dtype);
+  return map(Op::Bitcast, {cast(bits, signed_like(dtype))}, dtype);
 }
 
 void view(Call& c) {
@@ -147,7 +167,8 @@ void add_views(Operators& ops) {
   };
   ops.define("view", view);
   ops.add_view(
-      "_unsafe_view view_as unflatten squeeze unsqueeze alias detach lift_fresh positive real conj "
+      "_unsafe_view view_as unflatten squeeze unsqueeze alias detach data lift lift_fresh positive "
+      "real conj "
       "_conj resolve_conj resolve_neg conj_physical _reshape_alias prims.view_of prims.squeeze "
       "prims.split_dim prims.collapse_view",
       [](Call& c, const Shape& from) { return reshaped(from, c.shape()); });
@@ -186,6 +207,10 @@ void add_views(Operators& ops) {
   ops.add_view("select", selected_as);
   ops.add_view("diagonal",
                [](Call& c, const Shape& from) { return diagonal_of(c, from, c.shape()); });
+  ops.add_view("linalg_diagonal",
+               [](Call& c, const Shape& from) { return diagonal_of(c, from, c.shape(), -2); });
+  ops.add("resize resize_as", resized);
+  ops.define("resize_ resize_as_", resize_in_place);
   ops.add_view("unfold", [=](Call& c, const Shape& from) {
     Indices indices = axes_of(c.shape());
     const Expr inside = indices.back();
