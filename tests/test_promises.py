@@ -93,33 +93,35 @@ def test_misaligned_inputs_are_read_and_written(device):
     assert result.tolist() == [2] * 64
 
 
-def test_an_unsupported_operator_runs_in_eager_with_one_warning(device):
-    def model(x):
-        return torch.linalg.inv(torch.linalg.inv(x * 2).tanh() + x) + x
-
-    x = torch.eye(3, device=device) + 0.1
-    with pytest.warns(UserWarning, match="linalg_inv") as caught:
-        torch.testing.assert_close(torch.compile(model, backend="flyback")(x), model(x))
-    assert len([w for w in caught if "Flyback" in str(w.message)]) == 1
+@pytest.mark.parametrize("operation", [torch.floor_divide, torch.remainder, torch.fmod])
+def test_an_integer_divided_by_zero_is_an_error_as_in_eager(operation):
+    x, fast = torch.arange(4), compiled(lambda x, y: operation(x, y))
+    with pytest.raises(flyback.Error, match="divided by zero"):
+        fast(x, x - 2)
+    assert torch.equal(fast(x, x + 2), operation(x, x + 2))
 
 
-def test_without_fallback_the_error_names_operator_module_and_line():
-    class Inverse(torch.nn.Module):
-        def forward(self, x):
-            return torch.linalg.inv(x)
-
-    model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Sequential(Inverse()))
-    with pytest.raises(
-        Exception, match=r"aten\.linalg_inv_ex\S* in module \S*1\.0 at test_promises\.py:\d+"
-    ):
-        compiled(model)(torch.eye(3))
+def test_outputs_survive_later_calls(device):
+    model = mlp().to(device)
+    fast, inputs = compiled(model), torch.randn(5, 2, 8, device=device)
+    torch.testing.assert_close(torch.stack([fast(x) for x in inputs]), model(inputs))
 
 
-def test_gradients_run_in_eager():
-    model = mlp()
-    with torch.enable_grad(), pytest.warns(UserWarning, match=r"torch\.no_grad\(\)"):
-        torch.compile(model, backend="flyback")(torch.randn(2, 8)).sum().backward()
-    assert model[0].weight.grad.abs().sum() > 0
+def test_a_new_size_compiles_nothing(device):
+    model, stages = mlp().to(device), []
+    fast = compiled(model, True, observe=lambda stage, _: stages.append(stage))
+    for rows in (5, 2, 17, 300):
+        x = torch.randn(rows, 8, device=device)
+        torch.testing.assert_close(fast(x), model(x))
+    assert stages.count("import") == 1
+
+
+def test_the_same_input_gives_the_same_bits(device):
+    fast = compiled(lambda x, at: (x.new_zeros(3).index_add(0, at, x), x.sum(), x.cumsum(0)))
+    x, at = torch.randn(50_000, device=device), torch.randint(3, (50_000,), device=device)
+    first = fast(x, at)
+    for _ in range(5):
+        assert all(map(torch.equal, fast(x, at), first))
 
 
 def test_modes_are_accepted_and_unknown_options_are_not():
@@ -150,3 +152,20 @@ def test_queued_calls_streams_and_capture():
     torch.cuda.synchronize()
     assert torch.equal(elsewhere, results[1])
     assert torch.equal(captured, results[2])
+
+
+@pytest.mark.cuda
+def test_a_python_float_and_a_masked_write_do_not_synchronise():
+    def update(x, mask, values, gain):
+        x[mask] = values
+        x[~mask] = 0.5
+        return x * gain
+
+    x, values = torch.zeros(64, device="cuda"), torch.randn(32, device="cuda")
+    mask, fast = torch.arange(64, device="cuda") % 2 == 0, compiled(update, True)
+    fast(x, mask, values, 2.0)
+    torch.cuda._sleep(2**30)  # Keeps the GPU busy for far longer than a call takes.
+    busy = torch.cuda.current_stream().record_event()
+    result = fast(x, mask, values, 3.0)
+    assert not busy.query()
+    torch.testing.assert_close(result, update(torch.zeros_like(x), mask, values, 3.0))

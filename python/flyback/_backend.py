@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.descriptors import SyntheticBaseAOTInput
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from . import _decompositions
 from ._fallback import compile_around, warn
 from ._native import Unsupported
 from ._options import Options
-from ._report import as_fallback
 
 
 def lift_literals(module: fx.GraphModule) -> dict[str, Tensor]:
@@ -51,6 +51,27 @@ def unwritten_weights(module: fx.GraphModule) -> set[str]:
     }
 
 
+def merged_storages(module: fx.GraphModule) -> dict[int, Callable[[Sequence[Any]], int]]:
+    """PyTorch passes overlapping inputs as their whole storage, but traces only the part they span.
+
+    For each such input, this gives that part's length as a function of all inputs.
+    """
+    inputs = module.graph.find_nodes(op="placeholder")
+    values = [node.meta.get("val") for node in inputs]
+    sizes = {v.node.expr: i for i, v in enumerate(values) if isinstance(v, torch.SymInt)}
+
+    def length(size: Any) -> Callable[[Sequence[Any]], int]:
+        if isinstance(size, int):
+            return lambda _: size
+        return lambda given: int(size.node.expr.subs({s: given[i] for s, i in sizes.items()}))
+
+    return {
+        i: length(node.meta["val"].shape[0])
+        for i, node in enumerate(inputs)
+        if isinstance(node.meta.get("desc"), SyntheticBaseAOTInput)
+    }
+
+
 def needs_gradients(module: fx.GraphModule) -> bool:
     results = [
         node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes
@@ -72,16 +93,18 @@ def compile_graph(
         if not chosen.fallback:
             raise Unsupported(f"Flyback {reason}")
         warn(f"{reason}. It runs in eager PyTorch.")
-        return as_fallback(module.forward, "the graph needs gradients")
+        return module.forward
 
     def compile_functional(functional: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         frozen = unwritten_weights(functional) if chosen.freeze else set()
-        literals = lift_literals(functional)
+        storages, literals = merged_storages(functional), lift_literals(functional)
         with unset_fake_temporarily():
-            compiled = compile_around(functional, frozen | set(literals), chosen, set())
+            compiled = compile_around(functional, frozen | set(literals), chosen)
         extra = list(literals.values())
 
         def run(inputs: list[Any]) -> Any:
+            for position, length in storages.items():
+                inputs[position] = inputs[position][: length(inputs)]
             return compiled(inputs + extra if extra else inputs)
 
         run._boxed_call = True  # type: ignore[attr-defined]

@@ -1,16 +1,14 @@
 """What a call needs from the library whose tensors it was given."""
 
 import secrets
-from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
-from ._native import Error, Instance
+from ._native import Error
 
 
 class Framework(Protocol):
-    def call(self, instance: Instance, arguments: Sequence[Any], /) -> list[Any]: ...
     def capsule(self, tensor: Any, /) -> Any:
         """The tensor as a DLPack capsule."""
 
@@ -24,9 +22,6 @@ class Framework(Protocol):
 
 
 class NumPy:
-    def call(self, instance: Instance, arguments: Sequence[Any], /) -> list[Any]:
-        return instance(arguments, self)
-
     def capsule(self, tensor: Any, /) -> Any:
         return tensor.__dlpack__()
 

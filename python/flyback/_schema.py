@@ -30,6 +30,7 @@ DTYPE_CODES = {
 }
 SYMBOLIC_KINDS = {torch.SymInt: "sym_int", torch.SymBool: "sym_bool", torch.SymFloat: "sym_float"}
 STRIDED_LAYOUT = 7
+WRAPPERS = ("auto_functionalized", "auto_functionalized_v2", "with_effects")
 
 
 def refuse(node: fx.Node, reason: str) -> Unsupported:
@@ -48,8 +49,15 @@ def describe(node: fx.Node) -> str:
     )
 
 
+def operator_of(node: fx.Node) -> Any:
+    """PyTorch wraps a custom operator that writes its arguments, or has another effect."""
+    if getattr(node.target, "__name__", "") not in WRAPPERS:
+        return node.target
+    return next(argument for argument in node.args if not isinstance(argument, fx.Node))
+
+
 def _target(node: fx.Node) -> str:
-    target = node.target
+    target = operator_of(node)
     if isinstance(target, torch._ops.OpOverload):
         return f"torch.ops.{target}"
     if isinstance(target, torch._ops.HigherOrderOperator):
@@ -93,6 +101,8 @@ class Writer:
         return {"inputs": inputs, "nodes": nodes, "outputs": outputs} | self.values
 
     def node(self, node: fx.Node) -> Json:
+        if operator_of(node) is not node.target:
+            raise Unsupported("this operator is not supported")
         schema = getattr(node.target, "_schema", None)
         names = (
             [argument.name for argument in schema.arguments] if schema else [""] * len(node.args)
