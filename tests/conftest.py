@@ -9,6 +9,10 @@ torch.backends.cudnn.allow_tf32 = False
 torch.set_num_threads(2)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full-size", action="store_true", help="test real models, not small ones")
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return request.param
