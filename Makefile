@@ -31,13 +31,7 @@ build/installed: .venv/ready $(SOURCES)
 demo: setup
 	$(BIN)/python -m examples.demo
 
-# The reports' pages are tested in it. Only Debian packages it, and elsewhere those tests skip.
-build/browser: | build/system-packages
-	command -v chromium >/dev/null || ! grep -qx ID=debian /etc/os-release || \
-		{ $(SUDO) apt-get update && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends chromium; }
-	touch $@
-
-test: setup build/browser
+test: setup
 	build/release/flyback_tests --gtest_brief=1
 	$(BIN)/pytest --quiet --numprocesses=auto
 
@@ -64,3 +58,5 @@ format: .venv/ready
 
 bench: setup
 	$(BIN)/python -m benchmarks.workloads
+	$(BIN)/python -m benchmarks.models
+	$(BIN)/python -m benchmarks.fresh_inputs
