@@ -13,9 +13,8 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from workloads import TIMED_CALLS
+from workloads import TIMED_CALLS, Calls
 from workloads.measure import ENGINES, burst_seconds
 
 MODELS = {
@@ -27,7 +26,7 @@ TOKENS = 128
 BURST_SECONDS = 0.04
 
 
-def milliseconds(model: Any, calls: list[tuple[Tensor]]) -> float:
+def milliseconds(model: Any, calls: Calls) -> float:
     count = max(TIMED_CALLS, int(BURST_SECONDS / burst_seconds(model, calls, TIMED_CALLS)))
     return 1e3 * statistics.median(burst_seconds(model, calls, count) for _ in range(5))
 
@@ -44,7 +43,7 @@ def measure(name: str, batch: int, engine: str, ready: Any, turn: Any) -> dict[s
         with torch.device(device):
             model = kind(kind.config_class(use_cache=False)).eval().bfloat16()
             is_text = model.main_input_name == "input_ids"
-            calls = [
+            calls: Calls = [
                 (torch.randint(1000, (batch, TOKENS)),)
                 if is_text
                 else (torch.randn(batch, 3, 224, 224).bfloat16(),)
@@ -84,8 +83,8 @@ def main() -> int:
     context = multiprocessing.get_context("spawn")
     rows: dict[tuple[str, int], dict[str, float]] = {}
     with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
-        shared = manager.Barrier(len(jobs)), manager.Lock()
-        futures = [pool.submit(measure, *job, *shared) for job in jobs]
+        ready, turn = manager.Barrier(len(jobs)), manager.Lock()
+        futures = [pool.submit(measure, name, n, engine, ready, turn) for name, n, engine in jobs]
         for (name, batch, _), future in zip(jobs, futures, strict=True):
             rows.setdefault((name, batch), {}).update(future.result())
 

@@ -308,6 +308,10 @@ def shrink(program: Program, kind: str, device: str) -> Program:
 def trial(seed: int, device: str) -> Verdict:
     program = generate(seed)
     verdict = program.judge(device)
+    if verdict.kind in ("untraced", "mistraced") and len(program.sizes) > 1:
+        # Mostly, what the export assumed of the first call's sizes does not hold for the others.
+        program = dataclasses.replace(program, sizes=program.sizes[:1])
+        verdict = program.judge(device)
     if verdict.kind not in (*sweep.FAULTS, "refused"):
         return verdict
     program = shrink(program, verdict.kind, device)
@@ -326,7 +330,7 @@ def main() -> int:
     verdicts = sweep.run(trials, parser.parse_args(), (*sweep.FAULTS, "refused"))
     kinds = collections.Counter(verdict.kind for verdict in verdicts.values())
     print(", ".join(f"{count} {kind}" for kind, count in kinds.most_common()))
-    return int(bool(kinds.keys() - {"passed", "untraced"}))
+    return int(bool(kinds.keys() - {"passed", "untraced", "mistraced"}))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs many trials in worker processes, and keeps their verdicts in a file so that it can resume."""
+"""Runs many trials in worker processes, and keeps their verdicts in a file, to resume from."""
 
 import argparse
 import gc

@@ -14,8 +14,17 @@ from . import _native
 
 aten = torch.ops.aten
 
-# PyTorch dissolves these composites while it traces, unless it is told to keep them.
-KEPT_WHOLE = (aten.linear.default, aten.rms_norm.default, aten.scaled_dot_product_attention.default)
+RESIZES = (
+    *(f"upsample_nearest{rank}d" for rank in (1, 2, 3)),
+    *(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)),
+    *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
+)
+# PyTorch dissolves these composites while it traces, unless it is told to keep them. Its spellings
+# of the resizes do not always give what eager gives.
+KEPT_WHOLE = (
+    *(aten.linear.default, aten.rms_norm.default, aten.scaled_dot_product_attention.default),
+    *(getattr(aten, name).vec for name in RESIZES),
+)
 
 
 @functools.cache

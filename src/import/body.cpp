@@ -81,6 +81,18 @@ std::vector<Json> flat_outputs(const Json& node) {
   return outputs;
 }
 
+/// Where the record has a symbol that nothing defines, the operator's own formula stands for it.
+void equate_new_symbols(const Layout& recorded, const Layout& own, const Context& context,
+                        Sizes& sizes) {
+  const auto equate = [&](Expr symbol, Expr formula) {
+    if (symbol != formula && context.undefined_sizes(symbol) == std::vector{symbol})
+      sizes.equate(symbol, formula);
+  };
+  equate(recorded.offset, own.offset);
+  for (size_t axis = 0; axis < std::min(recorded.spec.shape.size(), own.spec.shape.size()); ++axis)
+    equate(recorded.spec.shape[axis], own.spec.shape[axis]);
+}
+
 /// Gives the result of the branch that ran. Where their sizes differ, the record has a new one.
 void give_either(Call& call, Expr taken, Value first, Value second) {
   const Value is_first = call.formula(taken, DType::Bool);
@@ -196,6 +208,8 @@ void Body::run_node(const Json& node) {
   }
   for (size_t i = 0; i < std::min(outputs.size(), call.results().size()); ++i) {
     if (const auto* tensor = call.results()[i].as<Tensor>()) {
+      if (const auto* recorded = std::get_if<Layout>(&call.expected()[i]))
+        equate_new_symbols(*recorded, tensor->layout(), context_, sizes_);
       const std::vector<Expr> unknown = context_.undefined_sizes(element_count(tensor->shape()));
       if (!unknown.empty()) unsupported("its result has a size that depends on the data");
     }

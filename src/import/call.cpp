@@ -233,10 +233,20 @@ void Call::give(Value value) {
 }
 
 void Call::give_view(const Tensor& of, const graph::View& view) {
+  // For a view at a position from the data, the record has new symbols in place of formulas.
+  Layout own = layout();
+  Shape& sizes = own.spec.shape;
+  for (size_t axis = 0; axis < std::min(sizes.size(), view.shape.size()); ++axis) {
+    if (!context.undefined_sizes(sizes[axis]).empty()) sizes[axis] = view.shape[axis];
+  }
+  if (!context.undefined_sizes(own.offset - of.layout().offset).empty()) {
+    const Expr place = offset_of(view.map.indices, of.layout().spec.strides);
+    own.offset = of.layout().offset + at_indices(place, Indices(view.shape.size()));
+  }
   // The record's spelling of the sizes is the one that later operators use.
-  const graph::View respelled = graph::expanded(view.shape, shape());
+  const graph::View respelled = graph::expanded(view.shape, sizes);
   const auto at = [&](Expr index) { return at_indices(index, respelled.map.indices); };
-  give_argument(of.viewed({shape(), {mapped(view.map.indices, at)}}, layout()));
+  give_argument(of.viewed({sizes, {mapped(view.map.indices, at)}}, own));
 }
 
 void Call::give_view_or_copy(const Tensor& of, const graph::View& view) {

@@ -89,6 +89,11 @@ Expr Sizes::parse(const std::string& formula, int64_t hint) {
   }
 }
 
+void Sizes::equate(Expr symbol, Expr formula) {
+  symbols_[symbol->name] = formula;
+  formulas_.clear();
+}
+
 Expr Sizes::read(const Json& json) {
   const auto [kind, value] = open_union(json);
   if (kind == "as_int") return value.get<int64_t>();

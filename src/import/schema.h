@@ -26,6 +26,8 @@ class Sizes {
   Layout read_layout(const Json& tensor_meta);
   /// `hint` is for the symbols that have none yet.
   Expr parse(const std::string& formula, int64_t hint = kDefaultHint);
+  /// Later formulas have `formula` in place of the symbol.
+  void equate(Expr symbol, Expr formula);
 
  private:
   static constexpr int64_t kDefaultHint = 64;

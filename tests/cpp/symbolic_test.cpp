@@ -127,7 +127,8 @@ TEST(Symbolic, ReadsSympyAndRefusesNonsense) {
       s * 4);
   EXPECT_THROW(read("Add(Integer(1)"), Error);
   EXPECT_THROW(read(std::string(5000, '(')), Error);
-  EXPECT_THROW(read("TruncToInt(ToFloat(s0))"), Unsupported);
+  EXPECT_EQ(read("TruncToInt(Mul(Float('1.5', precision=53), ToFloat(s0)))"), s * 3 / 2);
+  EXPECT_THROW(read("TruncToInt(Mul(Float('0.7', precision=53), ToFloat(s0)))"), Unsupported);
 }
 
 }  // namespace

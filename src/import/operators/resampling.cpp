@@ -91,7 +91,15 @@ Value resize_axis(const Call& c, Value x, int axis, Filter filter) {
   if (filter == Filter::Linear && from == to) return x;
 
   const DType real = x.dtype() == DType::F64 && filter >= Filter::Linear ? DType::F64 : DType::F32;
-  const Value step = step_along(c, x, axis, real), position = c.formula(at, real, line);
+  // Eager ignores the factor that it was given where the sizes have one of these ratios.
+  const Expr is_plain = filter == Filter::Nearest  ? max(equal(to, from), equal(to, 2 * from))
+                        : filter == Filter::Linear ? equal(to, from)
+                                                   : 0;
+  Value step = step_along(c, x, axis, real);
+  if (is_plain != 0)
+    step =
+        where(c.formula(is_plain, DType::Bool), c.formula(from, real) / c.formula(to, real), step);
+  const Value position = c.formula(at, real, line);
   const auto element = [&](Value index) {
     return gather(x, axis, expand(clamp(index, 0, c.formula(from - 1)), shape));
   };
@@ -113,6 +121,11 @@ Value resize_axis(const Call& c, Value x, int axis, Filter filter) {
 Value resize(const Call& c, Filter filter, decltype(&resize_axis) along = resize_axis) {
   if (filter >= Filter::Linear && !is_float(c.dtype())) unsupported("it needs floats");
   Value x = filter >= Filter::Linear ? widen(c.self()) : c.self();
+  for (int axis = 2; axis < x.rank(); ++axis) {
+    if (c.context.undefined_sizes(c.shape()[axis]).empty()) continue;
+    const Value scaled = c.formula(x.size(axis), DType::F64) * given_scale(c, x.rank() - axis);
+    c.context.read_size(cast(scaled, DType::I64), c.shape()[axis]);
+  }
   for (int axis = x.rank() - 1; axis >= 2; --axis) x = along(c, x, axis, filter);
   return x;
 }

@@ -22,8 +22,21 @@ Expr slice_bound(Expr bound, Expr size) {
 
 View sliced_as(const Call& c, const Shape& from, const Shape& to) {
   const int axis = c.axis("dim", static_cast<int>(from.size()), 0);
-  return sliced(from, axis, slice_bound(c.size("start", 0), from[axis]), to.at(axis),
-                c.size("step", 1));
+  const auto* held = c["start"].as<Tensor>();
+  const Expr size = from[axis], step = c.size("step", 1);
+  const Expr given =
+      held == nullptr
+          ? c.size("start", 0)
+          : c.context.read_size(held->read(), c.context.new_size(-size->high, size->high));
+  const Expr start = slice_bound(given, size);
+  if (c.has("length")) {
+    c.context.require(within(from_front(given, size), size - c.size("length") + 1),
+                      "an index is out of range");
+  }
+  if (c.context.undefined_sizes(to.at(axis)).empty())
+    return sliced(from, axis, start, to[axis], step);
+  const Expr span = max(slice_bound(c.size("end", size), size) - start, 0);
+  return sliced(from, axis, start, c.size("length", ceil_div(span, step)), step);
 }
 
 View selected_as(const Call& c, const Shape& from) {
