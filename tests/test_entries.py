@@ -59,6 +59,34 @@ def test_entry_points_share_state_and_weights(device, tmp_path):
     assert sum(map(len, stored)) == model.project.weight.nbytes + model.cache.nbytes
 
 
+def test_state_is_known_by_its_memory_and_not_by_its_name(tmp_path):
+    class Tally:
+        def __init__(self):
+            self.ups, self.downs = torch.zeros(2), torch.zeros(2)
+            self.first_up = self.ups[:1]
+
+        def up(self, x):
+            return self.ups.add_(x) + 0
+
+        def down(self, x):
+            return self.downs.sub_(x) + self.ups * 10
+
+        def peek(self, x):
+            return self.first_up + x
+
+    one = torch.ones(2)
+
+    def export(*methods):
+        examples = {name: flyback.Example((one,), method=name) for name in methods}
+        flyback.export(Tally(), examples, tmp_path / "m.fly")
+        return flyback.load(tmp_path / "m.fly")
+
+    program = export("up", "down")
+    assert [program[name](one)[0] for name in ("up", "down", "up", "down")] == [1, 9, 2, 18]
+    with pytest.raises(flyback.Unsupported, match="holds a different view"):
+        export("up", "peek")
+
+
 def test_wrong_names_and_examples(tmp_path):
     with pytest.raises(flyback.Error, match="no entry point 'step': it has prefill, decode, total"):
         exported(Memory(), tmp_path / "m.fly")["step"]

@@ -67,6 +67,21 @@ def _as_json(exported: ExportedProgram) -> str:
     return json.dumps(program)
 
 
+def _give_buffers_one_name(exported: ExportedProgram) -> None:
+    """PyTorch cannot decompose a program that writes a tensor which it holds twice, as happens to
+    transformers' static cache. All but the first name are left unused and empty.
+    """
+    first: dict[int, torch.fx.Node] = {}
+    inputs = exported.graph.find_nodes(op="placeholder")
+    for spec, node in zip(exported.graph_signature.input_specs, inputs, strict=True):
+        if spec.target and spec.kind in (InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
+            table: Any = exported.state_dict if spec.persistent else exported.constants
+            if (twin := first.setdefault(id(table[spec.target]), node)) is not node:
+                node.replace_all_uses_with(twin)
+                table[spec.target] = torch.empty(0, device=table[spec.target].device)
+    exported.graph_module.recompile()
+
+
 def _readable(exported: ExportedProgram) -> tuple[ExportedProgram, str]:
     """The program as it is if Flyback can read that, and decomposed otherwise."""
     if not any(map(is_traceable_wrapper_subclass, _held_weights(exported).values())):
@@ -82,6 +97,7 @@ def _readable(exported: ExportedProgram) -> tuple[ExportedProgram, str]:
         if op not in _decompositions.KEPT_WHOLE
         and (op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
     }
+    _give_buffers_one_name(exported)
     exported = exported.run_decompositions(table | _decompositions.table())
     return exported, _as_json(exported)
 

@@ -30,7 +30,7 @@ class Settings:
 
 class Package:
     """Entry points, which `write` compiles into a `.fly` file. They share the weights and the state
-    that they name alike. The memory of the weights must outlive the package.
+    that lie at one address. That memory must outlive the package.
     """
 
     def add_entry(

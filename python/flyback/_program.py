@@ -135,7 +135,7 @@ class Program:
             self._session.reset()
 
     def fork(self) -> "Program":
-        """A program that shares this one's kernels and weights, and has a fresh state of its own."""
+        """A program that shares this one's kernels and weights, and has a fresh state."""
         return Program(self._session.fork(), self._ordinal)
 
 

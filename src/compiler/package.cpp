@@ -46,14 +46,31 @@ std::vector<Bytes> pack(program::Program packer, const std::vector<Bytes>& sourc
   return outputs;
 }
 
-/// Returns the name under which the package now has this content.
-std::string add_weight(program::Package& package, std::string name, const Bytes& content) {
-  const auto [known, is_new] = package.weights.try_emplace(name, content);
-  if (is_new || known->second.view == content.view) return name;
-  return add_weight(package, name + "'", content);
-}
+/// The package's weights. Tracing may give one tensor another name in each entry point, and one
+/// name to different tensors, so only their memory tells which are the same.
+class Store {
+ public:
+  explicit Store(program::Package& package) : weights_(package.weights) {}
 
-void add_entry(program::Package& package, const EntryPoint& entry) {
+  /// Returns the name under which the package has this memory: `name`, unless that is taken.
+  std::string add(std::string name, const Bytes& content) {
+    const auto [known, is_new] = names_.try_emplace({content.view.data(), content.view.size()});
+    if (!is_new && !content.view.empty()) return known->second;
+    while (!weights_.try_emplace(name, content).second) name += "'";
+    return known->second = name;
+  }
+
+  /// Entry points that pack a weight alike name it alike, and so share it.
+  std::string add_packed(const std::string& checksum, const Bytes& content) {
+    return weights_.try_emplace("packed." + checksum, content).first->first;
+  }
+
+ private:
+  std::map<std::string, Bytes>& weights_;
+  std::map<std::pair<const void*, size_t>, std::string> names_;
+};
+
+program::Program compile_entry(const EntryPoint& entry, Store& store) {
   const import::Weights& weights = entry.model.weights;
   std::map<std::string, rewrite::ValueRange> ranges;
   Compiled compiled =
@@ -70,39 +87,39 @@ void add_entry(program::Package& package, const EntryPoint& entry) {
   const std::vector<Bytes> packed = pack(std::move(compiled.packer), sources);
 
   const Progress progress("hashing weights");
-  std::vector<std::string> names(packed.size());
-  parallel_for(packed.size(), [&](size_t i) { names[i] = "packed." + digest(packed[i].view); });
+  std::vector<std::string> checksums(packed.size());
+  parallel_for(packed.size(), [&](size_t i) { checksums[i] = digest(packed[i].view); });
   auto result = packing.results.begin();
   for (Parameter& parameter : compiled.main.signature.parameters) {
+    if (parameter.role == Role::State)
+      parameter.name = store.add(parameter.name, weights.at(parameter.name));
     if (parameter.role != Role::Constant) continue;
-    // Entry points that pack a weight alike name it alike, and so share it.
-    if (result->kind == Result::Kind::Output) {
-      parameter.name = names[result->source];
-      package.weights.try_emplace(parameter.name, packed[result->source]);
-    } else {
-      parameter.name = add_weight(package, parameter.name, sources[result->source]);
-    }
+    parameter.name = result->kind == Result::Kind::Output
+                         ? store.add_packed(checksums[result->source], packed[result->source])
+                         : store.add(parameter.name, sources[result->source]);
     ++result;
   }
-  package.entries.emplace_back(entry.name, std::move(compiled.main));
+  return std::move(compiled.main);
+}
+
+bool overlap(std::string_view a, std::string_view b) {
+  return std::max(a.data(), b.data()) < std::min(a.data() + a.size(), b.data() + b.size());
 }
 
 /// An entry point that only reads what another writes must not take it for a constant.
-void share_state(program::Package& package, std::span<EntryPoint> entries) {
-  std::map<std::string, TensorSpec> written;
-  for (const EntryPoint& entry : entries) {
-    for (const Parameter& parameter : entry.model.graph->signature.parameters) {
-      if (parameter.role != Role::State) continue;
-      written.try_emplace(parameter.name, parameter.spec);
-      package.weights.try_emplace(parameter.name, entry.model.weights.at(parameter.name));
-    }
-  }
-  for (EntryPoint& entry : entries) {
-    for (Parameter& parameter : entry.model.graph->signature.parameters) {
-      if (parameter.role < Role::Constant || !written.contains(parameter.name)) continue;
-      if (parameter.spec != written[parameter.name])
-        fail("the entry points disagree on the layout of the buffer '{}'", parameter.name);
-      parameter.role = Role::State;
+void share_state(const import::Model& writer, import::Model& other) {
+  for (const Parameter& state : writer.graph->signature.parameters) {
+    if (!state.written || state.role != Role::State) continue;
+    const std::string_view written = writer.weights.at(state.name).view;
+    for (Parameter& weight : other.graph->signature.parameters) {
+      if (weight.role < Role::Constant) continue;
+      const std::string_view held = other.weights.at(weight.name).view;
+      if (!overlap(written, held)) continue;
+      if (held.data() != written.data() || weight.spec != state.spec) {
+        unsupported("one entry point writes '{}', and another holds a different view of it as '{}'",
+                    state.name, weight.name);
+      }
+      weight.role = Role::State;
     }
   }
 }
@@ -118,9 +135,15 @@ program::Package compile_package(std::span<EntryPoint> entries) {
     if (entry.options.target.device != entries[0].options.target.device)
       fail("the entry points '{}' and '{}' are for different devices", entries[0].name, entry.name);
   }
+  for (const EntryPoint& writer : entries) {
+    for (EntryPoint& other : entries) {
+      if (&other != &writer) share_state(writer.model, other.model);
+    }
+  }
   program::Package package;
-  share_state(package, entries);
-  for (const EntryPoint& entry : entries) add_entry(package, entry);
+  Store store(package);
+  for (const EntryPoint& entry : entries)
+    package.entries.emplace_back(entry.name, compile_entry(entry, store));
   return package;
 }
 

@@ -11,8 +11,8 @@ struct EntryPoint {
   Options options;
 };
 
-/// Compiles each model and packs its weights. A buffer that any of them writes becomes state in
-/// all that have one of its name, and constants that come out alike are stored once.
+/// Compiles each model and packs its weights. Memory that any of them writes becomes state in all
+/// that hold it, and constants that come out alike are stored once.
 program::Package compile_package(std::span<EntryPoint> entries);
 
 }  // namespace flyback::compiler
