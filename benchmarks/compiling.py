@@ -1,0 +1,222 @@
+"""Measures compiling and loading: at the full size on a GPU, else at the small size on the CPU.
+
+python -m benchmarks.compiling [--names vit llama] [--parts export warm cold load disk layers]
+
+`export` and `warm` run side by side. `cold`, `load` and `disk` each read what the part before them
+has left in --folder.
+"""
+
+import argparse
+import collections
+import json
+import multiprocessing
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import flyback
+import torch
+from flyback._compiled import CompiledGraph
+
+from workloads import NAMES, build, llama
+
+PARTS = ("export", "warm", "cold", "load", "disk", "layers")
+PROGRAM = shutil.which("flyback", path=f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")
+SIZE, DEVICE = ("full", "cuda") if torch.cuda.is_available() else ("small", "cpu")
+WEIGHT_WORK = (
+    "reading weights",
+    "scanning weights",
+    "packing weights",
+    "hashing weights",
+    "writing",
+)
+GIB = 2**30
+DUCK_SHAPES = "torch.fx.experimental._config.use_duck_shape"
+# A child's peak memory starts at its parent's, so a small process stands between.
+WATCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
+"""
+
+
+def report(part: str, name: str, figures: dict[str, float]) -> None:
+    rounded = {key: float(f"{value:.3g}") for key, value in figures.items()}
+    print(json.dumps({"part": part, "name": name} | rounded), flush=True)
+
+
+def seconds_of(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def export(name: str, folder: Path) -> None:
+    model, calls = build(name, SIZE, DEVICE)
+    shapes = [[torch.export.Dim.AUTO] * tensor.dim() for tensor in calls[0]]
+    with mock.patch(DUCK_SHAPES, False):
+        exported = torch.export.export(
+            model, calls[0], dynamic_shapes=shapes if name == "local_attention" else None
+        )
+    torch.export.save(exported, folder / f"{name}.pt2")
+    torch.save(calls[0], folder / f"{name}.call")
+
+
+@torch.no_grad()
+def warm(name: str, folder: Path) -> None:
+    """Times all that follows tracing, up to the first result: once cold, and once more afresh."""
+    os.environ["FLYBACK_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)
+    model, calls = build(name, SIZE, DEVICE)
+    times = []
+
+    def twice(*traced: Any) -> Callable[[Any], Any]:
+        def first_call(inputs: Any) -> Any:
+            results = []
+            for _ in range(2):
+                times.append(seconds_of(lambda: results.append(CompiledGraph(*traced)(inputs))))
+            return results[-1]
+
+        return first_call
+
+    options: dict[str, Any] = {"freeze": True, "fallback": False}
+    fast = torch.compile(
+        model, backend="flyback", fullgraph=True, dynamic=name == "local_attention", options=options
+    )
+    with (
+        mock.patch("flyback._fallback.CompiledGraph", twice),
+        mock.patch(DUCK_SHAPES, False),
+    ):
+        tracing = seconds_of(lambda: fast(*calls[0])) - sum(times)
+    report("warm", name, {"tracing_s": tracing, "cold_adds_s": times[0], "warm_adds_s": times[1]})
+
+
+def run_compiler(source: Path, cache: str, *flags: str) -> tuple[float, float, dict[str, float]]:
+    """Its seconds, its peak memory in bytes, and the seconds of each piece of its work."""
+    words = [str(PROGRAM), "compile", str(source), "-o", str(source.with_suffix(".fly")), *flags]
+    done = subprocess.run(
+        [sys.executable, "-S", "-c", WATCHER, *words],
+        env=os.environ | {"FLYBACK_CACHE_DIR": cache, "FLYBACK_TIMES": "1"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if done.returncode != 0:
+        sys.exit(done.stderr)
+    pieces: dict[str, float] = collections.defaultdict(float)
+    for doing, seconds in re.findall(r"flyback: (.*) took (\S+) s", done.stderr):
+        pieces[doing] += float(seconds)
+    total, peak = map(float, done.stdout.split())
+    return total, peak, pieces
+
+
+def cold(name: str, folder: Path) -> None:
+    source = folder / f"{name}.pt2"
+    total, peak, pieces = run_compiler(source, tempfile.mkdtemp(dir=folder))
+    figures = {
+        "total_s": total,
+        "without_weights_s": total - sum(pieces[doing] for doing in WEIGHT_WORK),
+        "pt2_gib": source.stat().st_size / GIB,
+        "peak_ram_gib": peak / GIB,
+    }
+    report("cold", name, figures | pieces)
+
+
+def read_whole(path: Path) -> None:
+    block = bytearray(4 << 20)
+    with path.open("rb", buffering=0) as file:
+        while file.readinto(block):
+            pass
+
+
+def load(name: str, folder: Path) -> None:
+    """From the page cache, beside one plain read of the file and a copy of as many bytes."""
+    path = folder / f"{name}.fly"
+    size = path.stat().st_size
+    figures = {"fly_gib": size / GIB, "read_s": seconds_of(lambda: read_whole(path))}
+    programs = []
+    figures["load_s"] = seconds_of(lambda: programs.append(flyback.load(path)))
+    if DEVICE == "cuda":
+        pinned = torch.empty(min(size, GIB // 4), dtype=torch.uint8, pin_memory=True)
+        target = pinned.cuda()
+        figures["pinned_copy_s"] = seconds_of(lambda: target.copy_(pinned)) * size / len(pinned)
+        programs[0](*torch.load(folder / f"{name}.call"))
+        flyback.synchronize()
+        free = torch.cuda.mem_get_info()[0]
+        programs.clear()
+        torch.cuda.empty_cache()
+        figures["held_gib"] = (torch.cuda.mem_get_info()[0] - free) / GIB
+    report("load", name, figures)
+
+
+def disk(name: str, folder: Path) -> None:
+    """With the file out of the page cache. The least of three turns each."""
+    path = folder / f"{name}.fly"
+
+    def from_disk(work: Callable[[Path], Any]) -> float:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return seconds_of(lambda: work(path))
+
+    reads, loads = zip(
+        *[(from_disk(read_whole), from_disk(flyback.load)) for _ in range(3)], strict=True
+    )
+    report("disk", name, {"read_s": min(reads), "load_s": min(loads)})
+
+
+def layers(folder: Path) -> None:
+    """The tiny `llama` for sm_90. A warm cache leaves out the kernels, which all depths share."""
+    for depth in (10, 100):
+        source = folder / f"layers{depth}.pt2"
+        with mock.patch.dict(llama.SIZES, tiny=llama.SIZES["tiny"]._replace(depth=depth)):
+            model, calls = build("llama", "tiny")
+        torch.export.save(torch.export.export(model, calls[0]), source)
+        cache, flags = tempfile.mkdtemp(dir=folder), ["--device=cuda", "--arch=sm_90", "--no-tune"]
+        first, *later = (run_compiler(source, cache, *flags) for _ in range(6))
+        figures = {"cold_s": first[0], "cold_mib": first[1] / 2**20}
+        figures |= {"warm_s": min(run[0] for run in later), "warm_mib": later[0][1] / 2**20}
+        report("layers", str(depth), figures)
+
+
+def measure(parts: list[str], names: list[str], folder: Path) -> None:
+    jobs = [(part, name) for part in (export, warm) if part.__name__ in parts for name in names]
+    workers = max(len(os.sched_getaffinity(0)) // 2, 1)
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(workers, context, max_tasks_per_child=1) as pool:
+        for job in [pool.submit(part, name, folder) for part, name in jobs]:
+            job.result()
+    for name in names:
+        for part in (cold, load, disk):
+            if part.__name__ in parts:
+                part(name, folder)
+    if "layers" in parts:
+        layers(folder)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--names", nargs="+", default=NAMES, choices=NAMES)
+    parser.add_argument("--parts", nargs="+", default=PARTS, choices=PARTS)
+    parser.add_argument("--folder", type=Path, help="default: a temporary one, for up to 20 GB")
+    args = parser.parse_args()
+    print(f"Size {SIZE} on {DEVICE}, {len(os.sched_getaffinity(0))} cores", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = args.folder or Path(scratch)
+        folder.mkdir(exist_ok=True)
+        measure(args.parts, args.names, folder)
+
+
+if __name__ == "__main__":
+    main()
