@@ -87,4 +87,6 @@ if(FLYBACK_TESTS)
   target_link_libraries(flyback_tests PRIVATE flyback_compiler GTest::gmock_main rapidcheck)
   # Tests build these themselves. Here they tell clang-tidy their flags.
   add_subdirectory(examples/deploy EXCLUDE_FROM_ALL)
+  add_subdirectory(tests/runtime EXCLUDE_FROM_ALL)
+  add_subdirectory(tests/fuzz EXCLUDE_FROM_ALL)
 endif()

@@ -7,14 +7,15 @@ PACKAGES := g++ cmake ninja-build ccache python3-venv python3-dev nlohmann-json3
 CPP_FILES := $(shell find src include python tests examples -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 SOURCES := $(shell find src include python/bindings cmake tests/cpp -type f) CMakeLists.txt pyproject.toml
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+install_packages = dpkg -s $(1) >/dev/null 2>&1 || \
+	{ $(SUDO) apt-get update && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y $(1); }
 
-.PHONY: setup demo test test-gpu test-sanitized lint format bench
+.PHONY: setup demo test test-gpu test-sanitized test-slow fuzz lint format bench bench-compile
 
 setup: build/installed
 
 build/system-packages: Makefile
-	dpkg -s $(PACKAGES) >/dev/null 2>&1 || \
-		{ $(SUDO) apt-get update && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y $(PACKAGES); }
+	$(call install_packages,$(PACKAGES))
 	mkdir -p build && touch $@
 
 .venv/ready: requirements-dev.txt | build/system-packages
@@ -43,6 +44,17 @@ test-sanitized: build/system-packages
 	cmake --build build/sanitized --target flyback_tests
 	build/sanitized/flyback_tests
 
+test-slow: setup
+	$(call install_packages,strace)
+	$(BIN)/pytest --quiet tests/slow
+
+fuzz: setup
+	$(call install_packages,clang-19 libclang-rt-19-dev libomp-19-dev)
+	CC=clang-19 CXX=clang++-19 cmake -S . -B build/fuzz -G Ninja -DFLYBACK_TESTS=ON \
+		-DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all"
+	cmake --build build/fuzz --target fuzzers
+	$(BIN)/python -m tests.fuzz.run build/fuzz
+
 lint: setup
 	$(BIN)/ruff format --check --quiet
 	$(BIN)/ruff check --quiet
@@ -60,3 +72,6 @@ bench: setup
 	$(BIN)/python -m benchmarks.workloads
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.fresh_inputs
+
+bench-compile: setup
+	$(BIN)/python -m benchmarks.compiling

@@ -1,5 +1,6 @@
 """`.fly` files from Python and from the command line, and what each says about bad input."""
 
+import os
 import subprocess
 import sys
 import zipfile
@@ -159,3 +160,26 @@ def test_cuda_without_a_driver(files, tmp_path):
     assert_refused(
         command("compile", files[1], "-o", tmp_path / "out", "--device", "cuda"), "NVIDIA driver"
     )
+
+
+def test_progress_shows_on_a_terminal_alone(tmp_path, monkeypatch):
+    slow = tmp_path / "c++"
+    slow.write_text('#!/bin/sh\ncase "$*" in *-shared*) sleep 0.6;; esac\nexec c++ "$@"\n')
+    slow.chmod(0o755)
+    monkeypatch.setenv("CXX", str(slow))
+    words = [
+        "compile",
+        saved(torch.nn.ReLU(), (torch.ones(1),), tmp_path / "m.pt2"),
+        "-o",
+        tmp_path / "m",
+    ]
+    monkeypatch.setenv("FLYBACK_CACHE_MIB", "0")
+    monkeypatch.setenv("FLYBACK_CACHE_DIR", str(tmp_path / "cache"))
+    piped = command(*words)
+    assert (piped.returncode, piped.stdout, piped.stderr) == (0, "", "")
+    screen, terminal = os.openpty()
+    subprocess.run([PROGRAM, *words], stderr=terminal, check=True)
+    shown = os.read(screen, 1 << 16)
+    os.close(terminal), os.close(screen)
+    assert b"flyback: compiling kernels, 0%" in shown
+    assert shown.endswith(b"\r\033[K")

@@ -115,7 +115,7 @@ struct Step;
 /// Chooses by sizes, which may have been read from data.
 struct Branch {
   Expr condition;
-  std::vector<Step> then = {}, otherwise = {};
+  std::vector<Step> then, otherwise;
 };
 
 struct Step : std::variant<Launch, Read, Require, Branch> {

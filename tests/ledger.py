@@ -1,0 +1,47 @@
+"""A small model with weights, state, a dynamic size, two entry points and every kind of step.
+
+`python -m tests.ledger` writes it to tests/version1.fly. Once a format has been released, its file
+must stay as it is.
+"""
+
+from pathlib import Path
+
+import flyback
+import torch
+
+WIDTH = 16
+VERSION_1 = Path(__file__).with_name("version1.fly")
+
+
+class Ledger(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        waves = torch.arange(WIDTH * WIDTH).view(WIDTH, WIDTH).sin()
+        self.table = torch.nn.Buffer(waves[:8] + 1)
+        self.mix = torch.nn.Buffer(waves)
+        self.total = torch.nn.Buffer(torch.ones(WIDTH))
+
+    def forward(self, tokens):
+        rows = self.table[tokens]
+        for _ in range(4):
+            rows = (rows @ self.mix).tanh()
+        self.total += rows.sum(0)
+        return self.total.clone(), tokens.shape[0]
+
+    def audit(self, count):
+        torch._check(count.item() >= 0)
+        return torch.cond(count > 2, torch.neg, torch.abs, (self.total,))
+
+
+def export(path, device="cpu", arch=None):
+    count = torch.export.Dim("count", max=64)
+    examples = {
+        "add": flyback.Example((torch.arange(3),), dynamic_shapes=({0: count},)),
+        "audit": flyback.Example((torch.tensor(1),), method="audit"),
+    }
+    flyback.export(Ledger(), examples, path, device=device, arch=arch, tune=False)
+    return path
+
+
+if __name__ == "__main__":
+    export(VERSION_1, arch="portable")

@@ -1,0 +1,65 @@
+"""What needs a GPU to itself, or compute-sanitizer."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import flyback
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from workloads import NAMES, build
+
+from .. import ledger
+from ..native import build_project, output_of
+from ..support import PROGRAM, command, saved
+
+pytestmark = pytest.mark.cuda
+
+
+def test_no_leaks_and_recovery_from_full_memory(tmp_path):
+    stress = build_project("tests/runtime", tmp_path) / "stress"
+    fly = ledger.export(tmp_path / "ledger.fly", "cuda")
+    for check, last_words in [("memory", "once memory is free"), ("leaks", "1000 loads")]:
+        printed = output_of(stress, check, fly)
+        print(printed)
+        assert last_words in printed
+
+
+def test_python_recovers_from_full_memory(tmp_path):
+    model, x = torch.nn.Linear(4096, 4096, device="cuda"), torch.ones(4096, device="cuda")
+    flyback.export(model, (x,), tmp_path / "m.fly", tune=False)
+    torch.cuda.empty_cache()
+    taken = torch.empty(torch.cuda.mem_get_info()[0] - 2**25, dtype=torch.uint8, device="cuda")
+    with pytest.raises(flyback.OutOfMemory, match="out of GPU memory"):
+        flyback.load(tmp_path / "m.fly")
+    del taken
+    torch.cuda.empty_cache()
+    torch.testing.assert_close(flyback.load(tmp_path / "m.fly")(x), model(x), rtol=1e-3, atol=1e-3)
+
+
+def test_a_file_for_a_later_gpu_is_refused(tmp_path):
+    if torch.cuda.get_device_capability() >= (12, 0):
+        pytest.skip("needs a GPU older than sm_120")
+    with pytest.raises(flyback.Error, match=r"is for sm_120, which this GPU \(sm_\d+\) cannot run"):
+        flyback.load(ledger.export(tmp_path / "m.fly", "cuda", "sm_120"))
+
+
+def test_the_workloads_are_clean_under_compute_sanitizer(tmp_path):
+    for name in NAMES:
+        model, calls = build(name, "tiny")
+        names = model.forward.__code__.co_varnames[1:]
+        inputs = {key: value.contiguous() for key, value in zip(names, calls[0], strict=False)}
+        save_file(inputs, tmp_path / f"{name}.in")
+        saved(model, calls[0], tmp_path / f"{name}.pt2")
+
+    def check(name):
+        file = tmp_path / name
+        done = command("compile", f"{file}.pt2", "-o", file, "--device", "cuda", "--no-tune")
+        assert done.returncode == 0, done.stderr
+        how = ["compute-sanitizer", "--padding=1024", "--leak-check=no", "--error-exitcode=1"]
+        return output_of(*how, PROGRAM, "run", file, "-i", f"{file}.in", "-o", f"{file}.out")
+
+    with ThreadPoolExecutor() as pool:
+        for printed in pool.map(check, NAMES):
+            assert re.search("ERROR SUMMARY: 0 errors", printed), printed
