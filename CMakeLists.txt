@@ -48,19 +48,24 @@ find_package(CLI11 REQUIRED)
 find_library(MINIZIP_LIBRARY libminizip.a REQUIRED)
 find_library(ZLIB_LIBRARY libz.a REQUIRED)
 
-add_stages(flyback_compiler graph import rewrite loops schedule codegen compiler)
+add_stages(flyback_compiler graph import rewrite loops schedule codegen compiler report)
 target_compile_definitions(flyback_compiler PUBLIC FLYBACK_VERSION="${PROJECT_VERSION}")
 target_link_libraries(flyback_compiler PUBLIC flyback_runtime PRIVATE ${MINIZIP_LIBRARY} ${ZLIB_LIBRARY})
 
-# Kernel templates are real source files, which the compiler carries as text.
-file(GLOB kernel_sources CONFIGURE_DEPENDS src/codegen/kernels/*)
-add_custom_command(
-  OUTPUT kernel_sources.cpp
-  COMMAND ${CMAKE_COMMAND} "-DFILES=${kernel_sources}" -DOUTPUT=kernel_sources.cpp
-          -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
-  DEPENDS ${kernel_sources} cmake/embed.cmake
-  VERBATIM)
-target_sources(flyback_compiler PRIVATE kernel_sources.cpp)
+# Kernel templates and the reports' page are real source files, which the compiler carries as text.
+function(embed folder header function)
+  file(GLOB files CONFIGURE_DEPENDS src/${folder}/*)
+  string(MAKE_C_IDENTIFIER ${folder} name)
+  add_custom_command(
+    OUTPUT ${name}.cpp
+    COMMAND ${CMAKE_COMMAND} "-DFILES=${files}" -DOUTPUT=${name}.cpp -DHEADER=${header}
+            -DFUNCTION=flyback::${function} -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+    DEPENDS ${files} cmake/embed.cmake
+    VERBATIM)
+  target_sources(flyback_compiler PRIVATE ${name}.cpp)
+endfunction()
+embed(codegen/kernels codegen/kernel_sources.h codegen::kernel_sources)
+embed(report/page report/page.h report::page_files)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.cpp)
 add_executable(flyback ${cli_sources})

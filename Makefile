@@ -32,7 +32,13 @@ build/installed: .venv/ready $(SOURCES)
 demo: setup
 	$(BIN)/python -m examples.demo
 
-test: setup
+# The reports' pages are tested in it. Only Debian packages it, and elsewhere those tests skip.
+build/browser: | build/system-packages
+	command -v chromium >/dev/null || ! grep -qx ID=debian /etc/os-release || \
+		{ $(SUDO) apt-get update && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends chromium; }
+	touch $@
+
+test: setup build/browser
 	build/release/flyback_tests --gtest_brief=1
 	$(BIN)/pytest --quiet --numprocesses=auto
 

@@ -101,8 +101,14 @@ runtime::Tensor read_capsule(nb::handle capsule) {
   return runtime::from_dlpack(*held);
 }
 
+runtime::Launcher& current_launcher() {
+  thread_local runtime::Launcher launcher;
+  return launcher;
+}
+
 nb::list call(runtime::Instance& instance, const nb::sequence& arguments, nb::handle framework) {
   PythonCaller caller(arguments, framework, instance.signature().outputs.size());
+  caller.launcher = current_launcher();
   {
     const nb::gil_scoped_release others_may_run;
     instance.run(caller.arguments, caller);

@@ -12,6 +12,9 @@ namespace nb = nanobind;
 /// From a DLPack capsule. The tensor that it came from must outlive the result.
 runtime::Tensor read_capsule(nb::handle capsule);
 
+/// What this thread's calls give their launches to. Normally none.
+runtime::Launcher& current_launcher();
+
 /// Runs the instance, and returns its results in flattened order. `framework` is a
 /// `flyback._frameworks.Framework`.
 nb::list call(runtime::Instance& instance, const nb::sequence& arguments, nb::handle framework);

@@ -15,6 +15,7 @@
 #include "call.h"
 #include "compiler/package.h"
 #include "compiler/toolchain.h"
+#include "reports.h"
 #include "runtime/model.h"
 
 namespace flyback::python {
@@ -180,4 +181,5 @@ NB_MODULE(_native, module) {
   flyback::python::define_errors(module);
   flyback::python::define_compiler(module);
   flyback::python::define_runtime(module);
+  flyback::python::define_reports(module);
 }

@@ -6,12 +6,16 @@ Only compiling needs PyTorch.
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import _native
 from ._example import Example
 from ._native import Error, OutOfMemory, Unsupported, synchronize
 from ._program import Entry, Program, load
+from ._report import Report, bench, explain
+
+if TYPE_CHECKING:
+    from ._compare import Departure
 
 __all__ = [
     "Entry",
@@ -19,7 +23,11 @@ __all__ = [
     "Example",
     "OutOfMemory",
     "Program",
+    "Report",
     "Unsupported",
+    "bench",
+    "compare",
+    "explain",
     "export",
     "load",
     "synchronize",
@@ -56,3 +64,22 @@ def export(
     elif kwargs is not None or dynamic_shapes is not None:
         raise TypeError("with several entry points, each Example has its kwargs and dynamic_shapes")
     write_package(model, args, device, Options(arch=arch, tune=tune), os.fspath(path))
+
+
+def compare(
+    model: Any,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    options: Mapping[str, Any] | None = None,
+) -> "Departure | None":
+    """Returns the first module whose compiled result departs from eager's, or None.
+
+    Each module is compiled alone, with the backend's `options`, on the inputs that it gets in an
+    eager run. The model and its inputs are left as they are.
+    """
+    from ._compare import first_departure
+
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple of inputs, but is a {type(args).__name__}")
+    return first_departure(model, (tuple(args), dict(kwargs or {})), options or {})

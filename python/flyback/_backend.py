@@ -13,6 +13,7 @@ from . import _decompositions
 from ._fallback import compile_around, warn
 from ._native import Unsupported
 from ._options import Options
+from ._report import as_fallback
 
 
 def lift_literals(module: fx.GraphModule) -> dict[str, Tensor]:
@@ -93,7 +94,7 @@ def compile_graph(
         if not chosen.fallback:
             raise Unsupported(f"Flyback {reason}")
         warn(f"{reason}. It runs in eager PyTorch.")
-        return module.forward
+        return as_fallback(module.forward, "the graph needs gradients")
 
     def compile_functional(functional: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         frozen = unwritten_weights(functional) if chosen.freeze else set()

@@ -94,7 +94,7 @@ class CompiledGraph:
             if packed is None or packed.versions != versions:
                 self.packed.pop(addresses, None)
                 packed = self.packed[addresses] = self.pack(inputs, addresses, versions)
-            return packed.instance(self.pick_arguments(inputs), self.framework)
+            return self.framework.call(packed.instance, self.pick_arguments(inputs))
 
     def build_for(self, inputs: Sequence[Any]) -> Build:
         for build in self.builds:

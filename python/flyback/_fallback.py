@@ -15,6 +15,7 @@ from . import _native
 from ._compiled import CompiledGraph
 from ._native import Unsupported
 from ._options import Options
+from ._report import as_fallback
 from ._schema import operator_of
 
 aten = torch.ops.aten
@@ -188,6 +189,7 @@ def compile_around(module: fx.GraphModule, frozen: set[str], options: Options) -
             raise
     splitter = _Splitter(module, frozen, options)
     splitter.run()
-    if reasons := splitter.reasons.values():
-        warn(f"{'; '.join(reasons)}. That runs in eager PyTorch.")
-    return lambda inputs: module(*inputs)
+    reasons = "; ".join(splitter.reasons.values())
+    if reasons:
+        warn(f"{reasons}. That runs in eager PyTorch.")
+    return as_fallback(lambda inputs: module(*inputs), reasons)

@@ -1,14 +1,16 @@
 """What a call needs from the library whose tensors it was given."""
 
 import secrets
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
-from ._native import Error
+from ._native import Error, Instance
 
 
 class Framework(Protocol):
+    def call(self, instance: Instance, arguments: Sequence[Any], /) -> list[Any]: ...
     def capsule(self, tensor: Any, /) -> Any:
         """The tensor as a DLPack capsule."""
 
@@ -22,6 +24,9 @@ class Framework(Protocol):
 
 
 class NumPy:
+    def call(self, instance: Instance, arguments: Sequence[Any], /) -> list[Any]:
+        return instance(arguments, self)
+
     def capsule(self, tensor: Any, /) -> Any:
         return tensor.__dlpack__()
 

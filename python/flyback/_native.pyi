@@ -1,5 +1,6 @@
 import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from ._frameworks import Framework
@@ -73,3 +74,22 @@ def knows_operator(name: str, /) -> bool: ...
 def add_package_folder(folder: str, /) -> None: ...
 def synchronize() -> None:
     """Waits for every GPU that Flyback has used, and raises any error that a kernel reported."""
+
+class Report:
+    title: str
+    def add_cost(self, message: str, modules: list[str], /) -> None: ...
+    def text(self, folded: bool, /) -> str: ...
+    def json(self) -> str: ...
+    def write_html(self, path: str, /) -> None: ...
+    def write_code(self, folder: str, /) -> None: ...
+
+def trace(function: Callable[[], Any], /) -> Report:
+    """What one call of the function launches."""
+
+def bench(function: Callable[[], Any], seconds: float, /) -> Report:
+    """The same with times, from calls that take about this long."""
+
+def with_spans(
+    function: Callable[[], list[Any]], span: Callable[[str], AbstractContextManager[Any]], /
+) -> list[Any]:
+    """Calls the function, and runs each of its kernels inside `span(name)`."""

@@ -59,7 +59,7 @@ class Entry:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments = list(self._arguments(args, kwargs))
         with self._lock:
-            results = self._instance(arguments, self._framework(arguments))
+            results = self._framework(arguments).call(self._instance, arguments)
         return _nest(iter(results), self._trees["results"])
 
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """PyTorch as the framework of a call."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,13 @@ class Torch:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.capsule: Any = torch._C._to_dlpack
+
+    def call(self, instance: _native.Instance, arguments: Sequence[Any], /) -> list[Any]:
+        # The profiler sees a GPU's kernels by itself.
+        if torch.autograd.profiler._is_profiler_enabled and self.device.type == "cpu":
+            span = torch.profiler.record_function
+            return _native.with_spans(lambda: instance(arguments, self), span)
+        return instance(arguments, self)
 
     def stream(self) -> int:
         if self.device.type == "cpu":

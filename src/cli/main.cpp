@@ -1,10 +1,10 @@
 // The `flyback` program. It needs neither Python nor libtorch.
 #include <CLI/CLI.hpp>
-#include <filesystem>
 #include <iostream>
 #include <random>
 
 #include "base/progress.h"
+#include "cli/commands.h"
 #include "compiler/package.h"
 #include "runtime/host_call.h"
 #include "runtime/model.h"
@@ -12,6 +12,7 @@
 namespace {
 
 using namespace flyback;
+using cli::refuse_to_overwrite;
 
 constexpr int kFailure = 2;
 
@@ -20,12 +21,6 @@ struct Settings {
   bool no_tune = false, stages = false;
   uint64_t seed = std::random_device()();
 };
-
-void refuse_to_overwrite(const std::string& output, const std::string& input) {
-  std::error_code missing;
-  if (std::filesystem::equivalent(output, input, missing))
-    fail("the output {} would replace an input", output);
-}
 
 void compile(const Settings& settings) {
   refuse_to_overwrite(settings.output, settings.model);
@@ -86,12 +81,15 @@ int run_command_line(int count, char** words) {
   command->add_option("--seed", settings.seed, "For random operators (default: a new one)");
   command->callback([&] { run(settings); });
 
+  int status = 0;
+  cli::add_reports(app, status);
+
   try {
     app.parse(count, words);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kFailure;
   }
-  return 0;
+  return status;
 }
 
 }  // namespace

@@ -80,6 +80,15 @@ class Lowering {
     return {.body = load, .buffer = buffer, .strides = spec.strides, .loads = 1};
   }
 
+  /// Equal nodes are one, with the origin of the first. So a constant, or what a twin layer also
+  /// asked for, may name a module that has no part in this node.
+  bool is_borrowed(Value operand, const Origin& origin) const {
+    const OriginRef& own = node_->origin;
+    if (!own || own->module == origin.module) return false;
+    return at(operand).loads == 0 || (demands_[operand.node->id].readers > 1 &&
+                                      own->op == origin.op && own->line == origin.line);
+  }
+
   /// A value with this body that inlines all of the node's operands.
   Lowered combined(Scalar body, int cost = 0) const {
     Lowered value{.body = body, .cost = cost};
@@ -90,7 +99,9 @@ class Lowering {
       value.loads += at(from).loads;
       value.cost += at(from).cost;
       value.holds_accumulator = value.holds_accumulator || at(from).holds_accumulator;
-      for (const OriginRef& origin : at(from).origins) push_unique(value.origins, origin);
+      for (const OriginRef& origin : at(from).origins) {
+        if (!is_borrowed(from, *origin)) push_unique(value.origins, origin);
+      }
     }
     const bool is_view = std::holds_alternative<graph::Reindex>(node_->primitive) && cost == 0;
     if (node_->origin && !is_view) push_unique(value.origins, node_->origin);
