@@ -25,8 +25,8 @@ void add_paths(const Json& tree, const std::vector<std::string>& names, Paths& p
     return;
   }
   const Json& context = tree.at("context");
-  const Json keys =
-      context.is_string() ? Json::parse(context.get<std::string>(), nullptr, false) : context;
+  const bool is_encoded = context.is_string() && context.get<std::string>().starts_with('[');
+  const Json keys = is_encoded ? parse_json(context.get<std::string>()) : context;
   const Json& children = tree.at("children_spec");
   for (size_t i = 0; i < children.size(); ++i) {
     const Json key = keys.is_array() && keys.size() == children.size() ? keys[i] : Json(i);
@@ -43,6 +43,7 @@ Paths paths_of(const Json& call) {
   size_t leaves = 0, position = 0;
   for (const Json& argument : tree.at(0).at("children_spec")) {
     const std::string name = "/" + names.at(position++).get<std::string>();
+    if (name.size() > kLongestGuard) unsupported("the name of an input is too long");
     // The items of `*args` are named `args_0`, `args_1`, ...
     add_paths(argument, {name, std::regex_replace(name, std::regex("_(\\d+)$"), "/$1")}, paths,
               leaves);

@@ -1,5 +1,6 @@
 #include "symbolic/syntax.h"
 
+#include <array>
 #include <bit>
 #include <cctype>
 #include <charconv>
@@ -261,6 +262,10 @@ class Parser {
   Expr symbol() {
     expect("'");
     const std::string name = word();
+    // Printed plainly, such a name would read back as a constant.
+    if (std::isdigit(static_cast<unsigned char>(name[0])) != 0 ||
+        contains(std::array{"true", "True", "false", "False"}, name))
+      malformed();
     skip_arguments();
     return size_named_(name);
   }

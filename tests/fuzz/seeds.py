@@ -7,6 +7,7 @@ python -m tests.fuzz.seeds FOLDER
 import contextlib
 import io
 import json
+import logging
 import sys
 import tempfile
 import warnings
@@ -30,6 +31,9 @@ FORMULAS = (
     "Add(FloorDiv(Symbol('s0'), Integer(2)), PythonMod(u0, 7), Pow(s1, 2))",
     "Max(1, Min(s0, u0 - 3)) * -2 + (s0 * s1 + 5) // 4 % 3",
     "And(GreaterThan(u0, 0), Not(Equality(s0, 2)), Or(true, StrictLessThan(s1, 9)))",
+    "s0 != 2 and not (s1 <= abs(u0) or math.floor(float(s0) * 1.5 / 4) == 3)",
+    "TruncToInt(Mul(Float('0.5', precision=53), ToFloat(s0)))",
+    "Piecewise(ExprCondPair(s0, GreaterThan(s0, 3)), ExprCondPair(1, true))",
     "Where(NonNegative(u1), CeilDiv(s0, s1), ModularIndexing(s0 ** 2, 3, LShift(1, 4)))",
 )
 
@@ -43,6 +47,11 @@ def archives():
         torch.export.export(audit, (torch.tensor(1),)).run_decompositions({}),
         torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),)),
         torch.export.export(Function(lambda x, n: (x[1:], n, None)), (torch.ones(2), 3)),
+        torch.export.export(
+            Function(lambda batch: batch["x"].view(-1, 2) if batch["x"].shape[0] != 6 else None),
+            ({"x": torch.ones(8)},),
+            dynamic_shapes=({"x": [torch.export.Dim.AUTO]},),
+        ),
     ]
     for program in programs:
         program.example_inputs = None
@@ -101,6 +110,7 @@ def packages():
 
 def main():
     warnings.simplefilter("ignore")
+    logging.disable()
     formulas = [("formula", formula.encode()) for formula in FORMULAS]
     for number, (parser, content) in enumerate([*formulas, *archives(), *packages(), *operators()]):
         folder = Path(sys.argv[1], parser)
