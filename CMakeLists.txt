@@ -45,12 +45,11 @@ if(NOT FLYBACK_COMPILER)
 endif()
 
 find_package(CLI11 REQUIRED)
-find_library(MINIZIP_LIBRARY libminizip.a REQUIRED)
 find_library(ZLIB_LIBRARY libz.a REQUIRED)
 
 add_stages(flyback_compiler graph import rewrite loops schedule codegen compiler report)
 target_compile_definitions(flyback_compiler PUBLIC FLYBACK_VERSION="${PROJECT_VERSION}")
-target_link_libraries(flyback_compiler PUBLIC flyback_runtime PRIVATE ${MINIZIP_LIBRARY} ${ZLIB_LIBRARY})
+target_link_libraries(flyback_compiler PUBLIC flyback_runtime PRIVATE ${ZLIB_LIBRARY})
 
 # Kernel templates and the reports' page are real source files, which the compiler carries as text.
 function(embed folder header function)

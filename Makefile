@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 PACKAGES := g++ cmake ninja-build ccache python3-venv python3-dev nlohmann-json3-dev libfmt-dev \
-	libcli11-dev libdlpack-dev libxxhash-dev libminizip-dev zlib1g-dev libgtest-dev libgmock-dev librapidcheck-dev
+	libcli11-dev libdlpack-dev libxxhash-dev zlib1g-dev libgtest-dev libgmock-dev librapidcheck-dev
 CPP_FILES := $(shell find src include python tests examples -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 SOURCES := $(shell find src include python/bindings cmake tests/cpp -type f) CMakeLists.txt pyproject.toml
 export PATH := $(CURDIR)/$(BIN):$(PATH)

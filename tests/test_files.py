@@ -96,6 +96,16 @@ def test_untuned_compilations_are_identical_even_from_a_compressed_copy(files, t
     assert (tmp_path / "again").read_bytes() == fly.read_bytes()
 
 
+def test_entries_past_four_gibibytes(files, tmp_path):
+    _, source, fly, _ = files
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(tmp_path / "wide.pt2", "w") as new:
+        for name in ["first", *old.namelist()]:
+            new.writestr(name, "" if name == "first" else old.read(name))
+            new.start_dir = max(new.start_dir, 5 << 30)  # It leaves a hole, which takes no disk.
+    assert command("compile", tmp_path / "wide.pt2", "-o", tmp_path / "again").returncode == 0
+    assert (tmp_path / "again").read_bytes() == fly.read_bytes()
+
+
 @pytest.mark.parametrize(
     "change, message",
     [

@@ -90,7 +90,7 @@ Model read_archive(const Bytes& file, const std::string& name) {
     graph = read_text(zip, root + std::string(kGraphEntry));
     read_weights(zip, root + "data/weights/", "model_weights_config.json", weights);
     read_weights(zip, root + "data/constants/", "model_constants_config.json", weights);
-    zip.check_mapped();
+    zip.check_all_read();
   } catch (const Unsupported&) {
     throw;
   } catch (const Error& error) {

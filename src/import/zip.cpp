@@ -1,144 +1,169 @@
 #include "import/zip.h"
 
-#include <minizip/unzip.h>
+#define ZLIB_CONST
+#include <zlib.h>
 
-#include <array>
+#include <cstring>
 
+#include "base/aligned.h"
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/parallel.h"
-#include "base/target.h"
 #include "base/util.h"
 
 namespace flyback::import {
 namespace {
 
+constexpr std::string_view kLocalHeader = "PK\3\4", kDirectoryEntry = "PK\1\2", kEnd = "PK\5\6",
+                           kWideEnd = "PK\6\6", kWideLocator = "PK\6\7";
+constexpr size_t kEndBytes = 22, kWideLocatorBytes = 20, kLongestComment = 0xffff;
+/// A field with this value has its real one in the extra field with this tag.
+constexpr uint64_t kSeeWide = 0xffffffff, kWideTag = 1;
 /// Deflate cannot shrink data by more than this.
 constexpr uint64_t kMaxCompression = 1040;
-constexpr uint64_t kLongestFirstHeader = 1024;
 constexpr uint64_t kStepBytes = 16 << 20;
 
-void* open_in_memory(Zip::Cursor& cursor) {
-  zlib_filefunc64_def functions{
-      .zopen64_file = [](void* opaque, const void*, int) { return opaque; },
-      .zread_file = [](void*, void* stream, void* to, uLong count) -> uLong {
-        auto& [file, position] = *static_cast<Zip::Cursor*>(stream);
-        if (position >= file.view.size()) return 0;
-        count = file.view.copy(static_cast<char*>(to), count, position);
-        position += count;
-        return count;
-      },
-      .ztell64_file = [](void*, void* stream) -> ZPOS64_T {
-        return static_cast<Zip::Cursor*>(stream)->position;
-      },
-      .zseek64_file = [](void*, void* stream, ZPOS64_T offset, int origin) -> long {
-        auto& [file, position] = *static_cast<Zip::Cursor*>(stream);
-        position = offset + (origin == ZLIB_FILEFUNC_SEEK_END   ? file.view.size()
-                             : origin == ZLIB_FILEFUNC_SEEK_CUR ? position
-                                                                : 0);
-        return 0;
-      },
-      .zclose_file = [](void*, void*) { return 0; },
-      .zerror_file = [](void*, void*) { return 0; },
-      .opaque = &cursor};
-  return unzOpen2_64("", &functions);
+[[noreturn]] void damaged() { fail("it is truncated, or its directory is damaged"); }
+
+/// Takes little-endian fields from the front.
+struct Fields {
+  std::string_view rest;
+
+  std::string_view take(uint64_t bytes) {
+    if (bytes > rest.size()) damaged();
+    rest.remove_prefix(bytes);
+    return {rest.data() - bytes, bytes};
+  }
+  uint64_t number(size_t bytes) {
+    uint64_t value = 0;
+    std::memcpy(&value, take(bytes).data(), bytes);
+    return value;
+  }
+  /// Takes a record's signature, and then fields that do not matter.
+  void open(std::string_view signature, size_t skipped) {
+    if (take(signature.size()) != signature) damaged();
+    take(skipped);
+  }
+};
+
+Fields fields_at(std::string_view file, uint64_t offset) {
+  if (offset > file.size()) damaged();
+  return {file.substr(offset)};
 }
 
-/// Makes the entry the archive's current one.
-unz_file_info64 go_to(void* archive, const std::map<std::string, uint64_t>& offsets,
-                      const std::string& name) {
-  if (!offsets.contains(name)) fail("it has no entry {}", name);
-  unz_file_info64 info{};
-  if (unzSetOffset64(archive, offsets.at(name)) != UNZ_OK ||
-      unzGetCurrentFileInfo64(archive, &info, nullptr, 0, nullptr, 0, nullptr, 0) != UNZ_OK) {
-    fail("its entry {} is damaged", name);
+std::string_view find_directory(std::string_view file) {
+  const size_t tail = file.size() - std::min(file.size(), kEndBytes + kLongestComment);
+  size_t end = file.substr(tail).rfind(kEnd);
+  if (end == std::string_view::npos) damaged();
+  Fields record = fields_at(file, end += tail);
+  record.open(kEnd, 6);
+  uint64_t count = record.number(2), bytes = record.number(4), offset = record.number(4);
+  record.take(record.number(2));
+  if (end >= kWideLocatorBytes && file.substr(end - kWideLocatorBytes).starts_with(kWideLocator)) {
+    end = fields_at(file, end - kWideLocatorBytes + 8).number(8);
+    record = fields_at(file, end);
+    record.open(kWideEnd, 28);
+    count = record.number(8), bytes = record.number(8), offset = record.number(8);
   }
-  return info;
+  // The last end record of a truncated archive may be that of another archive inside it.
+  if (offset > end || end - offset != bytes) damaged();
+  if (count > limits::kArchiveEntries)
+    fail("it has more entries than the limit of {}", limits::kArchiveEntries);
+  return file.substr(offset, bytes);
 }
 
-Bytes copy_current(void* archive, uint64_t size, const std::string& name) {
-  Bytes content = Bytes::zeros(size);
-  for (uint64_t done = 0; done < size;) {
-    const int got = unzReadCurrentFile(archive, const_cast<char*>(content.view.data()) + done,
-                                       std::min(size - done, kStepBytes));
-    if (got <= 0) fail("its entry {} is damaged", name);
-    done += got;
+/// Empty if there is none.
+Fields wide_fields(Fields extra) {
+  while (extra.rest.size() >= 4) {
+    const uint64_t tag = extra.number(2);
+    const std::string_view content = extra.take(extra.number(2));
+    if (tag == kWideTag) return {content};
   }
-  return content;
+  return {};
+}
+
+bool inflate_into(const Bytes& packed, std::string_view to) {
+  z_stream stream{};
+  if (inflateInit2(&stream, -MAX_WBITS) != Z_OK) throw std::bad_alloc();
+  for (int status = Z_OK; status == Z_OK && stream.total_out < to.size();) {
+    const Bytes step = packed.slice(stream.total_in, kStepBytes);
+    stream.next_in = reinterpret_cast<const Bytef*>(step.view.data());
+    stream.avail_in = step.view.size();
+    stream.next_out = reinterpret_cast<Bytef*>(const_cast<char*>(to.data())) + stream.total_out;
+    stream.avail_out = std::min<uint64_t>(to.size() - stream.total_out, kStepBytes);
+    status = inflate(&stream, Z_NO_FLUSH);
+    release_pages(step);
+  }
+  inflateEnd(&stream);
+  return stream.total_out == to.size();
 }
 
 }  // namespace
 
-Zip::Zip(Bytes file) : cursor_{std::move(file)} {
-  if (cursor_.file.view.empty()) fail("it is empty");
-  if (!cursor_.file.view.starts_with("PK")) fail("it is not a zip archive");
-  void* archive = open_in_memory(cursor_);
-  if (archive != nullptr) archive_ = {archive, unzClose};
-  unz_global_info64 whole{};
-  if (archive != nullptr) unzGetGlobalInfo64(archive, &whole);
-  const auto check_count = [](uint64_t entries) {
-    if (entries > limits::kArchiveEntries)
-      fail("it has more entries than the limit of {}", limits::kArchiveEntries);
-  };
-  check_count(whole.number_entry);
-  // The end record of a truncated archive may be that of another archive inside it.
-  const bool is_whole = archive != nullptr && unzGoToFirstFile(archive) == UNZ_OK &&
-                        unzOpenCurrentFile(archive) == UNZ_OK &&
-                        unzGetCurrentFileZStreamPos64(archive) < kLongestFirstHeader;
-  if (!is_whole) fail("it is truncated, or its directory is damaged");
-  for (int status = unzGoToFirstFile(archive); status == UNZ_OK;
-       status = unzGoToNextFile(archive)) {
-    std::array<char, 4096> name{};
-    unzGetCurrentFileInfo64(archive, nullptr, name.data(), name.size() - 1, nullptr, 0, nullptr, 0);
-    directory_offsets_[name.data()] = unzGetOffset64(archive);
-    check_count(directory_offsets_.size());
+Zip::Zip(Bytes file) : file_(std::move(file)) {
+  if (file_.view.empty()) fail("it is empty");
+  if (!file_.view.starts_with("PK")) fail("it is not a zip archive");
+  for (Fields directory{find_directory(file_.view)}; !directory.rest.empty();) {
+    directory.open(kDirectoryEntry, 4);
+    Entry entry{.flags = directory.number(2), .method = directory.number(2)};
+    directory.take(4);
+    for (uint64_t* field : {&entry.checksum, &entry.packed_size, &entry.size})
+      *field = directory.number(4);
+    const uint64_t name_bytes = directory.number(2), extra_bytes = directory.number(2),
+                   comment_bytes = directory.number(2);
+    directory.take(8);
+    entry.header_offset = directory.number(4);
+    const std::string name(directory.take(name_bytes));
+    Fields wide = wide_fields({directory.take(extra_bytes)});
+    for (uint64_t* field : {&entry.size, &entry.packed_size, &entry.header_offset}) {
+      if (*field == kSeeWide) *field = wide.number(8);
+    }
+    directory.take(comment_bytes);
+    entries_[name] = entry;
+    if (entries_.size() > limits::kArchiveEntries) damaged();
   }
 }
 
 std::vector<std::string> Zip::names() const {
-  return mapped(directory_offsets_, [](const auto& entry) { return entry.first; });
+  return mapped(entries_, [](const auto& named) { return named.first; });
 }
 
-uint64_t Zip::size_of(const std::string& name) {
-  return go_to(archive_.get(), directory_offsets_, name).uncompressed_size;
+const Zip::Entry& Zip::entry(const std::string& name) const {
+  if (!has(name)) fail("it has no entry {}", name);
+  return entries_.at(name);
 }
 
 Bytes Zip::read(const std::string& name, uint64_t wanted) {
-  void* archive = archive_.get();
-  const unz_file_info64 info = go_to(archive, directory_offsets_, name);
-  if ((info.flag & 1) != 0) fail("its entry {} is encrypted", name);
-  const bool stored = info.compression_method == 0;
-  if (!stored && info.compression_method != Z_DEFLATED)
+  const auto& [flags, method, checksum, packed_size, size, header_offset] = entry(name);
+  if ((flags & 1) != 0) fail("its entry {} is encrypted", name);
+  const bool is_stored = method == 0;
+  if (!is_stored && method != Z_DEFLATED)
     fail("its entry {} is compressed, but not by deflate", name);
-  if (unzOpenCurrentFile(archive) != UNZ_OK) fail("its entry {} is damaged", name);
-  const Bytes& file = cursor_.file;
-  const uint64_t start = unzGetCurrentFileZStreamPos64(archive), size = info.uncompressed_size;
-  if (start > file.view.size() ||
-      size > (file.view.size() - start) * (stored ? 1 : kMaxCompression)) {
-    fail("its entry {} is truncated", name);
-  }
-  const bool has_checksum = info.crc != 0;  // PyTorch can be told to write none.
-  if (stored && start % kVectorBytes == 0) {
-    if (has_checksum)
-      mapped_.push_back({name, file.slice(start, size), static_cast<uint32_t>(info.crc)});
-    return file.slice(start, std::min(size, wanted));
-  }
-  Bytes content = copy_current(archive, std::min(size, wanted), name);
-  if (unzCloseCurrentFile(archive) != UNZ_OK && has_checksum) fail("its entry {} is damaged", name);
-  if (content.view.size() >= kStepBytes) release_pages(file);
-  return content;
+  Fields header = fields_at(file_.view, header_offset);
+  header.open(kLocalHeader, 22);
+  const uint64_t name_bytes = header.number(2), extra_bytes = header.number(2);
+  header.take(name_bytes + extra_bytes);
+  const Bytes packed{header.take(packed_size), file_.owner};
+  if (is_stored ? size != packed_size : size > packed_size * kMaxCompression)
+    fail("its entry {} is damaged", name);
+
+  Bytes content = is_stored ? packed : Bytes::zeros(std::min(size, wanted));
+  if (!is_stored && !inflate_into(packed, content.view)) fail("its entry {} is damaged", name);
+  // PyTorch can be told to write no checksums.
+  if (checksum != 0 && content.view.size() == size) to_check_.emplace_back(name, content);
+  return aligned(content.slice(0, wanted));
 }
 
-void Zip::check_mapped() const {
-  parallel_for(mapped_.size(), [&](size_t index) {
-    const auto& [name, content, checksum] = mapped_[index];
+void Zip::check_all_read() const {
+  parallel_for(to_check_.size(), [&](size_t index) {
+    const auto& [name, content] = to_check_[index];
     uLong found = 0;
     for (size_t at = 0; at < content.view.size(); at += kStepBytes) {
       const Bytes step = content.slice(at, kStepBytes);
       found = crc32_z(found, reinterpret_cast<const Bytef*>(step.view.data()), step.view.size());
       release_pages(step);
     }
-    if (found != checksum) fail("its entry {} is damaged", name);
+    if (found != entry(name).checksum) fail("its entry {} is damaged", name);
   });
 }
 

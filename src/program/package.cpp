@@ -1,6 +1,7 @@
 // `.fly` files: safetensors files whose metadata holds the manifest.
 #include <nlohmann/json.hpp>
 
+#include "base/aligned.h"
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/json.h"
@@ -57,14 +58,6 @@ std::map<std::string, Bytes> checked_parts(const Safetensors& file, const json& 
   return parts;
 }
 
-/// A file that another tool has saved again may have lost its alignment.
-Bytes aligned(const Bytes& weight) {
-  if (reinterpret_cast<uintptr_t>(weight.view.data()) % kVectorBytes == 0) return weight;
-  Bytes copy = Bytes::zeros(weight.view.size());
-  std::ranges::copy(weight.view, const_cast<char*>(copy.view.data()));
-  return copy;
-}
-
 Package unpack(const Safetensors& file) {
   const auto metadata = [&](const char* key) -> const std::string& {
     if (!file.metadata.contains(key)) fail("Flyback did not write it, or its header is damaged");
@@ -92,6 +85,7 @@ Package unpack(const Safetensors& file) {
     for (const Parameter& parameter : program.signature.parameters) {
       if (parameter.role < Role::Constant) continue;
       Bytes& weight = package.weights[parameter.name];
+      // A file that another tool has saved again may have lost its alignment.
       if (!weight.owner) weight = aligned(contents[weight_key(parameter.name)]);
       if (parameter.spec.bytes() != std::ssize(weight.view))
         fail("its weight '{}' has the wrong size", parameter.name);

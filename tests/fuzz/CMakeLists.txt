@@ -1,6 +1,6 @@
 # One libFuzzer program for each parser. `make fuzz` builds and runs them.
 add_stages(flyback_importer graph import)
-target_link_libraries(flyback_importer PUBLIC flyback_runtime PRIVATE ${MINIZIP_LIBRARY} ${ZLIB_LIBRARY})
+target_link_libraries(flyback_importer PUBLIC flyback_runtime PRIVATE ${ZLIB_LIBRARY})
 set_target_properties(flyback_importer PROPERTIES EXCLUDE_FROM_ALL ON)
 
 add_library(json_mutator OBJECT EXCLUDE_FROM_ALL json_mutator.cpp)
