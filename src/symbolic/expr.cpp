@@ -80,8 +80,11 @@ Expr Expr::intern(Node node) {
 }
 
 Expr::Expr(int64_t value) {
-  static const std::array common = {intern({.value = 0}), intern({.value = 1})};
-  node_ = (value == 0 || value == 1 ? common[value] : intern({.value = value})).node_;
+  // Most expressions are constants, and most of those were made a moment ago.
+  thread_local std::array<const Node*, 1021> recent = {};
+  const Node*& slot = recent[static_cast<uint64_t>(value) % recent.size()];
+  if (slot == nullptr || slot->value != value) slot = intern({.value = value}).node_;
+  node_ = slot;
 }
 
 Expr Expr::size(std::string name, int64_t low, int64_t high, int64_t hint) {
@@ -99,6 +102,7 @@ Expr Expr::index(int64_t id, Expr extent) {
 }
 
 int64_t Expr::hint() const {
+  if (is_constant()) return node_->value;
   return evaluate(*this, [](Expr leaf) { return leaf->kind == Kind::Size ? leaf->value : 0; });
 }
 
@@ -148,6 +152,7 @@ Expr product_of(std::vector<Expr> factors) {
 }
 
 Expr operator+(Expr a, Expr b) {
+  if (a.is_constant() && b.is_constant()) return checked_add(a->value, b->value);
   if (a == 0 || b == 0) return a == 0 ? b : a;
   std::vector<Term> terms = terms_of(a);
   for (const Term& term : terms_of(b)) terms.push_back(term);
@@ -158,6 +163,7 @@ Expr operator-(Expr a) { return a * -1; }
 Expr operator-(Expr a, Expr b) { return a + -b; }
 
 Expr operator*(Expr a, Expr b) {
+  if (a.is_constant() && b.is_constant()) return checked_mul(a->value, b->value);
   if (a == 1 || b == 1) return a == 1 ? b : a;
   std::vector<Term> terms;
   for (const Term& left : terms_of(a)) {
