@@ -114,7 +114,7 @@ std::map<std::string, int64_t> resources(bool on_gpu) {
 
 /// A leak of the smallest block, once in each repetition, would be twice the heap's allowance.
 template <class Work>
-void repeat_without_growth(const char* what, int count, bool on_gpu, Work work) {
+bool grows(const char* what, int count, bool on_gpu, Work work) {
   for (int i = 0; i < 100; ++i) work(i);
   const auto before = resources(on_gpu);
   for (int i = 0; i < count; ++i) work(i);
@@ -125,19 +125,20 @@ void repeat_without_growth(const char* what, int count, bool on_gpu, Work work) 
     has_leaked |= now - before.at(name) > (name == "heap bytes" ? 16 * count : 0);
   }
   std::cout << std::endl;
-  require(!has_leaked, "that is a leak");
+  return has_leaked;
 }
 
 void leaks(const std::string& path) {
   const flyback::Model model(path);
   flyback::Session session(model);
-  repeat_without_growth("calls", kCalls, is_for_gpu(model),
-                        [&](int i) { step(model, session, i); });
-  repeat_without_growth("loads", kLoads, is_for_gpu(model), [&](int i) {
+  const bool by_calls =
+      grows("calls", kCalls, is_for_gpu(model), [&](int i) { step(model, session, i); });
+  const bool by_loads = grows("loads", kLoads, is_for_gpu(model), [&](int i) {
     const flyback::Model again(path);
     flyback::Session fresh(again);
     step(again, fresh, i);
   });
+  require(!by_calls && !by_loads, "that is a leak");
 }
 
 template <class Work>

@@ -1,6 +1,7 @@
 """What needs a GPU to itself, or compute-sanitizer."""
 
 import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import flyback
@@ -20,10 +21,7 @@ pytestmark = pytest.mark.cuda
 def test_no_leaks_and_recovery_from_full_memory(tmp_path):
     stress = build_project("tests/runtime", tmp_path) / "stress"
     fly = ledger.export(tmp_path / "ledger.fly", "cuda")
-    for check, last_words in [("memory", "once memory is free"), ("leaks", "1000 loads")]:
-        printed = output_of(stress, check, fly)
-        print(printed)
-        assert last_words in printed
+    assert [subprocess.call([stress, check, fly]) for check in ("memory", "leaks")] == [0, 0]
 
 
 def test_python_recovers_from_full_memory(tmp_path):
