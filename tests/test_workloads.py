@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from workloads import NAMES, build
 from workloads.judge import Judge
+from workloads.linears import Int8ActInt4Weight
 
 from .support import command, compiled, saved
 
@@ -77,6 +78,18 @@ def test_launch_options_change_no_bit(switch, device):
     plain = compiled(copy.deepcopy(model), **{switch: False})(*calls[0])
     torch.compiler.reset()
     assert torch.equal(compiled(model)(*calls[0]), plain)
+
+
+def test_more_layers_need_no_more_code(tmp_path, monkeypatch):
+    """Not for packing their weights either, which only the cache shows."""
+    monkeypatch.setenv("FLYBACK_CACHE_DIR", str(tmp_path / "cache"))
+    kernels = []
+    for depth in (3, 6):
+        layers = (Int8ActInt4Weight(64, 64, 32) for _ in range(depth))
+        x = torch.ones(1, 64, dtype=torch.bfloat16)
+        flyback.export(torch.nn.Sequential(*layers), (x,), tmp_path / "model.fly")
+        kernels.append(len(list((tmp_path / "cache").iterdir())))
+    assert kernels[0] == kernels[1]
 
 
 def test_vit_layer_takes_at_most_eight_launches(tmp_path):

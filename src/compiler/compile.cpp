@@ -24,11 +24,12 @@ auto during(std::string_view doing, Work work) {
   return work();
 }
 
-program::Program compile_graph(const graph::Graph& graph, const Options& options) {
+program::Program compile_graph(const graph::Graph& graph, const Options& options,
+                               bool runs_once = false) {
   loops::Module module = during("lowering", [&] { return loops::lower(graph); });
   observed(options, "loops", module);
   schedule::Schedule plan = during("scheduling", [&] {
-    return schedule::schedule(std::move(module), {options.target, options.reuse_memory});
+    return schedule::schedule(std::move(module), {options.target, options.reuse_memory, runs_once});
   });
   observed(options, "schedule", plan);
 
@@ -86,8 +87,9 @@ Compiled compile(const graph::Graph& graph, const Options& options, const Target
   observed(options, "rewrite", *frozen.main);
   if (packer_target.device != options.target.device)
     frozen.packer = rewrite::expand_heavy(*frozen.packer, {packer_target, {}});
-  std::future<program::Program> packer = std::async(
-      std::launch::async, [&] { return compile_graph(*frozen.packer, {packer_target}); });
+  std::future<program::Program> packer = std::async(std::launch::async, [&] {
+    return compile_graph(*frozen.packer, {packer_target}, /*runs_once=*/true);
+  });
   program::Program main = compile_graph(*frozen.main, options);
   annotate(main, graph, frozen, remarks);
   return {std::move(main), packer.get()};

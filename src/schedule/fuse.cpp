@@ -54,7 +54,8 @@ void drop_unread_stores(loops::Module& module, std::vector<Kernel>& kernels) {
 /// turn, so a nest can join it whatever else that nest needs.
 class Fusion {
  public:
-  explicit Fusion(loops::Module& module) : module_(module), touches_(module.buffers.size()) {}
+  Fusion(loops::Module& module, bool joins_siblings)
+      : module_(module), joins_siblings_(joins_siblings), touches_(module.buffers.size()) {}
 
   void add(const Nest& nest) {
     const std::vector<BufferId> read = module_.buffers_read({&nest.store, 1});
@@ -126,6 +127,7 @@ class Fusion {
   /// Producers first, then kernels that read the same buffers, then recent small ones.
   std::vector<int> candidates(const Nest& nest, const std::vector<BufferId>& read) const {
     std::vector<int> found = writers_of(read);
+    if (!joins_siblings_) return found;
     const auto add_sibling = [&](int entry) {
       const Kernel& kernel = entries_[entry].group.kernel;
       // Elementwise work that merely has a row kernel's size would run there on too few threads.
@@ -170,6 +172,7 @@ class Fusion {
   }
 
   loops::Module& module_;
+  bool joins_siblings_;
   std::vector<Entry> entries_;
   std::vector<Touches> touches_;
   int turns_ = 0, last_host_step_ = -1;
@@ -177,9 +180,9 @@ class Fusion {
 
 }  // namespace
 
-std::vector<Kernel> fuse(loops::Module& module) {
+std::vector<Kernel> fuse(loops::Module& module, const Options& options) {
   drop_unread_nests(module);
-  Fusion fusion(module);
+  Fusion fusion(module, !options.runs_once);
   for (const Nest& nest : std::exchange(module.nests, {})) fusion.add(nest);
   std::vector<Kernel> kernels = fusion.kernels();
   drop_unread_stores(module, kernels);

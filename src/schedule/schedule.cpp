@@ -98,7 +98,7 @@ std::string Schedule::str() const {
 
 Schedule schedule(loops::Module module, const Options& options) {
   elide_copies(module);
-  std::vector<Kernel> kernels = fuse(module);
+  std::vector<Kernel> kernels = fuse(module, options);
   if (options.target.is_cuda()) merge_contractions(module, kernels);
   fuse_prologues(module, kernels, options.target);
   Memory memory = plan_memory(module, kernels, options.reuse_memory);

@@ -71,6 +71,8 @@ struct Schedule {
 struct Options {
   Target target;
   bool reuse_memory = true;
+  /// Then launches cost nothing, and unrelated work stays apart so that layers share their code.
+  bool runs_once = false;
 };
 
 Schedule schedule(loops::Module module, const Options& options);
@@ -80,7 +82,7 @@ Schedule schedule(loops::Module module, const Options& options);
 /// Drops each copy whose source may simply become its destination. This makes writes in place.
 void elide_copies(loops::Module& module);
 /// Drops the nests whose results nothing reads, and groups the others greedily.
-std::vector<Kernel> fuse(loops::Module& module);
+std::vector<Kernel> fuse(loops::Module& module, const Options& options);
 /// Puts contractions that share their left operand side by side.
 void merge_contractions(const loops::Module& module, std::vector<Kernel>& kernels);
 /// Moves a row kernel into the contraction that it feeds, where repeating it costs less than a
