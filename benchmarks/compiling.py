@@ -46,7 +46,8 @@ WATCHER = """
 import resource, subprocess, sys, time
 start = time.perf_counter()
 subprocess.run(sys.argv[1:], check=True)
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(time.perf_counter() - start, used.ru_utime + used.ru_stime, used.ru_maxrss / 2**20)
 """
 
 
@@ -65,11 +66,15 @@ def seconds_of(work: Callable[[], Any]) -> float:
 
 def export(name: str, folder: Path) -> None:
     model, calls = build(name, SIZE, DEVICE)
-    shapes = [[torch.export.Dim.AUTO] * tensor.dim() for tensor in calls[0]]
+    shapes = [
+        [
+            None if a == b else torch.export.Dim.DYNAMIC
+            for a, b in zip(x.shape, y.shape, strict=True)
+        ]
+        for x, y in zip(calls[0], calls[-1], strict=True)
+    ]
     with mock.patch(DUCK_SHAPES, False):
-        exported = torch.export.export(
-            model, calls[0], dynamic_shapes=shapes if name == "local_attention" else None
-        )
+        exported = torch.export.export(model, calls[0], dynamic_shapes=shapes)
     torch.export.save(exported, folder / f"{name}.pt2")
     torch.save(calls[0], folder / f"{name}.call")
 
@@ -90,10 +95,9 @@ def warm(name: str, folder: Path) -> None:
 
         return first_call
 
+    dynamic = [x.shape for x in calls[0]] != [x.shape for x in calls[-1]]
     options: dict[str, Any] = {"freeze": True, "fallback": False}
-    fast = torch.compile(
-        model, backend="flyback", fullgraph=True, dynamic=name == "local_attention", options=options
-    )
+    fast = torch.compile(model, backend="flyback", fullgraph=True, dynamic=dynamic, options=options)
     with (
         mock.patch("flyback._fallback.CompiledGraph", twice),
         mock.patch(DUCK_SHAPES, False),
@@ -102,8 +106,8 @@ def warm(name: str, folder: Path) -> None:
     report("warm", name, {"tracing_s": tracing, "cold_adds_s": times[0], "warm_adds_s": times[1]})
 
 
-def run_compiler(source: Path, cache: str, *flags: str) -> tuple[float, float, dict[str, float]]:
-    """Its seconds, its peak memory in bytes, and the seconds of each piece of its work."""
+def run_compiler(source: Path, cache: str, *flags: str) -> dict[str, float]:
+    """Its times and peak memory, and the seconds of each piece of its work."""
     words = [str(PROGRAM), "compile", str(source), "-o", str(source.with_suffix(".fly")), *flags]
     done = subprocess.run(
         [sys.executable, "-S", "-c", WATCHER, *words],
@@ -117,20 +121,15 @@ def run_compiler(source: Path, cache: str, *flags: str) -> tuple[float, float, d
     pieces: dict[str, float] = collections.defaultdict(float)
     for doing, seconds in re.findall(r"flyback: (.*) took (\S+) s", done.stderr):
         pieces[doing] += float(seconds)
-    total, peak = map(float, done.stdout.split())
-    return total, peak, pieces
+    total, cpu, peak = map(float, done.stdout.split())
+    without = total - sum(pieces[doing] for doing in WEIGHT_WORK)
+    return {"total_s": total, "without_weights_s": without, "cpu_s": cpu, "ram_gib": peak} | pieces
 
 
 def cold(name: str, folder: Path) -> None:
     source = folder / f"{name}.pt2"
-    total, peak, pieces = run_compiler(source, tempfile.mkdtemp(dir=folder))
-    figures = {
-        "total_s": total,
-        "without_weights_s": total - sum(pieces[doing] for doing in WEIGHT_WORK),
-        "pt2_gib": source.stat().st_size / GIB,
-        "peak_ram_gib": peak / GIB,
-    }
-    report("cold", name, figures | pieces)
+    figures = run_compiler(source, tempfile.mkdtemp(dir=folder))
+    report("cold", name, {"pt2_gib": source.stat().st_size / GIB} | figures)
 
 
 def read_whole(path: Path) -> None:
@@ -180,14 +179,15 @@ def layers(folder: Path) -> None:
     """The tiny `llama` for sm_90. A warm cache leaves out the kernels, which all depths share."""
     for depth in (10, 100):
         source = folder / f"layers{depth}.pt2"
-        with mock.patch.dict(llama.SIZES, tiny=llama.SIZES["tiny"]._replace(depth=depth)):
-            model, calls = build("llama", "tiny")
-        torch.export.save(torch.export.export(model, calls[0]), source)
+        if not source.exists():
+            with mock.patch.dict(llama.SIZES, tiny=llama.SIZES["tiny"]._replace(depth=depth)):
+                model, calls = build("llama", "tiny")
+            torch.export.save(torch.export.export(model, calls[0]), source)
         cache, flags = tempfile.mkdtemp(dir=folder), ["--device=cuda", "--arch=sm_90", "--no-tune"]
-        first, *later = (run_compiler(source, cache, *flags) for _ in range(6))
-        figures = {"cold_s": first[0], "cold_mib": first[1] / 2**20}
-        figures |= {"warm_s": min(run[0] for run in later), "warm_mib": later[0][1] / 2**20}
-        report("layers", str(depth), figures)
+        runs = [run_compiler(source, cache, *flags) for _ in range(4)]
+        for label, alike in [("cold", runs[:1]), ("warm", runs[1:])]:
+            least = {key: min(run[key] for run in alike) for key in ("total_s", "cpu_s", "ram_gib")}
+            report("layers", f"{depth}, {label}", least)
 
 
 def measure(parts: list[str], names: list[str], folder: Path) -> None:
