@@ -3,10 +3,12 @@
 #include <array>
 
 #include "base/util.h"
+#include "runtime/cpu_replay.h"
 
 namespace flyback::report {
 namespace {
 
+using runtime::CpuKernel;
 using runtime::Dispatch;
 
 /// More than any cache holds.
@@ -72,8 +74,6 @@ double gpu_flops_per_cycle(int sm, DType operands, bool tf32) {
   if (operands == DType::F64) return !is_for_servers ? 4 : sm == 90 ? 256 : 128;
   return 128;
 }
-
-using CpuKernel = void(const void* arguments, int64_t task, char* scratch);
 
 constexpr int kCpuTasks = 1024, kRounds = 4096, kChains = 12;
 

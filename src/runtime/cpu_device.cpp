@@ -1,5 +1,3 @@
-#include <omp.h>
-
 #include <algorithm>
 #include <chrono>
 #include <cstring>
@@ -7,13 +5,12 @@
 #include "base/error.h"
 #include "base/library.h"
 #include "base/processor.h"
-#include "runtime/device.h"
+#include "runtime/cpu_replay.h"
 
 namespace flyback::runtime {
 namespace {
 
 constexpr std::align_val_t kAlignment{64};
-using Kernel = void(const void* arguments, int64_t task, char* scratch);
 
 Memory allocate_aligned(size_t bytes) {
   // The library would round a size near the largest up to a small one.
@@ -21,38 +18,6 @@ Memory allocate_aligned(size_t bytes) {
   if (memory == nullptr) throw OutOfMemory(text("cannot allocate {} bytes: out of memory", bytes));
   return {memory, [](void* held) { operator delete(held, kAlignment); }};
 }
-
-class CpuReplay : public Replay {
- public:
-  void run(std::span<const Dispatch> dispatches, Stream) override {
-    for (const Dispatch& dispatch : dispatches) {
-      auto* kernel = reinterpret_cast<Kernel*>(dispatch.kernel);
-      const int threads =
-          static_cast<int>(std::min<int64_t>(omp_get_max_threads(), dispatch.blocks));
-      if (threads <= 0) continue;
-      const size_t stride = (dispatch.scratch_bytes + size_t{4095}) & ~size_t{4095};
-      if (threads * stride > scratch_bytes_) {
-        scratch_ = allocate_aligned(threads * stride);
-        scratch_bytes_ = threads * stride;
-      }
-      char* scratch = static_cast<char*>(scratch_.get());
-      // The team keeps one size, since OpenMP would otherwise end and start threads between
-      // kernels.
-#pragma omp parallel if (threads > 1)
-      if (const int thread = omp_get_thread_num(), team = std::min(threads, omp_get_num_threads());
-          thread < team) {
-        for (int64_t task = dispatch.blocks * thread / team;
-             task < dispatch.blocks * (thread + 1) / team; ++task) {
-          kernel(dispatch.arguments.data(), task, scratch + thread * stride);
-        }
-      }
-    }
-  }
-
- private:
-  Memory scratch_;
-  size_t scratch_bytes_ = 0;
-};
 
 class CpuDevice : public Device {
  public:
@@ -85,13 +50,13 @@ class CpuDevice : public Device {
            compiled_for.arch(), join(missing_instructions(compiled_for.level)), target().arch());
     }
     const auto library = std::make_shared<Library>(Library::from_image(code.binary.view));
-    Kernel* kernel = nullptr;
+    CpuKernel* kernel = nullptr;
     library->bind(kernel, code.name.c_str());
     return {library, reinterpret_cast<void*>(kernel)};
   }
 
   std::unique_ptr<Replay> make_replay(const Target&, const LaunchOptions&) override {
-    return std::make_unique<CpuReplay>();
+    return make_cpu_replay(*this);
   }
 
   double time(const std::function<void()>& enqueue, Stream) override {
