@@ -10,7 +10,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 install_packages = dpkg -s $(1) >/dev/null 2>&1 || \
 	{ $(SUDO) apt-get update && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y $(1); }
 
-.PHONY: setup demo test test-gpu test-sanitized test-slow fuzz lint format bench bench-compile
+.PHONY: setup demo test test-gpu test-cpu-levels test-sanitized test-slow fuzz lint format bench bench-cpu bench-compile
 
 setup: build/installed
 
@@ -44,6 +44,12 @@ test: setup build/browser
 
 test-gpu: setup
 	$(BIN)/pytest --quiet --numprocesses=auto -m cuda
+
+test-cpu-levels: setup
+	for level in portable avx2 avx512; do \
+		$(BIN)/pytest --quiet --numprocesses=auto -m "not cuda" --cpu-level $$level \
+			tests/test_kernels.py tests/test_workloads.py || exit; \
+	done
 
 test-sanitized: build/system-packages
 	cmake -S . -B build/sanitized -G Ninja -DFLYBACK_TESTS=ON -DFLYBACK_SANITIZE=ON

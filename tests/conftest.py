@@ -1,8 +1,11 @@
 import os
+import re
 import tempfile
 
 import pytest
 import torch
+
+from . import support
 
 os.environ.setdefault("FLYBACK_CACHE_DIR", os.path.join(tempfile.gettempdir(), "flyback-tests"))
 torch.backends.cudnn.allow_tf32 = False
@@ -11,6 +14,22 @@ torch.set_num_threads(2)
 
 def pytest_addoption(parser):
     parser.addoption("--full-size", action="store_true", help="test real models, not small ones")
+    parser.addoption("--cpu-level", help="compile for this level, where a test names none")
+
+
+def pytest_configure(config):
+    support.DEFAULT_OPTIONS["arch"] = config.getoption("--cpu-level")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Kernels for a level that this processor lacks are compiled, but cannot run."""
+    try:
+        return (yield)
+    except Exception as error:
+        if found := re.search(r"is for \w+, but this processor lacks [\w, ]+", str(error)):
+            pytest.skip(f"compiled only: it {found[0]}")
+        raise
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

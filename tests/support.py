@@ -9,10 +9,11 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 PROGRAM = shutil.which("flyback", path=f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")
+DEFAULT_OPTIONS = {"fallback": False, "tune": False}
 
 
 def compiled(function, dynamic=None, **options):
-    options = {"fallback": False, "tune": False} | options
+    options = DEFAULT_OPTIONS | options
     return torch.compile(
         function, backend="flyback", fullgraph=True, dynamic=dynamic, options=options
     )

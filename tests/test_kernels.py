@@ -34,16 +34,6 @@ def test_int8_products_are_exact_at_the_extremes(m, n, k, device):
     assert torch.equal(got.cpu(), a.int() @ b.int().T)
 
 
-@pytest.mark.parametrize("arch", ["portable", "avx2"])
-def test_lower_cpu_levels(arch):
-    def mixed(a, b, x):
-        return torch._int_mm(a, b.T), F.gelu(x @ x.T).softmax(-1), x.bfloat16() @ x.T.bfloat16()
-
-    a, b = torch.full((19, 70), -128, dtype=torch.int8), torch.randint(-128, 128, (21, 70)).char()
-    x = torch.randint(-4, 5, (23, 37)) / 4
-    torch.testing.assert_close(compiled(mixed, arch=arch)(a, b, x), mixed(a, b, x))
-
-
 @pytest.mark.parametrize("rows", [2, 40])
 def test_products_that_share_an_input(rows, device):
     def gated(x, gate, up, other):

@@ -227,7 +227,8 @@ GraphPtr decode_weights(const Graph& graph, const Context& context) {
             {old.origin, text("a quantized product was not recognised: {}", why)});
       return std::vector<Value>();
     };
-    if (!is_half(in[1].dtype())) return unrecognised("it is not in float16 or bfloat16");
+    if (!is_half(in[1].dtype()) && (context.target.is_cuda() || in[1].dtype() != DType::F32))
+      return unrecognised(text("it is in {}", in[1].dtype()));
     if (!is_static(in[1].shape()) || !symbolic::divides(kCodeRun, in[1].size(2)))
       return unrecognised("its depth is not a fixed multiple of 32");
     const std::optional<Dequantized> weight = Peeler(in[1], ranges).match();
@@ -247,7 +248,7 @@ GraphPtr decode_weights(const Graph& graph, const Context& context) {
                      : codes.low >= 0 && codes.high <= 15 ? 0
                                                           : static_cast<int>(codes.low);
     const Value stored = packs ? pack_nibbles(weight->codes, base) : cast(weight->codes, DType::I8);
-    if (!context.target.is_cuda() || in[0].size(1)->high > kSkinnyRows || in[0].size(0) != 1) {
+    if (in[0].size(1)->high > kSkinnyRows || in[0].size(0) != 1) {
       if (!packs) return {};
       return {
           into.add(old.primitive, {in[0], unpacked(*weight, stored, base, dtype)}, old.results)};

@@ -14,11 +14,13 @@ namespace {
 constexpr int kWidestHead = 256;
 
 bool has_attention_kernel(const Target& target, const std::vector<Value>& operands) {
-  const auto fits = [](Expr width) {
-    return width.is_constant() && width->value % 8 == 0 && width->value <= kWidestHead;
+  const auto fits = [&](Expr width) {
+    return width.is_constant() && width->value > 1 && width->value <= kWidestHead &&
+           (!target.is_cuda() || width->value % 8 == 0);
   };
-  return target.is_cuda() && is_half(operands[0].dtype()) && fits(operands[0].size(3)) &&
-         fits(operands[2].size(3));
+  const DType dtype = operands[0].dtype();
+  return (is_half(dtype) || (!target.is_cuda() && dtype == DType::F32)) &&
+         fits(operands[0].size(3)) && fits(operands[2].size(3));
 }
 
 /// Whether a tile of it would be mostly empty, as for a depthwise convolution.

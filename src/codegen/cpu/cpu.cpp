@@ -5,8 +5,9 @@
 namespace flyback::codegen::cpu {
 
 Generated generate(const Job& job) {
-  return job.kernel.kind == schedule::Kind::Contraction ? generate_contraction(job)
-                                                        : generate_rows(job);
+  if (job.kernel.kind == schedule::Kind::Attention) return generate_attention(job);
+  if (job.kernel.kind != schedule::Kind::Contraction) return generate_rows(job);
+  return streams_weights(job) ? generate_skinny(job) : generate_contraction(job);
 }
 
 Expr plain_run_length(const loops::Pool& pool, const std::vector<Store>& stores, Expr variable) {

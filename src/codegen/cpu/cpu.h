@@ -1,5 +1,5 @@
 // Kernels for the CPU. Each is a function of a task's number; the runtime spreads tasks over
-// threads.
+// threads. A thread's scratch lasts from task to task, and its first 8 bytes start as zeros.
 #pragma once
 
 #include "codegen/codegen.h"
@@ -10,6 +10,10 @@ Generated generate(const Job& job);
 
 Generated generate_rows(const Job& job);
 Generated generate_contraction(const Job& job);
+Generated generate_attention(const Job& job);
+/// Whether a contraction has so few rows that it is for `generate_skinny`.
+bool streams_weights(const Job& job);
+Generated generate_skinny(const Job& job);
 
 /// The shortest run of `variable` within which no formula under `roots` divides it. Loops over such
 /// runs have plain strides. It is the whole extent if nothing divides.

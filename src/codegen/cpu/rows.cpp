@@ -1,5 +1,7 @@
-// Elementwise work, reductions, scans and scatters on the CPU: a loop over rows, around vector
-// loops.
+// Elementwise work, reductions, scans and scatters on the CPU: loops over rows and columns, of
+// which the one that walks memory in order becomes vector code.
+#include <bit>
+
 #include "base/util.h"
 #include "codegen/cpu/cpu.h"
 #include "codegen/passes.h"
@@ -13,7 +15,45 @@ using schedule::Kind;
 
 /// Less work than this is not worth waking a thread for.
 constexpr int64_t kElementsPerTask = 8192;
-constexpr int64_t kLongestCarriedRow = 32768;
+constexpr int64_t kMostCarried = 32768, kMostKeptKeys = 1 << 20;
+/// How many running results a reduction has. They fill a vector even when elements are bytes.
+constexpr int64_t kLanes = 64;
+
+/// A reduction's `Totals` or `Finds`.
+class Totals {
+ public:
+  Totals(Printer& out, Scalar reduction, int64_t lanes)
+      : reduction_(reduction), name_(out.fresh("totals")) {
+    const DType dtype = reduction->operands[0]->dtype;
+    const Combiner combiner = reduction->combiner();
+    out.line("{}{}, {}> {}{{{}}};",
+             finds() ? text("Finds<{}, ", combiner == Combiner::ArgMax) : "Totals<",
+             register_type(dtype), lanes, name_, literal(neutral(combiner, dtype), dtype));
+  }
+
+  void add(Printer& out, std::string_view lane, const std::string& position) const {
+    const std::string element = out.value(reduction_->operands[0]);
+    if (finds()) return out.line("{}.offer({}, {}, {});", name_, lane, element, position);
+    out.line("{}", Accumulator(reduction_).update(of_lane(lane), element, position));
+  }
+
+  std::string of_lane(std::string_view lane) const {
+    return text("{}{}.values[{}]", name_, finds() ? ".indices" : "", lane);
+  }
+
+  void bind_joined(Printer& out) const {
+    const std::string total = out.fresh("total");
+    out.line("const auto {} = {}.joined({});", total, name_,
+             finds() ? "" : Accumulator(reduction_).join);
+    out.bind(reduction_, total);
+  }
+
+ private:
+  bool finds() const { return finds_index(reduction_->combiner()); }
+
+  Scalar reduction_;
+  std::string name_;
+};
 
 class RowsEmitter {
  public:
@@ -25,24 +65,39 @@ class RowsEmitter {
         columns_(job.kernel.parts[0].columns) {}
 
   Generated generate() {
-    if (job_.kernel.kind == Kind::Rows && columns_ == 1) fold_into_rows();
-    const int64_t per_task = ceil_div(kElementsPerTask, std::max<int64_t>(columns_.hint(), 1));
-    out_.open("FLY_INLINE void run(const Params& p, Index task)");
-    out_.line("const Index end = minimum<Index>({}, (task + 1) * {});", out_.index(rows_),
+    const Kind kind = job_.kernel.kind;
+    if (kind == Kind::Rows && columns_ == 1) fold_into_rows();
+    const bool is_across = kind == Kind::Rows && lies_across_rows();
+    const Runs runs(Expr::index(kRow, rows_), is_across ? run_of_rows() : 1);
+    // A piece is one row, or as many as run side by side.
+    const Expr pieces_per_run = ceil_div(runs.length, kLanes),
+               pieces = exact_quotient(rows_, runs.length).value() * pieces_per_run;
+    const int64_t per_task = ceil_div(
+        kElementsPerTask, std::max<int64_t>((columns_ * min(runs.length, kLanes)).hint(), 1));
+
+    out_.open("FLY_INLINE void run(Params p, Index task, char* scratch)");
+    out_.line("const Index end = minimum<Index>({}, (task + 1) * {});", out_.index(pieces),
               per_task);
-    out_.open("for (Index row = task * {}; row < end; ++row)", per_task);
-    if (job_.kernel.kind == Kind::Rows) {
-      emit_passes();
-    } else if (job_.kernel.kind == Kind::Rank) {
+    out_.open("for (Index {0} = task * {1}; {0} < end; ++{0})", is_across ? "piece" : "row",
+              per_task);
+    if (is_across) {
+      emit_across(runs, pieces_per_run);
+    } else if (kind == Kind::Rows) {
+      emit_along();
+    } else if (kind == Kind::Rank) {
       emit_rank();
     } else {
       emit_in_order();
     }
     out_.close();
     out_.close();
-    Generated generated = assemble(job_, out_, "cpu.h", entry_point(job_, "fly::run(p, task)"));
-    generated.blocks = ceil_div(rows_, per_task);
-    generated.tile = text("{} rows a task", per_task);
+    Generated generated =
+        assemble(job_, out_, "cpu.h", entry_point(job_, "fly::run(p, task, scratch)"));
+    generated.blocks = ceil_div(pieces, per_task);
+    generated.scratch_bytes = scratch_bytes_;
+    generated.tile = is_across
+                         ? text("{} x {} rows side by side", per_task, min(runs.length, kLanes))
+                         : text("{} rows a task", per_task);
     return generated;
   }
 
@@ -61,64 +116,133 @@ class RowsEmitter {
     stores_ = mapped(stores_, [&](const Store& store) { return folded(store); });
   }
 
-  void emit_passes() {
+  Expr run_of_rows() const {
+    return plain_run_length(out_.pool(), stores_, Expr::index(kRow, rows_));
+  }
+
+  /// Whether it is a reduction whose neighbouring rows, rather than columns, lie together.
+  bool lies_across_rows() const {
+    const std::vector<Scalar> roots = out_.pool().roots_of(stores_);
+    if (rows_ == 1 || columns_ == 1 || loops::all_of_kind(roots, loops::Kind::Reduce).empty() ||
+        run_of_rows().hint() < 8)
+      return false;
+    const Runs of_rows(Expr::index(kRow, rows_), run_of_rows());
+    const Expr column = Expr::index(kColumn, columns_);
+    const Runs of_columns(column, plain_run_length(out_.pool(), stores_, column));
+    const auto is_unit = [](const Runs& runs, Expr index) {
+      return !(runs.split(index) - runs.lane).uses(symbolic::index_bit(kLane));
+    };
+    int votes = 0;
+    for (const Scalar load : loops::all_of_kind(roots, loops::Kind::Load)) {
+      if (!load->uses(kRow) || !load->uses(kColumn)) continue;
+      const bool is_along = of_columns.length.hint() >= 8 && is_unit(of_columns, load->index);
+      votes += is_along ? -1 : is_unit(of_rows, load->index) ? 1 : 0;
+    }
+    return votes > 0;
+  }
+
+  /// Declares an array for each value that a later pass needs, if the rows are short enough.
+  std::vector<std::string> declare_carriers(const Pass& pass, int64_t lanes) {
+    if (columns_->high > kMostCarried / lanes) return {};
+    return mapped(pass.carried, [&](Scalar value) {
+      const std::string name = out_.fresh("carried");
+      out_.line("{} {}[{}];", register_type(value->dtype), name, columns_->high * lanes);
+      return name;
+    });
+  }
+
+  /// One element of a pass, which is at the column `position` and at `place` in the carriers.
+  void emit_element(const Pass& pass, const std::vector<Totals>& totals,
+                    const std::vector<std::string>& carriers, const std::string& position,
+                    const std::string& place) {
+    for (const Totals& each : totals) each.add(out_, "slot", position);
+    for (size_t i = 0; i < carriers.size(); ++i)
+      out_.line("{}[{}] = {};", carriers[i], place, out_.value(pass.carried[i]));
+    for (const Scalar root : pass.roots) out_.value(root);  // Every load comes before any store.
+    for (const Store& store : pass.stores) out_.store(store);
+  }
+
+  /// The lanes are columns of one row.
+  void emit_along() {
     const Expr column = Expr::index(kColumn, columns_);
     const Runs runs(column, limit_ ? columns_ : plain_run_length(out_.pool(), stores_, column));
     const Passes plan = plan_passes(out_.pool(), split_into_runs(out_.pool(), stores_, runs));
-    for (const Pass& pass : plan.passes) emit_pass(pass, runs);
+    const int64_t most = std::clamp<int64_t>(runs.length->high, 1, kLanes),
+                  slots = std::bit_floor<uint64_t>(most);
+    const std::string position = out_.index(runs.split(runs.whole));
+    for (const Pass& pass : plan.passes) {
+      out_.hoist(pass.roots, {kColumn, kLane});
+      const auto totals =
+          mapped(pass.reductions, [&](Scalar each) { return Totals(out_, each, slots); });
+      const std::vector<std::string> carriers = declare_carriers(pass, 1);
+      out_.open("for (Index column = 0; column < {}; ++column)",
+                out_.index(runs.run.is_constant() ? 1 : runs.run->operands[0]));
+      out_.hoist(pass.roots, {kLane});
+      out_.line("const Index lanes = {};", out_.index(limit_.value_or(runs.length)));
+      if (totals.empty()) {
+        out_.line("FLY_LANES");
+        out_.open("for (Index lane = 0; lane < lanes; ++lane)");
+      } else {
+        out_.line("#pragma GCC unroll 1");
+        out_.open("for (Index first = 0; first < lanes; first += {})", slots);
+        out_.line("const Index slots = part_of(lanes, first, {});", slots);
+        out_.line("FLY_LANES");
+        out_.open("for (Index slot = 0; slot < slots; ++slot)");
+        out_.line("const Index lane = first + slot;");
+      }
+      emit_element(pass, totals, carriers, position, position);
+      if (!totals.empty()) out_.close();
+      out_.close();
+      out_.close();
+
+      for (const Totals& each : totals) each.bind_joined(out_);
+      for (size_t i = 0; i < carriers.size(); ++i) {
+        if (pass.carried[i]->uses(kLane))
+          out_.bind(pass.carried[i], text("{}[{}]", carriers[i], position));
+      }
+    }
     for (const Store& store : plan.row_stores) out_.store(store);
   }
 
-  void emit_pass(const Pass& pass, const Runs& runs) {
-    out_.hoist(pass.roots, {kColumn, kLane});
-    const std::string position = out_.index(runs.split(runs.whole));
-    std::vector<std::string> totals, carriers;
-    std::string pragma = "#pragma omp simd";
-    bool is_vector = true;
-    for (const Scalar reduction : pass.reductions) {
-      const Accumulator total(reduction);
-      const std::string& name = totals.emplace_back(out_.fresh("total"));
-      out_.line("{} {} = {};", total.type, name, total.start);
-      out_.line(
-          "#pragma omp declare reduction(join_{} : {} : omp_out = {}(omp_out, omp_in)) "
-          "initializer(omp_priv = {})",
-          name, total.type,
-          finds_index(total.combiner) ? total.join
-                                      : std::string(name_of(joining_op(total.combiner))),
-          total.start);
-      pragma += text(" reduction(join_{0} : {0})", name);
-      is_vector = is_vector && !finds_index(total.combiner);
+  /// The lanes are rows, which go through the columns together.
+  void emit_across(const Runs& runs, Expr pieces_per_run) {
+    // Passes are planned while rows are whole, since `kLane` there means a column.
+    Passes plan = plan_passes(out_.pool(), stores_);
+    loops::Substitution split(out_.pool(), kRow, runs.split(runs.whole));
+    const auto split_all = [&](auto& items) {
+      for (auto& item : items) item = split(item);
+    };
+    out_.line("const Index row = piece / ({0}), first = piece % ({0}) * {1};",
+              out_.index(pieces_per_run), kLanes);
+    out_.line("const Index slots = part_of({}, first, {});", out_.index(runs.length), kLanes);
+    const auto open_lanes = [&] {
+      out_.line("FLY_LANES");
+      out_.open("for (Index slot = 0; slot < slots; ++slot)");
+      out_.line("const Index lane = first + slot;");
+    };
+    const std::string place = text("column * {} + slot", kLanes);
+    for (Pass& pass : plan.passes) {
+      split_all(pass.reductions), split_all(pass.stores), split_all(pass.roots),
+          split_all(pass.carried);
+      const auto totals =
+          mapped(pass.reductions, [&](Scalar each) { return Totals(out_, each, kLanes); });
+      const std::vector<std::string> carriers = declare_carriers(pass, kLanes);
+      out_.line("#pragma GCC unroll 1");
+      out_.open("for (Index column = 0; column < {}; ++column)", out_.index(columns_));
+      open_lanes();
+      emit_element(pass, totals, carriers, "column", place);
+      out_.close();
+      out_.close();
+      for (size_t i = 0; i < totals.size(); ++i)
+        out_.bind(pass.reductions[i], totals[i].of_lane("slot"));
+      for (size_t i = 0; i < carriers.size(); ++i)
+        out_.bind(pass.carried[i], text("{}[{}]", carriers[i], place));
     }
-    const bool carries = columns_->high <= kLongestCarriedRow;
-    for (const Scalar value : carries ? pass.carried : std::vector<Scalar>()) {
-      out_.line("{} {}[{}];", register_type(value->dtype),
-                carriers.emplace_back(out_.fresh("carried")), columns_->high);
-    }
-
-    out_.open("for (Index column = 0; column < {}; ++column)",
-              out_.index(runs.run.is_constant() ? 1 : runs.run->operands[0]));
-    out_.hoist(pass.roots, {kLane});
-    out_.line("const Index lanes = {};", out_.index(limit_.value_or(runs.length)));
-    if (is_vector) out_.line("{}", pragma);
-    out_.open("for (Index lane = 0; lane < lanes; ++lane)");
-    for (size_t i = 0; i < totals.size(); ++i) {
-      out_.line("{}",
-                Accumulator(pass.reductions[i])
-                    .update(totals[i], out_.value(pass.reductions[i]->operands[0]), position));
-    }
-    for (size_t i = 0; i < carriers.size(); ++i)
-      out_.line("{}[{}] = {};", carriers[i], position, out_.value(pass.carried[i]));
-    for (const Scalar root : pass.roots) out_.value(root);  // Every load comes before any store.
-    for (const Store& store : pass.stores) out_.store(store);
+    if (plan.row_stores.empty()) return;
+    split_all(plan.row_stores);
+    open_lanes();
+    for (const Store& store : plan.row_stores) out_.store(store);
     out_.close();
-    out_.close();
-
-    for (size_t i = 0; i < totals.size(); ++i)
-      out_.bind(pass.reductions[i], Accumulator(pass.reductions[i]).result(totals[i]));
-    for (size_t i = 0; i < carriers.size(); ++i) {
-      if (pass.carried[i]->uses(kLane))
-        out_.bind(pass.carried[i], text("{}[{}]", carriers[i], position));
-    }
   }
 
   /// A scan, or a scatter whose updates may meet.
@@ -137,18 +261,30 @@ class RowsEmitter {
     out_.close();
   }
 
+  /// It goes through the keys once for each of their bits, so it keeps them if it can.
   void emit_rank() {
-    const Scalar rank = stores_[0].value;
-    const std::string_view key = register_type(rank->dtype);
-    out_.open("const auto count_below = [&]({} bound)", key);
-    out_.line("{} count = 0;", key);
-    out_.line("#pragma omp simd reduction(+ : count)");
-    out_.open("for (Index column = 0; column < {}; ++column)", out_.index(columns_));
-    out_.line("count += {} < bound;", out_.value(rank->operands[0]));
+    const Scalar rank = stores_[0].value, key = rank->operands[0];
+    const std::string_view type = register_type(rank->dtype);
+    const auto open_columns = [&] {
+      out_.line("FLY_LANES");
+      out_.open("for (Index column = 0; column < {}; ++column)", out_.index(columns_));
+    };
+    if (columns_->high <= kMostKeptKeys) {
+      scratch_bytes_ = static_cast<int>(columns_->high * bytes_of(rank->dtype));
+      out_.line("{0}* keys = reinterpret_cast<{0}*>(scratch);", type);
+      open_columns();
+      out_.line("keys[column] = {};", out_.value(key));
+      out_.close();
+      out_.bind(key, "keys[column]");
+    }
+    out_.open("const auto count_below = [&]({} bound)", type);
+    out_.line("{} count = 0;", type);
+    open_columns();
+    out_.line("count += {} < bound;", out_.value(key));
     out_.close();
     out_.line("return count;");
     out_.close(";");
-    out_.bind(rank, text("key_of_rank<{}>({}, count_below)", key, out_.index(rank->guard)));
+    out_.bind(rank, text("key_of_rank<{}>({}, count_below)", type, out_.index(rank->guard)));
     out_.store(stores_[0]);
   }
 
@@ -157,6 +293,7 @@ class RowsEmitter {
   std::vector<Store> stores_;
   Expr rows_, columns_;
   std::optional<Expr> limit_;  ///< Where the row ends, if the last is short.
+  int scratch_bytes_ = 0;
 };
 
 }  // namespace

@@ -1,71 +1,72 @@
 // A contraction on the CPU: register blocks over packed panels.
 //
-// A task makes one tile of the result. For each stretch of the depth it packs its rows of the left
-// operand, and then one panel of the right at a time. Operands are packed in words: as many
-// neighbours along the depth as one lane of the processor's dot product takes.
+// A task makes one tile of the result. For each stretch of the depth it packs one panel of the
+// right operand at a time, and passes all its rows of the left over that. Packing costs about as
+// much as five more rows, so weights are read where they lie and need no second copy.
 //
-// `P` gives the sizes, the tile, and the hooks `left`, `right<Product>` and `epilogue`.
+// `P` gives the sizes, the tile, and these hooks:
+//   left, right        write a line of an operand as `Packed` numbers
+//   left_at, right_at  say where an element lies. Operands that are `InPlace` are read from there.
+//   epilogue           takes a row of sums
 #pragma once
 
-#include "cpu.h"
+#include "cpu_panel.h"
 
 namespace fly {
 
-template <class T, int Bytes>
-struct VectorOf {
-  typedef T Type __attribute__((vector_size(Bytes), aligned(4)));  // NOLINT(modernize-use-using)
-};
-
-template <int... I>
-struct Numbers {};
-template <int N, int... I>
-struct UpTo : UpTo<N - 1, N - 1, I...> {};
-template <int... I>
-struct UpTo<0, I...> : Numbers<I...> {};
-
 template <class P>
 class Contraction {
+  using Params = typename P::Params;
   using Packed = typename P::Packed;
   using Sum = typename P::Sum;
-  using Vector = typename VectorOf<Sum, P::kVectorBytes>::Type;
-  using Word = Choose<sizeof(Sum) == 8, u64, u32>;
-  using Words = typename VectorOf<Word, P::kVectorBytes>::Type;
+  using Kit = Panels<P>;
+  using Word = typename Kit::Word;
 
-  static constexpr int kLanes = P::kVectorBytes / sizeof(Sum),
-                       kPerWord = sizeof(Sum) / sizeof(Packed);
-  static constexpr int kRows = P::kBlockRows, kVectors = P::kBlockVectors,
-                       kPanel = kVectors * kLanes;
-  static constexpr int kWords = P::kTileDepth / kPerWord;
-  static constexpr int kPitch = kWords + 16;  // Keeps rows out of each other's cache sets.
-  // VNNI multiplies unsigned by signed bytes. So the right operand is packed 128 too high, and each
-  // sum starts that much too low.
-  static constexpr bool kShifted = kSame<Packed, i8>;
+  static constexpr int kPerWord = Kit::kPerWord, kPanel = P::kBlockVectors * Kit::kLanes;
+  static constexpr int kPitch =
+      P::kTileDepth + 64 / sizeof(Packed);  // Spreads rows over the cache.
+
+  /// Where a panel starts.
+  struct Place {
+    int product;
+    i64 column, depth;
+  };
 
  public:
   struct Scratch {
-    Sum sums[P::kProducts][P::kTileRows][P::kTileColumns];
-    Word panel[kWords][kPanel];
-    Word left[P::kTileRows][kPitch];
-    Word lines[kLanes][kPitch];
+    i64 held;  ///< One more than the number of the tile of rows that `starts` is for.
+    alignas(64) Sum sums[P::kProducts][P::kTileRows][P::kTileColumns];
+    alignas(64) Word panel[P::kTileDepth / kPerWord][kPanel];
+    alignas(64) Packed left[P::kLeftInPlace ? 1 : P::kTileRows][kPitch];
+    alignas(64) Packed lines[Kit::kLanes][kPitch];
     Sum starts[P::kTileRows];
   };
 
-  static void run(const typename P::Params& p, i64 task, Scratch& s) {
+  static void run(const Params& p, i64 task, Scratch& s) {
     const i64 row_tiles = ceil_div<i64>(P::rows(p), P::kTileRows),
               column_tiles = ceil_div<i64>(P::columns(p), P::kTileColumns);
-    const i64 batch = task / row_tiles / column_tiles;
-    const i64 row = task % row_tiles * P::kTileRows,
-              column = task / row_tiles % column_tiles * P::kTileColumns;
-    const int rows = minimum<i64>(P::kTileRows, P::rows(p) - row),
-              columns = minimum<i64>(P::kTileColumns, P::columns(p) - column);
-    i64 depth = 0;
-    do {
-      const int count = minimum<i64>(P::kTileDepth, P::depth(p) - depth);
-      pack_left(p, s, batch, row, rows, depth, count);
-      multiply<0>(p, s, batch, rows, column, columns, depth, count);
-      if constexpr (P::kProducts > 1) multiply<1>(p, s, batch, rows, column, columns, depth, count);
-      depth += P::kTileDepth;
-    } while (depth < P::depth(p));
+    const i64 band = task / column_tiles, batch = band / row_tiles;
+    const i64 row = band % row_tiles * P::kTileRows, column = task % column_tiles * P::kTileColumns;
+    const int rows = part_of(P::rows(p), row, P::kTileRows),
+              columns = part_of(P::columns(p), column, P::kTileColumns);
+    if (s.held != band + 1) find_starts(p, s, batch, row, rows);
+    s.held = band + 1;
+
+    Place at = {0, column, 0};
+    while (at.column < column + columns) {
+      const int count = part_of(P::depth(p), at.depth, P::kTileDepth);
+      if (!P::kLeftInPlace && at.product == 0 && at.column == column) {
+#pragma GCC unroll 1
+        for (int r = 0; r < rows; ++r) pack_left(p, batch, row + r, at.depth, count, s.left[r]);
+      }
+      pack_right(p, s, batch, at, count);
+      const Place next = after(p, at, column, columns);
+      Ahead ahead = lines_of(p, batch, next, ceil_div(rows, P::kBlockRows) * count);
+      multiply(p, s, batch, row, rows, at.depth, count, &s.sums[at.product][0][at.column - column],
+               ahead);
+      at = next;
+    }
+#pragma GCC unroll 1
     for (int r = 0; r < rows; ++r) {
       P::epilogue(p, batch, row + r, column, column + columns, s.sums[0][r],
                   s.sums[P::kProducts - 1][r]);
@@ -73,149 +74,97 @@ class Contraction {
   }
 
  private:
-  static FLY_INLINE void add_products(Vector& sums, Words right, Word left) {
-    const Words spread = left - Words{};
-    if constexpr (kSame<Packed, i8>) {
-      asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(right), "v"(spread));
-    } else if constexpr (kSame<Packed, bf16>) {
-      asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(right), "v"(spread));
-    } else if constexpr (kSame<Packed, i16> && P::kVectorBytes == 64) {
-      asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(right), "v"(spread));
-    } else if constexpr (kSame<Packed, i16>) {
-      Vector pairs;
-      asm("vpmaddwd %2, %1, %0" : "=x"(pairs) : "x"(right), "x"(spread));
-      sums = Vector(Words(sums) + Words(pairs));
-    } else if constexpr (kSame<Packed, f32> && P::kVectorBytes > 16) {
-      asm("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(right), "v"(spread));
-    } else if constexpr (kIsFloat<Packed>) {
-      sums += Vector(right) * Vector(spread);
+  /// The panels of a tile in order, and then the first of the next tile.
+  static FLY_INLINE Place after(const Params& p, Place at, i64 column, int columns) {
+    if (at.column + kPanel < column + columns) return {at.product, at.column + kPanel, at.depth};
+    if (at.product + 1 < P::kProducts) return {at.product + 1, column, at.depth};
+    if (at.depth + P::kTileDepth < P::depth(p)) return {0, column, at.depth + P::kTileDepth};
+    return {0, column + P::kTileColumns, 0};
+  }
+
+  __attribute__((noinline)) static void pack_left(const Params& p, i64 batch, i64 row, i64 depth,
+                                                  int count, Packed* to) {
+    if constexpr (!P::kLeftInPlace) P::left(p, batch, row, depth, depth + count, to);
+    Kit::pad(to, count);
+  }
+
+  static void find_starts(const Params& p, Scratch& s, i64 batch, i64 row, int rows) {
+    __builtin_memset(s.starts, 0, sizeof s.starts);
+    if constexpr (Kit::kShifted) {
+      for (int r = 0; r < rows; ++r) {
+#pragma GCC unroll 1
+        for (i64 depth = 0; depth < P::depth(p); depth += P::kTileDepth) {
+          const int count = part_of(P::depth(p), depth, P::kTileDepth);
+          if (!P::kLeftInPlace) pack_left(p, batch, row + r, depth, count, s.left[0]);
+          s.starts[r] -= Kit::excess(left_of(p, s, batch, row + r, depth), count);
+        }
+      }
+    }
+  }
+
+  static FLY_INLINE const Packed* left_of(const Params& p, Scratch& s, i64 batch, i64 row,
+                                          i64 depth) {
+    if constexpr (P::kLeftInPlace) return P::left_at(p, batch, row, depth);
+    return s.left[0];
+  }
+
+  static FLY_INLINE void pack_right(const Params& p, Scratch& s, i64 batch, Place at, int count) {
+    const int columns = part_of(P::columns(p), at.column, kPanel);
+    if constexpr (P::kRightLiesAlongDepth) {
+      const auto line_of = [&](int c, int lane) -> const Packed* {
+        if constexpr (P::kRightInPlace) {
+          return static_cast<const Packed*>(
+              P::right_at(p, at.product, batch, at.column + c, at.depth));
+        } else {
+          P::right(p, at.product, batch, at.column + c, at.depth, at.depth + count, s.lines[lane]);
+          Kit::pad(s.lines[lane], count);
+          return s.lines[lane];
+        }
+      };
+      Kit::template pack_columns<kPanel>(s.panel[0], columns, ceil_div(count, kPerWord), line_of);
     } else {
-      sums = Vector(Words(sums) + right * spread);
+      Kit::template pack_depths<kPanel>(s.panel[0], count, [&](int k, Packed* line) {
+        P::right(p, at.product, batch, at.depth + k, at.column, at.column + columns, line);
+      });
     }
   }
 
-  static FLY_INLINE Packed* elements(Word* words) { return reinterpret_cast<Packed*>(words); }
-
-  static void pack_left(const typename P::Params& p, Scratch& s, i64 batch, i64 row, int rows,
-                        i64 depth, int count) {
-    const int words = ceil_div(count, kPerWord);
-    for (int r = 0; r < ceil_div(rows, kRows) * kRows; ++r) {
-      for (int w = r < rows ? count / kPerWord : 0; w < words; ++w) s.left[r][w] = 0;
-      if (r < rows) P::left(p, batch, row + r, depth, depth + count, elements(s.left[r]));
-      i32 total = 0;
-      if constexpr (kShifted) {
-        for (int k = 0; k < words * kPerWord; ++k) total += elements(s.left[r])[k];
-      }
-      s.starts[r] = Sum(-128 * total);
-    }
+  /// The memory behind a panel, to be fetched while register blocks cover a depth of `work`.
+  static FLY_INLINE Ahead lines_of(const Params& p, i64 batch, Place at, int work) {
+    if (at.column >= P::columns(p) || work == 0) return {};
+    const int columns = part_of(P::columns(p), at.column, kPanel),
+              count = part_of(P::depth(p), at.depth, P::kTileDepth);
+    const auto address = [&](int line, int element) {
+      const int c = P::kRightLiesAlongDepth ? line : element,
+                k = P::kRightLiesAlongDepth ? element : line;
+      return static_cast<const char*>(
+          P::right_at(p, at.product, batch, at.column + c, at.depth + k));
+    };
+    const int lines = P::kRightLiesAlongDepth ? columns : count,
+              length = P::kRightLiesAlongDepth ? count : columns;
+    const char* first = address(0, 0);
+    const i64 bytes = address(0, length - 1) - first + 1 + u64(first) % 64;
+    if (first == nullptr || bytes <= 0 || bytes > length * 8 + 64) return {};
+    const int steps = ceil_div(work, Kit::kStepWords * kPerWord);
+    return {first, address(1, 0) - first, bytes, lines,
+            ceil_div(lines * int(ceil_div<i64>(bytes, 64)), steps)};
   }
 
-  template <int From, int... I>
-  static FLY_INLINE Words interleave(Words a, Words b, Numbers<I...>) {
-    return __builtin_shufflevector(a, b, (From + I / 2 + I % 2 * kLanes)...);
-  }
-
-  /// Interleaving the upper half of the rows with the lower, once for each bit of a lane's number.
-  static FLY_INLINE void transpose(Words (&square)[kLanes]) {
-#pragma GCC unroll 4
-    for (int round = 1; round < kLanes; round *= 2) {
-      Words next[kLanes];
-#pragma GCC unroll 8
-      for (int i = 0; i < kLanes / 2; ++i) {
-        next[2 * i] = interleave<0>(square[i], square[i + kLanes / 2], UpTo<kLanes>());
-        next[2 * i + 1] = interleave<kLanes / 2>(square[i], square[i + kLanes / 2], UpTo<kLanes>());
+  static FLY_INLINE void multiply(const Params& p, Scratch& s, i64 batch, i64 row, int rows,
+                                  i64 depth, int count, Sum* sums, Ahead& ahead) {
+    const Packed* left = left_of(p, s, batch, row, depth);
+    const i64 pitch = P::kLeftInPlace ? left_of(p, s, batch, row + 1, depth) - left : kPitch;
+    int r = 0;
+    const auto blocks_of = [&]<int Rows>() {
+#pragma GCC unroll 1
+      for (; r + Rows <= rows; r += Rows) {
+        Kit::template multiply<Rows, P::kBlockVectors, kPanel, P::kTileColumns>(
+            left + r * pitch, pitch, s.panel[0], ceil_div(count, kPerWord),
+            sums + r * P::kTileColumns, depth == 0 ? s.starts + r : nullptr, ahead);
       }
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) square[i] = next[i];
-    }
-  }
-
-  /// For a right operand that lies along the depth in memory.
-  template <int Product>
-  static void pack_by_columns(const typename P::Params& p, Scratch& s, i64 batch, i64 column,
-                              int columns, i64 depth, int count) {
-    const int words = ceil_div(count, kPerWord);
-    for (int first = 0; first < kPanel; first += kLanes) {
-      for (int c = 0; c < kLanes; ++c) {
-        for (int w = first + c < columns ? count / kPerWord : 0; w < words; ++w) s.lines[c][w] = 0;
-        if (first + c < columns)
-          P::template right<Product>(p, batch, column + first + c, depth, depth + count,
-                                     elements(s.lines[c]));
-      }
-      for (int w = 0; w < words; w += kLanes) {
-        Words square[kLanes];
-#pragma GCC unroll 16
-        for (int c = 0; c < kLanes; ++c)
-          square[c] = *reinterpret_cast<const Words*>(&s.lines[c][w]);
-        transpose(square);
-#pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i)
-          *reinterpret_cast<Words*>(&s.panel[w + i][first]) =
-              kShifted ? square[i] ^ 0x80808080 : square[i];
-      }
-    }
-  }
-
-  /// For one that lies along the columns.
-  template <int Product>
-  static void pack_by_depth(const typename P::Params& p, Scratch& s, i64 batch, i64 column,
-                            int columns, i64 depth, int count) {
-    for (int w = 0; w * kPerWord < count; ++w) {
-      Packed lines[kPerWord][kPanel] = {};
-      for (int k = 0; k < minimum(kPerWord, count - w * kPerWord); ++k) {
-        P::template right<Product>(p, batch, depth + w * kPerWord + k, column, column + columns,
-                                   lines[k]);
-      }
-      using Bits = Choose<sizeof(Packed) == 1, u8, Choose<sizeof(Packed) == 2, u16, Word>>;
-      for (int c = 0; c < kPanel; ++c) {
-        Word word = 0;
-        for (int k = 0; k < kPerWord; ++k)
-          word |= Word(reinterpret_cast<const Bits*>(lines[k])[c]) << (k * 8 * sizeof(Packed));
-        s.panel[w][c] = kShifted ? word ^ 0x80808080 : word;
-      }
-    }
-  }
-
-  /// One register block. It continues from the sums of earlier stretches, if there are any.
-  __attribute__((noinline)) static void multiply_block(const Scratch& s, int row, int words,
-                                                       Sum* sums, bool continues) {
-    Vector block[kRows][kVectors];
-#pragma GCC unroll 32
-    for (int i = 0; i < kRows * kVectors; ++i) {
-      const int r = i / kVectors, v = i % kVectors;
-      block[r][v] =
-          (continues ? reinterpret_cast<const Vector*>(sums + r * P::kTileColumns)[v] : Vector{}) +
-          s.starts[row + r];
-    }
-    for (int w = 0; w < words; ++w) {
-      Words right[kVectors];
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) right[v] = reinterpret_cast<const Words*>(s.panel[w])[v];
-#pragma GCC unroll 32
-      for (int i = 0; i < kRows * kVectors; ++i)
-        add_products(block[i / kVectors][i % kVectors], right[i % kVectors],
-                     s.left[row + i / kVectors][w]);
-    }
-#pragma GCC unroll 32
-    for (int i = 0; i < kRows * kVectors; ++i) {
-      reinterpret_cast<Vector*>(sums + i / kVectors * P::kTileColumns)[i % kVectors] =
-          block[i / kVectors][i % kVectors];
-    }
-  }
-
-  template <int Product>
-  static void multiply(const typename P::Params& p, Scratch& s, i64 batch, int rows, i64 column,
-                       int columns, i64 depth, int count) {
-    for (int c = 0; c < columns; c += kPanel) {
-      if constexpr (P::kRightLiesAlongDepth) {
-        pack_by_columns<Product>(p, s, batch, column + c, minimum(kPanel, columns - c), depth,
-                                 count);
-      } else {
-        pack_by_depth<Product>(p, s, batch, column + c, minimum(kPanel, columns - c), depth, count);
-      }
-      for (int r = 0; r < rows; r += kRows)
-        multiply_block(s, r, ceil_div(count, kPerWord), &s.sums[Product][r][c], depth > 0);
-    }
+    };
+    blocks_of.template operator()<P::kBlockRows>();
+    if constexpr (P::kLastRows > 0) blocks_of.template operator()<P::kLastRows>();
   }
 };
 

@@ -132,7 +132,11 @@ FLY_INLINE Wide<To> cast(From value) {
   } else if constexpr (kSame<To, bf16>) {
     return round_to_bf16(f32(value));
   } else if constexpr (kSame<To, f16>) {
+#ifdef __CUDACC_RTC__
     return widen(to_f16(f32(value)));
+#else
+    return round_to_f16(f32(value));
+#endif
   } else if constexpr (kIsFloat<From> && !kIsFloat<To> && sizeof(To) < 4) {
     return To(i32(value));
 #ifdef __CUDACC_RTC__

@@ -56,11 +56,15 @@ using Wide = Choose<kIsHalf<T>, f32, T>;
 template <class To, class From>
 FLY_INLINE To reinterpret(From from) {
   static_assert(sizeof(To) == sizeof(From));
+#ifdef __CUDACC_RTC__
   union {
     From from;
     To to;
   } both{from};
   return both.to;
+#else
+  return __builtin_bit_cast(To, from);
+#endif
 }
 
 FLY_INLINE f32 infinity() { return reinterpret<f32>(0x7f800000); }

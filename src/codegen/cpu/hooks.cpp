@@ -1,0 +1,182 @@
+#include "codegen/cpu/hooks.h"
+
+#include "base/util.h"
+#include "codegen/passes.h"
+
+namespace flyback::codegen::cpu {
+namespace {
+
+std::string_view variable_name(loops::Coordinate coordinate) {
+  static constexpr std::array names = {"batch", "row", "column", "depth", "key"};
+  return names.at(coordinate - loops::kBatch);
+}
+
+}  // namespace
+
+int vector_bytes(CpuLevel level) {
+  return level >= CpuLevel::Avx512 ? 64 : level == CpuLevel::Avx2 ? 32 : 16;
+}
+
+DType packed_type(DType element, CpuLevel level) {
+  if (element == DType::BF16 && level >= CpuLevel::Avx512Bf16) return element;
+  if (is_float(element) || bytes_of(element) > 2) return widened(element);
+  if (element == DType::I8 && level >= CpuLevel::Avx512) return element;
+  return level >= CpuLevel::Avx2 ? DType::I16 : DType::I32;
+}
+
+Scalar main_load(const loops::Module& module, Scalar operand) {
+  std::vector<Scalar> loads = loops::all_of_kind({&operand, 1}, loops::Kind::Load);
+  std::erase_if(loads, [&](Scalar load) {
+    return !load->inputs.empty() || is_by_value(module, load->buffer());
+  });
+  const auto largest = std::ranges::max_element(
+      loads, {}, [&](Scalar load) { return module.buffers[load->buffer()].elements.hint(); });
+  return largest == loads.end() ? nullptr : *largest;
+}
+
+bool is_contiguous(const loops::Module& module, Scalar operand, Expr variable) {
+  return operand == main_load(module, operand) && operand->guard == 1 &&
+         !(operand->index - variable).uses(variable->indices);
+}
+
+Hooks::Hooks(const Job& job, DType packed, DType sum)
+    : heavy(heavy_scalars(job.module, job.kernel.parts[0])), out(job.module), job_(job) {
+  out.open("struct Problem");
+  out.line("using Params = fly::Params;");
+  out.line("using Packed = {};", stored_type(packed));
+  out.line("using Sum = {};", stored_type(sum));
+  constants({{"kVectorBytes", vector_bytes(job.target.level)}});
+  size("rows", job.kernel.rows);
+  size("columns", job.kernel.parts[0].columns);
+}
+
+void Hooks::constants(std::initializer_list<std::pair<std::string_view, int64_t>> numbers) {
+  const auto each =
+      mapped(numbers, [](const auto& n) { return text("{} = {}", n.first, n.second); });
+  out.line("static constexpr int {};", join(each));
+}
+
+void Hooks::flags(std::initializer_list<std::pair<std::string_view, bool>> truths) {
+  const auto each =
+      mapped(truths, [](const auto& t) { return text("{} = {}", t.first, t.second); });
+  out.line("static constexpr bool {};", join(each));
+}
+
+void Hooks::size(std::string_view name, Expr formula) {
+  out.line("static FLY_INLINE Index {}(Params p) {{ return {}; }}", name, out.index(formula));
+}
+
+/// `body` gets the stores for one element, and its position counted from `begin`.
+void Hooks::loop(std::vector<Store> stores, const Line& line, const Body& body) {
+  const Expr variable = Expr::index(line.along, line.extent);
+  const Expr plain = plain_run_length(out.pool(), stores, variable);
+  const bool is_divided = !variable.is_constant() && plain.is_constant() && plain != line.extent;
+  const int64_t length = is_divided ? std::gcd(plain->value, line.grain) : 1;
+  const std::string_view name = variable_name(line.along);
+  if (length >= 4) stores = split_into_runs(out.pool(), stores, Runs(variable, length));
+  const std::vector<Scalar> roots = out.pool().roots_of(stores);
+  for (const Scalar result : schedule::heavy_scalars(job_.module, {1, stores}))
+    out.bind(result, "");  // Hides their operands.
+  out.hoist(roots, {line.along, kLane});
+  if (length >= 4) {
+    out.open("for (Index {0} = begin / {1}; {0} < end / {1}; ++{0})", name, length);
+    out.hoist(roots, {kLane});
+  }
+  out.line("FLY_LANES");
+  out.open("for (Index lane = 0; lane < {}; ++lane)",
+           length >= 4 ? std::to_string(length) : "end - begin");
+  if (length < 4) out.line("const Index {} = begin + lane;", name);
+  body(stores, length >= 4 ? text("{} * {} + lane - begin", name, length) : "lane");
+  out.close();
+  if (length >= 4) out.close();
+}
+
+void Hooks::write_line(const Line& line, Scalar operand) {
+  loop({{.value = operand}}, line, [&](const std::vector<Store>& one, const std::string& position) {
+    out.line("write(to, {}, Wide<{}>({}));", position, line.type, out.value(one[0].value));
+  });
+}
+
+void Hooks::line(const Line& line, Scalar operand) {
+  out.open(
+      "static FLY_INLINE void {}(Params p, Index batch, Index {}, Index begin, Index end, "
+      "{}* to)",
+      line.name, variable_name(line.across), line.type);
+  write_line(line, operand);
+  out.close();
+}
+
+void Hooks::right_line(const Line& line) {
+  out.open(
+      "static FLY_INLINE void right(Params p, int product, Index batch, Index {}, Index "
+      "begin, Index end, {}* to)",
+      variable_name(line.across), line.type);
+  for (size_t i = 0; i < heavy.size(); ++i) {
+    out.open("{}", heavy.size() == 1 ? "" : text("if (product == {})", i));
+    write_line(line, heavy[i]->operands[1]);
+    out.close();
+  }
+  out.close();
+}
+
+std::string Hooks::address_of(Scalar operand) {
+  const Scalar load = main_load(job_.module, operand);
+  if (load == nullptr) return "static_cast<const char*>(nullptr)";
+  const std::string buffer = out.buffer(load->buffer());
+  return text("{} + ({})", buffer, out.index(load->index));
+}
+
+void Hooks::address(const Line& line, Scalar operand) {
+  out.open("static FLY_INLINE auto {}_at(Params p, Index batch, Index {}, Index {})", line.name,
+           variable_name(line.across), variable_name(line.along));
+  out.line("return {};", address_of(operand));
+  out.close();
+}
+
+void Hooks::right_address() {
+  out.open(
+      "static FLY_INLINE const void* right_at(Params p, int product, Index batch, Index "
+      "column, Index depth)");
+  for (size_t i = 0; i < heavy.size(); ++i) {
+    out.line("{}return {};", i + 1 < heavy.size() ? text("if (product == {}) ", i) : "",
+             address_of(heavy[i]->operands[1]));
+  }
+  out.close();
+}
+
+void Hooks::epilogue(std::string_view parameters,
+                     const std::function<std::string(size_t, const std::string&)>& result) {
+  const schedule::Part& part = job_.kernel.parts[0];
+  out.open(
+      "static FLY_INLINE void epilogue(Params p, Index batch, Index row, Index begin, Index "
+      "end, {})",
+      parameters);
+  loop(part.stores, {"", loops::kRow, loops::kColumn, part.columns},
+       [&](const std::vector<Store>& stores, const std::string& position) {
+         const std::vector<Scalar> results = schedule::heavy_scalars(job_.module, {1, stores});
+         for (size_t i = 0; i < results.size(); ++i) out.bind(results[i], result(i, position));
+         for (const Scalar root : out.pool().roots_of(stores)) out.value(root);
+         for (const Store& store : stores) out.store(store);
+       });
+  out.close();
+}
+
+void Hooks::epilogue_of_sums() {
+  epilogue("const Sum* sums0, const Sum* sums1", [](size_t product, const std::string& position) {
+    return text("sums{}[{}]", product, position);
+  });
+}
+
+Generated Hooks::finish(std::string_view kernel, std::string_view header, int64_t scratch_bytes) {
+  out.close(";");
+  out.line("using Kernel = {}<Problem>;", kernel);
+  out.line("static_assert(sizeof(Kernel::Scratch) <= {});", scratch_bytes);
+  Generated generated = assemble(
+      job_, out, header,
+      entry_point(job_,
+                  "fly::Kernel::run(p, task, *reinterpret_cast<fly::Kernel::Scratch*>(scratch))"));
+  generated.scratch_bytes = static_cast<int>(scratch_bytes);
+  return generated;
+}
+
+}  // namespace flyback::codegen::cpu

@@ -1,0 +1,133 @@
+"""The CPU's kernels, at every level of instructions."""
+
+import os
+import subprocess
+import sys
+
+import flyback
+import pytest
+import torch
+import torch.nn.functional as F
+
+from workloads import linears
+
+from .support import assert_matches_eager, command, compiled, saved
+
+BF16, F16 = torch.bfloat16, torch.float16
+at_each_level = pytest.mark.parametrize("arch", ["portable", "avx2", "avx512", "avx512_bf16"])
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(dtype)
+
+
+@at_each_level
+def test_int8_products_never_saturate(arch):
+    """Two products of extreme bytes overflow the 16 bits in which `vpmaddubsw` adds them."""
+
+    def products(a, b):
+        return torch._int_mm(a, b.T), torch._int_mm(a[:3], b.T), torch._int_mm(a[:, :70], b[:70])
+
+    extremes = torch.tensor([-128, 127], dtype=torch.int8)
+    a, b = (extremes[torch.randint(2, (rows, 1100))] for rows in (20, 70))
+    a[:2], b[:2] = extremes[:, None], extremes[:, None]
+    wide_a, wide_b = a.int(), b.int()
+    want = wide_a @ wide_b.T, wide_a[:3] @ wide_b.T, wide_a[:, :70] @ wide_b[:70]
+    torch.testing.assert_close(compiled(products, arch=arch)(a, b), want, rtol=0, atol=0)
+
+
+@at_each_level
+def test_float_products(arch):
+    def products(a, b, c, d):
+        return a @ b.T, a[:5, :583] @ b[:, :583].T, c @ d.T
+
+    halves = (randn(rows, 640, dtype=BF16) / 5 for rows in (23, 70))
+    assert_matches_eager(products, *halves, randn(13, 300), randn(70, 300), arch=arch)
+
+
+@at_each_level
+def test_quantized_weights_stream(arch):
+    """Groups shorter and longer than a vector, a depth that ends inside one, and float32."""
+    layers = (
+        linears.Int8ActInt4Weight(416, 70, 32),
+        linears.Int8ActInt4Weight(512, 70, 256),
+        linears.Int8WeightOnly(416, 70),
+        linears.Int8ActInt4Weight(416, 70, 32).float(),
+    )
+
+    def products(*inputs):
+        return [layer(x).float() for layer, x in zip(layers, inputs, strict=True)]
+
+    inputs = [randn(*shape, dtype=BF16) for shape in ((5, 416), (1, 512), (2, 416))]
+    inputs.append(randn(1, 416))
+    got = compiled(products, arch=arch, freeze=True)(*inputs)
+    for own, want, bound in zip(got, products(*inputs), (6e-3, 6e-3, 6e-3, 1e-5), strict=True):
+        assert (own - want).norm() < bound * want.norm()
+
+
+@at_each_level
+def test_attention(arch):
+    """Several blocks of keys, an odd width, and a query that sees no key."""
+
+    def attend(q, k, v, mask, wide):
+        return (
+            F.scaled_dot_product_attention(q, k, v, mask),
+            F.scaled_dot_product_attention(q[:, :, 1:3], k, v, mask[1:3]),
+            F.scaled_dot_product_attention(wide, wide, wide, is_causal=True),
+        )
+
+    q, k, v = (randn(1, 2, n, width, dtype=BF16) for n, width in ((9, 21), (531, 21), (531, 72)))
+    mask = torch.rand(9, 531) < 0.7
+    mask[1], mask[2, :520] = False, False
+    assert_matches_eager(attend, q, k, v, mask, randn(1, 1, 530, 8), arch=arch)
+
+
+@at_each_level
+def test_reductions_along_and_across_rows(arch):
+    def reduce(x):
+        return x.softmax(2), x.max(2), x.softmax(1), x.min(1)
+
+    x = randn(2, 70, 131).round()
+    x[0, 3, 100], x[0, 4], x[1, :, 7] = torch.nan, -torch.inf, torch.inf
+    assert_matches_eager(reduce, x, arch=arch)
+
+
+def test_rounding_to_float16_is_exact():
+    halves = torch.arange(1 << 16, dtype=torch.int32).short().view(F16).float()
+    middles = (halves + halves.roll(1)) / 2
+    x = torch.cat([halves, middles, middles.nextafter(halves), torch.tensor([65520.0, -3e38])])
+    got = compiled(lambda x: x.half().float())(x)
+    torch.testing.assert_close(got, x.half().float(), rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(got.signbit() | x.isnan(), x.signbit() | x.isnan())
+
+
+def test_the_number_of_threads_changes_no_bit():
+    fast = compiled(lambda x, w: F.layer_norm(F.gelu(x @ w.T), (640,)).sum(0))
+    x, w = randn(300, 96), randn(640, 96)
+    want = fast(x, w)
+    try:
+        for threads in (1, 3, 7):
+            torch.set_num_threads(threads)
+            assert torch.equal(fast(x, w), want)
+    finally:
+        torch.set_num_threads(2)
+
+
+def test_threads_follow_the_environment(tmp_path):
+    flyback.export(torch.nn.ReLU(), (torch.ones(1 << 20),), tmp_path / "model.fly")
+    script = (
+        "import os, sys, numpy, flyback\n"
+        "program, before = flyback.load(sys.argv[1]), len(os.listdir('/proc/self/task'))\n"
+        "program(numpy.ones(1 << 20, 'float32'))\n"
+        "print(len(os.listdir('/proc/self/task')) - before + 1)"
+    )
+    for threads in "15":
+        words = [sys.executable, "-c", script, tmp_path / "model.fly"]
+        printed = subprocess.check_output(words, env=os.environ | {"OMP_NUM_THREADS": threads})
+        assert printed.decode().strip() == threads
+
+
+def test_compile_takes_a_level(tmp_path):
+    source = saved(torch.nn.ReLU(), (torch.ones(4),), tmp_path / "model.pt2")
+    assert command("compile", source, "-o", tmp_path / "m.fly", "--arch", "avx2").returncode == 0
+    assert "for cpu avx2" in command("explain", tmp_path / "m.fly").stdout
