@@ -85,5 +85,8 @@ bench: setup
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.fresh_inputs
 
+bench-cpu: setup
+	$(BIN)/python -m benchmarks.cpu
+
 bench-compile: setup
 	$(BIN)/python -m benchmarks.compiling

@@ -39,7 +39,9 @@ def device_name(device: str) -> str:
     if device == "cuda":
         return torch.cuda.get_device_name()
     models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return f"{models[0] if models else os.uname().machine}, {torch.get_num_threads()} threads"
+    name, threads = models[0] if models else os.uname().machine, torch.get_num_threads()
+    level = torch.backends.cpu.get_cpu_capability()
+    return f"{name} ({level}), {threads} thread{'s' * (threads > 1)}"
 
 
 def route(text: str) -> tuple[str, str]:
@@ -105,6 +107,13 @@ def setting_of(rows: list[Row]) -> str:
     )
 
 
+def replace_section(page: Path, mark: str, section: str) -> None:
+    """Puts it between the page's two marks, or with new marks at its end."""
+    before, *rest = page.read_text().split(mark, 2) if page.exists() else [""]
+    after = rest[1] if len(rest) == 2 else "".join(rest) + "\n"
+    page.write_text(f"{before}{mark}\n{section}{mark}{after}")
+
+
 def write_page(page: Path, rows: list[Row]) -> None:
     groups = {
         name: [
@@ -119,9 +128,7 @@ def write_page(page: Path, rows: list[Row]) -> None:
     page.with_suffix(".json").write_text(json.dumps(rows, indent=1) + "\n")
     chart.write_text(bar_chart(groups, f"Time a call. {setting_of(rows)}"))
     section = f"{setting_of(rows)}.\n{METHOD}\n\n![Time a call]({chart.name})\n\n{table(rows)}"
-    before, *rest = page.read_text().split(MARK, 2) if page.exists() else [""]
-    after = rest[1] if len(rest) == 2 else "".join(rest) + "\n"
-    page.write_text(f"{before}{MARK}\n{section}{MARK}{after}")
+    replace_section(page, MARK, section)
 
 
 def main() -> int:
