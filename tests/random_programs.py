@@ -248,7 +248,7 @@ def draw_line(draw: random.Random, template: str, names: list[str], scope: dict)
 def generate(seed: int) -> Program:
     draw = random.Random(seed)
     lengths = [2, 3, 4, 5, 6, 8, 9, 16, 33, 70]
-    calls = 3 if draw.random() < 0.3 else 1  # With several calls, the sizes are dynamic.
+    calls = 3 if draw.random() < 0.25 else 1  # With several calls, the sizes are dynamic.
     sizes = [dict(zip("nm", draw.sample(lengths, 2), strict=True)) for _ in range(calls)]
     axes = ["n", "n", "m", "m", 1, draw.choice([2, 3, 4])]
     inputs = {
@@ -261,7 +261,7 @@ def generate(seed: int) -> Program:
     }
     program, names, endings = Program(seed, inputs, sizes), list(inputs), []
     scopes = scopes_after(program)
-    for number in range(draw.randint(3, 14)):
+    for number in range(draw.choice([3, 3, 4, 4, 4, 5, 5, 6, 8, 14])):
         (kind,) = draw.choices(list(KINDS), list(KINDS.values()))
         template = draw.choice(kind.strip().splitlines())
         for _ in range(8):

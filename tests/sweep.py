@@ -3,6 +3,7 @@
 import argparse
 import gc
 import json
+import logging
 import multiprocessing
 import multiprocessing.connection
 import warnings
@@ -52,6 +53,7 @@ def record(path: Path, key: str, verdict: Verdict) -> None:
 
 def work(trials: Callable[[argparse.Namespace], Trials], how: argparse.Namespace, share: int):
     warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     torch._C._set_cudnn_allow_tf32(False)  # Importing OpInfo locks the public switch.

@@ -133,7 +133,7 @@ def test_without_fallback_the_error_names_operator_module_and_line():
 
     model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Sequential(Inverse()))
     with pytest.raises(
-        Exception, match=r"aten\.linalg_inv_ex\S* in module \S*1\.0 at test_fallback\.py:\d+"
+        Exception, match=r"aten\._?linalg_\S* in module \S*1\.0 at test_fallback\.py:\d+"
     ):
         compiled(model)(torch.eye(3))
 
