@@ -10,7 +10,8 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 install_packages = dpkg -s $(1) >/dev/null 2>&1 || \
 	{ $(SUDO) apt-get update && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y $(1); }
 
-.PHONY: setup demo test test-gpu test-cpu-levels test-sanitized test-slow fuzz lint format bench bench-cpu bench-compile
+.PHONY: setup demo test test-gpu test-cpu-levels test-operators test-random test-models \
+	test-sanitized test-slow fuzz lint format bench bench-cpu bench-compile
 
 setup: build/installed
 
@@ -50,6 +51,15 @@ test-cpu-levels: setup
 		$(BIN)/pytest --quiet --numprocesses=auto -m "not cuda" --cpu-level $$level \
 			tests/test_kernels.py tests/test_workloads.py || exit; \
 	done
+
+test-operators: setup
+	$(BIN)/python -m tests.opinfo --workers $$(nproc) --page docs/operators.md
+
+test-random: setup
+	$(BIN)/python -m tests.random_programs --workers $$(nproc)
+
+test-models: setup
+	$(BIN)/pytest --quiet --full-size tests/test_models.py
 
 test-sanitized: build/system-packages
 	cmake -S . -B build/sanitized -G Ninja -DFLYBACK_TESTS=ON -DFLYBACK_SANITIZE=ON
