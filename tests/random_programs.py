@@ -131,13 +131,13 @@ F.pad({x}, ({i}, {i2}), value={k})
 {x}.tile({k}, {k2})
 {x}.triu({i})
 {x}.index_select({d}, {index})
-{x}[{y}.long() % {x}.shape[0] - {x}.shape[0]]
-{x}[..., {y}.long() % {x}.shape[-1]]
+{x}[torch.atleast_1d({y}).long() % {x}.shape[0] - {x}.shape[0]]
+{x}[..., torch.atleast_1d({y}).long() % {x}.shape[-1]]
 {x}.gather({d}, {y}.long() % {x}.shape[{d}])
 {x}.scatter_add({d}, {y}.long() % {x}.shape[{d}], {z}.to({x}.dtype))
 {x}.scatter_reduce({d}, {y}.long() % {x}.shape[{d}], {z}.to({x}.dtype), "amax")
 {x}.masked_scatter({y} > {c}, {z}.to({x}.dtype))
-{x}[{y} > {c}].sum(0)
+{x}[torch.atleast_1d({y}) > {c}].sum(0)
 """
 # These round, so their results are only returned.
 ENDINGS = """
@@ -279,7 +279,7 @@ def generate(seed: int) -> Program:
     made, text = names[len(inputs) :] + endings, "\n".join(program.lines)
     is_unused = {name: len(re.findall(rf"\b{name}\b", text)) == 1 for name in made}
     results = [name for name in made if is_unused[name] or draw.random() < 0.15]
-    return dataclasses.replace(program, results=tuple(results))
+    return dataclasses.replace(program, results=tuple(results or inputs))
 
 
 def simpler(program: Program):

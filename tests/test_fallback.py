@@ -73,7 +73,7 @@ def numbers_from_data(x):
 
 
 def complex_numbers(x):
-    turn = torch.view_as_complex(torch.stack([x.cos(), x.sin()], -1))
+    turn = torch.polar(x.cos(), x.sin())
     return torch.view_as_real(turn * turn).tanh()
 
 
@@ -96,7 +96,7 @@ def inside_cond(x):
         (data_dependent_size, "tests.turned", 2),
         (custom_with_data_dependent_size, "tests.positives", 2),
         (numbers_from_data, "tests.turned", 2),
-        (complex_numbers, "view_as_complex", 2),
+        (complex_numbers, "polar", 2),
         (write_after_a_view, "tests.turned", 3),
         (inside_cond, "tests.turned", 2),
     ],

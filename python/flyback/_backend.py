@@ -52,23 +52,14 @@ def unwritten_weights(module: fx.GraphModule) -> set[str]:
     }
 
 
-def merged_storages(module: fx.GraphModule) -> dict[int, Callable[[Sequence[Any]], int]]:
+def merged_storages(module: fx.GraphModule) -> dict[int, int]:
     """PyTorch passes overlapping inputs as their whole storage, but traces only the part they span.
 
-    For each such input, this gives that part's length as a function of all inputs.
+    This gives that part's length, by the position of the storage among the inputs.
     """
-    inputs = module.graph.find_nodes(op="placeholder")
-    values = [node.meta.get("val") for node in inputs]
-    sizes = {v.node.expr: i for i, v in enumerate(values) if isinstance(v, torch.SymInt)}
-
-    def length(size: Any) -> Callable[[Sequence[Any]], int]:
-        if isinstance(size, int):
-            return lambda _: size
-        return lambda given: int(size.node.expr.subs({s: given[i] for s, i in sizes.items()}))
-
     return {
-        i: length(node.meta["val"].shape[0])
-        for i, node in enumerate(inputs)
+        position: int(node.meta["val"].numel())
+        for position, node in enumerate(module.graph.find_nodes(op="placeholder"))
         if isinstance(node.meta.get("desc"), SyntheticBaseAOTInput)
     }
 
@@ -105,7 +96,7 @@ def compile_graph(
 
         def run(inputs: list[Any]) -> Any:
             for position, length in storages.items():
-                inputs[position] = inputs[position][: length(inputs)]
+                inputs[position] = inputs[position][:length]
             return compiled(inputs + extra if extra else inputs)
 
         run._boxed_call = True  # type: ignore[attr-defined]

@@ -185,8 +185,9 @@ void Body::run_node(const Json& node) {
     const Argument argument = read(input.at("arg"));
     if (const auto* tensor = argument.as<Tensor>()) {
       const Json& record = graph_.at("tensor_values").at(name_in_graph(input.at("arg")));
-      if (record.at("sizes").size() != tensor->shape().size())
-        unsupported("PyTorch recorded another shape for its argument than eager's");
+      if (record.at("sizes").size() != tensor->shape().size() ||
+          read_dtype(record.at("dtype")) != tensor->layout().spec.dtype)
+        unsupported("PyTorch recorded another shape or dtype for its argument than eager's");
     }
     return std::pair(input.at("name").get<std::string>(), argument);
   });

@@ -171,6 +171,9 @@ FLY_INLINE T random_uniform(i64 key, i64 counter) {
 
 // Kernels never trap. They report a fault, and go on with something harmless.
 FLY_INLINE i64 checked(i64 index, i64 extent, bool matters, volatile i32* fault) {
+#ifndef __CUDACC_RTC__
+  asm("" : "+r"(index));  // GCC 12 would vectorize a gather at a bool's value with true as -1.
+#endif
   if (u64(index) < u64(extent)) return index;
   if (matters) *fault = 1;
   return 0;

@@ -46,6 +46,20 @@ Indices padded_indices(const Call& c, const std::function<Expr(Expr, Expr)>& ins
   return indices;
 }
 
+/// Negative amounts crop first, and what is left wraps around.
+Value pad_circularly(const Call& c) {
+  const Shape amounts = c.sizes("pad");
+  return reindex(c.self(), c.shape(), [&](Indices at) {
+    for (size_t pair = 0; pair < amounts.size() / 2; ++pair) {
+      const size_t axis = at.size() - 1 - pair;
+      const Expr before = amounts[2 * pair], after = amounts[2 * pair + 1];
+      const Expr kept = c.self().shape().at(axis) + min(before, 0) + min(after, 0);
+      at.at(axis) = (at.at(axis) - max(before, 0)) % kept - min(before, 0);
+    }
+    return at;
+  });
+}
+
 Value pad(const Call& c, const std::string& mode) {
   const Value x = c.self();
   const auto read_at = [&](auto inside) {
@@ -53,7 +67,7 @@ Value pad(const Call& c, const std::string& mode) {
   };
   if (mode == "replicate")
     return read_at([](Expr i, Expr size) { return min(max(i, 0), size - 1); });
-  if (mode == "circular") return read_at([](Expr i, Expr size) { return i % size; });
+  if (mode == "circular") return pad_circularly(c);
   if (mode == "reflect") {
     return read_at([](Expr i, Expr size) { return min(max(i, -i), 2 * (size - 1) - i); });
   }
@@ -237,14 +251,15 @@ void add_copies(Operators& ops) {
       return with_size(at, 1, at[1] % groups * (c.shape()[1] / groups) + at[1] / groups);
     });
   });
-  ops.add("cartesian_prod", [](Call& c) {
+  ops.define("cartesian_prod", [](Call& c) {
     const std::vector<Value> factors = c.tensors("tensors");
+    if (factors.size() == 1) return c.give_argument(c.at(0).as<Arguments>()->front());
     const Shape grid = mapped(factors, [](Value factor) { return factor.count(); });
     const Shape column = {element_count(grid), 1};
     const Indices at = unflatten(axes_of(column)[0], grid);
-    return concatenate(mapped(sequence(grid.size()),
+    c.give(concatenate(mapped(sequence(grid.size()),
                               [&](int i) { return reindex(factors[i], {column, {{at[i]}}}); }),
-                       1);
+                       1));
   });
 }
 

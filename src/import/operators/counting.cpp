@@ -64,6 +64,15 @@ Value starts_run(Value x) {
   return ~equals(x, before) | iota(x.graph(), less(at.back(), 1), DType::Bool, x.shape());
 }
 
+/// For the results that torch 2.11 records with another dtype than eager's.
+void give_unconverted(Call& c, Value value) {
+  if (!c.wants_more() || c.expected()[c.results().size()].index() == 0 ||
+      value.dtype() == c.dtype())
+    return c.give(value);
+  c.give_argument(
+      Tensor(value, {{value.dtype(), value.shape(), contiguous_strides(value.shape())}}));
+}
+
 void unique(Call& c, bool sorts) {
   if (c.has("dim")) unsupported("only single elements can be compared, not slices");
   const Value x = flattened(c.self());
@@ -73,9 +82,11 @@ void unique(Call& c, bool sorts) {
   const Value run = scan(cast(starts, DType::I64), Combiner::Sum) - 1;
   const Value inverse = sorts ? scatter_along(run, 0, order.indices, run, {}, true) : run;
   // A result that was not asked for is empty.
-  c.give(c.flag("return_inverse") ? reshape(inverse, c.self().shape()) : c.constant(0, c.dtype()));
-  c.give(c.flag("return_counts") ? tally(c, first.count(), run, c.constant(1, DType::I64))
-                                 : c.constant(0, DType::I64));
+  const Value nothing = c.constant(0, DType::I64, {0});
+  give_unconverted(c, c.flag("return_inverse") ? reshape(inverse, c.self().shape()) : nothing);
+  give_unconverted(c, c.flag("return_counts")
+                          ? tally(c, first.count(), run, c.constant(1, DType::I64))
+                          : nothing);
 }
 
 /// The smallest of the most frequent values, and its last position.
@@ -90,11 +101,14 @@ void mode(Call& c) {
   c.give(gather(order.indices, -1, last));
 }
 
-Value bincount(const Call& c) {
+void bincount(Call& c) {
+  const DType dtype = !c.has("weights")                           ? DType::I64
+                      : c.tensor("weights").dtype() == DType::F32 ? DType::F32
+                                                                  : DType::F64;
   const Value bins = cast(c.self(), DType::I64);
   const Value size = maximum(reduce(bins, Combiner::Max) + 1, c.formula(c.size("minlength", 0)));
-  return tally(c, c.context.read_size(size, c.shape().at(0)), bins,
-               c.operand("weights", c.dtype(), 1));
+  give_unconverted(c, tally(c, c.context.read_size(size, c.shape().at(0)), bins,
+                            c.operand("weights", dtype, 1)));
 }
 
 Value histogram(const Call& c) {
@@ -162,7 +176,7 @@ void add_counting(Operators& ops) {
   ops.define("_unique _unique2", [](Call& c) { unique(c, true); });
   ops.define("unique_consecutive", [](Call& c) { unique(c, false); });
   ops.define("mode", mode);
-  ops.add("bincount", bincount);
+  ops.define("bincount", bincount);
   ops.add("histc", histogram);
   ops.add("triu_indices", [](Call& c) { return triangle_indices(c, 1); });
   ops.add("tril_indices", [](Call& c) { return triangle_indices(c, -1); });

@@ -184,7 +184,8 @@ void add_normalizations(Operators& ops) {
     return norm(reshape(gap, {gap.count()}), c.real("p", 2));
   });
   ops.add("pairwise_distance", [](Call& c) {
-    const Value gap = widen(c.self()) - c.tensor("x2") + epsilon(c, 1e-6);
+    const Value gap =
+        widen(cast(c.self(), c.dtype())) - c.tensor("x2") + c.operand("eps", c.dtype(), 1e-6);
     return norm(gap.rank() == 0 ? reshape(gap, {1}) : gap, c.real("p", 2));
   });
   ops.add("cdist _cdist_forward _euclidean_dist", [](Call& c) {

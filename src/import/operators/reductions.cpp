@@ -159,13 +159,14 @@ void add_reductions(Operators& ops) {
     const Value x = widen(rows_as_result(c));
     return sum(without_nans(x)) / sum(cast(~is_nan(x), x.dtype()));
   });
-  ops.add("sum_to_size", [](Call& c) {
+  ops.define("sum_to_size", [](Call& c) {
+    if (c.self().type() == Type{c.dtype(), c.shape()}) return c.give_argument(c.self_tensor());
     const Value x = cast(c.self(), c.dtype());
     const int dropped = x.rank() - static_cast<int>(c.shape().size());
     std::vector<int> axes = sequence(x.rank());
     std::erase_if(axes,
                   [&](int axis) { return axis >= dropped && c.shape()[axis - dropped] != 1; });
-    return sum(merge_last(x, axes));
+    c.give(sum(merge_last(x, axes)));
   });
   ops.add("trace", [](Call& c) {
     const Value x = cast(c.self(), c.dtype());

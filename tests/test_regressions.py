@@ -1,0 +1,78 @@
+"""Faults that the sweeps found, each shrunk to its cause."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from . import comparison
+from .cases.check import check as check_case
+from .sweep import PASSED
+
+
+def numbers(*shape, dtype=torch.float32):
+    return torch.randint(-9, 10, shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+
+
+FAULTS = {
+    "a bool as an index": (
+        lambda table, mask: table[mask.long()],
+        (numbers(2, dtype=torch.int16), numbers(7) > 0),
+    ),
+    "a scatter into a broadcast tensor": (
+        lambda row, rest: row.expand(4, 3).slice_scatter(rest, 0, 1)[1:],
+        (numbers(1, 3), numbers(3, 3)),
+    ),
+    "circular padding that also crops": (
+        lambda x: F.pad(x, (-1, 2, 2, -1), "circular"),
+        (numbers(1, 4, 4),),
+    ),
+    "a distance between integers": (
+        lambda x, y: F.pairwise_distance(x, y),
+        (numbers(2, 3).long(), numbers(3).long()),
+    ),
+    "half precision times a larger 0-d factor": (
+        lambda x, factor: x * factor,
+        (numbers(20).half() / 64, torch.tensor(1e5)),
+    ),
+    "resizing by factors that change no size": (
+        lambda x: [F.interpolate(x, scale_factor=1.1, mode=m) for m in ("nearest", "bilinear")],
+        (numbers(1, 1, 6, 4),),
+        (numbers(1, 1, 9, 20),),
+    ),
+    "fake quantization": (
+        lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 3, -8, 7),
+        (torch.arange(-40, 41) * 0.05,),
+    ),
+    "views at positions from the data": (
+        lambda x: ((x * 2)[x.argmin().item() :], x[: x.argmax().item()] + 1),
+        (numbers(7),),
+    ),
+    "counts of floats": (lambda x: x.unique_consecutive(True, True), (numbers(40).bfloat16(),)),
+    "branches of different sizes": (
+        lambda x: torch.cond(x.sum() > 0, lambda: x[:2] * 2, lambda: x + 1),
+        (torch.ones(5),),
+        (-torch.ones(5),),
+    ),
+}
+
+
+@pytest.mark.parametrize("route", comparison.ROUTES)
+@pytest.mark.parametrize("name", FAULTS)
+def test_fault(name, route):
+    function, *calls = FAULTS[name]
+    assert comparison.judge(function, calls, route, "cpu") == PASSED
+
+
+def test_an_integer_from_a_float_item():
+    def shift(x):
+        return x + int(x.max().item() * 1.5)
+
+    check_case(lambda: (shift, [(numbers(7),), (numbers(7) - 20,)]), "flyback", "cpu")
+
+
+def test_overlapping_inputs_that_span_part_of_their_storage():
+    def update(a, b):
+        return a.mul_(2) + b.add_(1)
+
+    wholes = [numbers(rows, 6) for rows in (4, 5, 7)]
+    check_case(lambda: (update, [(x[:4, :3], x[:4, 2:5]) for x in wholes]), "flyback", "cpu")
