@@ -4,11 +4,14 @@ Each engine compiles in a process of its own, all at once. Then they are timed o
 """
 
 import argparse
+import collections
 import itertools
+import math
 import multiprocessing
 import os
 import statistics
 import sys
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -59,10 +62,11 @@ def measure(name: str, batch: int, engine: str, ready: Any, turn: Any) -> dict[s
         fast = torch.compile(model, fullgraph=True, dynamic=False, **ENGINES[engine])
         burst_seconds(fast, calls, 3)
         row = {f"{engine} error": error(fast), "eager error": error(model)}
-    except BaseException:
-        ready.abort()
-        raise
-    ready.wait()
+    except Exception:  # The others' figures still stand.
+        traceback.print_exc()
+        return {}
+    finally:
+        ready.wait()
     with turn:
         row[engine] = milliseconds(fast, calls)
         return row | ({"eager": milliseconds(model, calls)} if engine == "flyback" else {})
@@ -86,7 +90,9 @@ def main() -> int:
         ready, turn = manager.Barrier(len(jobs)), manager.Lock()
         futures = [pool.submit(measure, name, n, engine, ready, turn) for name, n, engine in jobs]
         for (name, batch, _), future in zip(jobs, futures, strict=True):
-            rows.setdefault((name, batch), {}).update(future.result())
+            rows.setdefault((name, batch), collections.defaultdict(lambda: math.nan)).update(
+                future.result()
+            )
 
     columns = ["eager", *engines, "eager error", "flyback error"]
     print(

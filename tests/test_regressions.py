@@ -30,6 +30,7 @@ FAULTS = {
         lambda x, y: F.pairwise_distance(x, y),
         (numbers(2, 3).long(), numbers(3).long()),
     ),
+    "an axis of a 0-d tensor": (lambda x: F.cosine_similarity(x, x + 1, 0), (numbers(),)),
     "half precision times a larger 0-d factor": (
         lambda x, factor: x * factor,
         (numbers(20).half() / 64, torch.tensor(1e5)),

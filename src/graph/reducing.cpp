@@ -15,6 +15,7 @@ Shape leading(const Shape& shape, int dropped) { return {shape.begin(), shape.en
 }  // namespace
 
 Value merge_last(Value value, const std::vector<int>& axes) {
+  if (value.rank() == 0) return reshape(value, {1});
   std::vector<int> order = sequence(value.rank());
   std::ranges::stable_partition(order, [&](int axis) { return !contains(axes, axis); });
   value = permute(value, order);
