@@ -45,6 +45,14 @@ def test_float_products(arch):
     assert_matches_eager(products, *halves, randn(13, 300), randn(70, 300), arch=arch)
 
 
+def test_a_packed_left_operand_may_outgrow_its_place():
+    """A thread keeps it from tile to tile only while its depth fits."""
+    fast = compiled(lambda a, b: a @ b.T, dynamic=True)
+    for depth in (1100, 4300):
+        a, b = (torch.randint(-2, 3, (rows, depth)).float() for rows in (290, 600))
+        assert torch.equal(fast(a.half(), b.half()), (a @ b.T).half())
+
+
 @at_each_level
 def test_quantized_weights_stream(arch):
     """Groups shorter and longer than a vector, a depth that ends inside one, and float32."""

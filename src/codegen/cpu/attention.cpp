@@ -64,9 +64,9 @@ Generated generate_attention(const Job& job) {
   });
 
   const int64_t padded_depth = depth + 2 * lanes + 2, padded_width = panels * value_vectors * lanes;
-  const int64_t scratch_words =
-      (tile_keys + tile_rows + lanes) * (is_decoding ? 0 : padded_depth + padded_width + 2) +
-      (block_rows + 1) * (tile_keys + 3 * lanes) + 64;
+  const int64_t scratch_words = (tile_keys + tile_rows + lanes) *
+                                    (is_decoding ? 0 : padded_depth + padded_width + 2 * lanes) +
+                                (block_rows + 1) * (tile_keys + 3 * lanes) + 64;
   Generated generated =
       hooks.finish(is_decoding ? "Decoding" : "Attention", "cpu_attention.h", 4 * scratch_words);
   generated.blocks = job.kernel.batches * ceil_div(rows, tile_rows);

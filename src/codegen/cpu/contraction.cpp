@@ -9,8 +9,8 @@ using loops::kColumn;
 using loops::kDepth;
 using loops::kRow;
 
-constexpr int64_t kMostTileRows = 288, kMostTileColumns = 256, kTileWords = 256;
-constexpr int64_t kFewestTasks = 8;
+constexpr int64_t kMostTileRows = 288, kMostTileColumns = 256;
+constexpr int64_t kFewestTasks = 8, kMostKeptBytes = 4 << 20;
 
 /// Whether each row starts a fixed distance after the last.
 bool has_even_rows(Scalar load, Expr row) {
@@ -22,6 +22,13 @@ bool has_even_rows(Scalar load, Expr row) {
 bool lies_along_depth(Scalar load, Expr column, Expr depth) {
   return load == nullptr || slope(load->index, column) == 0 ||
          slope(load->index, depth) <= slope(load->index, column);
+}
+
+/// Stretches of the depth are as even as they can be.
+int64_t stretch_length(Expr depth, int64_t longest) {
+  const int64_t most =
+      std::max<int64_t>(depth.is_constant() ? depth->value : std::min(depth->high, longest), 1);
+  return round_up(ceil_div(most, ceil_div(most, longest)), kTileGrain);
 }
 
 }  // namespace
@@ -59,22 +66,36 @@ Generated generate_contraction(const Job& job) {
       std::max<int64_t>(rows.is_constant() ? rows.hint() : std::min(rows->high, kMostTileRows), 1);
   int64_t tile_rows =
       round_up(ceil_div(typical_rows, ceil_div(typical_rows, most_rows)), block_rows);
-  int64_t tile_columns = left_in_place ? kTileGrain : kMostTileColumns;
+  const int64_t tile_depth =
+                    stretch_length(depths, (level >= CpuLevel::Avx512 ? 512 : 256) * per_word),
+                tile_words = tile_depth / per_word,
+                most_stretches =
+                    std::max<int64_t>(kMostKeptBytes / (tile_rows * tile_words * sum_bytes), 1);
+  const bool keeps_left = depths.hint() <= most_stretches * tile_depth;
+  const int64_t stretches =
+      left_in_place || !keeps_left
+          ? 1
+          : std::clamp<int64_t>(ceil_div(std::min(depths->high, kMostKeptBytes), tile_depth), 1,
+                                most_stretches);
+  int64_t tile_columns = !left_in_place && !keeps_left ? kMostTileColumns
+                         : level >= CpuLevel::Avx512   ? kTileGrain
+                                                       : 2 * kTileGrain;
   const auto tasks = [&] {
     return job.kernel.batches * ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns);
   };
   while (tile_columns > kTileGrain && tasks().hint() < kFewestTasks) tile_columns /= 2;
   while (tile_rows > kTileGrain && tasks().hint() < kFewestTasks)
     tile_rows = round_up(ceil_div(tile_rows, 2), block_rows);
-  const int64_t tile_depth = kTileWords * per_word;
 
   hooks.size("depth", depths);
   hooks.constants({{"kBlockRows", block_rows},
                    {"kLastRows", rows.is_constant() ? rows->value % block_rows : 1},
                    {"kBlockVectors", vectors},
                    {"kProducts", std::ssize(hooks.heavy)}});
-  hooks.constants(
-      {{"kTileRows", tile_rows}, {"kTileColumns", tile_columns}, {"kTileDepth", tile_depth}});
+  hooks.constants({{"kTileRows", tile_rows},
+                   {"kTileColumns", tile_columns},
+                   {"kTileDepth", tile_depth},
+                   {"kStretches", stretches}});
   hooks.flags({{"kLeftInPlace", left_in_place},
                {"kRightInPlace", right_in_place},
                {"kRightLiesAlongDepth", along_depth}});
@@ -86,8 +107,8 @@ Generated generate_contraction(const Job& job) {
   hooks.epilogue_of_sums();
 
   const int64_t scratch_words =
-      std::ssize(hooks.heavy) * tile_rows * tile_columns + kTileWords * vectors * lanes +
-      ((left_in_place ? 1 : tile_rows) + lanes) * (kTileWords + 16) + tile_rows + 32;
+      std::ssize(hooks.heavy) * tile_rows * tile_columns + tile_words * vectors * lanes +
+      ((left_in_place ? 1 : stretches * tile_rows) + lanes) * (tile_words + 16) + tile_rows + 32;
   Generated generated = hooks.finish("Contraction", "cpu_contraction.h", scratch_words * sum_bytes);
   generated.blocks = tasks();
   generated.tile = text("{}x{}x{} in {}", tile_rows, tile_columns, tile_depth, packed);

@@ -3,6 +3,14 @@
 #include "base/util.h"
 
 namespace flyback::codegen::cpu {
+namespace {
+
+bool is_division(Expr formula, uint64_t variables) {
+  return (formula->kind == symbolic::Kind::Div || formula->kind == symbolic::Kind::Mod) &&
+         formula.uses(variables);
+}
+
+}  // namespace
 
 Generated generate(const Job& job) {
   if (job.kernel.kind == schedule::Kind::Attention) return generate_attention(job);
@@ -13,16 +21,14 @@ Generated generate(const Job& job) {
 Expr plain_run_length(const loops::Pool& pool, const std::vector<Store>& stores, Expr variable) {
   if (variable.is_constant()) return 1;
   const Expr extent = variable->operands[0];
-  Expr shortest = extent;
+  std::vector<Expr> divisions, lengths = {extent};
   const auto inspect = [&](Expr formula) {
     walk(formula, [&](Expr part) {
-      const bool divides_it =
-          (part->kind == symbolic::Kind::Div || part->kind == symbolic::Kind::Mod) &&
-          part.uses(variable->indices);
-      if (!divides_it || part->operands[1]->indices != 0) return;
+      if (!is_division(part, variable->indices)) return;
+      push_unique(divisions, part);
       const Expr length = part->operands[1];
-      if (length.hint() >= 4 && length.hint() < shortest.hint() && divides(length, extent))
-        shortest = length;
+      if (length->indices == 0 && length.hint() >= 4 && divides(length, extent))
+        push_unique(lengths, length);
     });
   };
   for (const Store& store : stores) inspect(store.offset);
@@ -30,7 +36,15 @@ Expr plain_run_length(const loops::Pool& pool, const std::vector<Store>& stores,
     inspect(scalar->index);
     inspect(scalar->guard);
   }
-  return shortest;
+  return std::ranges::min(lengths, {}, [&](Expr length) {
+    const Runs runs(variable, length);
+    int left = 0;
+    for (const Expr division : divisions) {
+      walk(runs.split(division),
+           [&](Expr part) { left += is_division(part, symbolic::index_bit(kLane)); });
+    }
+    return std::pair(left, -length.hint());
+  });
 }
 
 std::string entry_point(const Job& job, std::string_view call) {

@@ -15,8 +15,8 @@ Generated generate_attention(const Job& job);
 bool streams_weights(const Job& job);
 Generated generate_skinny(const Job& job);
 
-/// The shortest run of `variable` within which no formula under `roots` divides it. Loops over such
-/// runs have plain strides. It is the whole extent if nothing divides.
+/// The length of run within which the stores' formulas divide `variable` least, so that loops over
+/// such runs have plain strides. It is the whole extent if nothing divides.
 Expr plain_run_length(const loops::Pool& pool, const std::vector<Store>& stores, Expr variable);
 
 /// The exported function, which calls `call` with `p`, `task` and `scratch`.

@@ -31,10 +31,11 @@ FLY_INLINE int part_of(i64 total, i64 start, int tile) {
   return minimum<i64>(tile, total - start);
 }
 
+/// A truth value stays a byte, since GCC makes no vector code of a choice between two `bool`s.
 template <class T>
-FLY_INLINE Wide<T> read(const T* from, i64 offset) {
+FLY_INLINE Choose<kSame<T, bool>, u8, Wide<T>> read(const T* from, i64 offset) {
   if constexpr (kSame<T, bool>) {
-    return reinterpret_cast<const u8*>(from)[offset] != 0;
+    return reinterpret_cast<const u8*>(from)[offset];
   } else if constexpr (kIsHalf<T>) {
     return widen(T{reinterpret_cast<const u16*>(from)[offset]});
   } else {

@@ -11,41 +11,97 @@
 
 namespace fly {
 
-/// One query's softmax so far. Scores come in whole runs, filled up with minus infinity.
+/// One query's softmax so far. It takes a block of scores in two steps, so that those of several
+/// queries can overlap. Blocks have room for a whole number of runs.
 template <class P>
-struct Softmax {
+class Softmax {
+ public:
   using Floats = Vector<f32, P::kVectorBytes>;
   static constexpr int kLanes = P::kVectorBytes / 4, kRun = 2 * kLanes;
 
-  f32 peak = -infinity(), total = 0;
-
-  /// Turns scores into weights. Returns what the results so far must be multiplied by.
-  FLY_INLINE f32 add(f32* scores, int count) {
-    const int runs = ceil_div(count, kRun);
-    store(scores + count, -infinity() - Floats{});
-    store(scores + count + kLanes, -infinity() - Floats{});
+  /// Scales the scores, adds their bias, and masks all but the first `seen`. Returns what the
+  /// results so far must be multiplied by.
+  FLY_INLINE f32 survey(f32* scores, const f32* bias, int seen, int count) {
     // A NaN is passed over here, and spreads through the total.
     const auto larger = [](Floats a, Floats b) { return b > a ? b : a; };
-    Floats peaks = peak - Floats{}, sums = {};
+    Floats peaks = peak_ - Floats{};
+    auto places = places_of(UpTo<kLanes>());
 #pragma GCC unroll 1
-    for (const f32* run = scores; run < scores + runs * kRun; run += kRun)
-      peaks = larger(larger(peaks, load<Floats>(run)), load<Floats>(run + kLanes));
-    const f32 before = peak;
-    peak = fold(peaks, larger);
-    const f32 level = peak == -infinity() ? 0 : peak;
-#pragma GCC unroll 1
-    for (f32* run = scores; run < scores + runs * kRun; run += kRun) {
-      FLY_LANES
-      for (int k = 0; k < kRun; ++k) run[k] = exp_of_negative(run[k] - level);
-      sums += load<Floats>(run) + load<Floats>(run + kLanes);
+    for (int k = 0; k < ceil_div(count, kRun) * kRun; k += kLanes, places += kLanes) {
+      Floats score = load<Floats>(scores + k) * P::scale();
+      if constexpr (P::kHasBias) score += load<Floats>(bias + k);
+      score = places < seen ? score : -infinity() - Floats{};
+      store(scores + k, score);
+      peaks = larger(peaks, score);
     }
-    const f32 fading = exp_of_negative(before - level);
-    total = total * fading + sum_of(sums);
-    return fading;
+    const f32 before = peak_;
+    peak_ = fold(peaks, larger);
+    if (before == -infinity()) return 1;
+    const Floats fading = exp_of(before - peak_ - Floats{});
+    totals_ *= fading;
+    return fading[0];
+  }
+
+  /// Replaces the scores by their weights, as `Packed` numbers.
+  FLY_INLINE void weigh(f32* scores, int count) {
+    const f32 level = peak_ == -infinity() ? 0 : peak_;
+    Floats totals = totals_;
+#pragma GCC unroll 1
+    for (int k = 0; k < count; k += kRun) {
+      const Floats low = exp_of(load<Floats>(scores + k) - level),
+                   high = exp_of(load<Floats>(scores + k + kLanes) - level);
+      totals += low + high;
+      if constexpr (kIsCoarse) {
+        Floats pairs;
+        asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "v"(low), "v"(high));
+        store(scores + k / 2, pairs);
+      } else {
+        store(scores + k, low);
+        store(scores + k + kLanes, high);
+      }
+    }
+    totals_ = totals;
   }
 
   /// A query that sees no key gives zeros.
-  FLY_INLINE f32 share() const { return total == 0 ? 0 : 1 / total; }
+  FLY_INLINE f32 share() const {
+    const f32 total = sum_of(totals_);
+    return total == 0 ? 0 : 1 / total;
+  }
+
+ private:
+  using Integers = Vector<i32, P::kVectorBytes>;
+  static constexpr bool kIsCoarse = kSame<typename P::Packed, bf16>;
+
+  template <int... I>
+  static FLY_INLINE Integers places_of(Numbers<I...>) {
+    return Integers{I...};
+  }
+
+  template <class... Rest>
+  static FLY_INLINE Floats series(Floats x, f32 constant, Rest... rest) {
+    Floats sum = constant - Floats{};
+    if constexpr (sizeof...(rest) > 0 && P::kVectorBytes > 16) {
+      asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(series(x, rest...)), "v"(x));
+    } else if constexpr (sizeof...(rest) > 0) {
+      sum += series(x, rest...) * x;
+    }
+    return sum;
+  }
+
+  /// For `x` up to 0, and as exact as the weights are kept. Results too small to be normal are 0.
+  static FLY_INLINE Floats exp_of(Floats x) {
+    constexpr f32 kRounder = 0x1.8p23F + 127;  // Adding it leaves an exponent in the low bits.
+    const Floats power = x * 1.44269504F, bounded = power < -126.0F ? -127.0F - Floats{} : power;
+    const Floats shifted = bounded + kRounder, rest = bounded - (shifted - kRounder);
+    const Floats near_one = kIsCoarse ? series(rest, 1.0F, 0.69328293F, 0.242210984F, 0.0550089308F)
+                                      : series(rest, 1.0F, 0.693146978F, 0.240222421F,
+                                               0.0555073375F, 0.00967151305F, 0.00132647273F);
+    return near_one * Floats(Integers(shifted) << 23);
+  }
+
+  Floats totals_ = {};
+  f32 peak_ = -infinity();
 };
 
 /// A task takes a tile of one head's queries. It packs each block of keys and values once, and
@@ -64,7 +120,7 @@ class Attention {
   static constexpr int kWords = ceil_div(P::kDepth, kPerWord);
   static constexpr int kPaddedWords = ceil_div(kWords, kLanes) * kLanes;
   static constexpr int kLine = (kPaddedWords + 1) * kPerWord;
-  static constexpr int kScores = P::kTileKeys + Softmax<P>::kRun;
+  static constexpr int kScores = P::kTileKeys + kLanes;  // Spreads rows over the cache.
 
  public:
   struct Scratch {
@@ -148,36 +204,20 @@ class Attention {
     }
 #pragma GCC unroll 1
     for (int r = 0; r < present; ++r) {
-      f32* scores = s.scores[r];
-      if constexpr (P::kHasBias) P::bias(p, batch, row + first + r, key, key + count, s.bias);
-#pragma GCC unroll 1
-      for (int k = 0; k < count; k += kLanes) {
-        const Floats scaled = load<Floats>(scores + k) * P::scale();
-        store(scores + k, P::kHasBias ? scaled + load<Floats>(s.bias + k) : scaled);
-      }
-      for (int k = seen_by(row + first + r, key, count); k < count; ++k) scores[k] = -infinity();
-      const f32 fading = s.softmax[first + r].add(scores, count);
-      if (key > 0) {
-        for (f32& result : s.results[first + r]) result *= fading;
-      }
-      if constexpr (kSame<Packed, bf16>) narrow_in_place(scores, count);
+      const i64 query = row + first + r;
+      if constexpr (P::kHasBias) P::bias(p, batch, query, key, key + count, s.bias);
+      const f32 fading =
+          s.softmax[first + r].survey(s.scores[r], s.bias, seen_by(query, key, count), count);
+      if (fading == 1) continue;
+      for (f32& result : s.results[first + r]) result *= fading;
     }
+#pragma GCC unroll 1
+    for (int r = 0; r < present; ++r) s.softmax[first + r].weigh(s.scores[r], count);
 #pragma GCC unroll 1
     for (int panel = 0; panel < kValuePanels; ++panel) {
       Kit::template multiply<kRows, P::kValueVectors, kValuePanel, kValuePanels * kValuePanel>(
           reinterpret_cast<const Packed*>(s.scores), kScores * kPerWord, s.values[panel][0],
           ceil_div(count, kPerWord), &s.results[first][panel * kValuePanel], nullptr, nothing);
-    }
-  }
-
-  static FLY_INLINE void narrow_in_place(f32* weights, int count) {
-#pragma GCC unroll 1
-    for (int k = 0; k < count; k += 2 * kLanes) {
-      Floats pairs;
-      asm("vcvtne2ps2bf16 %1, %2, %0"
-          : "=v"(pairs)
-          : "v"(load<Floats>(weights + k)), "v"(load<Floats>(weights + k + kLanes)));
-      store(weights + k / 2, pairs);
     }
   }
 };
@@ -200,7 +240,7 @@ class Decoding {
 
  public:
   struct Scratch {
-    alignas(64) f32 scores[P::kTileKeys + Softmax<P>::kRun];
+    alignas(64) f32 scores[P::kTileKeys];
     f32 bias[P::kTileKeys];
   };
 
@@ -218,16 +258,17 @@ class Decoding {
       if constexpr (P::kHasBias) P::bias(p, batch, row, key, key + count, s.bias);
 #pragma GCC unroll 1
       for (int k = 0; k < count; ++k) {
-        s.scores[k] = -infinity();
+        s.scores[k] = 0;
         if (is_masked(k)) continue;
         Floats line[kDepthVectors] = {}, sums = {};
         fetch(P::keys_at(p, batch, key + k + kKeysAhead, 0), P::kDepth);
         P::keys(p, batch, key + k, 0, P::kDepth, floats(line));
 #pragma GCC unroll 16
         for (int v = 0; v < kDepthVectors; ++v) sums += line[v] * query[v];
-        s.scores[k] = sum_of(sums) * P::scale() + (P::kHasBias ? s.bias[k] : 0);
+        s.scores[k] = sum_of(sums);
       }
-      const f32 fading = softmax.add(s.scores, count);
+      const f32 fading = softmax.survey(s.scores, s.bias, count, count);
+      softmax.weigh(s.scores, count);
       for (Floats& result : results) result *= fading;
 #pragma GCC unroll 1
       for (int k = 0; k < count; ++k) {

@@ -34,10 +34,10 @@ class Contraction {
 
  public:
   struct Scratch {
-    i64 held;  ///< One more than the number of the tile of rows that `starts` is for.
+    i64 held;  ///< One more than the number of the tile of rows that this thread had last.
     alignas(64) Sum sums[P::kProducts][P::kTileRows][P::kTileColumns];
     alignas(64) Word panel[P::kTileDepth / kPerWord][kPanel];
-    alignas(64) Packed left[P::kLeftInPlace ? 1 : P::kTileRows][kPitch];
+    alignas(64) Packed left[P::kStretches][P::kLeftInPlace ? 1 : P::kTileRows][kPitch];
     alignas(64) Packed lines[Kit::kLanes][kPitch];
     Sum starts[P::kTileRows];
   };
@@ -49,15 +49,18 @@ class Contraction {
     const i64 row = band % row_tiles * P::kTileRows, column = task % column_tiles * P::kTileColumns;
     const int rows = part_of(P::rows(p), row, P::kTileRows),
               columns = part_of(P::columns(p), column, P::kTileColumns);
-    if (s.held != band + 1) find_starts(p, s, batch, row, rows);
+    const bool is_new = s.held != band + 1;
+    if (is_new) find_starts(p, s, batch, row, rows);
     s.held = band + 1;
 
     Place at = {0, column, 0};
     while (at.column < column + columns) {
       const int count = part_of(P::depth(p), at.depth, P::kTileDepth);
-      if (!P::kLeftInPlace && at.product == 0 && at.column == column) {
+      if (!P::kLeftInPlace && (is_new || !keeps_left(p)) && at.product == 0 &&
+          at.column == column) {
 #pragma GCC unroll 1
-        for (int r = 0; r < rows; ++r) pack_left(p, batch, row + r, at.depth, count, s.left[r]);
+        for (int r = 0; r < rows; ++r)
+          pack_left(p, batch, row + r, at.depth, count, s.left[stretch_of(p, at.depth)][r]);
       }
       pack_right(p, s, batch, at, count);
       const Place next = after(p, at, column, columns);
@@ -74,6 +77,14 @@ class Contraction {
   }
 
  private:
+  /// Whether all of the packed left operand fits, so that it serves the next tile too.
+  static FLY_INLINE bool keeps_left(const Params& p) {
+    return P::depth(p) <= P::kStretches * P::kTileDepth;
+  }
+  static FLY_INLINE i64 stretch_of(const Params& p, i64 depth) {
+    return keeps_left(p) ? depth / P::kTileDepth : 0;
+  }
+
   /// The panels of a tile in order, and then the first of the next tile.
   static FLY_INLINE Place after(const Params& p, Place at, i64 column, int columns) {
     if (at.column + kPanel < column + columns) return {at.product, at.column + kPanel, at.depth};
@@ -95,7 +106,8 @@ class Contraction {
 #pragma GCC unroll 1
         for (i64 depth = 0; depth < P::depth(p); depth += P::kTileDepth) {
           const int count = part_of(P::depth(p), depth, P::kTileDepth);
-          if (!P::kLeftInPlace) pack_left(p, batch, row + r, depth, count, s.left[0]);
+          if (!P::kLeftInPlace)
+            pack_left(p, batch, row + r, depth, count, s.left[stretch_of(p, depth)][0]);
           s.starts[r] -= Kit::excess(left_of(p, s, batch, row + r, depth), count);
         }
       }
@@ -105,7 +117,7 @@ class Contraction {
   static FLY_INLINE const Packed* left_of(const Params& p, Scratch& s, i64 batch, i64 row,
                                           i64 depth) {
     if constexpr (P::kLeftInPlace) return P::left_at(p, batch, row, depth);
-    return s.left[0];
+    return s.left[stretch_of(p, depth)][0];
   }
 
   static FLY_INLINE void pack_right(const Params& p, Scratch& s, i64 batch, Place at, int count) {

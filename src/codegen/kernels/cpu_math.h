@@ -40,35 +40,19 @@ FLY_INLINE f32 polynomial(f32 x, f32 constant, Rest... rest) {
   }
 }
 
-/// `exp(x)` as `near_one * 2 ** exponent`.
-struct Exponential {
-  f32 near_one;
-  i32 exponent;
-};
-
-FLY_INLINE Exponential split_exp(f32 x) {
-  constexpr f32 kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
-  const f32 shifted = multiply_add(x, 1.44269504F, kRounder), n = shifted - kRounder;
-  const f32 r = multiply_add(n, -1.42860682e-6F, multiply_add(n, -0.693145752F, x));
-  return {
-      polynomial(r, 1.0F, 1.0F, 0.5F, 0.16666577F, 0.0416664649F, 0.00836318012F, 0.00139336515F),
-      i32(reinterpret<u32>(shifted) - reinterpret<u32>(kRounder))};
-}
-
-FLY_INLINE f32 two_to(i32 exponent) { return reinterpret<f32>((u32(exponent) + 127) << 23); }
-
 FLY_INLINE f32 exp(f32 x) {
+  constexpr f32 kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
   x = x < -104.0F ? -104.0F : x;
   x = x > 89.0F ? 89.0F : x;
-  const auto [near_one, exponent] = split_exp(x);
+  const f32 shifted = multiply_add(x, 1.44269504F, kRounder), n = shifted - kRounder;
+  const f32 r = multiply_add(n, -1.42860682e-6F, multiply_add(n, -0.693145752F, x));
+  const f32 near_one =
+      polynomial(r, 1.0F, 1.0F, 0.5F, 0.16666577F, 0.0416664649F, 0.00836318012F, 0.00139336515F);
   // Two factors, so that results near either end of the range are still right.
-  return near_one * two_to(exponent >> 1) * two_to(exponent - (exponent >> 1));
-}
-
-/// For `x` up to 0, where results that would be subnormal may as well be 0.
-FLY_INLINE f32 exp_of_negative(f32 x) {
-  const auto [near_one, exponent] = split_exp(x);
-  return x < -86.0F ? 0.0F : near_one * two_to(exponent);
+  const i32 exponent = i32(reinterpret<u32>(shifted) - reinterpret<u32>(kRounder)),
+            half = exponent >> 1;
+  return near_one * reinterpret<f32>(u32(half + 127) << 23) *
+         reinterpret<f32>(u32(exponent - half + 127) << 23);
 }
 
 FLY_INLINE f32 log(f32 x) {
@@ -92,13 +76,13 @@ FLY_INLINE f32 tanh(f32 x) {
 }
 
 FLY_INLINE f32 erf(f32 x) {
-  const f32 size = absolute(x) > 4.0F ? 4.0F : absolute(x);
-  const f32 near = x * polynomial(x * x, 1.12837917F, -0.376126269F, 0.112835975F, -0.0268543288F,
-                                  0.00518931194F, -0.000801885499F, 7.88249712e-05F);
-  const f32 far = 1.0F - exp_of_negative(polynomial(size, -0.000341962343F, -1.12708892F,
-                                                    -0.638142486F, -0.103111457F, 0.0218417071F,
-                                                    -0.00294894595F, 0.00018655171F));
-  return size < 1.0F ? near : copysign(far, x);
+  const f32 size = absolute(x), square = x * x;
+  const f32 ratio = polynomial(square, 1.12837911F, 0.190406963F, 0.0527487919F, 0.00376563938F,
+                               0.000284883427F, 2.05008632e-06F) /
+                    polynomial(square, 1.0F, 0.502076507F, 0.114109322F, 0.0149692614F,
+                               0.00116254133F, 3.80917409e-05F);
+  const f32 result = size * ratio;
+  return copysign((size > 3.92F) | (result > 1.0F) ? 1.0F : result, x);
 }
 
 template <class T>

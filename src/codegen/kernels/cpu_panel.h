@@ -35,7 +35,7 @@ class Panels : public Dot<P> {
       typename Base::Words;
 
   /// The words between two of `Ahead`'s steps.
-  static constexpr int kStepWords = 8;
+  static constexpr int kStepWords = P::kVectorBytes == 64 ? 8 : 32;
 
   /// For an operand that lies along the depth. `line_of(c, lane)` gives `words` words of a column,
   /// and can be read on to a whole vector.
