@@ -31,6 +31,7 @@ FAULTS = {
         (numbers(2, 3).long(), numbers(3).long()),
     ),
     "an axis of a 0-d tensor": (lambda x: F.cosine_similarity(x, x + 1, 0), (numbers(),)),
+    "sums that change no size": (lambda x: (x.sum_to_size(3), x[0].sum_to_size(())), (numbers(3),)),
     "half precision times a larger 0-d factor": (
         lambda x, factor: x * factor,
         (numbers(20).half() / 64, torch.tensor(1e5)),
@@ -48,6 +49,7 @@ FAULTS = {
         lambda x: ((x * 2)[x.argmin().item() :], x[: x.argmax().item()] + 1),
         (numbers(7),),
     ),
+    "coordinates that share memory": (lambda x: list(torch.where(x > 0)), (numbers(3, 4, 2),)),
     "counts of floats": (lambda x: x.unique_consecutive(True, True), (numbers(40).bfloat16(),)),
     "branches of different sizes": (
         lambda x: torch.cond(x.sum() > 0, lambda: x[:2] * 2, lambda: x + 1),

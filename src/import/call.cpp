@@ -156,7 +156,8 @@ double Call::real(Name name, std::optional<double> otherwise) const {
 bool Call::flag(Name name, bool otherwise) const { return real(name, otherwise ? 1 : 0) != 0; }
 
 std::string Call::word(Name name, std::string otherwise) const {
-  return has(name) ? get<std::string>((*this)[name], name, "a string") : std::move(otherwise);
+  if (has(name)) return get<std::string>((*this)[name], name, "a string");
+  return otherwise;
 }
 
 int Call::axis(Name name, int rank, std::optional<int64_t> otherwise) const {

@@ -27,6 +27,19 @@ Value nonzero(const Call& c, Value positions) {
   return columns.empty() ? positions : concatenate(columns, 1);
 }
 
+/// As in eager, the results are views of one tensor.
+void nonzero_columns(Call& c) {
+  const Value positions = true_positions(c, c.self());
+  if (c.self().rank() < 2) return c.give(positions);
+  const Value all = nonzero(c, positions);
+  const auto* second = std::get_if<Layout>(&c.expected().at(1));
+  if (second == nullptr) fail("its results must be tensors");
+  const Tensor whole(all,
+                     {{DType::I64, all.shape(), {c.layout().spec.strides.at(0), second->offset}}});
+  for (const int axis : sequence(c.self().rank()))
+    c.give_view(whole, selected(all.shape(), 1, axis));
+}
+
 /// For each of `size` bins, the sum of the weights that fall into it.
 Value tally(const Call& c, Expr size, Value bins, Value weights) {
   return scatter_along(c.constant(0, weights.dtype(), {size}), 0, bins,
@@ -168,10 +181,7 @@ void add_counting(Operators& ops) {
     return where(unsqueeze(positions, 1) < 0, c.formula(c.size("fill_value", -1)),
                  nonzero(c, positions));
   });
-  ops.define("nonzero_numpy", [](Call& c) {
-    const Shape shape = c.self().rank() == 0 ? Shape{1} : c.self().shape();
-    for (const Value along : coordinates(true_positions(c, c.self()), shape)) c.give(along);
-  });
+  ops.define("nonzero_numpy", nonzero_columns);
   ops.add("repeat_interleave", repeat_each);
   ops.define("_unique _unique2", [](Call& c) { unique(c, true); });
   ops.define("unique_consecutive", [](Call& c) { unique(c, false); });

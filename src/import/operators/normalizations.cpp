@@ -99,6 +99,7 @@ void batch_norm_with_running_statistics(Call& c) {
 }
 
 void batch_norm(Call& c) {
+  if (c.self().rank() < 2) return c.give(c.self());  // Eager takes such a tensor if it is empty.
   if (!c.flag("training")) return batch_norm_with_running_statistics(c);
   const Value x = c.self(), channels_first = move_axis(x, 1, 0);
   const Standardized found =

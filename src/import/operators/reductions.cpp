@@ -160,7 +160,8 @@ void add_reductions(Operators& ops) {
     return sum(without_nans(x)) / sum(cast(~is_nan(x), x.dtype()));
   });
   ops.define("sum_to_size", [](Call& c) {
-    if (c.self().type() == Type{c.dtype(), c.shape()}) return c.give_argument(c.self_tensor());
+    if (c.self().rank() > 0 && c.self().type() == Type{c.dtype(), c.shape()})
+      return c.give_argument(c.self_tensor());
     const Value x = cast(c.self(), c.dtype());
     const int dropped = x.rank() - static_cast<int>(c.shape().size());
     std::vector<int> axes = sequence(x.rank());
