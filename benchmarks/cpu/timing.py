@@ -46,7 +46,7 @@ def in_turns(
 
 
 def compiled(model: Any, dynamic: bool = False) -> Any:
-    options = {"fallback": False, "freeze": True}
+    options: dict[str, Any] = {"fallback": False, "freeze": True}
     return torch.compile(model, backend="flyback", fullgraph=True, dynamic=dynamic, options=options)
 
 

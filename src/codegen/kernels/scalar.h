@@ -129,6 +129,10 @@ template <class To, class From>
 FLY_INLINE Wide<To> cast(From value) {
   if constexpr (kSame<To, bool>) {
     return value != 0;
+#ifndef __CUDACC_RTC__
+  } else if constexpr (kIsHalf<To> && sizeof(From) == 1) {  // Either half holds any byte.
+    return f32(value);
+#endif
   } else if constexpr (kSame<To, bf16>) {
     return round_to_bf16(f32(value));
   } else if constexpr (kSame<To, f16>) {
