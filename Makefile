@@ -6,6 +6,8 @@ PACKAGES := g++ cmake ninja-build ccache python3-venv python3-dev nlohmann-json3
 	libcli11-dev libdlpack-dev libxxhash-dev zlib1g-dev libgtest-dev libgmock-dev librapidcheck-dev
 CPP_FILES := $(shell find src include python tests examples -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 SOURCES := $(shell find src include python/bindings cmake tests/cpp -type f) CMakeLists.txt pyproject.toml
+# Lets clang-tidy read GCC's omp.h.
+GCC_OPENMP = -idirafter$(shell g++ -print-file-name=include) '-D__malloc__(...)=__malloc__'
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 install_packages = dpkg -s $(1) >/dev/null 2>&1 || \
 	{ $(SUDO) apt-get update && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y $(1); }
@@ -83,7 +85,7 @@ lint: setup
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	@echo $(filter %.cpp,$(CPP_FILES)) | xargs -n 4 -P $$(nproc) $(BIN)/clang-tidy --quiet -p build/release \
-		--extra-arg=-w --extra-arg=-fno-caret-diagnostics
+		--extra-arg=-w $(GCC_OPENMP:%=--extra-arg=%) --extra-arg=-fno-caret-diagnostics
 
 format: .venv/ready
 	$(BIN)/ruff check --quiet --fix-only
