@@ -47,18 +47,15 @@ Generated generate_attention(const Job& job) {
       {{"kBlockRows", block_rows}, {"kKeyVectors", key_vectors}, {"kValueVectors", value_vectors}});
   hooks.flags({{"kCausal", how.causal}, {"kHasBias", attend->operands.size() > 3}});
   hooks.out.line("static FLY_INLINE f32 scale() {{ return {}; }}", literal(how.scale, DType::F32));
-  const Hooks::Line of_keys{"keys", kKey, kDepth, depth},
-      of_values{"values", kKey, kColumn, width, "Packed", value_vectors * lanes};
-  hooks.line({"queries", kRow, kDepth, depth}, attend->operands[0]);
+  const Hooks::Line of_keys{"keys", kKey, kDepth, depth, keys},
+      of_values{"values", kKey, kColumn, width, keys, "Packed", value_vectors * lanes};
+  hooks.line({"queries", kRow, kDepth, depth, rows}, attend->operands[0]);
   hooks.line(of_keys, attend->operands[1]);
   hooks.line(of_values, attend->operands[2]);
-  if (is_decoding) {
-    hooks.address(of_keys, attend->operands[1]);
-    hooks.address(of_values, attend->operands[2]);
-  }
   // A causal query may stop at any key.
   if (attend->operands.size() > 3)
-    hooks.line({"bias", kRow, kKey, keys, "f32", how.causal ? 1 : kTileGrain}, attend->operands[3]);
+    hooks.line({"bias", kRow, kKey, keys, 1, "f32", how.causal ? 1 : kTileGrain},
+               attend->operands[3]);
   hooks.epilogue("const f32* sums, f32 share", [&](size_t, const std::string& position) {
     return text("cast<{}>(sums[{}] * share)", stored_type(attend->dtype), position);
   });

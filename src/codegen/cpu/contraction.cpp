@@ -102,7 +102,7 @@ Generated generate_contraction(const Job& job) {
   const Hooks::Line left_line{"left", kRow, kDepth, depths};
   left_in_place ? hooks.address(left_line, left) : hooks.line(left_line, left);
   hooks.right_address();
-  if (!along_depth) hooks.right_line({"", kDepth, kColumn, columns, "Packed", vectors * lanes});
+  if (!along_depth) hooks.right_line({"", kDepth, kColumn, columns, 1, "Packed", vectors * lanes});
   if (along_depth && !right_in_place) hooks.right_line({"", kColumn, kDepth, depths});
   hooks.epilogue_of_sums();
 

@@ -6,6 +6,8 @@
 namespace flyback::codegen::cpu {
 namespace {
 
+constexpr int kLinesAhead = 8;
+
 std::string_view variable_name(loops::Coordinate coordinate) {
   static constexpr std::array names = {"batch", "row", "column", "depth", "key"};
   return names.at(coordinate - loops::kBatch);
@@ -66,8 +68,38 @@ void Hooks::size(std::string_view name, Expr formula) {
   out.line("static FLY_INLINE Index {}(Params p) {{ return {}; }}", name, out.index(formula));
 }
 
+/// Short lines that lie far apart are more than the processor's own prefetching follows.
+void Hooks::fetch_ahead(const std::vector<Store>& stores, const Line& line) {
+  const Expr along = Expr::index(line.along, line.extent),
+             across = Expr::index(line.across, line.lines);
+  if (along.is_constant() || across.is_constant()) return;
+  std::vector<std::pair<BufferId, Expr>> starts;
+  const auto add = [&](BufferId buffer, Expr index) {
+    const Expr start = index - along;
+    if (start.uses(across->indices) && !start.uses(along->indices) &&
+        out.pool().checks_in(index).empty())
+      push_unique(starts, {buffer, start});
+  };
+  for (const Store& store : stores) {
+    if (store.buffer >= 0 && reaches_memory(job_.module, store)) add(store.buffer, store.offset);
+  }
+  for (const Scalar scalar :
+       loops::in_order(out.pool().roots_of(stores), &loops::ScalarNode::is_heavy)) {
+    if (scalar->kind == loops::Kind::Load) add(scalar->buffer(), scalar->index);
+  }
+  if (starts.empty()) return;
+  out.open("");
+  out.name_variable(line.across, text("({} + {})", variable_name(line.across), kLinesAhead));
+  for (const auto& [buffer, start] : starts) {
+    const std::string from = out.buffer(buffer);
+    out.line("fetch({} + begin + ({}), end - begin);", from, out.index(start));
+  }
+  out.close();
+}
+
 /// `body` gets the stores for one element, and its position counted from `begin`.
 void Hooks::loop(std::vector<Store> stores, const Line& line, const Body& body) {
+  fetch_ahead(stores, line);
   const Expr variable = Expr::index(line.along, line.extent);
   const Expr plain = plain_run_length(out.pool(), stores, variable);
   const bool is_divided = !variable.is_constant() && plain.is_constant() && plain != line.extent;
@@ -151,7 +183,7 @@ void Hooks::epilogue(std::string_view parameters,
       "static FLY_INLINE void epilogue(Params p, Index batch, Index row, Index begin, Index "
       "end, {})",
       parameters);
-  loop(part.stores, {"", loops::kRow, loops::kColumn, part.columns},
+  loop(part.stores, {"", loops::kRow, loops::kColumn, part.columns, job_.kernel.rows},
        [&](const std::vector<Store>& stores, const std::string& position) {
          const std::vector<Scalar> results = schedule::heavy_scalars(job_.module, {1, stores});
          for (size_t i = 0; i < results.size(); ++i) out.bind(results[i], result(i, position));

@@ -34,6 +34,7 @@ class Hooks {
     std::string_view name;
     loops::Coordinate across, along;
     Expr extent;
+    Expr lines = 1;  ///< If it says how many there are across, each line prefetches a later one.
     std::string_view type = "Packed";
     int64_t grain = kTileGrain;
   };
@@ -60,6 +61,7 @@ class Hooks {
  private:
   using Body = std::function<void(const std::vector<Store>&, const std::string& position)>;
   void loop(std::vector<Store> stores, const Line& line, const Body& body);
+  void fetch_ahead(const std::vector<Store>& stores, const Line& line);
   void write_line(const Line& line, Scalar operand);
   std::string address_of(Scalar operand);
 

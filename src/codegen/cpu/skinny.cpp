@@ -114,7 +114,7 @@ Generated generate_skinny(const Job& job) {
   hooks.flags({{"kRightInPlace", in_place}});
   hooks.line({"left", loops::kRow, kDepth, depth}, product->operands[0]);
   hooks.right_address();
-  if (!in_place) hooks.right_line({"", kColumn, kDepth, elements, "Stored"});
+  if (!in_place) hooks.right_line({"", kColumn, kDepth, elements, 1, "Stored"});
   if (group > 0) emit_parameters(hooks, depth, group);
   hooks.epilogue_of_sums();
 

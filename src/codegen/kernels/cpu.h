@@ -52,6 +52,13 @@ FLY_INLINE void write(T* to, i64 offset, Wide<T> value) {
   }
 }
 
+/// Asks for elements that will soon be needed. They need not exist.
+template <class T>
+FLY_INLINE void fetch(const T* first, i64 count) {
+#pragma GCC unroll 1
+  for (i64 i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(first + i);
+}
+
 /// A reduction's running results, one for each lane of a loop.
 template <class T, int Lanes>
 struct Totals {

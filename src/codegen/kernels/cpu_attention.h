@@ -2,7 +2,6 @@
 //
 // `P` gives the sizes, the tile, the scale, and these hooks:
 //   queries, keys, values  write one line as `Packed` numbers
-//   keys_at, values_at     say where an element lies
 //   bias                   writes a query's bias for some keys
 //   epilogue               takes a query's results
 #pragma once
@@ -231,12 +230,6 @@ class Decoding {
   static constexpr int kLanes = Softmax<P>::kLanes;
   static constexpr int kDepthVectors = ceil_div(P::kDepth, kLanes),
                        kWidthVectors = ceil_div(P::kWidth, kLanes);
-  static constexpr int kKeysAhead = 16;
-
-  template <class T>
-  static FLY_INLINE void fetch(const T* line, int count) {
-    for (int i = 0; line != nullptr && i < count; i += 64 / sizeof(T)) __builtin_prefetch(line + i);
-  }
 
  public:
   struct Scratch {
@@ -261,7 +254,6 @@ class Decoding {
         s.scores[k] = 0;
         if (is_masked(k)) continue;
         Floats line[kDepthVectors] = {}, sums = {};
-        fetch(P::keys_at(p, batch, key + k + kKeysAhead, 0), P::kDepth);
         P::keys(p, batch, key + k, 0, P::kDepth, floats(line));
 #pragma GCC unroll 16
         for (int v = 0; v < kDepthVectors; ++v) sums += line[v] * query[v];
@@ -274,7 +266,6 @@ class Decoding {
       for (int k = 0; k < count; ++k) {
         if (is_masked(k)) continue;
         Floats line[kWidthVectors] = {};
-        fetch(P::values_at(p, batch, key + k + kKeysAhead, 0), P::kWidth);
         P::values(p, batch, key + k, 0, P::kWidth, floats(line));
 #pragma GCC unroll 16
         for (int v = 0; v < kWidthVectors; ++v) results[v] += line[v] * s.scores[k];
