@@ -54,8 +54,8 @@ std::string run_compiler(std::vector<std::string> words, const ScratchFolder& fo
   posix_spawn_file_actions_destroy(&actions);
   if (error != 0)
     fail(
-        "compiling for the CPU needs a C++ compiler, and '{}' cannot be run: install g++, or set "
-        "CXX",
+        "CPU kernels, which also pack a .fly file's weights, need a C++ compiler, and '{}' cannot "
+        "be run: install g++, or set CXX",
         words[0]);
   int status = 0;
   while (waitpid(child, &status, 0) < 0 && errno == EINTR) {

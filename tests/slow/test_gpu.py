@@ -14,6 +14,7 @@ from workloads import NAMES, build
 from .. import ledger
 from ..native import build_project, output_of
 from ..support import PROGRAM, command, saved
+from ..test_files import assert_refused
 
 pytestmark = pytest.mark.cuda
 
@@ -39,8 +40,11 @@ def test_python_recovers_from_full_memory(tmp_path):
 def test_a_file_for_a_later_gpu_is_refused(tmp_path):
     if torch.cuda.get_device_capability() >= (12, 0):
         pytest.skip("needs a GPU older than sm_120")
-    with pytest.raises(flyback.Error, match=r"is for sm_120, which this GPU \(sm_\d+\) cannot run"):
-        flyback.load(ledger.export(tmp_path / "m.fly", "cuda", "sm_120"))
+    source, fly = saved(torch.nn.ReLU(), (torch.ones(4),), tmp_path / "m.pt2"), tmp_path / "m.fly"
+    assert command("compile", source, "-o", fly, "--device=cuda", "--arch=sm_120").returncode == 0
+    save_file({"input": torch.ones(4)}, tmp_path / "in")
+    done = command("run", fly, "-i", tmp_path / "in", "-o", tmp_path / "out")
+    assert_refused(done, "the program is for sm_120, which this GPU (sm_")
 
 
 def test_the_workloads_are_clean_under_compute_sanitizer(tmp_path):

@@ -6,7 +6,7 @@ from workloads import build
 
 from .. import ledger
 from ..native import ROOT, build_project, output_of
-from ..support import command, saved
+from ..support import PROGRAM, saved
 
 SANITIZE = "-fsanitize=thread -g1"
 
@@ -22,12 +22,16 @@ def test_eight_threads_share_a_model(tmp_path, monkeypatch):
     counting = ledger.export(tmp_path / "ledger.fly")
 
     compiler = tmp_path / "c++"
-    compiler.write_text(f'#!/bin/sh\nexec c++ {SANITIZE} "$@"\n')
+    compiler.write_text(f'#!/bin/sh\nunset LD_PRELOAD\nexec c++ {SANITIZE} "$@"\n')
     compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
     model, calls = build("llama", "tiny")
     llama = tmp_path / "llama.fly"
-    assert command("compile", saved(model, calls[0], tmp_path / "m.pt2"), "-o", llama).stderr == ""
+    source = saved(model, calls[0], tmp_path / "llama.pt2")
+    # The kernels that pack the weights run inside the compiler, and call the sanitizer too.
+    library = output_of("c++", "-print-file-name=libtsan.so").strip()
+    loading = ["setarch", "-R", "env", f"LD_PRELOAD={library}", "TSAN_OPTIONS=report_bugs=0"]
+    output_of(*loading, PROGRAM, "compile", source, "-o", llama)
     assert b"__tsan_read" in llama.read_bytes()
 
     # OpenMP's own locks are hidden from the sanitizer, so each call keeps to its caller's thread.
