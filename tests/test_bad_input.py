@@ -81,6 +81,7 @@ MALFORMED = {
     "export schema 9.0": edit(lambda p: p.update(schema_version={"major": 9, "minor": 0})),
     "impossible shape [-4]": set_input(sizes=[{"as_int": -4}]),
     "cannot read the size formula": formula("__import__('os').system('true')"),
+    "do not fit its results": set_input(sizes=[], strides=[]),
     "a result that Flyback does not compute": edit(lambda p: graph(p)["nodes"].clear()),
 }
 

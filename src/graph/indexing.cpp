@@ -14,7 +14,10 @@ std::vector<Value> as_index_operands(const std::vector<Value>& indices, const Sh
   return mapped(indices, [&](Value index) { return expand(cast(index, DType::I64), shape); });
 }
 
-int from_front(int axis, int rank) { return axis < 0 ? axis + rank : axis; }
+int from_front(int axis, int rank) {
+  if (axis < -rank || axis >= rank) fail("a {}-d tensor has no dimension {}", rank, axis);
+  return axis < 0 ? axis + rank : axis;
+}
 
 }  // namespace
 
@@ -120,7 +123,7 @@ Value reindex(Value source, const Shape& shape, const std::function<Indices(Indi
 Value reindex_padded(Value source, const Shape& shape, const Indices& indices, Number outside) {
   Expr guard = 1;
   for (int axis = 0; axis < source.rank(); ++axis) {
-    guard = guard * within(indices[axis], source.size(axis));
+    guard = guard * within(indices.at(axis), source.size(axis));
   }
   const Value inside = reindex(source, {shape, {indices, guard}});
   if (Fill{convert(outside, source.dtype())} == Fill{0} || guard == 1) return inside;
@@ -170,7 +173,7 @@ Value scatter_along(Value base, int axis, Value indices, Value updates,
 }
 
 Value concatenate(std::vector<Value> parts, int axis) {
-  Graph& graph = parts.front().graph();
+  Graph& graph = parts.at(0).graph();
   axis = from_front(axis, parts.front().rank());
   Expr total = 0;
   for (const Value part : parts) total = total + part.size(axis);
@@ -199,7 +202,7 @@ Value concatenate(std::vector<Value> parts, int axis) {
 }
 
 Value stage(Value value, int axis, bool padded) {
-  const Stage how{from_front(axis, value.rank()), padded};
+  const Stage how{axis < 0 ? axis + value.rank() : axis, padded};
   if (const auto* held = value.as<Stage>()) {
     if (held->strides(value.type()) == how.strides(value.type())) return value;
     value = value.operand(0);

@@ -16,6 +16,8 @@ Shape leading(const Shape& shape, int dropped) { return {shape.begin(), shape.en
 
 Value merge_last(Value value, const std::vector<int>& axes) {
   if (value.rank() == 0) return reshape(value, {1});
+  if (std::ssize(axes) > value.rank())
+    fail("a {}-d tensor does not have the dimensions {}", value.rank(), join(axes));
   std::vector<int> order = sequence(value.rank());
   std::ranges::stable_partition(order, [&](int axis) { return !contains(axes, axis); });
   value = permute(value, order);

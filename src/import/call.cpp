@@ -33,6 +33,12 @@ std::optional<Value> relabel(Value value, const Shape& shape) {
 
 }  // namespace
 
+const Shape& require_axes(const Shape& shape, size_t least) {
+  if (shape.size() < least)
+    fail("it needs {} dimensions or more, but has the shape [{}]", least, join(shape));
+  return shape;
+}
+
 int wrap_axis(int64_t axis, int rank) {
   const int count = std::max(rank, 1);
   if (axis < -count || axis >= count) fail("a {}-d tensor has no dimension {}", rank, axis);

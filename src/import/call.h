@@ -137,6 +137,8 @@ class Call {
 
 /// An axis in [-rank, rank), counted from the front. A 0-d tensor takes 0 and -1.
 int wrap_axis(int64_t axis, int rank);
+/// Returns the shape if it has at least `least` axes. A file can record any shape for any operator.
+const Shape& require_axes(const Shape& shape, size_t least);
 int64_t static_value(Expr size);
 
 }  // namespace flyback::import

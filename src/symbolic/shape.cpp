@@ -59,6 +59,8 @@ Expr span_of(const Shape& shape, const Shape& strides) {
 }
 
 Expr offset_of(const Indices& indices, const Shape& strides) {
+  if (strides.size() < indices.size())
+    fail("{} dimensions have only {} strides", indices.size(), strides.size());
   return recombine(std::inner_product(indices.begin(), indices.end(), strides.begin(), Expr(0)));
 }
 

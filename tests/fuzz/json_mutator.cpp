@@ -39,6 +39,11 @@ void mutate(json& root, std::mt19937& random) {
     const size_t size = word.size();
     word.resize(size + 16);
     word.resize(LLVMFuzzerMutate(reinterpret_cast<uint8_t*>(word.data()), size, word.size()));
+  } else if (value->contains("sizes") && value->contains("strides") && choice < 6) {
+    for (json* list : {&(*value)["sizes"], &(*value)["strides"]}) {  // Another rank.
+      if (!list->is_array()) continue;
+      list->empty() || choice == 0 ? list->push_back({{"as_int", 2}}) : list->erase(0);
+    }
   } else if (value->is_boolean() && choice < 6) {
     *value = !value->get<bool>();
   } else if (choice == 0) {

@@ -22,7 +22,7 @@ def test_eight_threads_share_a_model(tmp_path, monkeypatch):
     counting = ledger.export(tmp_path / "ledger.fly")
 
     compiler = tmp_path / "c++"
-    compiler.write_text(f'#!/bin/sh\nunset LD_PRELOAD\nexec c++ {SANITIZE} "$@"\n')
+    compiler.write_text(f'#!/bin/sh\nexec c++ {SANITIZE} "$@"\n')
     compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
     model, calls = build("llama", "tiny")
@@ -30,7 +30,7 @@ def test_eight_threads_share_a_model(tmp_path, monkeypatch):
     source = saved(model, calls[0], tmp_path / "llama.pt2")
     # The kernels that pack the weights run inside the compiler, and call the sanitizer too.
     library = output_of("c++", "-print-file-name=libtsan.so").strip()
-    loading = ["setarch", "-R", "env", f"LD_PRELOAD={library}", "TSAN_OPTIONS=report_bugs=0"]
+    loading = ["setarch", "-R", "env", "TSAN_OPTIONS=report_bugs=0", "ld.so", "--preload", library]
     output_of(*loading, PROGRAM, "compile", source, "-o", llama)
     assert b"__tsan_read" in llama.read_bytes()
 

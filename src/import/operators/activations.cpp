@@ -84,7 +84,7 @@ void add_activations(Operators& ops) {
   });
   add("glu", [](Call& c, Value x) {
     const int axis = c.axis("dim", x.rank(), -1);
-    const Expr half = c.shape()[axis];
+    const Expr half = c.shape().at(axis);
     return slice(x, axis, 0, half) * sigmoid(slice(x, axis, half, half));
   });
 }

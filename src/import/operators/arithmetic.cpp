@@ -169,7 +169,7 @@ void add_functions(Operators& ops) {
     if (!is_float(c.dtype()) || decimals == 0)
       return is_float(c.dtype()) ? round(c.self()) : c.self();
     const Value x = widen(c.self());
-    const double scale = std::pow(10.0, std::abs(decimals));
+    const double scale = std::pow(10.0, std::abs(static_cast<double>(decimals)));
     return decimals > 0 ? round(x * scale) / scale : round(x / scale) * scale;
   });
   ops.add("neg negative", [](Call& c) { return -c.self(); });

@@ -41,6 +41,8 @@ Geometry geometry_of(const Call& c, Shape kernel, bool transposed) {
 Value convolve(const Call& c, bool transposed) {
   Value x = cast(c.self(), c.dtype());
   const Value weight = cast(c.tensor("weight"), c.dtype());
+  for (const Shape& shape : {weight.shape(), c.shape()})
+    require_axes(shape, std::max(weight.rank() - 1, 2));
   if (x.rank() < weight.rank()) x = unsqueeze(x, 0);
   const size_t rank = weight.shape().size() - 2;
   const Geometry g = geometry_of(c, {weight.shape().begin() + 2, weight.shape().end()}, transposed);
@@ -64,7 +66,7 @@ Value convolve(const Call& c, bool transposed) {
                 tap = unflatten(at[2], depth, order);
   IndexMap patches{{pixel[0], at[0] * inputs + tap[0]}};
   for (size_t i = 0; i < rank; ++i) {
-    const auto [index, exists] = g.source(i, pixel[i + 1], tap[i + 1], x.shape()[i + 2]);
+    const auto [index, exists] = g.source(i, pixel[i + 1], tap[i + 1], x.shape().at(i + 2));
     patches.indices.push_back(index);
     patches.guard = patches.guard * exists;
   }
@@ -82,6 +84,12 @@ Value convolve(const Call& c, bool transposed) {
   return move_axis(reshape(move_axis(cast(y, c.dtype()), 0, 1), pixels), -1, 1);
 }
 
+Geometry plane_geometry_of(const Call& c, bool transposed) {
+  const Shape kernel = c.sizes("kernel_size", {}, 2);
+  if (kernel.size() != 2) fail("its argument 'kernel_size' needs 2 integers");
+  return geometry_of(c, kernel, transposed);
+}
+
 /// How many windows fit along each side of an image.
 Shape windows_in(const Geometry& g, std::span<const Expr> sides) {
   return mapped(sequence(2), [&](int i) {
@@ -91,9 +99,9 @@ Shape windows_in(const Geometry& g, std::span<const Expr> sides) {
 
 Value image_to_columns(const Call& c) {
   const Value x = c.self();
-  const Geometry g = geometry_of(c, c.sizes("kernel_size", {}, 2), false);
-  const std::span<const Expr> sides = std::span(x.shape()).last(2);
-  const Indices at = axes_of(c.shape());
+  const Geometry g = plane_geometry_of(c, false);
+  const std::span<const Expr> sides = std::span(require_axes(x.shape(), 3)).last(2);
+  const Indices at = axes_of(require_axes(c.shape(), 2));
   const Indices tap = unflatten(at.end()[-2], {x.size(-3), g.kernel[0], g.kernel[1]});
   const Indices window = unflatten(at.back(), windows_in(g, sides));
   Indices indices(at.begin(), at.end() - 2);
@@ -105,8 +113,8 @@ Value image_to_columns(const Call& c) {
 
 /// Each pixel sums the taps that cover it.
 Value columns_to_image(const Call& c) {
-  const Geometry g = geometry_of(c, c.sizes("kernel_size", {}, 2), true);
-  const Shape windows = windows_in(g, std::span(c.shape()).last(2));
+  const Geometry g = plane_geometry_of(c, true);
+  const Shape windows = windows_in(g, std::span(require_axes(c.shape(), 3)).last(2));
   Shape shape = c.shape();
   shape.push_back(element_count(g.kernel));
   const Indices at = axes_of(shape), tap = unflatten(at.back(), g.kernel);

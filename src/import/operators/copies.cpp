@@ -41,7 +41,7 @@ Indices padded_indices(const Call& c, const std::function<Expr(Expr, Expr)>& ins
   Indices indices = axes_of(c.shape());
   for (size_t pair = 0; pair < amounts.size() / 2; ++pair) {
     const size_t axis = from.size() - 1 - pair;
-    indices.at(axis) = inside(indices.at(axis) - amounts[2 * pair], from[axis]);
+    indices.at(axis) = inside(indices.at(axis) - amounts[2 * pair], from.at(axis));
   }
   return indices;
 }
@@ -82,7 +82,7 @@ Value pad(const Call& c, const std::string& mode) {
 
 Value flip(Value x, const std::vector<int>& axes) {
   return reindex(x, x.shape(), [&](Indices at) {
-    for (const int axis : axes) at[axis] = x.size(axis) - 1 - at[axis];
+    for (const int axis : axes) at.at(axis) = x.size(axis) - 1 - at.at(axis);
     return at;
   });
 }
@@ -95,7 +95,7 @@ Value roll(const Call& c) {
   return reshape(reindex(x, x.shape(),
                          [&](Indices at) {
                            for (size_t i = 0; i < axes.size(); ++i)
-                             at[axes[i]] = (at[axes[i]] - shifts.at(i)) % x.size(axes[i]);
+                             at.at(axes[i]) = (at.at(axes[i]) - shifts.at(i)) % x.size(axes[i]);
                            return at;
                          }),
                  c.shape());
@@ -105,7 +105,7 @@ Value roll(const Call& c) {
 Value shift_spectrum(const Call& c, bool undoes) {
   return reindex(c.self(), c.shape(), [&](Indices at) {
     for (const int axis : c.axes("dim", c.self().rank())) {
-      const Expr size = c.shape()[axis];
+      const Expr size = c.shape().at(axis);
       at[axis] = (at[axis] + (undoes ? size : size + 1) / 2) % size;
     }
     return at;
@@ -115,7 +115,7 @@ Value shift_spectrum(const Call& c, bool undoes) {
 Value pad_sequences(const Call& c) {
   const int batch = c.flag("batch_first") ? 0 : 1;
   const auto padded = [&](Value x) {
-    const Shape shape = with_size(x.shape(), 0, c.shape()[1 - batch]);
+    const Shape shape = with_size(x.shape(), 0, c.shape().at(1 - batch));
     const Indices at = axes_of(shape);
     const Expr skipped = c.word("padding_side") == "left" ? shape[0] - x.size(0) : 0;
     return unsqueeze(
@@ -138,13 +138,13 @@ Value rotate(const Call& c) {
 }
 
 Value triangle(const Call& c, int sign) {
-  const Indices at = axes_of(c.shape());
+  const Indices at = axes_of(require_axes(c.shape(), 2));
   const Expr kept = non_negative((at.back() - at.at(at.size() - 2) - c.size("diagonal", 0)) * sign);
   return reindex(c.self(), {c.shape(), {at, kept}});
 }
 
 Value embed_diagonal(const Call& c, Value x, Expr offset, int first, int second) {
-  const Indices at = axes_of(c.shape());
+  const Indices at = axes_of(require_axes(c.shape(), 2));
   Indices indices;
   for (const int axis : sequence(at.size())) {
     if (axis != first && axis != second) indices.push_back(at[axis]);
@@ -156,14 +156,14 @@ Value embed_diagonal(const Call& c, Value x, Expr offset, int first, int second)
 Value diag(const Call& c) {
   const Expr offset = c.size("diagonal", 0);
   if (c.self().rank() == 1) return embed_diagonal(c, c.self(), offset, 0, 1);
-  return reindex(c.self(), c.shape(), [&](Indices at) {
+  return reindex(c.self(), require_axes(c.shape(), 1), [&](Indices at) {
     return Indices{at[0] + max(-offset, 0), at[0] + max(offset, 0)};
   });
 }
 
 Value shuffle_pixels(const Call& c, bool to_space) {
   const Expr r = c.size(to_space ? "upscale_factor" : "downscale_factor");
-  return reindex(c.self(), c.shape(), [&](Indices at) {
+  return reindex(c.self(), require_axes(c.shape(), 3), [&](Indices at) {
     Expr &channel = at.end()[-3], &y = at.end()[-2], &x = at.back();
     std::tie(channel, y, x) =
         to_space ? std::tuple((channel * r + y % r) * r + x % r, y / r, x / r)
@@ -218,7 +218,7 @@ void add_copies(Operators& ops) {
 
   ops.add("repeat tile", [](Call& c) {
     const Value x = c.self();
-    return reindex(x, c.shape(), [&](Indices at) {
+    return reindex(x, require_axes(c.shape(), x.rank()), [&](Indices at) {
       at.erase(at.begin(), at.end() - x.rank());
       return mapped(sequence(x.rank()), [&](int axis) { return at[axis] % x.size(axis); });
     });
@@ -247,8 +247,8 @@ void add_copies(Operators& ops) {
   ops.add("pixel_unshuffle", [](Call& c) { return shuffle_pixels(c, false); });
   ops.add("channel_shuffle native_channel_shuffle", [](Call& c) {
     const Expr groups = c.size("groups");
-    return reindex(c.self(), c.shape(), [&](Indices at) {
-      return with_size(at, 1, at[1] % groups * (c.shape()[1] / groups) + at[1] / groups);
+    return reindex(c.self(), require_axes(c.shape(), 2), [&](Indices at) {
+      return with_size(at, 1, at[1] % groups * (c.shape().at(1) / groups) + at[1] / groups);
     });
   });
   ops.define("cartesian_prod", [](Call& c) {

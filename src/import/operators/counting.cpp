@@ -60,7 +60,7 @@ Value repeat_each(const Call& c) {
   const Value x = c.has("dim") && c.self().rank() > 0 ? c.self() : flattened(c.self());
   const int axis = c.axis("dim", x.rank(), 0);
   if (c["repeats"].as<Expr>() != nullptr) {
-    return reindex(x, c.shape(),
+    return reindex(x, require_axes(c.shape(), x.rank()),
                    [&](Indices at) { return with_size(at, axis, at[axis] / c.size("repeats")); });
   }
   const Expr total = c.shape().at(axis);
@@ -72,7 +72,7 @@ Value repeat_each(const Call& c) {
 
 /// Where an element differs from the one before it, along the last axis.
 Value starts_run(Value x) {
-  const Indices at = axes_of(x.shape());
+  const Indices at = axes_of(require_axes(x.shape(), 1));
   const Value before = reindex(x, {x.shape(), {with_size(at, -1, max(at.back() - 1, 0))}});
   return ~equals(x, before) | iota(x.graph(), less(at.back(), 1), DType::Bool, x.shape());
 }
@@ -177,7 +177,8 @@ void add_counting(Operators& ops) {
   });
   ops.add("nonzero argwhere", [](Call& c) { return nonzero(c, true_positions(c, c.self())); });
   ops.add("nonzero_static", [](Call& c) {
-    const Value positions = true_positions(c, c.self(), c.shape()[0], c.constant(-1, DType::I64));
+    const Value positions =
+        true_positions(c, c.self(), c.shape().at(0), c.constant(-1, DType::I64));
     return where(unsqueeze(positions, 1) < 0, c.formula(c.size("fill_value", -1)),
                  nonzero(c, positions));
   });

@@ -66,7 +66,7 @@ void add_creation(Operators& ops) {
   });
   ops.add("one_hot", [](Call& c) {
     const Value classes = unsqueeze(c.self(), -1);
-    c.context.require((classes >= 0) & (classes < c.formula(c.shape().back())));
+    c.context.require((classes >= 0) & (classes < c.formula(require_axes(c.shape(), 1).back())));
     return equals(classes, c.formula(axes_of(c.shape()).back(), DType::I64, c.shape()));
   });
 }

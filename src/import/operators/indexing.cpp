@@ -78,6 +78,7 @@ Selection select_by(const Call& c, const Shape& from) {
 Value put_under_mask(const Call& c, Value x, int first, Value mask, Value values) {
   mask = cast(mask, DType::Bool);
   const int after = x.rank() - first - mask.rank();
+  require_axes(x.shape(), first + mask.rank());
   Shape aligned(x.rank(), 1);
   std::ranges::copy(mask.shape(), aligned.begin() + first);
   while (values.rank() < first + 1 + after) values = unsqueeze(values, 0);
@@ -178,7 +179,7 @@ Value embedding_bag(const Call& c) {
   const Value indices = cast(c.tensor("indices"), DType::I64),
               offsets = cast(c.tensor("offsets"), DType::I64);
   if (indices.rank() != 1) unsupported("its indices must be 1-d");
-  const Expr bags = c.shape()[0], n = indices.count();
+  const Expr bags = c.shape().at(0), n = indices.count();
   const Value starts = unsqueeze(slice(offsets, 0, 0, bags), 1);
   const Value ends =
       reindex_padded(offsets, {bags, 1}, {axes_of({bags})[0] + 1}, symbolic::kUnbounded);

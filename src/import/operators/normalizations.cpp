@@ -78,7 +78,8 @@ void rms_norm(Call& c) {
 
 void group_norm(Call& c, Expr groups) {
   const Value x = c.self();
-  const Expr width = element_count(std::span(x.shape()).subspan(2)) * (x.size(1) / groups);
+  const Expr width =
+      element_count(std::span(require_axes(x.shape(), 2)).subspan(2)) * (x.size(1) / groups);
   const Standardized found = standardize(reshape(x, {x.size(0), groups, width}), epsilon(c));
   give_with_statistics(c, affine(c, reshape(found.values, x.shape()), per_channel(x)), found);
   update_running_statistics(c, found);
@@ -135,7 +136,7 @@ std::vector<int> other_axes(const Call& c) {
 
 Value condensed_distances(const Call& c) {
   const Value x = c.self();
-  const Expr n = x.size(0), pairs = c.shape()[0];
+  const Expr n = require_axes(x.shape(), 2)[0], pairs = c.shape().at(0);
   const Indices at = axes_of({n, n});
   const Expr place = at[0] * n - at[0] * (at[0] + 1) / 2 + at[1] - at[0] - 1;
   const Value all = reshape(norm(unsqueeze(widen(x), 1) - x, c.real("p", 2)), {n, n});

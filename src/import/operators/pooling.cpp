@@ -20,7 +20,7 @@ class Windows {
  public:
   Windows(const Call& c, size_t rank,
           const std::function<Window(size_t axis, Expr position, Expr size, Expr count)>& window_of)
-      : input_(c.self()), shape_(c.shape()), first_(shape_.size() - rank) {
+      : input_(c.self()), shape_(require_axes(c.shape(), rank)), first_(shape_.size() - rank) {
     const Indices at = axes_of(shape_);
     for (size_t i = first_; i < shape_.size(); ++i)
       each.push_back(window_of(i - first_, at[i], input_.shape().at(i), shape_[i]));
@@ -113,7 +113,7 @@ void add_pooling(Operators& ops) {
     ops.add(text("adaptive_avg_pool{0}d _adaptive_avg_pool{0}d", rank),
             [=](Call& c) { return average_pool(c, adaptive(c, rank), false); });
     ops.add(text("max_unpool{}d", rank), [=](Call& c) {
-      std::vector<int> pooled = sequence(c.shape().size());
+      std::vector<int> pooled = sequence(require_axes(c.shape(), rank).size());
       pooled.erase(pooled.begin(), pooled.end() - static_cast<ptrdiff_t>(rank));
       const Value zeros = merge_last(c.constant(0, c.dtype(), c.shape()), pooled);
       return reshape(scatter_along(zeros, -1, merge_last(c.tensor("indices"), pooled),

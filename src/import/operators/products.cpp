@@ -156,8 +156,8 @@ Value tensordot(const Call& c, Value a, Value b, const Shape& a_axes, const Shap
 }
 
 Value kronecker(const Call& c) {
-  const Indices at = axes_of(c.shape());
   const Value b = c.tensor("other");
+  const Indices at = axes_of(require_axes(c.shape(), std::max(c.self().rank(), b.rank())));
   const auto factor = [&](Value x, bool is_outer) {
     return reindex(cast(x, c.dtype()), {c.shape(), {mapped(sequence(x.rank()), [&](int axis) {
                                           const int back = x.rank() - axis;
@@ -172,7 +172,7 @@ Value kronecker(const Call& c) {
 Value matrix_power(const Call& c) {
   const int64_t exponent = c.integer("n");
   if (exponent < 0) unsupported("a negative power needs an inverse");
-  const Indices at = axes_of(c.shape());
+  const Indices at = axes_of(require_axes(c.shape(), 2));
   if (exponent == 0) return c.formula(equal(at.back(), at.end()[-2]), DType::Bool, c.shape());
   Value result, square = c.self();
   for (int64_t bits = exponent; bits > 0; bits /= 2) {
@@ -183,7 +183,7 @@ Value matrix_power(const Call& c) {
 }
 
 Value cross(const Call& c, int64_t usual_axis) {
-  const Shape& shape = c.shape();
+  const Shape& shape = require_axes(c.shape(), 1);
   const int axis = c.axis("dim", static_cast<int>(shape.size()), usual_axis);
   const auto turned = [&](Value x, int by) {
     return reindex(expand(widen(x), shape), shape,
@@ -195,7 +195,7 @@ Value cross(const Call& c, int64_t usual_axis) {
 
 Value attention(const Call& c) {
   if (c.real("dropout_p", 0) != 0) unsupported("attention with dropout is not supported");
-  const Shape& shape = c.shape();
+  const Shape& shape = require_axes(c.shape(), 2);
   const Shape leading(shape.begin(), shape.end() - 2);
   const Expr heads = leading.empty() ? 1 : leading.back();
   const Expr batches =
@@ -281,6 +281,7 @@ void add_products(Operators& ops) {
   ops.add("einsum", einsum_equation);
   ops.add("linalg_multi_dot chain_matmul", [](Call& c) {
     const std::vector<Value> factors = c.tensors(c.has("matrices") ? "matrices" : "tensors");
+    if (factors.empty()) fail("it needs a matrix");
     return std::accumulate(
         factors.begin() + 1, factors.end(), factors.at(0),
         [&](Value a, Value b) { return cast(matmul(c, a, b, c.dtype()), c.dtype()); });

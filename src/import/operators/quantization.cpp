@@ -179,7 +179,7 @@ Value codes_from_tiles(Value packed, Expr n, Expr k) {
 Value int4_product(const Call& c) {
   const Value x = c.self(), packed = c.tensor("mat2"), parameters = c.tensor("qScaleAndZeros");
   if (packed.rank() != 4) unsupported("its weight is not in the layout of PyTorch's CUDA kernel");
-  const Shape shape = {c.shape()[1], x.size(1)};
+  const Shape shape = {c.shape().at(1), x.size(1)};
   const auto parameter = [&](int which) {
     return reindex(parameters, shape, [&](const Indices& at) {
       return Indices{at[1] / c.size("qGroupSize"), at[0], which};

@@ -68,7 +68,7 @@ void dropout(Call& c, bool whole_channels) {
 /// Each category waits an exponential time at its own rate, and the earliest win.
 Value multinomial(const Call& c) {
   const Value rates = widen(c.self());
-  const Expr draws = c.shape().back();
+  const Expr draws = require_axes(c.shape(), 1).back();
   if (!c.flag("replacement") && draws != 1) {
     return top(rates / -log(open_uniform(c, rates.shape())), draws, true).indices;
   }

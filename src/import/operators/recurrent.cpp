@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/limits.h"
 #include "base/util.h"
 #include "graph/reducing.h"
 #include "import/operators.h"
@@ -53,7 +54,9 @@ State step(const Call& c, Cell cell, const Layer& layer, Value from_input, const
 }
 
 State first_state(const Call& c) {
-  return c["hx"].as<Arguments>() != nullptr ? c.tensors("hx") : State{c.tensor("hx")};
+  const State state = c["hx"].as<Arguments>() != nullptr ? c.tensors("hx") : State{c.tensor("hx")};
+  if (state.empty()) fail("it needs a first state");
+  return state;
 }
 
 void run_cell(Call& c, Cell cell) {
@@ -85,6 +88,8 @@ void run_layers(Call& c, Cell cell) {
   const int64_t steps = static_value(x.size(time));
   const State first = first_state(c);
   const std::vector<Layer> layers = layers_of(c, first);
+  if (steps * std::ssize(layers) > limits::kRecurrentSteps)
+    unsupported("it has more steps than the limit of {}", limits::kRecurrentSteps);
   std::vector<State> last;
   std::vector<Value> halves;
   for (const int number : sequence(layers.size())) {

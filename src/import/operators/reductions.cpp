@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/limits.h"
 #include "base/util.h"
 #include "graph/reducing.h"
 #include "import/operators.h"
@@ -68,7 +69,7 @@ Value running(const Call& c, Combiner combiner) {
 
 /// Each round joins every element with the one twice as far back as the last round did.
 Value running_log_sum_exp(Value x) {
-  const Indices at = axes_of(x.shape());
+  const Indices at = axes_of(require_axes(x.shape(), 1));
   const int64_t longest = x.size(-1)->high;
   if (longest > (int64_t{1} << 32)) unsupported("the size {} needs an upper bound", x.size(-1));
   for (int64_t back = 1; back < longest; back *= 2) {
@@ -121,6 +122,8 @@ void give_median(Call& c, bool skips_nans) {
 
 Value difference(const Call& c) {
   const int axis = c.axis("dim", c.self().rank(), -1);
+  if (c.integer("n", 1) > limits::kRecurrentSteps)
+    unsupported("it has more steps than the limit of {}", limits::kRecurrentSteps);
   if (c.integer("n", 1) == 0) return c.self();
   std::vector<Value> parts = {c.optional_tensor("prepend"), c.self(), c.optional_tensor("append")};
   std::erase(parts, Value());
@@ -166,7 +169,7 @@ void add_reductions(Operators& ops) {
     const int dropped = x.rank() - static_cast<int>(c.shape().size());
     std::vector<int> axes = sequence(x.rank());
     std::erase_if(axes,
-                  [&](int axis) { return axis >= dropped && c.shape()[axis - dropped] != 1; });
+                  [&](int axis) { return axis >= dropped && c.shape().at(axis - dropped) != 1; });
     c.give(sum(merge_last(x, axes)));
   });
   ops.add("trace", [](Call& c) {

@@ -45,7 +45,7 @@ double given_scale(const Call& c, int back) {
 
 /// How far apart neighbours of the result lie in the source.
 Value step_along(const Call& c, Value x, int axis, DType real) {
-  const Expr from = x.size(axis), to = c.shape()[axis];
+  const Expr from = x.size(axis), to = c.shape().at(axis);
   if (c.flag("align_corners"))
     return c.formula((from - 1) * less(1, to), real) / c.formula(max(to - 1, 1), real);
   const double given = given_scale(c, x.rank() - axis);
@@ -54,7 +54,7 @@ Value step_along(const Call& c, Value x, int axis, DType real) {
 
 /// When it shrinks an image, the filter widens to cover all the pixels.
 Value resize_axis_smoothly(const Call& c, Value x, int axis, Filter filter) {
-  const Expr from = x.size(axis), to = c.shape()[axis];
+  const Expr from = x.size(axis), to = c.shape().at(axis);
   const int radius = filter == Filter::Linear ? 1 : 2;
   const Expr widest_step = ceil_div(from, max(to - 1, 1));
   const Shape taps = {to, min(2 * radius * widest_step + 2, from)};
@@ -80,7 +80,7 @@ Value resize_axis_smoothly(const Call& c, Value x, int axis, Filter filter) {
 }
 
 Value resize_axis(const Call& c, Value x, int axis, Filter filter) {
-  const Expr from = x.size(axis), to = c.shape()[axis];
+  const Expr from = x.size(axis), to = c.shape().at(axis);
   const Shape shape = with_size(x.shape(), axis, to),
               line = with_size(Shape(x.rank(), 1), axis, to);
   const Expr at = axes_of(line)[axis];
@@ -122,15 +122,15 @@ Value resize(const Call& c, Filter filter, decltype(&resize_axis) along = resize
   if (filter >= Filter::Linear && !is_float(c.dtype())) unsupported("it needs floats");
   Value x = filter >= Filter::Linear ? widen(c.self()) : c.self();
   for (int axis = 2; axis < x.rank(); ++axis) {
-    if (c.context.undefined_sizes(c.shape()[axis]).empty()) continue;
+    if (c.context.undefined_sizes(c.shape().at(axis)).empty()) continue;
     const Value scaled = c.formula(x.size(axis), DType::F64) * given_scale(c, x.rank() - axis);
-    c.context.read_size(cast(scaled, DType::I64), c.shape()[axis]);
+    c.context.read_size(cast(scaled, DType::I64), c.shape().at(axis));
   }
   for (int axis = x.rank() - 1; axis >= 2; --axis) x = along(c, x, axis, filter);
   return x;
 }
 
-/// `grid_sample`, for any number of spatial axes.
+/// `grid_sample`, for two or three spatial axes.
 class Sampler {
  public:
   explicit Sampler(const Call& c)
@@ -139,7 +139,10 @@ class Sampler {
         grid_(widen(c.tensor("grid"))),
         mode_(c.integer("interpolation_mode")),
         padding_(c.integer("padding_mode")),
-        corners_(c.flag("align_corners")) {}
+        corners_(c.flag("align_corners")) {
+    if (image_.rank() < 4 || image_.rank() > 5) fail("its input must have 4 or 5 dimensions");
+    require_axes(c.shape(), image_.rank());
+  }
 
   /// Sums over the taps of the remaining axes. `indices` are those chosen for the earlier ones.
   Value sample(const std::vector<Value>& indices = {}) const {
@@ -199,7 +202,7 @@ class Sampler {
 
 Value affine_grid(const Call& c) {
   const Value theta = widen(c.self());
-  const Shape& shape = c.shape();
+  const Shape& shape = require_axes(c.shape(), 2);
   const Indices at = axes_of(shape);
   const int sides = static_cast<int>(shape.size()) - 2;
   const auto column = [&](int i) { return reindex(theta, {shape, {{at[0], at.back(), i}}}); };

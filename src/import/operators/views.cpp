@@ -23,7 +23,7 @@ Expr slice_bound(Expr bound, Expr size) {
 View sliced_as(const Call& c, const Shape& from, const Shape& to) {
   const int axis = c.axis("dim", static_cast<int>(from.size()), 0);
   const auto* held = c["start"].as<Tensor>();
-  const Expr size = from[axis], step = c.size("step", 1);
+  const Expr size = from.at(axis), step = c.size("step", 1);
   const Expr given =
       held == nullptr
           ? c.size("start", 0)
@@ -41,7 +41,7 @@ View sliced_as(const Call& c, const Shape& from, const Shape& to) {
 
 View selected_as(const Call& c, const Shape& from) {
   const int axis = c.axis("dim", static_cast<int>(from.size()));
-  const Expr index = from_front(c.size("index"), from[axis]);
+  const Expr index = from_front(c.size("index"), from.at(axis));
   c.context.require(within(index, from[axis]), "an index is out of range");
   return selected(from, axis, index);
 }
@@ -50,7 +50,8 @@ View diagonal_of(const Call& c, const Shape& from, const Shape& to, int usual = 
   const int rank = static_cast<int>(from.size());
   const int first = c.axis("dim1", rank, usual), second = c.axis("dim2", rank, usual + 1);
   const Expr offset = c.size("offset", 0);
-  const Indices axes = axes_of(to);
+  if (first == second) fail("its two dimensions are the same");
+  const Indices axes = axes_of(require_axes(to, std::max(rank - 1, 1)));
   auto other = axes.begin();
   return {to, {mapped(sequence(rank), [&](int axis) {
             if (axis != first && axis != second) return *other++;
@@ -73,6 +74,7 @@ View moved(const Call& c, const Shape& from) {
   for (size_t i = 0; i < sources.size(); ++i) order[places.at(i)] = sources[i];
   std::erase_if(rest, [&](int axis) { return contains(sources, axis); });
   auto next = rest.begin();
+  if (std::ranges::count(order, -1) != std::ssize(rest)) fail("it names a dimension twice");
   for (int& axis : order) axis = axis < 0 ? *next++ : axis;
   return permuted(from, order);
 }
@@ -225,7 +227,7 @@ void add_views(Operators& ops) {
   ops.add("resize resize_as", resized);
   ops.define("resize_ resize_as_", resize_in_place);
   ops.add_view("unfold", [=](Call& c, const Shape& from) {
-    Indices indices = axes_of(c.shape());
+    Indices indices = axes_of(require_axes(c.shape(), from.size() + 1));
     const Expr inside = indices.back();
     indices.pop_back();
     if (!from.empty()) {
