@@ -32,6 +32,10 @@ FAULTS = {
     ),
     "an axis of a 0-d tensor": (lambda x: F.cosine_similarity(x, x + 1, 0), (numbers(),)),
     "sums that change no size": (lambda x: (x.sum_to_size(3), x[0].sum_to_size(())), (numbers(3),)),
+    "a 0-d mask": (
+        lambda x, y: (x.index_put((y > 0,), y), x.index_put((y < 0,), y)),
+        (numbers(3, 2), torch.tensor(20.0)),
+    ),
     "half precision times a larger 0-d factor": (
         lambda x, factor: x * factor,
         (numbers(20).half() / 64, torch.tensor(1e5)),

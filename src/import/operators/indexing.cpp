@@ -115,6 +115,8 @@ Value index_put(const Call& c) {
     while (values.rank() > x.rank() - first->rank() + 1) values = select(values, 0, 0);
     return put_under_mask(c, x, static_cast<int>(first - indices.begin()), *first, values);
   }
+  if (indices.size() == 1 && is_mask(indices[0]) && values.count() == 1 && !c.flag("accumulate"))
+    return where(cast(indices[0], DType::Bool), reshape(values, {}), x);  // The mask is 0-d.
   const Selection s = select_by(c, x.shape());
   while (values.rank() > std::ssize(s.shape)) values = select(values, 0, 0);
   const std::optional<Combiner> combiner =
