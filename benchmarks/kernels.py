@@ -22,6 +22,7 @@ class Case:
     flops: float
     function: Callable[..., Tensor]
     arguments: Sequence[Tensor]
+    library: Callable[..., Tensor] | None = None  # Its best way, if `function` is not that.
 
 
 def randn(*shape: int) -> Tensor:
@@ -33,6 +34,10 @@ def product(m: int, n: int, k: int, kind: str = "bf16") -> Case:
     if kind == "int8":
         codes = [(randn(rows, k) * 32).to(torch.int8) for rows in (m, n)]
         return Case(name, flops, lambda a, b: torch._int_mm(a, b.T), codes)
+    if kind == "int8 weights":
+        codes = [randn(m, k), (randn(n, k) * 32).to(torch.int8)]
+        wide = codes[1].bfloat16()
+        return Case(name, flops, lambda a, b: a @ b.to(a.dtype).T, codes, lambda a, _: a @ wide.T)
     if kind == "bf16, weights by depth":
         return Case(name, flops, lambda a, b: a @ b, (randn(m, k), randn(k, n)))
     return Case(name, flops, lambda a, b: a @ b.T, (randn(m, k), randn(n, k)))
@@ -58,6 +63,7 @@ def all_cases() -> list[Case]:
     return [
         *(product(*shape) for shape in [*pixart, (4624, 256, 4624), *vit, *others, *odd]),
         *(product(*shape, "int8") for shape in [*vit, (4096, 4096, 4096)]),
+        *(product(*shape, "int8 weights") for shape in pixart),
         product(4096, 3072, 768, "bf16, weights by depth"),
         attention(2, 16, 4096, 4096, 72),
         attention(2, 16, 4096, 300, 72, "bias"),
@@ -116,7 +122,7 @@ def main() -> int:
         got = own(*case.arguments).float()
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             want = case.function(*case.arguments).float()
-            theirs, ours = microseconds([case.function, own], case)
+            theirs, ours = microseconds([case.library or case.function, own], case)
         agrees = bool((got - want).norm() < 0.01 * want.norm())
         ratios.append(theirs / ours)
         correct &= agrees

@@ -8,6 +8,7 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ._native import Unsupported
 
@@ -72,6 +73,14 @@ def _module_path(node: fx.Node) -> str:
     return re.sub(r"\['?(\w+)'?\]", r".\1", path).lstrip(".")
 
 
+def under_guards(expression: sympy.Expr, shapes: ShapeEnv) -> sympy.Expr:
+    """PyTorch leaves `a * b` as it is after `a * b == 225`, since that fixes neither size."""
+    for guard in shapes.guards:
+        if isinstance(guard.expr, sympy.Eq) and guard.expr.rhs.is_Integer:
+            expression = expression.subs(guard.expr.lhs, guard.expr.rhs)
+    return expression
+
+
 class Writer:
     """Writes one graph. `ranges` gathers the range of each symbol, also of nested graphs."""
 
@@ -79,6 +88,7 @@ class Writer:
         self.module, self.ranges = module, ranges
         self.values: Json = {f"{kind}_values": {} for kind in ("tensor", *SYMBOLIC_KINDS.values())}
         self.written: dict[fx.Node, Any] = {}
+        self.simplified: dict[sympy.Expr, sympy.Expr] = {}
 
     def graph(self) -> Json:
         inputs, nodes, outputs = [], [], []
@@ -152,8 +162,12 @@ class Writer:
             if (known := node.shape_env.var_to_range.get(symbol)) is not None:
                 low, high = (int(b) if b.is_Integer else None for b in (known.lower, known.upper))
                 self.ranges[symbol.name] = {"min_val": low, "max_val": high}
+        if (expression := self.simplified.get(node.expr)) is None:
+            expression = self.simplified[node.expr] = under_guards(node.expr, node.shape_env)
+        if expression.is_Integer:
+            return {"as_int": int(expression)}
         hint = {"as_int": int(node.hint)} if isinstance(node.hint, int) else None
-        return {"as_expr": {"expr_str": sympy.srepr(node.expr), "hint": hint}}
+        return {"as_expr": {"expr_str": sympy.srepr(expression), "hint": hint}}
 
     def argument(self, value: Any) -> Json:
         match value:

@@ -92,16 +92,30 @@ std::vector<Candidate> candidates(loops::Module& module, const schedule::Kernel&
   return found;
 }
 
+std::string Generated::wide_source() const {
+  return magnitudes.empty() ? source
+                            : "using Index = long long;" + source.substr(source.find('\n'));
+}
+
 Generated assemble(const Job& job, const Printer& printer, std::string_view header,
                    const std::string& entry, int tensor_maps) {
-  const bool is_wide = printer.needs_wide_indices() || !job.target.is_cuda();
+  const std::vector<Expr>& magnitudes = printer.magnitudes();
+  const std::vector<Expr> given = magnitudes.empty() ? magnitudes : job.module.signature.sizes();
+  // A call chooses its variant from the arguments alone.
+  const auto may_fit = [&](Expr magnitude) {
+    return magnitude.hint() <= kLargestNarrowIndex &&
+           std::ranges::all_of(sizes_in(magnitude),
+                               [&](Expr size) { return contains(given, size); });
+  };
+  const bool is_wide = !job.target.is_cuda() || !std::ranges::all_of(magnitudes, may_fit);
   const std::string maps = tensor_maps == 0 ? "" : text("  TensorMap maps[{}];\n", tensor_maps);
   return {.name = job.name(),
           .source = text("using Index = {};\n#include \"{}\"\n\nnamespace fly {{\n\nstruct Params "
                          "{{\n{}{}}};\n\n{}\n}}  // namespace fly\n\n{}",
                          is_wide ? "long long" : "int", header, maps, printer.argument_members(),
                          printer.code(), entry),
-          .arguments = printer.arguments()};
+          .arguments = printer.arguments(),
+          .magnitudes = is_wide ? Shape() : magnitudes};
 }
 
 }  // namespace flyback::codegen

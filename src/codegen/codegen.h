@@ -20,6 +20,11 @@ struct Generated {
   Expr blocks = 1;
   int threads = 1, scratch_bytes = 0;
   std::string tile;  ///< The choices made, for people.
+  /// It indexes with 32 bits, which is only right while these stay within `kLargestNarrowIndex`.
+  std::vector<Expr> magnitudes;
+
+  /// The source with 64-bit indices, for the same arguments.
+  std::string wide_source() const;
 };
 
 /// One way to run a kernel.

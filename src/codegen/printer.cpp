@@ -12,9 +12,6 @@ namespace {
 
 using loops::Kind;
 
-/// Leaves room for a tile that hangs over the end.
-constexpr int64_t kLargestNarrowIndex = (int64_t{1} << 31) - (1 << 20);
-
 std::string_view infix_of(Op op, DType dtype) {
   switch (op) {
     case Op::Equal: return "==";
@@ -70,7 +67,8 @@ bool is_by_value(const loops::Module& module, BufferId buffer) {
          module.signature.parameters[held.index].is_by_value();
 }
 
-Printer::Printer(loops::Module& module) : module_(&module), scopes_(1) {
+Printer::Printer(loops::Module& module, DeviceKind device)
+    : module_(&module), device_(device), scopes_(1) {
   scopes_[0].variables = {{loops::kBatch, "batch"},   {loops::kRow, "row"},
                           {loops::kColumn, "column"}, {loops::kDepth, "depth"},
                           {loops::kKey, "key"},       {kLane, "lane"}};
@@ -92,11 +90,13 @@ std::string Printer::argument_members() const {
   std::string members;
   for (const int position : sequence(arguments_.size())) {
     const auto* buffer = std::get_if<BufferId>(&arguments_[position]);
+    const auto* size = std::get_if<Expr>(&arguments_[position]);
     const std::string type = buffer != nullptr
                                  ? text("{}{}", stored_type(module_->buffers[*buffer].dtype),
                                         is_by_value(*module_, *buffer) ? "" : "*")
-                             : std::holds_alternative<Expr>(arguments_[position]) ? "Index"
-                                                                                  : "i32*";
+                             : size == nullptr               ? "i32*"
+                             : contains(reciprocals_, *size) ? "u64"
+                                                             : "Index";
     members += text("  {}{} a{};\n", type.ends_with('*') ? "" : "alignas(8) ", type, position);
   }
   return members;
@@ -111,6 +111,16 @@ std::string Printer::atom(Expr atom) {
     return text("{}({}, {})", name, index(operands[0]), index(operands[1]));
   };
   const bool is_plain = operands.size() == 2 && operands[0]->low >= 0 && operands[1]->low > 0;
+  const bool divides = atom->kind == Kind::Div || atom->kind == Kind::Mod;
+  if (divides && is_plain && device_ == DeviceKind::Cuda && !operands[1].is_constant() &&
+      operands[1]->indices == 0) {
+    // Dividing by a size is multiplying by a reciprocal that the host works out.
+    const Expr reciprocal = ((int64_t{1} << 62) - 1) / operands[1] + 1;
+    push_unique(reciprocals_, reciprocal);
+    const std::string a = index(operands[0]), b = index(operands[1]);
+    return text("{}({}, {}, {})", atom->kind == Kind::Div ? "quotient" : "rest", a, b,
+                argument(reciprocal));
+  }
   switch (atom->kind) {
     case Kind::Div: return call(is_plain ? "quotient" : "floor_divide<Index>");
     case Kind::Mod: return call(is_plain ? "rest" : "floored_rest<Index>");
@@ -127,10 +137,18 @@ std::string Printer::atom(Expr atom) {
   return {};
 }
 
+void Printer::note_magnitude(Expr formula) {
+  if (formula->high > kLargestNarrowIndex)
+    push_unique(magnitudes_, limit(formula, true).value_or(symbolic::kUnbounded));
+  if (formula->low < -kLargestNarrowIndex)
+    push_unique(magnitudes_, -limit(formula, false).value_or(-symbolic::kUnbounded));
+}
+
 std::string Printer::index(Expr formula) {
-  walk(formula, [&](Expr part) {
-    wide_ = wide_ || part->high > kLargestNarrowIndex || part->low < -kLargestNarrowIndex;
-  });
+  if (device_ == DeviceKind::Cuda) {
+    note_magnitude(formula);
+    for (const symbolic::Term& term : terms_of(formula)) note_magnitude(term.expr());
+  }
   return print_infix(formula, [&](Expr part) { return atom(part); });
 }
 
@@ -159,7 +177,7 @@ std::vector<Scalar> Printer::missing(std::span<const Scalar> roots) const {
   return loops::in_order(roots, [this](Scalar scalar) { return is_bound(scalar); });
 }
 
-std::string Printer::application(Scalar scalar) {
+std::string Printer::application(Scalar scalar, bool rounds) {
   const Op op = scalar->op();
   const DType from = scalar->operands.back()->dtype;
   const std::string_view type = stored_type(scalar->dtype), infix = infix_of(op, from);
@@ -176,7 +194,8 @@ std::string Printer::application(Scalar scalar) {
       : !infix.empty()   ? text("{} {} {}", in[0], infix, in[1])
                          : text("{}({})", is_coarse ? "divide_coarsely" : name_of(op), join(in));
   const bool converts = op == Op::Cast ? widened(from) != scalar->dtype : is_half(scalar->dtype);
-  return converts && !needs_no_rounding(scalar) ? text("cast<{}>({})", type, exact) : exact;
+  return rounds && converts && !needs_no_rounding(scalar) ? text("cast<{}>({})", type, exact)
+                                                          : exact;
 }
 
 std::string Printer::expression(Scalar scalar) {
@@ -217,6 +236,17 @@ std::string Printer::value(Scalar scalar) {
        name, computed);
   bind(scalar, name);
   return name;
+}
+
+std::string Printer::unrounded(Scalar scalar) {
+  const std::string name = value(scalar);
+  const bool rounds_a_float = scalar->kind == Kind::Apply && is_half(scalar->dtype) &&
+                              name.starts_with('v') &&
+                              std::ranges::all_of(scalar->operands, [&](Scalar operand) {
+                                return widened(operand->dtype) == DType::F32 &&
+                                       (is_bound(operand) || operand->kind == Kind::Constant);
+                              });
+  return rounds_a_float ? application(scalar, false) : name;
 }
 
 void Printer::store(const Store& store) {

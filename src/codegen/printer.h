@@ -1,6 +1,7 @@
 // Writes a kernel's scalars as C++ statements, for any device.
 #pragma once
 
+#include "base/target.h"
 #include "base/text.h"
 #include "loops/module.h"
 
@@ -16,9 +17,12 @@ using Argument = std::variant<BufferId, Expr, std::monostate>;
 /// The variable that moves within a run of neighbouring elements.
 inline constexpr int kLane = Runs::kLane;
 
+/// Leaves room for a tile that hangs over the end.
+inline constexpr int64_t kLargestNarrowIndex = (int64_t{1} << 31) - (1 << 20);
+
 class Printer {
  public:
-  explicit Printer(loops::Module& module);
+  explicit Printer(loops::Module& module, DeviceKind device = DeviceKind::Cpu);
 
   loops::Module& module() const { return *module_; }
   loops::Pool& pool() const { return module_->pool; }
@@ -45,6 +49,8 @@ class Printer {
   std::string buffer(BufferId buffer);
   /// Writes the statements that are still missing for it, and returns its name.
   std::string value(Scalar scalar);
+  /// The same, but it may lack a last rounding to half precision, which packing then makes.
+  std::string unrounded(Scalar scalar);
   void store(const Store& store);
   /// Writes everything under `roots` that uses none of `variables`, so that a loop over those need
   /// not.
@@ -63,8 +69,9 @@ class Printer {
   const std::vector<Argument>& arguments() const { return arguments_; }
   /// The members of the struct that holds the arguments.
   std::string argument_members() const;
-  /// Whether some index so far may not fit in 32 bits.
-  bool needs_wide_indices() const { return wide_; }
+  /// Formulas of sizes that bound the indices so far, where their ranges alone do not keep them
+  /// within `kLargestNarrowIndex`.
+  const std::vector<Expr>& magnitudes() const { return magnitudes_; }
   const std::string& code() const { return code_; }
 
  private:
@@ -75,15 +82,17 @@ class Printer {
 
   std::string argument(const Argument& argument);
   std::string atom(Expr atom);
+  void note_magnitude(Expr formula);
   std::string expression(Scalar scalar);
-  std::string application(Scalar scalar);
+  std::string application(Scalar scalar, bool rounds = true);
 
   loops::Module* module_;
+  DeviceKind device_;
   std::vector<Scope> scopes_;
   std::vector<Argument> arguments_;
   std::unordered_map<std::string, int> counts_;
   std::string code_;
-  bool wide_ = false;
+  std::vector<Expr> magnitudes_, reciprocals_;
 };
 
 /// The C++ type of an element in memory, and of one in a register.

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/util.h"
 #include "compiler/provenance.h"
+#include "compiler/variants.h"
 
 namespace flyback::compiler {
 namespace {
@@ -84,16 +85,39 @@ program::Launch launch_of(const schedule::Schedule& plan, const codegen::Generat
   return launch;
 }
 
-program::Program assemble(const schedule::Schedule& plan, Choices& choices) {
+namespace {
+
+/// The condition that 32-bit indices reach far enough in all kernels that may use them.
+Expr fits_narrow_indices(const schedule::Schedule& plan, Choices& choices) {
+  std::vector<Expr> all, largest;
+  for (size_t kernel = 0; kernel < plan.kernels.size(); ++kernel) {
+    if (choices.candidates(kernel).empty()) continue;
+    for (const Expr magnitude : choices.generated(kernel, choices.chosen(kernel)).magnitudes)
+      push_unique(all, magnitude);
+  }
+  std::ranges::stable_sort(all, std::greater(), &Expr::hint);
+  Expr fits = 1;
+  for (const Expr magnitude : all) {
+    const auto covers = [&](Expr other) { return proves_non_negative(other - magnitude); };
+    if (std::ranges::any_of(largest, covers)) continue;
+    largest.push_back(magnitude);
+    fits = fits * non_negative(codegen::kLargestNarrowIndex - magnitude);
+  }
+  return fits;
+}
+
+program::Program assemble_with(const schedule::Schedule& plan, Choices& choices,
+                               bool wide_indices) {
   program::Program program{choices.target, plan.module.signature, {}, plan.memory.arena_bytes, {}};
   std::unordered_map<std::string, int> code_of;
   const auto step_of = [&](size_t index) -> program::Step {
     const schedule::Kernel& kernel = plan.kernels[index];
     if (kernel.kind == schedule::Kind::Host) return host_step(plan, kernel);
     const codegen::Generated& generated = choices.generated(index, choices.chosen(index));
+    const std::string source = wide_indices ? generated.wide_source() : generated.source;
     const auto [entry, is_new] =
-        code_of.try_emplace(generated.source, static_cast<int>(program.codes.size()));
-    if (is_new) program.codes.push_back({generated.name, generated.source});
+        code_of.try_emplace(source, static_cast<int>(program.codes.size()));
+    if (is_new) program.codes.push_back({generated.name, source});
     program::Launch launch = launch_of(plan, generated);
     launch.code = entry->second;
     launch.provenance = provenance_of(plan, index, choices.target);
@@ -117,6 +141,15 @@ program::Program assemble(const schedule::Schedule& plan, Choices& choices) {
     (branch->condition == condition ? branch->then : branch->otherwise).push_back(step_of(index));
   }
   return program;
+}
+
+}  // namespace
+
+program::Program assemble(const schedule::Schedule& plan, Choices& choices) {
+  const Expr fits = fits_narrow_indices(plan, choices);
+  program::Program narrow = assemble_with(plan, choices, false);
+  if (fits == 1) return narrow;
+  return add_variant(assemble_with(plan, choices, true), fits, std::move(narrow));
 }
 
 }  // namespace flyback::compiler

@@ -7,6 +7,7 @@
 #include "compiler/provenance.h"
 #include "compiler/toolchain.h"
 #include "compiler/tune.h"
+#include "compiler/variants.h"
 #include "graph/rebuild.h"
 
 namespace flyback::compiler {
@@ -50,6 +51,22 @@ program::Program compile_graph(const graph::Graph& graph, const Options& options
   return program;
 }
 
+program::Program compile_variants(const graph::Graph& graph, const Options& options) {
+  const std::vector<rewrite::Variant> variants = rewrite::split_by_size(graph, options.target);
+  if (variants.empty()) return compile_graph(graph, options);
+  program::Program all;
+  for (auto variant = variants.rbegin(); variant != variants.rend(); ++variant) {
+    Options own = options;
+    if (!variant->is_tuned) own.tuning_device = nullptr;
+    program::Program one = compile_graph(*variant->graph, own);
+    restate(one, graph.signature);
+    all = variant == variants.rbegin()
+              ? std::move(one)
+              : add_variant(std::move(all), variant->condition, std::move(one));
+  }
+  return all;
+}
+
 }  // namespace
 
 Options Options::for_device(DeviceKind device, std::string_view arch, bool tune, int ordinal) {
@@ -90,7 +107,7 @@ Compiled compile(const graph::Graph& graph, const Options& options, const Target
   std::future<program::Program> packer = std::async(std::launch::async, [&] {
     return compile_graph(*frozen.packer, {packer_target}, /*runs_once=*/true);
   });
-  program::Program main = compile_graph(*frozen.main, options);
+  program::Program main = compile_variants(*frozen.main, options);
   annotate(main, graph, frozen, remarks);
   return {std::move(main), packer.get()};
 }

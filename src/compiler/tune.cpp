@@ -1,6 +1,7 @@
 #include "compiler/tune.h"
 
 #include <charconv>
+#include <random>
 
 #include "base/util.h"
 #include "runtime/instance.h"
@@ -17,8 +18,19 @@ constexpr double kWorstTimed = 1.6;
 constexpr double kLeastShare = 0.004;
 constexpr double kStretchSeconds = 4e-4;
 constexpr size_t kLongestStretch = 128;
-/// Reads as a small finite number in every floating type.
-constexpr uint8_t kFiller = 0x2c;
+constexpr int64_t kMostNoise = 256 << 20;
+
+/// Reads as small finite numbers in every floating type. A chip that is short of power runs faster
+/// on uniform data, and would rank candidates differently.
+std::string_view noise() {
+  static const std::string bytes = [] {
+    std::vector<uint16_t> halves(2 << 20);
+    std::ranges::generate(
+        halves, [random = std::minstd_rand()]() mutable { return (random() & 0x81ff) | 0x3c00; });
+    return std::string(reinterpret_cast<const char*>(halves.data()), halves.size() * 2);
+  }();
+  return bytes;
+}
 
 class Tuner {
  public:
@@ -95,8 +107,11 @@ class Tuner {
       const Expr bytes = spec != nullptr                        ? spec->bytes()
                          : operand.kind == Operand::Kind::Arena ? plan_.memory.arena_bytes
                                                                 : operand.value + 4;
-      memory = device_.allocate(bytes.hint(),
-                                spec != nullptr && spec->dtype == DType::Bool ? 1 : kFiller);
+      memory = device_.allocate(bytes.hint(), 1);
+      const bool is_mask = spec != nullptr && spec->dtype == DType::Bool;
+      const auto filled = static_cast<size_t>(is_mask ? 0 : std::min(bytes.hint(), kMostNoise));
+      for (size_t at = 0; at < filled; at += noise().size())
+        device_.upload(static_cast<char*>(memory.get()) + at, noise().substr(0, filled - at));
     }
     return reinterpret_cast<uint64_t>(memory.get()) +
            (operand.kind == Operand::Kind::Arena ? operand.value.hint() : 0);

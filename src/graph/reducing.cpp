@@ -86,24 +86,31 @@ Found top(Value value, Expr count, bool descending) {
 
 Ranks rank_true(Value mask) {
   // Counts are kept for each word of the mask's bits, which is 32 times less to scan and store.
-  constexpr int kWord = 32;
+  constexpr int kWord = 32, kPiece = 1024;
   Graph& graph = mask.graph();
   const DType dtype = mask.count()->high < (int64_t{1} << 31) ? DType::I32 : DType::I64;
   const Shape bits = {ceil_div(mask.count(), kWord), kWord};
   const Indices at = axes_of(bits);
   const Value set = cast(reindex_padded(mask, bits, {at[0] * kWord + at[1]}), DType::I32);
   const Value words = reshape(sum(set << iota(graph, at[1], DType::I32, bits)), {bits[0]});
-  const Value counts = cast(map(Op::Popcount, {words}), dtype),
-              through = scan(counts, Combiner::Sum);
 
-  const Expr position = axes_of(mask.shape())[0];
-  const auto of_word = [&](Value per_word) {
-    return reindex(per_word, {mask.shape(), {{position / kWord}}});
-  };
-  const Value from_here = fill(graph, -1, DType::I32)
-                          << iota(graph, position % kWord, DType::I32, mask.shape());
-  return {of_word(through) - map(Op::Popcount, {of_word(words) & from_here}),
-          reindex_padded(through, {}, {bits[0] - 1})};
+  // Those are summed within pieces, and only each piece's total needs a wide type.
+  const Expr length = bits[0]->high < kPiece ? bits[0] : Expr(kPiece);
+  const Shape pieces = {bits[0]->high < kPiece ? 1 : ceil_div(bits[0], kPiece), length};
+  const Indices in = axes_of(pieces);
+  const Value inside = scan(
+      map(Op::Popcount, {reindex_padded(words, pieces, {in[0] * length + in[1]})}), Combiner::Sum);
+  const Value through =
+      scan(cast(reindex_padded(inside, {pieces[0]}, {in[0], length - 1}), dtype), Combiner::Sum);
+
+  const Shape& shape = mask.shape();
+  const Expr position = axes_of(shape)[0], word = position / kWord;
+  const Value own = reindex(words, {shape, {{word}}}),
+              bit = iota(graph, position % kWord, DType::I32, shape);
+  const Value in_piece = reindex(inside, {shape, {{word / kPiece, word % kPiece}}}) -
+                         map(Op::Popcount, {own & (fill(graph, -1, DType::I32) << bit)});
+  return {reindex_padded(through, shape, {word / kPiece - 1}) + cast(in_piece, dtype),
+          reindex_padded(through, {}, {pieces[0] - 1}), cast((own >> bit) & 1, DType::Bool)};
 }
 
 DType accumulator_of(DType dtype) {

@@ -19,6 +19,7 @@ Value scan(Value value, Combiner combiner);
 struct Ranks {
   Value before;  ///< For each position, how many true elements precede it.
   Value total;
+  Value mask;  ///< The same, read from far fewer bytes.
 };
 /// Counts through a 1-d bool tensor.
 Ranks rank_true(Value mask);

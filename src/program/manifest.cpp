@@ -75,6 +75,7 @@ void fields(Is<Require>, auto& x, auto field) {
 }
 void fields(Is<Branch>, auto& x, auto field) {
   field("condition", x.condition), field("then", x.then), field("otherwise", x.otherwise);
+  field("is_variant", x.is_variant);
 }
 void fields(Is<Program>, auto& x, auto field) {
   field("signature", x.signature), field("codes", x.codes);

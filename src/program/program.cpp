@@ -47,6 +47,12 @@ std::string describe(const Program& program, const std::vector<Step>& steps,
 
 std::string Program::str() const { return describe(*this, steps, ""); }
 
+const std::vector<Step>& typical_steps(const std::vector<Step>& steps) {
+  const auto* branch = steps.size() == 1 ? std::get_if<Branch>(steps.data()) : nullptr;
+  if (branch == nullptr || !branch->is_variant) return steps;
+  return typical_steps(branch->condition.hint() != 0 ? branch->then : branch->otherwise);
+}
+
 std::vector<const Launch*> launches_of(const std::vector<Step>& steps) {
   std::vector<const Launch*> found;
   for (const Step& step : steps) {

@@ -116,6 +116,7 @@ struct Step;
 struct Branch {
   Expr condition;
   std::vector<Step> then, otherwise;
+  bool is_variant = false;  ///< Both sides do the same work, with kernels for different sizes.
 };
 
 struct Step : std::variant<Launch, Read, Require, Branch> {
@@ -133,6 +134,8 @@ struct Program {
   std::string str() const;
 };
 
+/// The variant of the steps that the example's sizes choose.
+const std::vector<Step>& typical_steps(const std::vector<Step>& steps);
 /// Every launch, on all branches.
 std::vector<const Launch*> launches_of(const std::vector<Step>& steps);
 

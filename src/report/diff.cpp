@@ -146,7 +146,7 @@ class Comparison {
     const Lines kernels = describe_changes(false, most_changes);
     if (!kernels.empty()) lines.emplace_back("Kernels:");
     lines.insert(lines.end(), kernels.begin(), kernels.end());
-    if (host_steps(before_.steps) != host_steps(after_.steps))
+    if (host_steps(typical_steps(before_.steps)) != host_steps(typical_steps(after_.steps)))
       lines.emplace_back("The host reads, checks or branches on other values.");
     if (lines.empty()) lines = rewired();
     if (lines.empty() && before_.arena_bytes == after_.arena_bytes) return lines;

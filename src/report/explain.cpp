@@ -144,7 +144,7 @@ void Gatherer::add_program(const program::Program& program, const ValueOf& value
     if (parameter.role == Role::State) report.state_bytes += parameter.spec.bytes().hint();
   }
   report.arena_bytes += value_of(program.arena_bytes);
-  add_waits(program.steps);
+  add_waits(typical_steps(program.steps));
 }
 
 void Gatherer::add(const program::Program& program, const program::Launch& launch,
@@ -179,13 +179,13 @@ void Gatherer::add(const program::Program& program, const program::Launch& launc
 Report explain(const program::Program& program) {
   Gatherer gatherer;
   gatherer.add_program(program, &Expr::hint);
-  for (const program::Launch* launch : launches_of(program.steps))
+  for (const program::Launch* launch : launches_of(typical_steps(program.steps)))
     gatherer.add(program, *launch, &Expr::hint);
   gatherer.report.notes = notes_on(program.signature);
   const auto is_branch = [](const program::Step& step) {
     return std::holds_alternative<program::Branch>(step);
   };
-  if (std::ranges::any_of(program.steps, is_branch))
+  if (std::ranges::any_of(typical_steps(program.steps), is_branch))
     gatherer.report.notes.emplace_back("The figures cover both sides of each branch.");
   return std::move(gatherer.report);
 }

@@ -115,12 +115,16 @@ class Peeler {
     Value zero = peel(Op::Sub);
     if (const Value added = zero ? Value() : peel(Op::Add)) zero = -cast(added, DType::F32);
     skip_casts();
-    if (is_float(rest_.dtype()) || !is_exact(scale) || !is_exact(offset)) return std::nullopt;
+    const bool is_wide = !is_exact(scale);
+    if (is_float(rest_.dtype()) || !is_exact(offset) ||
+        (is_wide && (offset || scale.dtype() != DType::F32)))
+      return std::nullopt;
     const Shape runs = with_size(rest_.shape(), -1, rest_.size(-1) / kCodeRun);
     const auto or_else = [&](Value given, int otherwise) {
       return given ? given : fill(rest_.graph(), otherwise, dtype_, runs);
     };
-    const Dequantized found{rest_, or_else(zero, 0), or_else(scale, 1), or_else(offset, 0)};
+    const Dequantized found{rest_, or_else(zero, 0),
+                            is_wide ? scale : cast(or_else(scale, 1), dtype_), or_else(offset, 0)};
     return is_exact(zero) ? std::optional(found) : std::nullopt;
   }
 
@@ -200,8 +204,8 @@ Value unpacked(const Dequantized& weight, Value words, int base, DType dtype) {
        15) +
       base;
   const Value steps = pin(cast(codes, dtype) - spread(cast(weight.zero, dtype), kCodeRun));
-  const Value scale = spread(cast(weight.scale, dtype), kCodeRun);
-  if (uniform_number(weight.offset) == Number(0.0)) return steps * scale;
+  const Value scale = spread(weight.scale, kCodeRun);
+  if (uniform_number(weight.offset) == Number(0.0)) return cast(steps * scale, dtype);
   return map(Op::Fma, {steps, scale, spread(cast(weight.offset, dtype), kCodeRun)});
 }
 
@@ -257,10 +261,9 @@ GraphPtr decode_weights(const Graph& graph, const Context& context) {
         .packing = packs ? Packing::Nibbles : Packing::Bytes,
         .base = base,
         .small_whole_zeros = zeros.whole && zeros.low >= base - 100 && zeros.high <= base + 100};
-    return {into.add(how,
-                     {in[0], stored, cast(weight->zero, dtype), cast(weight->scale, dtype),
-                      cast(weight->offset, dtype)},
-                     old.results)};
+    return {into.add(
+        how, {in[0], stored, cast(weight->zero, dtype), weight->scale, cast(weight->offset, dtype)},
+        old.results)};
   });
 }
 

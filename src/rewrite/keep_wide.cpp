@@ -16,20 +16,31 @@ bool is_arithmetic(const Node& node) {
   return step != nullptr && !traits(step->op).exact && is_float(node.results[0].dtype);
 }
 
+bool is_reshaping(Value value) {
+  return value.as<Reindex>() != nullptr && value.node->operands.size() == 1 &&
+         value.count() == value.operand(0).count();
+}
+
 }  // namespace
 
 GraphPtr keep_wide(const Graph& graph, const Context&) {
   const std::vector<int> uses = count_uses(graph);
-  std::vector<bool> passes_on(uses.size());  // Its one use is another arithmetic step.
+  std::vector<bool> passes_on(
+      uses.size());  // Its one use is, or leads to, another arithmetic step.
   for (const Node& node : graph.nodes()) {
     if (uses[node.id] == 0 || !is_arithmetic(node)) continue;
     for (const Value operand : node.operands) {
+      const Value step =
+          is_reshaping(operand) && uses[operand.node->id] == 1 ? operand.operand(0) : operand;
       // A quotient that is rounded to half precision can be taken by a much cheaper division.
-      passes_on[operand.node->id] =
-          uses[operand.node->id] == 1 && is_arithmetic(*operand.node) && !operand.is(Op::Div);
+      passes_on[operand.node->id] = passes_on[step.node->id] =
+          uses[step.node->id] == 1 && is_arithmetic(*step.node) && !step.is(Op::Div);
     }
   }
   return rebuild(graph, [&](const Node& old, const std::vector<Value>& in) -> std::vector<Value> {
+    if (const auto* view = std::get_if<Reindex>(&old.primitive);
+        view != nullptr && passes_on[old.id])
+      return {reindex(in[0], {old.results[0].shape, view->map})};
     if (!is_arithmetic(old)) return {};
     Type type = old.results[0];
     if (passes_on[old.id]) type.dtype = widened(type.dtype);

@@ -64,4 +64,13 @@ struct Frozen {
 /// memory.
 Frozen split_frozen(const graph::Graph& graph);
 
+/// The graph with narrower ranges and other hints for its sizes, which keep their names.
+struct Variant {
+  Expr condition;  ///< It serves the calls for which this holds, and no earlier variant's does.
+  graph::GraphPtr graph;
+  bool is_tuned = true;
+};
+/// A variant for each doubling of the work. None if the graph itself serves all its sizes well.
+std::vector<Variant> split_by_size(const graph::Graph& graph, const Target& target);
+
 }  // namespace flyback::rewrite

@@ -6,14 +6,6 @@
 namespace flyback::runtime {
 namespace {
 
-std::vector<Expr> sizes_in(Expr formula) {
-  std::vector<Expr> sizes;
-  walk(formula, [&](Expr part) {
-    if (part->kind == symbolic::Kind::Size) push_unique(sizes, part);
-  });
-  return sizes;
-}
-
 std::string describe_range(Expr size) {
   if (size->high == symbolic::kUnbounded) return text("at least {}", size->low);
   return size->low == -symbolic::kUnbounded ? text("at most {}", size->high)
@@ -25,15 +17,20 @@ std::string describe_range(Expr size) {
 void Sizes::define(Expr size, int64_t value, const std::function<std::string()>& what) {
   if (value < size->low || value > size->high)
     fail("{} must be {}, but is {}", what(), describe_range(size), value);
+  const size_t place = defined_++;
+  if (place < values_.size() && values_[place] == std::pair(size, value)) return;
+  values_.resize(place);
   values_.emplace_back(size, value);
+  known_.clear();
 }
 
 int64_t Sizes::evaluate(Expr formula) const {
-  return symbolic::evaluate(formula, [this](Expr size) {
-    const auto found = std::ranges::find(values_, size, &std::pair<Expr, int64_t>::first);
-    if (found == values_.end()) fail("no argument gives the size {}", size);
-    return found->second;
-  });
+  if (const auto known = known_.find(formula); known != known_.end()) return known->second;
+  return known_[formula] = symbolic::evaluate(formula, [this](Expr size) {
+           const auto found = std::ranges::find(values_, size, &std::pair<Expr, int64_t>::first);
+           if (found == values_.end()) fail("no argument gives the size {}", size);
+           return found->second;
+         });
 }
 
 std::vector<int64_t> Sizes::operator()(const Shape& formulas) const {

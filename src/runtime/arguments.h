@@ -2,6 +2,7 @@
 #pragma once
 
 #include <span>
+#include <unordered_map>
 #include <variant>
 
 #include "runtime/tensor.h"
@@ -14,7 +15,7 @@ using Argument = std::variant<Tensor, int64_t>;
 /// The value of each size during one call.
 class Sizes {
  public:
-  void clear() { values_.clear(); }
+  void clear() { defined_ = 0; }
   /// Throws if the value is outside the size's range. `what` says where it came from.
   void define(Expr size, int64_t value, const std::function<std::string()>& what);
   int64_t operator()(Expr formula) const {
@@ -23,12 +24,15 @@ class Sizes {
   std::vector<int64_t> operator()(const Shape& formulas) const;
   /// Without data.
   Tensor operator()(const TensorSpec& spec) const;
-  bool operator==(const Sizes&) const = default;
+  bool operator==(const Sizes& other) const { return values_ == other.values_; }
 
  private:
   int64_t evaluate(Expr formula) const;
 
+  /// Those past `defined_` are the last call's. While calls agree, what was worked out stays known.
   std::vector<std::pair<Expr, int64_t>> values_;
+  size_t defined_ = 0;
+  mutable std::unordered_map<Expr, int64_t> known_;
 };
 
 class ArgumentChecker {

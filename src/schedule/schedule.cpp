@@ -43,7 +43,9 @@ bool can_share_kernel(const loops::Module& module, const Kernel& a, const Kernel
   if (a.batches != b.batches || a.rows != b.rows) return false;
   const Scalar x = heavy_scalars(module, a.parts[0])[0], y = heavy_scalars(module, b.parts[0])[0];
   const auto has_plain_rows = [&](const Kernel& kernel, Scalar product) {
-    const Scalar weights = product->operands[1];
+    Scalar weights = product->operands[1];
+    if (weights->kind == loops::Kind::Apply && weights->op() == Op::Cast)
+      weights = weights->operands[0];
     const bool is_packed =
         std::get<graph::Contraction>(product->what).packing == graph::Packing::Nibbles;
     const Runs runs(Expr::index(loops::kDepth, product->index / (is_packed ? 8 : 1)),

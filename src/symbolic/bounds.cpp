@@ -71,7 +71,44 @@ Interval interval_of(const Node& node) {
   return total;
 }
 
-/// A lower or upper bound that mentions only sizes.
+/// Counts every atom from its lower bound, so that `a * b - a` shows its sign when `b >= 1`.
+Expr counted_from_zero(Expr expr) {
+  std::vector<Expr> atoms;
+  Expr total = 0;
+  for (const Term& term : terms_of(expr)) {
+    Expr product = term.weight;
+    for (const Expr atom : factors_of(term.product)) {
+      push_unique(atoms, atom);
+      const auto id = std::ranges::find(atoms, atom) - atoms.begin();
+      const bool shifts = atom->low > 0 && atom->low < (1 << 12);
+      const int64_t room =
+          atom->high == kUnbounded ? kUnbounded : atom->high - (shifts ? atom->low : 0);
+      product = product * (shifts ? Expr::size(std::to_string(id), 0, room, 0) + atom->low : atom);
+    }
+    total = total + product;
+  }
+  return total;
+}
+
+/// Expressions without one of the sum's opaque atoms, none of which exceeds the sum.
+std::vector<Expr> weakenings(Expr sum) {
+  for (const auto [weight, atom] : terms_of(sum)) {
+    const Expr rest = sum - atom * weight;
+    if (atom->kind == (weight < 0 ? Kind::Min : Kind::Max)) {
+      return mapped(atom->operands, [&, w = weight](Expr choice) { return rest + choice * w; });
+    }
+    if (atom->kind == Kind::Div && atom->operands[1].is_constant() && atom->operands[1]->low > 0) {
+      // Scaled by the divisor, which keeps the sign. The slack is there since the sum is whole.
+      const Expr divisor = atom->operands[1];
+      const Expr dividend = atom->operands[0] - (weight > 0 ? divisor - 1 : 0);
+      return {rest * divisor + dividend * weight + (divisor - 1)};
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
 std::optional<Expr> limit(Expr expr, bool upper) {
   if (expr->indices == 0) return expr;
   const std::vector<Expr>& operands = expr->operands;
@@ -118,44 +155,6 @@ std::optional<Expr> limit(Expr expr, bool upper) {
   const int64_t numeric = upper ? expr->high : expr->low;
   return is_unbounded(numeric) ? std::nullopt : std::optional<Expr>(numeric);
 }
-
-/// Counts every atom from its lower bound, so that `a * b - a` shows its sign when `b >= 1`.
-Expr counted_from_zero(Expr expr) {
-  std::vector<Expr> atoms;
-  Expr total = 0;
-  for (const Term& term : terms_of(expr)) {
-    Expr product = term.weight;
-    for (const Expr atom : factors_of(term.product)) {
-      push_unique(atoms, atom);
-      const auto id = std::ranges::find(atoms, atom) - atoms.begin();
-      const bool shifts = atom->low > 0 && atom->low < (1 << 12);
-      const int64_t room =
-          atom->high == kUnbounded ? kUnbounded : atom->high - (shifts ? atom->low : 0);
-      product = product * (shifts ? Expr::size(std::to_string(id), 0, room, 0) + atom->low : atom);
-    }
-    total = total + product;
-  }
-  return total;
-}
-
-/// Expressions without one of the sum's opaque atoms, none of which exceeds the sum.
-std::vector<Expr> weakenings(Expr sum) {
-  for (const auto [weight, atom] : terms_of(sum)) {
-    const Expr rest = sum - atom * weight;
-    if (atom->kind == (weight < 0 ? Kind::Min : Kind::Max)) {
-      return mapped(atom->operands, [&, w = weight](Expr choice) { return rest + choice * w; });
-    }
-    if (atom->kind == Kind::Div && atom->operands[1].is_constant() && atom->operands[1]->low > 0) {
-      // Scaled by the divisor, which keeps the sign. The slack is there since the sum is whole.
-      const Expr divisor = atom->operands[1];
-      const Expr dividend = atom->operands[0] - (weight > 0 ? divisor - 1 : 0);
-      return {rest * divisor + dividend * weight + (divisor - 1)};
-    }
-  }
-  return {};
-}
-
-}  // namespace
 
 void bound(Node& node) {
   const Interval range = interval_of(node);

@@ -223,6 +223,14 @@ int64_t evaluate(Expr expr, const std::function<int64_t(Expr)>& value_of) {
   return total;
 }
 
+std::vector<Expr> sizes_in(Expr expr) {
+  std::vector<Expr> sizes;
+  walk(expr, [&](Expr part) {
+    if (part->kind == Kind::Size) push_unique(sizes, part);
+  });
+  return sizes;
+}
+
 void walk(Expr expr, const std::function<void(Expr)>& visit) {
   visit(expr);
   if (expr->kind == Kind::Index) return;

@@ -106,6 +106,9 @@ Expr substitute(Expr expr, const std::function<Expr(Expr)>& replace);
 int64_t evaluate(Expr expr, const std::function<int64_t(Expr)>& value_of);
 /// Calls `visit` on the expression and all that it holds, but not on the extents of indices.
 void walk(Expr expr, const std::function<void(Expr)>& visit);
+std::vector<Expr> sizes_in(Expr expr);
+/// A lower or upper bound that mentions only sizes.
+std::optional<Expr> limit(Expr expr, bool upper);
 
 }  // namespace flyback::symbolic
 

@@ -55,6 +55,9 @@ struct Signature {
   std::vector<TensorSpec> outputs;  ///< What each call allocates for its results.
   std::vector<Result> results;
   std::string trees;  ///< How Python nests the arguments and results, as JSON.
+
+  /// Those that the arguments give.
+  std::vector<Expr> sizes() const;
 };
 
 }  // namespace flyback

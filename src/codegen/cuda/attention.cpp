@@ -23,6 +23,11 @@ Expr blocks_of(const Heavy& heavy, const Tile& tile) {
   return heavy.job.kernel.batches * ceil_div(heavy.rows, tile.rows()) * tile.split;
 }
 
+/// A cluster lies within one group of multiprocessors, whose sizes leave some over.
+int64_t usable_processors(const Heavy& heavy, const Tile& tile) {
+  return heavy.job.target.processors * (tile.split > 2 ? 7 : 8) / 8;
+}
+
 int64_t registers_of(const Heavy& heavy, const Tile& tile) {
   return tile.warp_rows * (heavy.columns->value + tile.warp_keys * 3 / 2 + heavy.depth->value / 2) /
              32 +
@@ -36,21 +41,31 @@ int64_t resident_blocks(const Heavy& heavy, const Tile& tile) {
       std::min(by_memory, 65536 / (registers_of(heavy, tile) * tile.threads())), 1);
 }
 
+int64_t most_rows(const Heavy& heavy, const Tile& tile) {
+  return std::clamp<int64_t>(heavy.rows->high, 1, tile.rows());
+}
+
+/// Where the first block of a cluster receives the results of the others.
+int64_t inbox_bytes(const Heavy& heavy, const Tile& tile) {
+  return (tile.split - 1) * most_rows(heavy, tile) * (heavy.columns->value + 8) * 4;
+}
+
 /// Fetches as far ahead as is useful and fits.
 bool fit(const Heavy& heavy, Tile& tile) {
   const int64_t key_pitch = round_up(heavy.depth->value, 16) * 2 + 16,
                 value_pitch = round_up(heavy.columns->value, 16) * 2 + 16;
-  const int64_t steps = std::max<int64_t>(
-      ceil_div(ceil_div(heavy.first->guard, 16 * tile.split) * 16, tile.keys())->high, 1);
-  const bool is_one_wave = blocks_of(heavy, tile).hint() <= heavy.job.target.processors;
-  for (tile.ahead = std::min<int64_t>(steps, is_one_wave ? 3 : 1); tile.ahead > 0; --tile.ahead) {
+  const int64_t steps =
+      std::max<int64_t>(ceil_div(heavy.first->guard, tile.split * tile.keys())->high, 1);
+  // All blocks of a small problem run at once, and share what room there is.
+  const int64_t together = ceil_div(blocks_of(heavy, tile).hint(), usable_processors(heavy, tile));
+  for (tile.ahead = std::min<int64_t>(steps, together <= 3 ? 3 : 1); tile.ahead > 0; --tile.ahead) {
     tile.slots = std::min(tile.ahead + 1, steps);
     tile.shared_bytes =
         std::max(tile.rows() * key_pitch + tile.slots * tile.keys() * (key_pitch + value_pitch),
-                 tile.key_warps * tile.rows() * (heavy.columns->value + 8) * 4);
-    // It leaves room for the next kernel to start, if it can.
+                 tile.key_warps * tile.rows() * (heavy.columns->value + 8) * 4) +
+        inbox_bytes(heavy, tile);
     if (tile.shared_bytes + kReservedBytes <=
-        heavy.job.target.shared_bytes * (tile.ahead > 1 ? 2 : 3) / 3)
+        heavy.job.target.shared_bytes / (tile.ahead > 1 ? std::max<int64_t>(together, 1) : 1))
       return true;
   }
   return false;
@@ -64,10 +79,11 @@ double estimate(const Heavy& heavy, const Tile& tile) {
   const double steps = real(ceil_div(ceil_div(heavy.first->guard.hint(), tile.split), tile.keys()));
   const double warp_scores = real(tile.warp_rows * tile.warp_keys);
   // Cycles of one step of one block.
-  const double per_warp = warp_scores * (widths / 320 + 0.25) + 150;
+  const double per_warp = warp_scores * (widths / 256 + 0.45) + 150;
   const double shared = real(tile.keys()) * widths / 64 * real(tile.row_warps + 1);
   const double cache = real(tile.keys()) * widths * 2 / rates.cache_bytes_per_cycle;
-  const double turns = real(ceil_div(blocks_of(heavy, tile).hint(), heavy.job.target.processors));
+  const double turns =
+      real(ceil_div(blocks_of(heavy, tile).hint(), usable_processors(heavy, tile)));
   const double together = std::min(real(resident_blocks(heavy, tile)), turns);
   const double step = std::max({per_warp * std::max(warps / 4, 1.4 / together), shared, cache,
                                 800 / real(tile.ahead) / together});
@@ -84,7 +100,9 @@ Generated generate(const Heavy& heavy, const Tile& tile) {
                                     {"kKeyWarps", tile.key_warps},
                                     {"kSplit", tile.split},
                                     {"kAhead", tile.ahead},
-                                    {"kSlots", tile.slots}}) {
+                                    {"kSlots", tile.slots},
+                                    {"kMostRows", most_rows(heavy, tile)},
+                                    {"kInbox", tile.shared_bytes - inbox_bytes(heavy, tile)}}) {
     hooks.constant(name, value);
   }
   const std::vector<Scalar>& operands = heavy.first->operands;
@@ -93,7 +111,7 @@ Generated generate(const Heavy& heavy, const Tile& tile) {
   hooks.operand("Keys", operands[1], kKey, depth);
   hooks.operand("Values", operands[2], kKey, Expr::index(loops::kColumn, heavy.columns));
   describe_attention(heavy, hooks);
-  hooks.epilogue(tile.rows() * tile.key_warps * tile.split >= 128 && heavy.rows->high < 8 ? 2 : 8);
+  hooks.epilogue(heavy.rows->high < 8 ? 2 : 8);
   return hooks.finish(
       "cuda_attention.h", "Attention",
       {.blocks = blocks_of(heavy, tile),
@@ -131,7 +149,7 @@ std::vector<Candidate> attention_candidates(const Job& job) {
        {std::pair(1, 2), {1, 4}, {1, 8}, {2, 2}, {2, 4}, {4, 1}, {4, 2}, {8, 1}}) {
     for (const auto& [warp_rows, warp_keys] :
          {std::pair(16, 16), {16, 32}, {16, 64}, {32, 32}, {32, 64}}) {
-      for (const int split : {1, 2, 4, 8}) {
+      for (const int split : {1, 2, 3, 4, 6, 8}) {
         Tile tile{row_warps, warp_rows, key_warps, warp_keys, split};
         const bool may_split =
             job.target.sm >= 90 && blocks_of(*heavy, tile).hint() <= 2 * job.target.processors;

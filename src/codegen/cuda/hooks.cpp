@@ -14,13 +14,6 @@ using loops::kRow;
 
 int64_t per_run(Scalar value) { return kVectorBytes / bytes_of(value->dtype); }
 
-/// The variable that runs along the i-th operand's depth. Packed codes have fewer elements.
-Expr depth_variable(Scalar product, size_t operand) {
-  const bool is_packed = operand == 1 && std::get<graph::Contraction>(product->what).packing ==
-                                             graph::Packing::Nibbles;
-  return Expr::index(kDepth, product->index / (is_packed ? 8 : 1));
-}
-
 bool is_copyable(const loops::Module& module, Scalar value, Expr inner) {
   if (value->kind != loops::Kind::Load || !value->inputs.empty() || inner.is_constant() ||
       is_by_value(module, value->buffer()))
@@ -48,6 +41,12 @@ Scalar run_of(loops::Pool& pool, Scalar value, Expr inner) {
 }
 
 }  // namespace
+
+Expr depth_variable(Scalar product, size_t operand) {
+  const bool is_packed = operand == 1 && std::get<graph::Contraction>(product->what).packing ==
+                                             graph::Packing::Nibbles;
+  return Expr::index(kDepth, product->index / (is_packed ? 8 : 1));
+}
 
 Heavy::Heavy(const Job& job) : job(job), rows(job.kernel.rows) {
   for (const schedule::Part& part : job.kernel.parts) {
@@ -87,6 +86,10 @@ bool Heavy::is_always(size_t operand, double number) const {
   return value->kind == loops::Kind::Constant && as_real(value->number()) == number;
 }
 
+bool Heavy::has_wide_scales() const {
+  return first->operands.size() > 3 && first->operands[3]->dtype != element;
+}
+
 int64_t Heavy::factor_groups() const {
   if (first->operands.size() == 2) return 0;
   std::vector<Scalar> factors;
@@ -105,7 +108,7 @@ int64_t Heavy::factor_groups() const {
   return count;
 }
 
-Hooks::Hooks(const Heavy& heavy) : out(heavy.job.module), heavy_(heavy) {
+Hooks::Hooks(const Heavy& heavy) : out(heavy.job.module, DeviceKind::Cuda), heavy_(heavy) {
   out.open("struct Problem");
   out.line("using Params = fly::Params;");
   out.line("using Element = {};", stored_type(heavy.element));
@@ -260,6 +263,7 @@ void Hooks::factors() {
   constant("kHasZeros", !heavy_.is_always(2, 0));
   constant("kHasScales", !heavy_.is_always(3, 1) || !heavy_.is_always(4, 0));
   constant("kHasOffsets", !heavy_.is_always(4, 0));
+  constant("kHasWideScales", heavy_.has_wide_scales());
   if (groups == 0) return;
 
   loops::Substitution at_run(
@@ -311,10 +315,10 @@ void Hooks::prologue(const RowTeam& team) {
     out.line("{} v{};", register_type(out.module().buffers[kept[i]].dtype), i);
   out.close(";");
   if (stores.empty()) return;
-  out.line("template <class Keep>");
+  out.line("template <class Keep, class Meanwhile>");
   out.open(
       "static FLY_INLINE void prologue(const Params& p, Index row, int thread, bool publishes, "
-      "Kept& kept, Keep keep)");
+      "Kept& kept, Keep keep, Meanwhile meanwhile)");
   emit_row(out, stores, heavy_.depth, team, {stores[0].buffer, kept});
   out.close();
 }
@@ -345,11 +349,14 @@ void Hooks::epilogue(int64_t width, bool takes_rounded) {
   struct Split {
     Lanes lanes;
     std::vector<Store> stores;
-    std::vector<Scalar> roots, early, from_prologue;
+    std::vector<Scalar> roots, from_prologue;
+    std::vector<std::pair<Scalar, size_t>> early;  ///< Each with its member.
   };
+  /// Of `Early` if it depends on the row, else of `ColumnLoads`. Parts share them.
+  using Member = std::pair<bool, std::string>;
+  std::vector<Member> members;
   const std::vector<BufferId> kept = kept_buffers();
   std::vector<Split> splits;
-  out.open("struct Early");
   for (const Heavy::Span& span : heavy_.spans) {
     const int64_t own_width = width / std::ssize(span.products);
     Split& split = splits.emplace_back(
@@ -357,15 +364,22 @@ void Hooks::epilogue(int64_t width, bool takes_rounded) {
               split_into_runs(out.pool(), span.part->stores,
                               Runs(Expr::index(kColumn, span.part->columns), own_width))});
     split.roots = out.pool().roots_of(split.stores);
+    std::vector<Member> free = members;
     for (const Scalar load : split.lanes.independent_loads(split.roots)) {
-      (contains(kept, load->buffer()) ? split.from_prologue : split.early).push_back(load);
+      if (contains(kept, load->buffer())) {
+        split.from_prologue.push_back(load);
+        continue;
+      }
+      const Member wanted(load->uses(kRow), split.lanes.pack_type(load));
+      const size_t member = std::ranges::find(free, wanted) - free.begin();
+      if (member == members.size()) members.push_back(wanted);
+      free.resize(members.size());
+      free[member] = {};
+      split.early.emplace_back(load, member);
     }
-    for (size_t i = 0; i < split.early.size(); ++i)
-      out.line("{} v{}_{};", split.lanes.pack_type(split.early[i]), splits.size() - 1, i);
   }
-  out.close(";");
 
-  const auto for_each_split = [&](const std::function<void(size_t, Split&)>& body) {
+  const auto for_each_split = [&](const std::function<void(Split&)>& body) {
     for (size_t s = 0; s < splits.size(); ++s) {
       const Heavy::Span& span = heavy_.spans[s];
       const std::string first = out.index(span.first / width);
@@ -376,26 +390,37 @@ void Hooks::epilogue(int64_t width, bool takes_rounded) {
                           out.index((span.first + span.part->columns * std::ssize(span.products)) /
                                     width)));
       out.line("const Index column = run - {};", first);
-      body(s, splits[s]);
+      body(splits[s]);
       out.close();
     }
   };
-  out.open(
-      "static FLY_INLINE Early load_early(const Params& p, Index batch, Index row, Index run)");
-  out.line("Early early = {{}};");
-  for_each_split([&](size_t s, Split& split) {
-    for (size_t i = 0; i < split.early.size(); ++i)
-      out.line("early.v{}_{} = {};", s, i, split.lanes.load_pack(split.early[i]));
-  });
-  out.line("return early;");
-  out.close();
+  for (const bool by_row : {false, true}) {
+    const std::string_view type = by_row ? "Early" : "ColumnLoads";
+    out.open("struct {}", type);
+    for (size_t i = 0; i < members.size(); ++i) {
+      if (members[i].first == by_row) out.line("{} v{};", members[i].second, i);
+    }
+    out.close(";");
+    out.open("static FLY_INLINE {} {}(const Params& p, Index batch, {}Index run)", type,
+             by_row ? "load_early" : "load_column", by_row ? "Index row, " : "");
+    out.line("{} loaded = {{}};", type);
+    for_each_split([&](Split& split) {
+      for (const auto& [load, member] : split.early) {
+        if (members[member].first == by_row)
+          out.line("loaded.v{} = {};", member, split.lanes.load_pack(load));
+      }
+    });
+    out.line("return loaded;");
+    out.close();
+  }
 
   out.open(
       "static FLY_INLINE void finish(const Params& p, Index batch, Index row, Index run, const "
-      "Early& early, const Kept& kept, const Sums<Sum, kWidth>& sums)");
-  for_each_split([&](size_t s, Split& split) {
-    for (size_t i = 0; i < split.early.size(); ++i)
-      split.lanes.bind_pack(split.early[i], text("early.v{}_{}", s, i));
+      "ColumnLoads& fixed, const Early& early, const Kept& kept, const Sums<Sum, kWidth>& sums)");
+  for_each_split([&](Split& split) {
+    for (const auto& [load, member] : split.early)
+      split.lanes.bind_pack(load,
+                            text("{}.v{}", members[member].first ? "early" : "fixed", member));
     for (const Scalar load : split.from_prologue)
       out.bind(load, text("kept.v{}", std::ranges::find(kept, load->buffer()) - kept.begin()));
     const std::vector<Scalar> products = schedule::heavy_scalars(out.module(), {1, split.stores});

@@ -11,6 +11,9 @@ namespace flyback::codegen::cuda {
 
 enum class OperandPath : uint8_t { Copy, TransposedCopy, Gather };
 
+/// The variable that runs along the i-th operand's depth. Packed codes have fewer elements.
+Expr depth_variable(Scalar product, size_t operand);
+
 /// What the candidates of a heavy kernel need to know of it.
 struct Heavy {
   explicit Heavy(const Job& job);
@@ -22,6 +25,7 @@ struct Heavy {
 
   /// How many sets of factors each column of packed weights has, or 0 if it needs none.
   int64_t factor_groups() const;
+  bool has_wide_scales() const;
   /// Whether the i-th operand is absent, or always `number`.
   bool is_always(size_t operand, double number) const;
 

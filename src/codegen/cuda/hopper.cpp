@@ -79,6 +79,51 @@ void open_copy(Printer& out) {
       "Index start)");
 }
 
+std::optional<Strided> WeightBoxes::source(const Heavy& heavy, const Heavy::Span& span,
+                                           Scalar product) const {
+  const Scalar value = product->operands[1], load = before_cast ? value->operands[0] : value;
+  const Expr column = Expr::index(loops::kColumn, span.part->columns),
+             depth = depth_variable(product, 1);
+  if (!transposed)
+    return Strided::of(heavy.job.module, load, column, depth, lines / std::ssize(span.products));
+  return span.products.size() == 1 ? Strided::of(heavy.job.module, load, depth, column, lines)
+                                   : std::nullopt;
+}
+
+bool WeightBoxes::fit(const Heavy& heavy) const {
+  return std::ranges::all_of(heavy.spans, [&](const Heavy::Span& span) {
+    return symbolic::divides(lines, span.first) &&
+           std::ranges::all_of(span.products, [&](Scalar product) {
+             return source(heavy, span, product).has_value();
+           });
+  });
+}
+
+void WeightBoxes::describe(const Heavy& heavy, Hooks& hooks,
+                           std::vector<MappedBuffer>& maps) const {
+  Printer& out = hooks.out;
+  out.open("struct Right");
+  hooks.constant("kTransposed", transposed);
+  hooks.constant("kConstant", heavy.is_constant_from(1));
+  open_copy(out);
+  out.name_variable(loops::kDepth, "start");
+  hooks.for_each_span("outer", [&](const Heavy::Span& span) {
+    const int64_t own = lines / std::ssize(span.products);
+    for (const int i : sequence(span.products.size())) {
+      copy_box(out, maps, source(heavy, span, span.products[i]).value(), own, line_bytes,
+               text("transfer.after({})", i * own * line_bytes), transposed ? "own" : "start");
+    }
+  });
+  out.close();
+  out.open("static FLY_INLINE int column_of(const Params& p, Index first, int line)");
+  hooks.for_each_span("first", [&](const Heavy::Span& span) {
+    out.line("return {};",
+             span.products.size() == 1 ? "line" : text("line % {0} * 2 + line / {0}", lines / 2));
+  });
+  out.close();
+  out.close(";");
+}
+
 void define_product(Printer& out, std::string_view name, const GroupProduct& product) {
   const bool is_real = is_float(product.element);
   const auto count = static_cast<int>(product.columns / 2);

@@ -22,6 +22,21 @@ void copy_box(Printer& out, std::vector<MappedBuffer>& maps, const Strided& sour
 /// Opens an operand hook's `copy`.
 void open_copy(Printer& out);
 
+/// The weights of all of a kernel's products, as boxes for the copy engine. A box holds the columns
+/// of a part's two products one after the other.
+struct WeightBoxes {
+  int64_t lines = 0, line_bytes = 0;
+  bool before_cast = false;  ///< It holds them as they are stored, and the kernel widens them.
+  bool transposed = false;
+
+  bool fit(const Heavy& heavy) const;
+  /// Writes the operand hook `Right`.
+  void describe(const Heavy& heavy, Hooks& hooks, std::vector<MappedBuffer>& maps) const;
+
+ private:
+  std::optional<Strided> source(const Heavy& heavy, const Heavy::Span& span, Scalar product) const;
+};
+
 struct GroupProduct {
   DType element;
   int64_t columns;

@@ -10,7 +10,7 @@ namespace {
 
 struct Tile {
   int64_t groups, keys;
-  bool takes_turns;
+  int64_t cluster;
   int64_t slots = 0, shared_bytes = 0;
 
   int64_t rows() const { return 64 * groups; }
@@ -34,17 +34,20 @@ int64_t chunk_of(const Heavy& heavy) {
 }
 
 Expr tiles_of(const Heavy& heavy, const Tile& tile) {
-  return heavy.job.kernel.batches * ceil_div(heavy.rows, tile.rows());
+  return heavy.job.kernel.batches * ceil_div(heavy.rows, tile.rows() * tile.cluster) * tile.cluster;
 }
 
 bool is_causal(const Heavy& heavy) { return std::get<graph::Attention>(heavy.first->what).causal; }
 
+bool has_bias_per_score(const Heavy& heavy) {
+  return heavy.first->operands.size() > 3 && heavy.first->operands[3]->uses(loops::kRow);
+}
+
 bool fit(const Heavy& heavy, Tile& tile) {
   const int64_t depth = round_up(heavy.depth->value, chunk_of(heavy)), width = heavy.columns->value;
-  const int64_t registers =
-      (tile.keys * 3 / 2 + width) / 2 + (heavy.first->operands.size() > 3 ? 44 : 30);
+  const int64_t registers = (tile.keys * 3 / 2 + width) / 2 + (has_bias_per_score(heavy) ? 44 : 30);
   const int64_t fixed = tile.rows() * (depth * 2 + round_up(width, 16) * 2 + 16);
-  const int64_t slot = tile.keys * (depth + round_up(width, chunk_of(heavy))) * 2;
+  const int64_t slot = tile.keys * (depth + round_up(width, chunk_of(heavy)) + 2) * 2;
   tile.slots = std::min<int64_t>((heavy.job.target.shared_bytes - kBarrierBytes - fixed) / slot, 3);
   tile.shared_bytes = fixed + tile.slots * slot;
   return tile.slots >= 2 && registers <= (tile.groups == 3 ? 160 : 232);
@@ -61,15 +64,21 @@ double estimate(const Heavy& heavy, const Tile& tile) {
   // Cycles of one step of one group.
   const double products =
       real(tile.keys * (round_up(heavy.depth->value, 16) + heavy.columns->value)) / 32;
-  const double softmax = real(tile.keys) * (heavy.first->operands.size() > 3 ? 7 : 5) +
-                         real(heavy.columns->value) + 100;
-  const double step = std::max(
-      real(tile.groups) * (std::max(products, softmax) + 0.3 * std::min(products, softmax)),
-      products + softmax + 300);
+  const double softmax =
+      real(tile.keys) * (has_bias_per_score(heavy) ? 10 : 7) + real(heavy.columns->value) + 100;
+  const double overlapped =
+      std::max(products, softmax) + (tile.groups == 3 ? 0.1 : 0.2) * std::min(products, softmax);
+  // The copy engine is far slower on lines that do not start a sector.
+  const int64_t chunk = chunk_of(heavy);
+  const double lines = real(
+      tile.keys * (ceil_div(heavy.depth->value, chunk) + ceil_div(heavy.columns->value, chunk)) /
+      tile.cluster);
+  const double step = std::max({real(tile.groups) * overlapped, products + softmax + 300,
+                                lines * (heavy.depth->value % 16 == 0 ? 3 : 4.5)});
   const double share = real(tiles_of(heavy, tile).hint()) / heavy.job.target.processors;
   const double waves = is_causal(heavy) ? std::max(share, 1.5) : std::ceil(share);
   return rates.launch_seconds +
-         (waves * (steps * step * (tile.takes_turns ? 1 : 1.02) + 1500) + 2500) / rates.clock;
+         (waves * (steps * step + 4000) + 2000 * real(tile.cluster)) / rates.clock;
 }
 
 Generated generate(const Heavy& heavy, const Tile& tile) {
@@ -79,14 +88,14 @@ Generated generate(const Heavy& heavy, const Tile& tile) {
   for (const auto& [name, value] : {std::pair("kTileRows", tile.rows()),
                                     {"kTileKeys", tile.keys},
                                     {"kSlots", tile.slots},
+                                    {"kCluster", tile.cluster},
                                     {"kChunk", chunk_of(heavy)}})
     hooks.constant(name, value);
-  hooks.constant("kTakesTurns", tile.takes_turns);
   for (const auto& [i, name] : {std::pair(0, "Queries"), {1, "Keys"}, {2, "Values"}}) {
     out.open("struct {}", name);
     open_copy(out);
     out.name_variable(i == 0 ? loops::kRow : loops::kKey, "outer");
-    copy_box(out, maps, strided(heavy, i).value(), i == 0 ? tile.rows() : tile.keys,
+    copy_box(out, maps, strided(heavy, i).value(), i == 0 ? tile.rows() : tile.keys / tile.cluster,
              2 * chunk_of(heavy), "transfer", "start");
     out.close();
     out.close(";");
@@ -102,11 +111,14 @@ Generated generate(const Heavy& heavy, const Tile& tile) {
   // Causal tiles differ in length, so the GPU's own scheduler deals them out.
   const Expr tiles = tiles_of(heavy, tile);
   return hooks.finish("cuda_hopper_attention.h", "HopperAttention",
-                      {.blocks = is_causal(heavy) ? tiles : min(tiles, heavy.job.target.processors),
+                      {.blocks = is_causal(heavy) ? tiles
+                                                  : min(tiles, heavy.job.target.processors /
+                                                                   tile.cluster * tile.cluster),
                        .threads = static_cast<int>(128 * (tile.groups + 1)),
                        .shared_bytes = static_cast<int>(tile.shared_bytes),
+                       .cluster = static_cast<int>(tile.cluster),
                        .tile = text("wgmma {} queries x {} keys, {} slots{}", tile.rows(),
-                                    tile.keys, tile.slots, tile.takes_turns ? ", in turns" : ""),
+                                    tile.keys, tile.slots, tile.cluster > 1 ? ", in pairs" : ""),
                        .maps = std::move(maps)});
 }
 
@@ -119,11 +131,8 @@ std::vector<Candidate> hopper_attention_candidates(const Job& job) {
       !strided(*heavy, 2))
     return found;
   for (const int64_t keys : {64, 80, 96, 112, 128, 160, 176, 208}) {
-    for (Tile tile : {Tile{1, keys, false},
-                      {2, keys, true},
-                      {2, keys, false},
-                      {3, keys, true},
-                      {3, keys, false}}) {
+    for (Tile tile : {Tile{1, keys, 1}, {2, keys, 1}, {2, keys, 2}, {3, keys, 1}, {3, keys, 2}}) {
+      if (tile.cluster > 1 && is_causal(*heavy)) continue;
       if (fit(*heavy, tile))
         found.push_back({estimate(*heavy, tile), [=] { return generate(*heavy, tile); }});
     }

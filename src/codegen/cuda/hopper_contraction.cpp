@@ -26,7 +26,8 @@ class HopperFamily {
     const Scalar right = heavy_.first->operands[1];
     widens_ = right->kind == loops::Kind::Apply && right->op() == Op::Cast &&
               right->operands[0]->dtype == DType::I8;
-    is_transposed_ = is_half(heavy_.element) && !widens_ && !weights(heavy_.spans[0], heavy_.first);
+    weights_ = {kGroupColumns, widens_ ? 64 : 128, widens_};
+    weights_.transposed = is_half(heavy_.element) && !widens_ && !weights_.fit(heavy_);
     const auto rounding = [&](const Heavy::Span& span) {
       return first_rounding(job.module.pool, span.part->stores).rounded;
     };
@@ -40,12 +41,7 @@ class HopperFamily {
   bool applies() const {
     if (!is_half(heavy_.element) && heavy_.element != DType::I8) return false;
     return heavy_.job.kernel.prologue.empty() && heavy_.depth->low > 0 && rows() &&
-           std::ranges::all_of(heavy_.spans, [&](const Heavy::Span& span) {
-             return symbolic::divides(kGroupColumns, span.first) &&
-                    std::ranges::all_of(span.products, [&](Scalar product) {
-                      return weights(span, product).has_value();
-                    });
-           });
+           weights_.fit(heavy_);
   }
 
   bool fit(Tile& tile) const {
@@ -98,8 +94,8 @@ class HopperFamily {
     copy_box(out, maps, rows().value(), tile.rows / tile.cluster, 128, "transfer", "start");
     out.close();
     out.close(";");
-    describe_weights(hooks, maps);
-    define_product(out, "multiply", {heavy_.element, tile.rows, widens_, is_transposed_});
+    weights_.describe(heavy_, hooks, maps);
+    define_product(out, "multiply", {heavy_.element, tile.rows, widens_, weights_.transposed});
     out.open("static FLY_INLINE f32 addend(const Params& p, Index batch, Index column)");
     hooks.for_each_span("column", [&](const Heavy::Span& span) {
       const Scalar addend =
@@ -127,41 +123,6 @@ class HopperFamily {
                        depth_, 256);
   }
 
-  std::optional<Strided> weights(const Heavy::Span& span, Scalar product) const {
-    const Scalar value = product->operands[1], load = widens_ ? value->operands[0] : value;
-    const Expr column = Expr::index(kColumn, span.part->columns);
-    if (!is_transposed_)
-      return Strided::of(heavy_.job.module, load, column, depth_,
-                         kGroupColumns / std::ssize(span.products));
-    return span.products.size() == 1 ? Strided::of(heavy_.job.module, load, depth_, column, 64)
-                                     : std::nullopt;
-  }
-
-  /// A group's lines hold the columns of a part's two products one after the other.
-  void describe_weights(Hooks& hooks, std::vector<MappedBuffer>& maps) const {
-    Printer& out = hooks.out;
-    const int64_t line_bytes = widens_ ? 64 : 128;
-    out.open("struct Right");
-    hooks.constant("kTransposed", is_transposed_);
-    open_copy(out);
-    out.name_variable(loops::kDepth, "start");
-    hooks.for_each_span("outer", [&](const Heavy::Span& span) {
-      const int64_t lines = kGroupColumns / std::ssize(span.products);
-      for (const int i : sequence(span.products.size())) {
-        copy_box(out, maps, weights(span, span.products[i]).value(), lines, line_bytes,
-                 text("transfer.after({})", i * lines * line_bytes),
-                 is_transposed_ ? "own" : "start");
-      }
-    });
-    out.close();
-    out.open("static FLY_INLINE int column_of(const Params& p, Index first, int line)");
-    hooks.for_each_span("first", [&](const Heavy::Span& span) {
-      out.line("return {};", span.products.size() == 1 ? "line" : "line % 32 * 2 + line / 32");
-    });
-    out.close();
-    out.close(";");
-  }
-
   /// How many runs' loads the epilogue's registers hold at a time.
   int64_t epilogue_batch() const {
     int64_t bytes = 0;
@@ -186,7 +147,8 @@ class HopperFamily {
 
   Heavy heavy_;
   Expr depth_;
-  bool widens_ = false, is_transposed_ = false;
+  bool widens_ = false;
+  WeightBoxes weights_;
   DType staged_;
 };
 

@@ -3,6 +3,7 @@
 #include "base/target.h"
 #include "base/util.h"
 #include "codegen/passes.h"
+#include "symbolic/terms.h"
 
 namespace flyback::codegen::cuda {
 namespace {
@@ -14,16 +15,38 @@ std::string both(const std::string& a, const std::string& b) {
   return b.empty() || b == "true" ? a : text("({}) && ({})", a, b);
 }
 
+/// Whether the lanes for which it holds lie together.
+bool is_convex(Expr guard, Expr lane) {
+  return std::ranges::all_of(factors_of(guard), [&](Expr factor) {
+    if (!factor.uses(kLaneBit)) return true;
+    if (factor->kind != symbolic::Kind::NonNegative) return false;
+    return std::ranges::all_of(terms_of(factor->operands[0]), [&](const symbolic::Term& term) {
+      return term.product == lane || !term.product.uses(kLaneBit);
+    });
+  });
+}
+
+/// The condition under which a gather among `steps` has an index of its own, if there is one.
+Scalar mask_of_gather(const std::vector<Scalar>& steps) {
+  for (const Scalar step : steps) {
+    const Scalar index = step->kind == loops::Kind::Checked ? step->operands[0] : nullptr;
+    if (index != nullptr && index->kind == loops::Kind::Apply && index->op() == Op::Select &&
+        index->operands[2]->kind == loops::Kind::Constant && contains(steps, index->operands[0]))
+      return index->operands[0];
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 bool Lanes::is_vector(Expr offset, Expr guard, DType dtype) const {
   const Expr start = offset - lane_;
-  const auto moves = [&](Expr formula) {
-    return formula.uses(kLaneBit) ||
-           std::ranges::any_of(out_.pool().checks_in(formula),
+  const auto has_moving_check = [&](Expr formula) {
+    return std::ranges::any_of(out_.pool().checks_in(formula),
                                [](Scalar check) { return check->uses(kLane); });
   };
-  return !moves(start) && !moves(guard) &&
+  return !start.uses(kLaneBit) && !has_moving_check(start) && !has_moving_check(guard) &&
+         is_convex(guard, lane_) &&
          divides(std::min<int64_t>(width_, kVectorBytes / bytes_of(dtype)), start);
 }
 
@@ -49,6 +72,9 @@ std::string Lanes::load_pack(Scalar load, const std::string& wanted) {
   const std::string from = out_.buffer(load->buffer()),
                     start = out_.index(load->index - (moves ? lane_ : 0));
   const std::string guard = both(wanted, out_.condition(load->guard));
+  if (load->guard.uses(kLaneBit))
+    return text("load_ragged<{}>({} + ({}), [&](int lane) {{ return {}; }})", width_, from, start,
+                guard);
   return text("load<{}>({} + ({}){})", moves ? width_ : 1, from, start,
               guard.empty() ? "" : ", " + guard);
 }
@@ -75,28 +101,56 @@ void Lanes::emit(std::span<const Scalar> roots, const std::vector<Store>& stores
     return name;
   });
 
-  out_.line("#pragma unroll");
-  out_.open("for (int lane = 0; lane < {}; ++lane)", width_);
-  for (const Scalar root : roots) out_.value(root);
-  if (in_lane) in_lane();
-  for (size_t i = 0; i < stores.size(); ++i) {
-    if (!names[i].empty()) {
-      out_.line("{}[lane] = {};", names[i], out_.value(stores[i].value));
-    } else if (reaches_memory(out_.module(), stores[i])) {
-      if (!wanted.empty()) out_.open("if ({})", wanted);
-      out_.store(stores[i]);
-      if (!wanted.empty()) out_.close();
+  const auto open_lanes = [&] {
+    out_.line("#pragma unroll");
+    out_.open("for (int lane = 0; lane < {}; ++lane)", width_);
+  };
+  const auto compute = [&] {
+    open_lanes();
+    for (const Scalar root : roots) out_.value(root);
+    if (in_lane) in_lane();
+    for (size_t i = 0; i < stores.size(); ++i) {
+      if (!names[i].empty()) {
+        out_.line("{}[lane] = {};", names[i], out_.unrounded(stores[i].value));
+      } else if (reaches_memory(out_.module(), stores[i])) {
+        if (!wanted.empty()) out_.open("if ({})", wanted);
+        out_.store(stores[i]);
+        if (!wanted.empty()) out_.close();
+      }
     }
+    out_.close();
+  };
+  // Most of such a mask is often false, and finding the indices costs far more than a branch.
+  if (const Scalar mask = mask_of_gather(out_.missing(roots))) {
+    const std::string any = out_.fresh("any");
+    out_.line("bool {} = false;", any);
+    open_lanes();
+    out_.line("{} |= {};", any, out_.value(mask));
+    out_.close();
+    out_.open("if ({})", any);
+    compute();
+    out_.close();
+    out_.open("else");
+    out_.bind(mask, "false");
+    compute();
+    out_.close();
+  } else {
+    compute();
   }
-  out_.close();
 
   for (size_t i = 0; i < stores.size(); ++i) {
     if (names[i].empty()) continue;
     const std::string guard = both(wanted, out_.condition(stores[i].guard)),
                       to = out_.buffer(stores[i].buffer);
-    out_.line("{}store({} + ({}), pack<{}>({}));", guard.empty() ? "" : text("if ({}) ", guard), to,
-              out_.index(stores[i].offset - lane_),
-              stored_type(out_.module().buffers[stores[i].buffer].dtype), names[i]);
+    const std::string place = text("{} + ({})", to, out_.index(stores[i].offset - lane_)),
+                      packed = text("pack<{}>({})",
+                                    stored_type(out_.module().buffers[stores[i].buffer].dtype),
+                                    names[i]);
+    if (stores[i].guard.uses(kLaneBit)) {
+      out_.line("store_ragged({}, {}, [&](int lane) {{ return {}; }});", place, packed, guard);
+    } else {
+      out_.line("{}store({}, {});", guard.empty() ? "" : text("if ({}) ", guard), place, packed);
+    }
   }
 }
 
@@ -122,8 +176,11 @@ int64_t choose_width(Printer& out, const std::vector<Store>& stores, Expr variab
     }
     for (const Scalar load : loops::in_order(out.pool().roots_of(split),
                                              [](Scalar scalar) { return scalar->is_heavy(); })) {
-      if (load->kind == loops::Kind::Load && load->uses(kLane))
-        balance += lanes.can_load_at_once(load) ? 1 : -1;
+      if (load->kind != loops::Kind::Load || !load->uses(kLane)) continue;
+      // Gathers, and loads that many lanes share, are no worse in runs.
+      const bool is_neutral =
+          !load->inputs.empty() || slope(load->index, Expr::index(kLane, width)) < 0.5;
+      balance += lanes.can_load_at_once(load) ? 1 : is_neutral ? 0 : -1;
     }
     if (balance >= 0) return width;
   }

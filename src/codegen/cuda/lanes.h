@@ -11,7 +11,8 @@ class Lanes {
  public:
   Lanes(Printer& out, int64_t width) : out_(out), width_(width), lane_(Expr::index(kLane, width)) {}
 
-  /// Whether all lanes' elements lie side by side, aligned, and are wanted or not together.
+  /// Whether all lanes' elements lie side by side and aligned, with no unwanted one between two
+  /// wanted ones.
   bool is_vector(Expr offset, Expr guard, DType dtype) const;
   /// Whether one instruction can load it for all lanes: as a vector, or as one element.
   bool can_load_at_once(Scalar scalar) const;

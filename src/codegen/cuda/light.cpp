@@ -62,13 +62,52 @@ bool lies_along_rows(const Job& job, Expr row, Expr column) {
   return step(row) != 0 && step(row) < step(column) && job.kernel.rows.hint() >= 16;
 }
 
-Generated generate_elementwise(const Job& job) {
-  Printer out(job.module);
+/// If the first store fills lines whose length may not be a multiple of `width`, the stores over
+/// lines that are lengthened to one. The new positions store nothing.
+std::pair<std::vector<Store>, Expr> in_whole_runs(const Job& job, int64_t width) {
   const std::vector<Store>& stores = job.kernel.parts[0].stores;
+  const Expr row = Expr::index(kRow, job.kernel.rows);
+  Expr length = job.kernel.rows;
+  walk(stores[0].offset, [&](Expr part) {
+    if (part->kind == symbolic::Kind::Mod && part->operands[0] == row) length = part->operands[1];
+  });
+  const std::optional<Expr> lines = exact_quotient(job.kernel.rows, length);
+  // Zeros in place of loads could fail a check, so there the new positions repeat the last one.
+  const bool repeats =
+      std::ranges::any_of(loops::in_order(job.module.pool.roots_of(stores)), [](Scalar s) {
+        return s->kind == loops::Kind::Checked ||
+               (s->kind == loops::Kind::Apply && s->op() == Op::Assert);
+      });
+  if (!lines || symbolic::divides(width, length) || length->low < 1 || length.hint() < 8 * width)
+    return {stores, job.kernel.rows};
+  const Expr runs = ceil_div(length, width), rows = *lines * runs * width,
+             padded = Expr::index(kRow, rows);
+  const Expr column = padded / width % runs * width + padded % width;
+  // In two steps, since the first simplifies most while its column is known to lie in the line.
+  loops::Substitution in_lines(job.module.pool, kRow,
+                               Expr::index(0, *lines) * length + Expr::index(1, length));
+  const Expr line = padded / width / runs, inside = less(column, length);
+  loops::Substitution placed(job.module.pool, {{0, line}, {1, column}}, inside),
+      clamped(job.module.pool, {{0, line}, {1, min(column, length - 1)}});
+  const auto lengthened = [&](const Store& whole) {
+    const Store store = in_lines(whole);
+    return Store{store.buffer, placed(store.offset), placed(store.guard) * inside,
+                 (repeats ? clamped : placed)(store.value)};
+  };
+  return {mapped(stores, lengthened), rows};
+}
+
+Generated generate_elementwise(const Job& job) {
+  Printer out(job.module, DeviceKind::Cuda);
   const bool is_small = job.kernel.rows.hint() < job.target.processors * kBusyThreads;
-  const int64_t width =
-      choose_width(out, stores, Expr::index(kRow, job.kernel.rows), is_small ? 4 : 8);
-  const Expr rows = job.kernel.rows / width;
+  const int64_t most = is_small ? 4 : 8;
+  auto [stores, count] = in_whole_runs(job, most);
+  int64_t width = choose_width(out, stores, Expr::index(kRow, count), most);
+  if (width < most) {
+    std::tie(stores, count) = std::pair(job.kernel.parts[0].stores, job.kernel.rows);
+    width = choose_width(out, stores, Expr::index(kRow, count), most);
+  }
+  const Expr rows = count / width;
   loops::Substitution folded(out.pool(), kRow,
                              Expr::index(kRow, rows) * width + Expr::index(kColumn, width));
   const Launch launch = open_kernel(out, rows, {width, 1});
@@ -78,7 +117,7 @@ Generated generate_elementwise(const Job& job) {
 }
 
 Generated generate_rows(const Job& job, const RowTeam& team) {
-  Printer out(job.module);
+  Printer out(job.module, DeviceKind::Cuda);
   const Launch launch = open_kernel(out, job.kernel.rows, team);
   emit_row(out, job.kernel.parts[0].stores, job.kernel.parts[0].columns, team);
   return close_kernel(job, out, launch);
@@ -98,7 +137,11 @@ std::vector<RowTeam> row_teams(const Job& job) {
         std::clamp<int64_t>(std::min(std::max(to_fill, ceil_div(columns, 32)), columns / 4), 1, 32);
     return {{1, threads, threads > 1}};
   }
-  const int64_t width = choose_width(scratch, part.stores, column), runs = ceil_div(columns, width);
+  const bool takes_bytes = std::ranges::all_of(
+      loops::all_of_kind(job.module.pool.roots_of(part.stores), loops::Kind::Load),
+      [](Scalar load) { return bytes_of(load->dtype) == 1; });
+  const int64_t width = choose_width(scratch, part.stores, column, takes_bytes ? 16 : 8),
+                runs = ceil_div(columns, width);
   const int64_t fewest = std::max(ceil_div(columns, 40), std::min<int64_t>(runs, 32 / width));
   const int64_t turns = ceil_div(runs, std::min(std::max(fewest, to_fill), kMostThreads));
   std::vector<RowTeam> teams = {{width, whole_team(ceil_div(runs, turns))}};
@@ -108,7 +151,7 @@ std::vector<RowTeam> row_teams(const Job& job) {
 }
 
 Generated generate_in_order(const Job& job) {
-  Printer out(job.module);
+  Printer out(job.module, DeviceKind::Cuda);
   const Store& store = job.kernel.parts[0].stores[0];
   const Expr columns = job.kernel.parts[0].columns;
   const bool is_scan = job.kernel.kind == Kind::Scan;
@@ -144,7 +187,7 @@ Generated generate_in_order(const Job& job) {
 }
 
 Generated generate_rank(const Job& job) {
-  Printer out(job.module);
+  Printer out(job.module, DeviceKind::Cuda);
   const Store& store = job.kernel.parts[0].stores[0];
   const Scalar rank = store.value;
   const std::vector<Store> keys = {{.value = rank->operands[0]}};

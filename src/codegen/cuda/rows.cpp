@@ -35,6 +35,7 @@ class RowEmitter {
     preload(roots, true);
     out_.line("wait_for_previous();");
     preload(roots, false);
+    if (exits_.operand >= 0) out_.line("meanwhile();");
     for (const Pass& pass : plan.passes) emit_pass(pass);
     if (plan.row_stores.empty()) return;
     out_.open("if (thread == 0)");
@@ -111,7 +112,7 @@ class RowEmitter {
       }
       for (size_t i = 0; i < carried.size(); ++i)
         out_.line("{} = {};", carriers[i], out_.value(carried[i]));
-      if (keeps) out_.line("operand[lane] = {};", out_.value(operand->value));
+      if (keeps) out_.line("operand[lane] = {};", out_.unrounded(operand->value));
     });
     if (keeps)
       out_.line("keep(column * {}, pack<{}>(operand));", team_.width,

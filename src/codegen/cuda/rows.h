@@ -13,7 +13,7 @@ struct RowTeam {
 };
 
 /// A prologue also hands one store's values to `keep`, and may note values of the whole row in
-/// `kept`.
+/// `kept`. It calls `meanwhile` once it has waited, and made its first loads.
 struct PrologueExits {
   BufferId operand = -1;
   std::vector<BufferId> kept = {};

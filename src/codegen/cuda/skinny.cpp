@@ -2,20 +2,21 @@
 #include <bit>
 
 #include "base/util.h"
-#include "codegen/cuda/hooks.h"
+#include "codegen/cuda/hopper.h"
 
 namespace flyback::codegen::cuda {
 namespace {
 
-constexpr int64_t kMostResidentBytes = 68 << 10, kMostPartialBytes = 30 << 10,
-                  kMostFactorBytes = 18 << 10;
+constexpr int64_t kMostResidentBytes = 68 << 10, kMostPartialBytes = 30 << 10;
 constexpr int64_t kReservedBytes = 3 << 10;
 /// In one step a warp takes this many runs of 16 bytes from each of its 16 columns.
 constexpr int64_t kStepRuns = 8;
+constexpr WeightBoxes kBoxes{16, kStepRuns* kVectorBytes};
 
 struct Plan {
   int64_t threads;
   int64_t ahead;  ///< Steps in flight.
+  bool uses_copy_engine;
 };
 
 Generated generate(const Heavy& heavy, const Plan& plan) {
@@ -35,11 +36,13 @@ Generated generate(const Heavy& heavy, const Plan& plan) {
     return depth_warps * most_rows * (tiles * 16 + 4) * 4;
   };
   const auto factor_bytes = [&](int64_t tiles) {
-    return groups == 0 ? 0 : tiles * 16 * (groups | 1) * (heavy.is_always(4, 0) ? 4 : 8);
+    return groups == 0 ? 0
+                       : tiles * 16 * (groups | 1) *
+                             (heavy.is_always(4, 0) && !heavy.has_wide_scales() ? 4 : 8);
   };
   int64_t tiles = ceil_div(all_tiles.hint(), job.target.processors);
   for (int64_t rounds = 2; tiles > 1 && (partial_bytes(tiles, 2) > kMostPartialBytes ||
-                                         factor_bytes(tiles) > kMostFactorBytes);
+                                         factor_bytes(tiles) > job.target.shared_bytes * 2 / 7);
        ++rounds) {
     tiles = ceil_div(all_tiles.hint(), job.target.processors * rounds);
   }
@@ -67,28 +70,35 @@ Generated generate(const Heavy& heavy, const Plan& plan) {
       std::max<int64_t>(plan.threads / static_cast<int64_t>(std::bit_ceil<uint64_t>(most_rows)), 1);
 
   Hooks hooks(heavy);
-  for (const auto& [name, value] : {std::pair("kDepth", heavy.depth->value),
-                                    {"kMostRows", most_rows},
-                                    {"kTiles", tiles},
-                                    {"kDepthWarps", depth_warps},
-                                    {"kAhead", ahead}}) {
+  for (const auto& [name, value] :
+       {std::pair("kDepth", heavy.depth->value),
+        {"kMostRows", most_rows},
+        {"kTiles", tiles},
+        {"kDepthWarps", depth_warps},
+        {"kAhead", ahead},
+        {"kCodesPerRun", kVectorBytes / bytes_of(heavy.first->operands[1]->dtype)}}) {
     hooks.constant(name, value);
   }
+  hooks.constant("kUsesCopyEngine", plan.uses_copy_engine);
   hooks.constant("kLeftIsResident", is_resident);
   hooks.left(heavy.path(0, false));
-  hooks.right(heavy.path(1, false));
+  std::vector<MappedBuffer> maps;
+  if (plan.uses_copy_engine) {
+    kBoxes.describe(heavy, hooks, maps);
+  } else {
+    hooks.right(heavy.path(1, false));
+  }
   hooks.factors();
   hooks.prologue({prologue_width(job), row_threads});
   hooks.epilogue(most_rows * tiles * 16 <= 2 * plan.threads ? 2 : 4);
-  return hooks.finish("cuda_skinny.h", "SkinnyContraction",
-                      {.blocks = ceil_div(all_tiles, tiles),
-                       .threads = static_cast<int>(plan.threads),
-                       .shared_bytes = static_cast<int>(shared_bytes),
-                       // The next kernel may fit beside it, and load its weights early.
-                       .blocks_per_processor =
-                           2 * (shared_bytes + kReservedBytes) <= job.target.shared_bytes ? 2 : 1,
-                       .tile = text("skinny {} columns, {} threads, depth in {}, {} steps ahead",
-                                    tiles * 16, plan.threads, depth_warps, ahead)});
+  return hooks.finish(
+      "cuda_skinny.h", "SkinnyContraction",
+      {.blocks = ceil_div(all_tiles, tiles),
+       .threads = static_cast<int>(plan.threads),
+       .shared_bytes = static_cast<int>(shared_bytes),
+       .tile = text("skinny {} columns, {} threads, depth in {}, {} steps ahead{}", tiles * 16,
+                    plan.threads, depth_warps, ahead, plan.uses_copy_engine ? ", by boxes" : ""),
+       .maps = std::move(maps)});
 }
 
 }  // namespace
@@ -100,7 +110,8 @@ std::vector<Candidate> skinny_candidates(const Job& job) {
       rates.launch_seconds +
       static_cast<double>(bytes_moved(job.module, job.kernel).hint()) / rates.memory_bytes;
   // The model cannot tell these apart. They are in the order in which they usually win.
-  std::vector<Plan> plans = {{512, 3}, {512, 2}, {256, 4}, {256, 5}, {512, 5}, {256, 8}};
+  const bool boxes = job.target.sm == 90 && kBoxes.fit(*heavy);
+  std::vector<Plan> plans = {{512, 4, boxes}, {512, 3, boxes}, {512, 3, false}, {256, 6, false}};
   if (job.target.shared_bytes < 128 << 10)
     std::erase_if(plans, [](const Plan& plan) { return plan.threads > 256; });
   return mapped(plans, [&](const Plan& plan) {

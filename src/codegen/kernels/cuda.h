@@ -10,6 +10,15 @@ namespace fly {
 FLY_INLINE Index quotient(Wrapping<Index> a, Wrapping<Index> b) { return Index(a / b); }
 FLY_INLINE Index rest(Wrapping<Index> a, Wrapping<Index> b) { return Index(a % b); }
 
+/// The same, given 2^62 / b rounded up.
+FLY_INLINE Index quotient(Wrapping<Index> a, Wrapping<Index> b, u64 reciprocal) {
+  if constexpr (sizeof(Index) == 8) return quotient(a, b);
+  return Index((u64(a) * u32(reciprocal >> 32) + __umulhi(a, u32(reciprocal))) >> 30);
+}
+FLY_INLINE Index rest(Wrapping<Index> a, Wrapping<Index> b, u64 reciprocal) {
+  return Index(a - quotient(a, b, reciprocal) * b);
+}
+
 // A kernel may start while the one ahead still runs. Until it has waited, it writes nothing, and
 // reads only memory that the program never writes.
 FLY_INLINE void let_next_start() {
@@ -108,6 +117,25 @@ FLY_INLINE void store(void* to, const Pack<T, N>& packed) {
 #pragma unroll
     for (int i = 0; i < kBytes / 16; ++i)
       static_cast<uint4*>(to)[i] = {from[4 * i], from[4 * i + 1], from[4 * i + 2], from[4 * i + 3]};
+  }
+}
+
+// The same for a run whose wanted lanes lie together, but may not be all of them.
+template <int N, class T, class Wanted>
+FLY_INLINE Pack<T, N> load_ragged(const T* from, Wanted wanted) {
+  if (wanted(0) && wanted(N - 1)) return load<N>(from);
+  Wide<T> values[N];
+#pragma unroll
+  for (int lane = 0; lane < N; ++lane) values[lane] = wanted(lane) ? widen(from[lane]) : 0;
+  return pack<T>(values);
+}
+
+template <class T, int N, class Wanted>
+FLY_INLINE void store_ragged(T* to, const Pack<T, N>& packed, Wanted wanted) {
+  if (wanted(0) && wanted(N - 1)) return store(to, packed);
+#pragma unroll
+  for (int lane = 0; lane < N; ++lane) {
+    if (wanted(lane)) write(to, lane, packed[lane]);
   }
 }
 

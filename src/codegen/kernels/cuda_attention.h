@@ -1,12 +1,14 @@
 // Attention for any GPU from sm_80, with an online softmax.
 //
 // Warps split a block's queries, and also its keys, which keeps a few queries from leaving the chip
-// idle. On sm_90 the blocks of a cluster can split the keys again. All partial results meet in
-// shared memory. Keys past the last that a causal or per-key mask lets through are never read.
+// idle. On sm_90 the blocks of a cluster can split the keys again, and send their results to the
+// first. After their first step, they read no key past the last that a causal or per-key mask lets
+// through.
 //
 // `P` has the operand hooks `Queries`, `Keys` and `Values`, and `bias(p, batch, query, key)`.
 #pragma once
 
+#include "cuda_hopper.h"
 #include "cuda_softmax.h"
 
 namespace fly {
@@ -37,14 +39,20 @@ class Attention {
     char* queries = dynamic_shared_memory();
     char* slots = queries + P::kTileRows * kKeyPitch;
 
-    wait_for_previous();
-    fetch_lines<typename P::Queries, P::kTileRows, P::kDepth, kKeyPitch>(p, queries, batch, row,
-                                                                         P::rows(p));
-    const Index seen = keys_seen<P, P::kThreads>(p, batch, row),
-                each = ceil_div<Index>(seen, 16 * P::kSplit) * 16;
-    const Index first_key = share * each, end_key = minimum<Index>(first_key + each, seen);
+    const int own_rows = minimum<Index>(P::rows(p) - row, P::kTileRows);
+    __shared__ Barrier received;
+    if constexpr (P::kSplit > 1) {
+      if (threadIdx.x == 0 && share == 0) {
+        received.start(1);
+        received.arrive_expecting((P::kSplit - 1) * own_rows * (P::kColumns + 2) * 4);
+      }
+      announce_barriers();
+    }
+
+    Index end_key = keys_in_reach<P>(p, row);
+    const auto first_key = [&](Index step) { return (step * P::kSplit + share) * P::kTileKeys; };
     const auto fetch = [&](Index step) {
-      const Index key = first_key + step * P::kTileKeys;
+      const Index key = first_key(step);
       char* slot = slots + rest(step, P::kSlots) * kSlotBytes;
       if (key < end_key) {
         fetch_lines<typename P::Keys, P::kTileKeys, P::kDepth, kKeyPitch>(p, slot, batch, key,
@@ -54,14 +62,26 @@ class Attention {
       }
       commit_copies();
     };
+    wait_for_previous();
+    end_key = keys_seen<P, P::kThreads>(p, batch, row, [&] {
+      fetch_lines<typename P::Queries, P::kTileRows, P::kDepth, kKeyPitch>(p, queries, batch, row,
+                                                                           P::rows(p));
+      fetch(0);
+    });
 #pragma unroll 1
-    for (int step = 0; step < P::kAhead; ++step) fetch(step);
+    for (int step = 1; step < P::kAhead; ++step) fetch(step);
 
     u32 own_queries[kRowTiles][kDepthSteps][4];
     f32 results[kRowTiles][kValueTiles][4] = {};
     OnlineSoftmax softmax[kRowTiles];
 #pragma unroll 1
-    for (Index step = 0; first_key + step * P::kTileKeys < end_key; ++step) {
+    for (Index step = 0; first_key(step) < end_key; ++step) {
+      const Index key = first_key(step) + key_warp * kWarpKeys;
+      f32 biases[kWarpKeys / 4];  // Loads return in order, so these go before the next fetch.
+#pragma unroll
+      for (int i = 0; P::kBiasIsPerKey && i < kWarpKeys / 4; ++i)
+        biases[i] = P::bias(p, batch, 0,
+                            minimum<Index>(key + i / 2 * 8 + lane % 4 * 2 + i % 2, P::keys(p) - 1));
       wait_for_copies<P::kAhead - 1>();
       __syncthreads();
       fetch(step + P::kAhead);
@@ -74,14 +94,18 @@ class Attention {
               queries + (warp_row + i * 16 + lane % 16) * kKeyPitch + k * 32 + lane / 16 * 16);
         }
       }
-      const Index key = first_key + step * P::kTileKeys + key_warp * kWarpKeys;
       if (key >= end_key || row + warp_row >= P::rows(p)) continue;
       const char* slot = slots + rest(step, P::kSlots) * kSlotBytes;
       f32 scores[kRowTiles][kWarpKeys / 8][4] = {};
       score(scores, own_queries, slot + key_warp * kWarpKeys * kKeyPitch);
 #pragma unroll
       for (int i = 0; i < kRowTiles; ++i) {
-        adjust_scores<P>(p, scores[i], batch, row + warp_row + i * 16, key, end_key);
+        if constexpr (P::kBiasIsPerKey) {
+          scale_scores<P>(scores[i], [&](int, int own) { return biases[own / 8 * 2 + own % 2]; });
+        } else {
+          scale_scores<P>(p, scores[i], batch, row + warp_row + i * 16, key);
+        }
+        mask_scores<P>(scores[i], row + warp_row + i * 16, key, end_key);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const f32 shrink =
@@ -93,20 +117,36 @@ class Attention {
       mix(results, scores, slot + P::kTileKeys * kKeyPitch + key_warp * kWarpKeys * kValuePitch);
     }
 
-    TileEpilogue<P, P::kTileRows, P::kColumns, P::kThreads * P::kSplit> epilogue(
-        p, share * P::kThreads + threadIdx.x, batch, row, 0, P::rows(p), P::kColumns);
+    TileEpilogue<P, P::kMostRows, P::kColumns, P::kThreads> epilogue(p, threadIdx.x, batch, row, 0,
+                                                                     P::rows(p), P::kColumns);
     epilogue.load_first_batch();
     wait_for_copies<0>();
     __syncthreads();
-    f32* staged = reinterpret_cast<f32*>(queries);
-    stage(results, softmax, staged + (key_warp * P::kTileRows + warp_row) * kResultPitch);
-    meet<P::kSplit>();
-    epilogue.finish([&](int r, int c) { return merge(staged + r * kResultPitch, c); });
-    if constexpr (P::kSplit > 1)
-      meet<P::kSplit>();  // No block may leave while another reads its memory.
+    stage(results, softmax, part(key_warp, warp_row));
+    __syncthreads();
+    if constexpr (P::kSplit > 1) {
+      await_barriers();
+      if (share > 0) return send(own_rows, part(P::kKeyWarps + share - 1, 0), received);
+      received.wait(0);
+    }
+    epilogue.finish([&](int r, int c) {
+      Merged<P::kWidth> all = merge<P::kKeyWarps + P::kSplit - 1, P::kWidth>(r, c);
+      const f32 scale = share_of(all.total);
+#pragma unroll
+      for (f32& value : all.sums.values) value = cast<Element>(value * scale);
+      return all.sums;
+    });
   }
 
  private:
+  /// A row of the i-th partial result: those of this block's warps, then those of other blocks.
+  static FLY_INLINE f32* part(int i, int row) {
+    f32* start = reinterpret_cast<f32*>(dynamic_shared_memory());
+    return start + row * kResultPitch +
+           (i < P::kKeyWarps ? i * P::kTileRows * kResultPitch
+                             : P::kInbox / 4 + (i - P::kKeyWarps) * P::kMostRows * kResultPitch);
+  }
+
   template <class Operand, int Lines, int Width, int Pitch>
   static FLY_INLINE void fetch_lines(const Params& p, char* to, Index batch, Index first,
                                      Index end) {
@@ -162,7 +202,7 @@ class Attention {
   static FLY_INLINE void stage(const f32 (&results)[kRowTiles][kValueTiles][4],
                                const OnlineSoftmax (&softmax)[kRowTiles], f32* corner) {
 #pragma unroll
-    for (int n = 0; n < kRowTiles * 2; ++n) {
+    for (int n = 0; n < kRowTiles * 2 && n * 8 < P::kMostRows; ++n) {
       const int i = n / 2, half = n % 2;
       f32* line = corner + (n * 8 + threadIdx.x % 32 / 4) * kResultPitch;
 #pragma unroll
@@ -175,33 +215,41 @@ class Attention {
     }
   }
 
-  /// One run of a query's result, from the parts that all warps and blocks staged for it.
-  static FLY_INLINE Sums<f32, P::kWidth> merge(const f32* own_line, int column) {
-    constexpr int kParts = P::kSplit * P::kKeyWarps;
-    const auto part = [&](int i) {
-      return in_block<P::kSplit>(own_line + i % P::kKeyWarps * P::kTileRows * kResultPitch,
-                                 i / P::kKeyWarps);
-    };
+  template <int Width>
+  struct Merged {
+    Sums<f32, Width> sums = {};
     f32 peak = -infinity(), total = 0;
+  };
+
+  /// One run of a query's result, from the first `Parts` partial ones.
+  template <int Parts, int Width>
+  static FLY_INLINE Merged<Width> merge(int row, int column) {
+    Merged<Width> all;
 #pragma unroll
-    for (int i = 0; i < kParts; ++i) peak = fmaxf(peak, part(i)[P::kColumns]);
-    Sums<f32, P::kWidth> merged = {};
+    for (int i = 0; i < Parts; ++i) all.peak = fmaxf(all.peak, part(i, row)[P::kColumns]);
 #pragma unroll
-    for (int i = 0; i < kParts; ++i) {
-      const Pack<f32, 2> statistics = load<2>(part(i) + P::kColumns);
-      const Pack<f32, P::kWidth> values = load<P::kWidth>(part(i) + column);
-      const f32 weight = kParts == 1 || peak == -infinity()
+    for (int i = 0; i < Parts; ++i) {
+      const Pack<f32, 2> statistics = load<2>(part(i, row) + P::kColumns);
+      const Pack<f32, Width> values = load<Width>(part(i, row) + column);
+      const f32 weight = Parts == 1 || all.peak == -infinity()
                              ? 1
-                             : quick_exp2((statistics[0] - peak) * kSoftmaxRate<P>);
-      total = multiply_add(statistics[1], weight, total);
+                             : quick_exp2((statistics[0] - all.peak) * kSoftmaxRate<P>);
+      all.total = multiply_add(statistics[1], weight, all.total);
 #pragma unroll
-      for (int c = 0; c < P::kWidth; ++c)
-        merged.values[c] = multiply_add(values[c], weight, merged[c]);
+      for (int c = 0; c < Width; ++c)
+        all.sums.values[c] = multiply_add(values[c], weight, all.sums[c]);
     }
-    const f32 share = share_of(total);
-#pragma unroll
-    for (f32& value : merged.values) value = cast<Element>(value * share);
-    return merged;
+    return all;
+  }
+
+  static FLY_INLINE void send(u32 rows, f32* to, const Barrier& received) {
+    for (u32 i = threadIdx.x; i < rows * (P::kColumns / 2); i += P::kThreads) {
+      const u32 row = i / (P::kColumns / 2), column = i % (P::kColumns / 2) * 2;
+      const Merged<2> own = merge<P::kKeyWarps, 2>(row, column);
+      f32* line = to + row * kResultPitch;
+      send_to_first_block(line + column, own.sums[0], own.sums[1], received);
+      if (column == 0) send_to_first_block(line + P::kColumns, own.peak, own.total, received);
+    }
   }
 };
 

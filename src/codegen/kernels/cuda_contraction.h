@@ -178,11 +178,11 @@ class TiledContraction {
       };
       for (int run = P::depth(p) / kPerRun + thread; run < kRuns; run += P::kRowThreads)
         store(place(run * 16), Pack<u32, 4>{});
-      P::prologue(p, minimum<Index>(first_row + r, P::rows(p) - 1), thread,
-                  publishes && first_row + r < P::rows(p), kept[r],
-                  [&](Index column, const auto& values) {
-                    store(place(column * sizeof(Element)), values);
-                  });
+      P::prologue(
+          p, minimum<Index>(first_row + r, P::rows(p) - 1), thread,
+          publishes && first_row + r < P::rows(p), kept[r],
+          [&](Index column, const auto& values) { store(place(column * sizeof(Element)), values); },
+          [] {});
     }
   }
 

@@ -62,15 +62,22 @@ class Decoder {
   static constexpr bool kIsNibbles = P::kPacking == Packing::Nibbles;
   static constexpr f32 kExcess = Two::kPower - P::kBase;
   static constexpr bool kSubtractsOnce = kIsNibbles && P::kHasSmallWholeZeros;
+  /// The second holds the offset, or what rounding took from a wider scale.
+  static constexpr int kWords = P::kHasOffsets || P::kHasWideScales ? 2 : 1;
 
  public:
   Decoder() = default;
   FLY_INLINE explicit Decoder(Factors factors) {
     words_[0] = pair_of<Element>(-factors.zero - (kSubtractsOnce ? kExcess : 0), factors.scale);
     if constexpr (P::kHasOffsets) words_[1] = Two::twice(factors.offset);
+    if constexpr (P::kHasWideScales)
+      words_[1] = Two::twice(factors.scale - cast<Element>(factors.scale));
   }
 
-  FLY_INLINE f32 scale() const { return Pack<Element, 2>{{words_[0]}}[1]; }
+  FLY_INLINE f32 scale() const {
+    const Pack<Element, 2 * kWords> halves = reinterpret<Pack<Element, 2 * kWords>>(*this);
+    return P::kHasWideScales ? halves[1] + halves[2 * kWords - 1] : halves[1];
+  }
 
   /// The `pair`-th two weights of 16 bytes of codes. Unless `Scaled`, the caller scales its sums.
   template <bool Scaled>
@@ -84,13 +91,14 @@ class Decoder {
       if constexpr (kSubtractsOnce || P::kHasZeros)
         two = Two::add(two, __byte_perm(words_[0], 0, 0x1010));
       if constexpr (!Scaled || !P::kHasScales) return two;
+      const u32 second = kWords == 1 ? 0 : words_[kWords - 1];
       return Two::multiply_add(two, __byte_perm(words_[0], 0, 0x3232),
-                               P::kHasOffsets ? words_[P::kHasOffsets] : 0);
+                               P::kHasWideScales ? Two::multiply_add(two, second, 0) : second);
     }
   }
 
  private:
-  u32 words_[P::kHasOffsets ? 2 : 1];
+  u32 words_[kWords];
 };
 
 }  // namespace fly

@@ -88,20 +88,47 @@ struct Pipeline {
 
   /// Waits until the slot is free for these many bytes. The ring starts at `memory`.
   FLY_INLINE Transfer claim(Turn<Slots> turn, const char* memory, int bytes) {
-    empty[turn.slot].wait(turn.parity ^ 1);
+    wait_until_empty(turn);
     full[turn.slot].arrive_expecting(bytes);
     return {shared_address(memory) + turn.slot * bytes, full[turn.slot].address()};
   }
   FLY_INLINE void wait_until_full(Turn<Slots> turn) { full[turn.slot].wait(turn.parity); }
+  FLY_INLINE void wait_until_empty(Turn<Slots> turn) { empty[turn.slot].wait(turn.parity ^ 1); }
+
+  /// A block must not end while another of its cluster may still arrive at its barriers.
+  FLY_INLINE void outlive_arrivals(Turn<Slots> next) {
+    for (int i = 0; i < Slots; ++i) wait_until_empty(next.take());
+  }
 };
+
+FLY_INLINE void fence_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
 
 /// Ends the start of all barriers, in a cluster of `Blocks`. Every thread calls it.
 template <int Blocks, class Params>
 FLY_INLINE void publish_barriers(const Params& p) {
   if (threadIdx.x < sizeof(p.maps) / sizeof(TensorMap))
     asm volatile("prefetch.tensormap [%0];" ::"l"(&p.maps[threadIdx.x]));
-  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  fence_barriers();
   meet<Blocks>();
+}
+
+// The same in two halves, with other work between them.
+FLY_INLINE void announce_barriers() {
+  fence_barriers();
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+FLY_INLINE void await_barriers() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+/// Stores two numbers in the shared memory of a cluster's first block, and tells its barrier.
+FLY_INLINE void send_to_first_block(f32* to, f32 a, f32 b, const Barrier& barrier) {
+  asm volatile(
+      "{.reg .b32 to, at; mapa.shared::cluster.u32 to, %0, 0; mapa.shared::cluster.u32 at, %1, 0;"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [to], {%2, %3}, [at];}" ::"r"(
+          shared_address(to)),
+      "r"(barrier.address()), "f"(a), "f"(b)
+      : "memory");
 }
 
 FLY_INLINE void copy_box(const TensorMap& map, Transfer how, i32 x, i32 y, i32 z, i32 w) {

@@ -1,10 +1,9 @@
 // Attention for sm_90: persistent blocks, in which one thread has the copy engine fetch queries,
 // keys and values, and each group of four warps owns 64 queries.
 //
-// Exponentials take about as long as the products, so the two overlap: a group takes the softmax of
-// one step while the tensor cores still mix the values of the step before, and groups may take
-// turns to start their products. Widths are padded only to 16 for the scores, and to 8 for the
-// values.
+// The softmax takes about as long as the products, so the groups take turns at the tensor cores.
+// Widths are padded only to 16 for the scores, and to 8 for the values. The two blocks of a cluster
+// have queries of one head, and share the fetch of its keys.
 #pragma once
 
 #include "cuda_hopper.h"
@@ -33,25 +32,32 @@ class HopperAttention {
   struct Barriers {
     Pipeline<1> queries;
     Pipeline<P::kSlots> keys, values;
+    Index end_key;  ///< It comes with the queries.
   };
 
   struct Tile {
-    Index batch, row, end_key;
+    Index batch, row;
   };
 
   static FLY_INLINE char* queries() { return dynamic_shared_memory(); }
   static FLY_INLINE char* keys() { return queries() + kQueryBytes; }
   static FLY_INLINE char* values() { return keys() + P::kSlots * kKeyBytes; }
   static FLY_INLINE char* staged() { return values() + P::kSlots * kValueBytes; }
+  /// A bias that all queries share comes with the keys.
+  static FLY_INLINE f32* biases(u32 slot) {
+    return reinterpret_cast<f32*>(staged() + P::kTileRows * kResultPitch) + slot * kKeys;
+  }
 
  public:
   static FLY_INLINE void run(const Params& p) {
     let_next_start();
     __shared__ Barriers barriers;
-    if (threadIdx.x == 0)
-      barriers.queries.start(4 * kGroups), barriers.keys.start(4 * kGroups),
-          barriers.values.start(4 * kGroups);
-    publish_barriers<1>(p);
+    if (threadIdx.x == 0) {
+      barriers.queries.start(4 * kGroups);
+      barriers.keys.start(4 * kGroups * P::kCluster);
+      barriers.values.start(4 * kGroups * P::kCluster);
+    }
+    publish_barriers<P::kCluster>(p);
     wait_for_previous();
     if (const int group = warp_group(); group < kGroups) {
       if constexpr (kGroups > 1) take_registers<kGroups == 2 ? 232 : 160>();
@@ -66,102 +72,138 @@ class HopperAttention {
   /// Under a causal mask later queries see more keys, so they go first, a few heads at a time.
   template <class Visit>
   static FLY_INLINE void for_own_tiles(const Params& p, Visit visit) {
-    const Index down = ceil_div<Index>(P::rows(p), P::kTileRows);
+    const Index down = ceil_div<Index>(P::rows(p), P::kTileRows * P::kCluster);
 #pragma unroll 1
-    for (Index i = blockIdx.x; i < P::batches(p) * down; i += gridDim.x) {
+    for (Index i = blockIdx.x / P::kCluster; i < P::batches(p) * down;
+         i += gridDim.x / P::kCluster) {
       const Place at = P::kCausal ? place_in_bands(i, P::batches(p), down)
                                   : Place{quotient(i, down), rest(i, down)};
-      const Index row = (down - 1 - at.column) * P::kTileRows;
-      visit(Tile{at.row, row, keys_seen<P, 32>(p, at.row, row)});
+      visit(Tile{at.row, ((down - 1 - at.column) * P::kCluster + Index(blockIdx.x % P::kCluster)) *
+                             P::kTileRows});
     }
   }
 
-  template <class Operand, int Chunks, int Lines, int Slots>
+  /// Of a box that `Blocks` share, each fetches its part for all.
+  template <class Operand, int Chunks, int Lines, int Blocks, int Slots>
   static FLY_INLINE void fetch_lines(const Params& p, Pipeline<Slots>& ring, Turn<Slots> turn,
                                      const char* memory, Index batch, Index first) {
-    const Transfer slot = ring.claim(turn, memory, Chunks * Lines * kLineBytes);
+    if (threadIdx.x % 32 == 0) {
+      Transfer slot = ring.claim(turn, memory, Chunks * Lines * kLineBytes);
+      slot.to_both = Blocks > 1;
+      const int own = blockIdx.x % Blocks * (Lines / Blocks);
 #pragma unroll
-    for (int chunk = 0; chunk < Chunks; ++chunk)
-      Operand::copy(p, slot.after(chunk * Lines * kLineBytes), batch, first, chunk * P::kChunk);
+      for (int chunk = 0; chunk < Chunks; ++chunk)
+        Operand::copy(p, slot.after((chunk * Lines + own) * kLineBytes), batch, first + own,
+                      chunk * P::kChunk);
+    }
+    __syncwarp();
+  }
+
+  static FLY_INLINE void fetch_biases(const Params& p, Barriers& barriers, Turn<P::kSlots> turn,
+                                      Index batch, Index first) {
+    f32 own[ceil_div(kKeys, 32)];
+#pragma unroll
+    for (int i = 0; i < ceil_div(kKeys, 32); ++i)
+      own[i] =
+          P::bias(p, batch, 0, minimum<Index>(first + i * 32 + threadIdx.x % 32, P::keys(p) - 1));
+    barriers.keys.wait_until_empty(turn);
+#pragma unroll
+    for (int i = 0; i < ceil_div(kKeys, 32); ++i) {
+      const int key = i * 32 + threadIdx.x % 32;
+      if (key < kKeys) biases(turn.slot)[key] = own[i];
+    }
+    __syncwarp();
   }
 
   static FLY_INLINE void fetch(const Params& p, Barriers& barriers) {
     Turn<1> query_turn;
     Turn<P::kSlots> turn;
     for_own_tiles(p, [&](const Tile& tile) {
-      if (threadIdx.x % 32 == 0) {
-        Index key = 0;
+      const Index end_key = keys_seen<P, 32>(p, tile.batch, tile.row, [] {});
+      Index key = 0;
 #pragma unroll 1
-        do {
-          fetch_lines<typename P::Keys, kDepthChunks, kKeys>(p, barriers.keys, turn, keys(),
-                                                             tile.batch, key);
-          if (key == 0)
-            fetch_lines<typename P::Queries, kDepthChunks, P::kTileRows>(
-                p, barriers.queries, query_turn.take(), queries(), tile.batch, tile.row);
-          fetch_lines<typename P::Values, kValueChunks, kKeys>(p, barriers.values, turn.take(),
-                                                               values(), tile.batch, key);
-        } while ((key += kKeys) < tile.end_key);
-      }
-      __syncwarp();
+      do {
+        if constexpr (P::kBiasIsPerKey) fetch_biases(p, barriers, turn, tile.batch, key);
+        fetch_lines<typename P::Keys, kDepthChunks, kKeys, P::kCluster>(p, barriers.keys, turn,
+                                                                        keys(), tile.batch, key);
+        if (key == 0) {
+          barriers.queries.wait_until_empty(query_turn);
+          if (threadIdx.x % 32 == 0) barriers.end_key = end_key;
+          fetch_lines<typename P::Queries, kDepthChunks, P::kTileRows, 1>(
+              p, barriers.queries, query_turn.take(), queries(), tile.batch, tile.row);
+        }
+        fetch_lines<typename P::Values, kValueChunks, kKeys, P::kCluster>(
+            p, barriers.values, turn.take(), values(), tile.batch, key);
+      } while ((key += kKeys) < end_key);
     });
+    if constexpr (P::kCluster > 1) {
+      barriers.keys.outlive_arrivals(turn);
+      barriers.values.outlive_arrivals(turn);
+    }
   }
 
   static FLY_INLINE void attend(const Params& p, Barriers& barriers, int group) {
     Turn<1> query_turn;
     Turn<P::kSlots> turn;
-    if (P::kTakesTurns && group == kGroups - 1) arrive_at(1, 2 * kGroupThreads);
+    if (kGroups > 1 && group == kGroups - 1) arrive_at(1, 2 * kGroupThreads);
     for_own_tiles(p, [&](const Tile& tile) {
       const Index row = tile.row + threadIdx.x / 32 * 16;
+      barriers.queries.wait_until_full(query_turn.take());
+      const Index end_key =
+          P::kBiasIsPerKey ? exchange(barriers.end_key, 0) : keys_in_reach<P>(p, tile.row);
       Scores scores;
       Weights weights;
       Results results = {};
       OnlineSoftmax softmax;
-      f32 shrink[2];
-      const auto weigh = [&](Index key) {
+      const auto adjust = [&](Index key) {
         hold(scores);
-        barriers.keys.empty[turn.slot].arrive_as_warp();
-        if (key + kKeys >= tile.end_key) barriers.queries.empty[0].arrive_as_warp();
-        adjust_scores<P>(p, scores, tile.batch, row, key, tile.end_key);
+        if (key + kKeys >= end_key) barriers.queries.empty[0].arrive_as_warp();
+        if constexpr (P::kBiasIsPerKey) {
+          scale_scores<P>(scores, [&](int, int own) {
+            return load<2>(biases(turn.slot) + threadIdx.x % 4 * 2 + own / 8 * 8)[own % 2];
+          });
+          hold(scores);
+          __syncwarp();
+        }
+        barriers.keys.empty[turn.slot].template arrive_as_warp<P::kCluster>();
+        if constexpr (!P::kBiasIsPerKey) scale_scores<P>(p, scores, tile.batch, row, key);
+        mask_scores<P>(scores, row, key, end_key);
+      };
+      const auto weigh_anew = [&] {
+        f32 shrink[2];
 #pragma unroll
         for (int half = 0; half < 2; ++half)
           shrink[half] = softmax.template update<kScalesFirst<P>>(scores, half, kSoftmaxRate<P>);
-      };
-      const auto round_weights = [&] {
 #pragma unroll
         for (int k = 0; k < kKeys / 16; ++k) to_operand<Element>(weights[k], scores, k);
-        hold(weights);
+        rescale(results, shrink);
       };
       const auto end_mixing = [&](Turn<P::kSlots> mixed) {
         wait_for_products<0>();
         hold(results);
-        barriers.values.empty[mixed.slot].arrive_as_warp();
+        barriers.values.empty[mixed.slot].template arrive_as_warp<P::kCluster>();
       };
 
-      barriers.queries.wait_until_full(query_turn.take());
       barriers.keys.wait_until_full(turn);
       score(scores, group, turn.slot);
       wait_for_products<0>();
-      weigh(0);
-      round_weights();
+      adjust(0);
+      weigh_anew();
 #pragma unroll 1
-      for (Index key = kKeys; key < tile.end_key; key += kKeys) {
+      for (Index key = kKeys; key < end_key; key += kKeys) {
         const Turn<P::kSlots> before = turn.take();
         barriers.keys.wait_until_full(turn);
-        if constexpr (P::kTakesTurns) meet_at(1 + group, 2 * kGroupThreads);
-        score(scores, group, turn.slot);
-        rescale(results, shrink);
-        mix(results, weights, barriers, before);
-        if constexpr (P::kTakesTurns) arrive_at(1 + (group + 1) % kGroups, 2 * kGroupThreads);
-        wait_for_products<1>();
-        weigh(key);
-        // This barrier has long opened. Its loop keeps ptxas from waiting before the exponentials.
-        hold(scores);
         barriers.values.wait_until_full(before);
+        if constexpr (kGroups > 1) meet_at(1 + group, 2 * kGroupThreads);
+        mix(results, weights, before.slot);
+        score(scores, group, turn.slot);
+        if constexpr (kGroups > 1) arrive_at(1 + (group + 1) % kGroups, 2 * kGroupThreads);
         end_mixing(before);
-        round_weights();
+        adjust(key);
+        if (!softmax.template extend<Element>(scores, weights, kSoftmaxRate<P>)) weigh_anew();
       }
-      rescale(results, shrink);
-      mix(results, weights, barriers, turn);
+      barriers.values.wait_until_full(turn);
+      mix(results, weights, turn.slot);
       TileEpilogue<P, 16, P::kColumns, 32> epilogue(p, threadIdx.x % 32, tile.batch, row, 0,
                                                     P::rows(p), P::kColumns);
       epilogue.load_first_batch();
@@ -188,14 +230,13 @@ class HopperAttention {
   static FLY_INLINE void rescale(Results& results, const f32 (&factors)[2]) {
 #pragma unroll
     for (int n = 0; n < P::kColumns / 2; ++n) results[n / 4][n % 4] *= factors[n % 4 / 2];
-    hold(results);
   }
 
-  static FLY_INLINE void mix(Results& results, const Weights& weights, Barriers& barriers,
-                             Turn<P::kSlots> turn) {
+  static FLY_INLINE void mix(Results& results, Weights& weights, u32 slot) {
     const Matrix<kLineBytes, kKeys * kLineBytes> right{shared_address(values()) +
-                                                       turn.slot * kValueBytes};
-    barriers.values.wait_until_full(turn);
+                                                       slot * kValueBytes};
+    hold(results);
+    hold(weights);
     begin_products();
 #pragma unroll
     for (int k = 0; k < kKeys / 16; ++k)

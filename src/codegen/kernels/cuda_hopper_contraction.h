@@ -94,9 +94,7 @@ class HopperContraction {
                          tile.column + group * 64, depth);
       }
     });
-    // This block must outlive the other's last arrivals.
-    for (int i = 0; P::kCluster > 1 && i < P::kSlots; ++i, turn.take())
-      barriers.ring.empty[turn.slot].wait(turn.parity ^ 1);
+    if constexpr (P::kCluster > 1) barriers.ring.outlive_arrivals(turn);
   }
 
   static FLY_INLINE void multiply_tiles(const Params& p, Barriers& barriers, int group) {

@@ -1,14 +1,16 @@
 // The contraction of up to 16 rows, which runs at the speed at which its weights can be read.
 //
 // Weights are decoded in registers, and enter the tensor cores as the 16-row operand. A block owns
-// `kTiles` tiles of 16 columns, and its warps split those and the depth. Each thread copies its own
-// weights into a ring of its own in shared memory, `kAhead` steps ahead, so no barrier slows the
-// stream; the ring fills before the kernel waits for its predecessor. The order of the depth within
-// a step is free, so a thread simply takes whole 16-byte runs.
+// `kTiles` tiles of 16 columns, and its warps split those and the depth. The order of the depth
+// within a step is free, so a thread simply takes whole 16-byte runs.
+//
+// Memory should be busy from the start, but the prologue's loads queue behind all that was asked
+// for before them. So the rings get one step before the wait, one behind those loads, and the rest
+// after the prologue.
 #pragma once
 
 #include "cuda_decode.h"
-#include "cuda_tile.h"
+#include "cuda_weight_ring.h"
 
 namespace fly {
 
@@ -17,7 +19,7 @@ class SkinnyContraction {
   using Params = typename P::Params;
   using Element = typename P::Element;
   using Sum = typename P::Sum;
-  using Right = typename P::Right;
+  using Ring = WeightRing<P>;
 
   /// How many 16-byte runs of the left operand meet one of the right.
   static constexpr int kGrowth = P::kPacking == Packing::Nibbles ? 4
@@ -32,7 +34,6 @@ class SkinnyContraction {
   static constexpr int kRowGroups = ceil_div(P::kMostRows, 8);
   static constexpr int kLeftPitch = ceil_div(kLeftRuns, 8) * 128 + 32;
   static constexpr int kColumns = P::kTiles * 16, kSumPitch = kColumns + 4;
-  static constexpr int kSlotBytes = P::kThreads * kRuns * 2 * 16;
   static constexpr int kGroupRuns = P::kGroups > 0 ? kRightRuns / P::kGroups : kStepRuns,
                        kGroupPitch = P::kGroups | 1;
   /// Scaling a few sums costs far less than scaling each weight. It needs one scale in all of a
@@ -53,59 +54,57 @@ class SkinnyContraction {
     }
     FLY_INLINE u32 run(int i) const { return first_run() + i * 4 + threadIdx.x % 4; }
     FLY_INLINE bool has_run(int i) const { return !kIsRagged || run(i) < kRightRuns; }
-    FLY_INLINE int column(int half) const { return tile * 16 + half * 8 + threadIdx.x % 32 / 4; }
   };
 
  public:
   static FLY_INLINE void run(const Params& p) {
     let_next_start();
-    const Index all_tiles = ceil_div<Index>(P::columns(p), 16);
-    const Index first_tile = i64(all_tiles) * blockIdx.x / gridDim.x, column = first_tile * 16;
-    const int tiles = i64(all_tiles) * (blockIdx.x + 1) / gridDim.x - first_tile;
+    const Index column = blockIdx.x * kColumns;
+    const int tiles = minimum<Index>(ceil_div<Index>(P::columns(p) - column, 16), P::kTiles);
     const auto clamped = [&](int own) { return minimum<Index>(column + own, P::columns(p) - 1); };
 
     __shared__ typename P::Kept kept[P::kMostRows];
-    char* ring = dynamic_shared_memory() + threadIdx.x * 16;
-    Sum* partial = reinterpret_cast<Sum*>(dynamic_shared_memory() + P::kAhead * kSlotBytes);
+    Sum* partial = reinterpret_cast<Sum*>(dynamic_shared_memory() + Ring::kBytes);
     auto* decoders =
         reinterpret_cast<Decoder<P>*>(partial + P::kDepthWarps * P::kMostRows * kSumPitch);
     char* left = reinterpret_cast<char*>(decoders + (P::kGroups > 0 ? kColumns * kGroupPitch : 0));
 
     const Cursor start{int(threadIdx.x / 32 / P::kDepthWarps)};
     Cursor loading = start;
-    const auto load_next = [&](char* slot) {
-      if (loading.tile < tiles) {
-#pragma unroll
-        for (int n = 0; n < kRuns * 2; ++n) {
-          fetch_run<Right>(p, slot + n * P::kThreads * 16, 0, clamped(loading.column(n / kRuns)),
-                           loading.run(n % kRuns), loading.has_run(n % kRuns));
-        }
-      }
-      commit_copies();
-      loading.advance();
-    };
-    if constexpr (!Right::kConstant) wait_for_previous();
+    Ring ring;
+    const auto fill = [&](int first, int end) {
 #pragma unroll 1
-    for (int slot = 0; slot < P::kAhead; ++slot) load_next(ring + slot * kSlotBytes);
-    if constexpr (P::kGroups > 0) prepare_decoders(p, decoders, tiles * 16, clamped);
-    make_left_resident(p, left, kept);
+      for (int slot = first; slot < end; ++slot, loading.advance())
+        ring.fill(p, slot, column + loading.tile * 16, loading.first_run(), kRightRuns,
+                  loading.tile < tiles);
+    };
+    constexpr int kEarly = P::kThreads > 256 || P::kAhead == 1 ? 1 : 2,
+                  kSoon = 2 * kEarly < P::kAhead ? 2 * kEarly : P::kAhead;
+    if constexpr (!P::Right::kConstant) wait_for_previous();
+    prepare_decoders(p, decoders, tiles * 16, clamped, [&] {
+      fill(0, kEarly);
+      make_left_resident(p, left, kept, [&] { fill(kEarly, kSoon); });
+      fill(kSoon, P::kAhead);
+    });
     TileEpilogue<P, P::kMostRows, kColumns, P::kThreads, 1> epilogue(
         p, threadIdx.x, 0, 0, column, P::rows(p),
         minimum<Index>(column + tiles * 16, P::columns(p)));
     epilogue.load_first_batch();
     __syncthreads();
 
-    int slot = 0;
+    Turn<P::kAhead> turn;
     for (Cursor at = start; at.tile < tiles; at.tile += kTileWarps) {
+      const Index tile = column + at.tile * 16;
+      const int columns[2] = {at.tile * 16 + Ring::column(p, tile, 0),
+                              at.tile * 16 + Ring::column(p, tile, 1)};
       TileSums sums = {};
 #pragma unroll 1
-      for (at.step = 0; at.step < kStepsPerTile; ++at.step) {
-        wait_for_copies<P::kAhead - 1>();
-        multiply(p, sums, ring + slot * kSlotBytes, decoders, left, at);
-        load_next(ring + slot * kSlotBytes);
-        slot = slot == P::kAhead - 1 ? 0 : slot + 1;
+      for (at.step = 0; at.step < kStepsPerTile; ++at.step, turn.take()) {
+        ring.wait(turn);
+        multiply(p, sums, turn.slot, decoders, columns, left, at);
+        fill(turn.slot, turn.slot + 1);
       }
-      put_aside(sums, partial, at.tile);
+      put_aside(sums, partial, columns);
     }
     __syncthreads();
     epilogue.finish(
@@ -120,27 +119,36 @@ class SkinnyContraction {
   }
 
  private:
-  /// Many loads go out together, so that they share one wait for memory.
-  template <class Clamped>
+  /// Many loads go out together, so that they share one wait for memory. Loads return in order, so
+  /// the first of them go before those that `meanwhile` makes.
+  template <class Clamped, class Meanwhile>
   static FLY_INLINE void prepare_decoders(const Params& p, Decoder<P>* decoders, u32 columns,
-                                          Clamped clamped) {
-    constexpr int kTurns = ceil_div(kColumns * P::kGroups, P::kThreads),
-                  kBatch = kTurns < 8 ? kTurns : 8;
+                                          Clamped clamped, Meanwhile meanwhile) {
+    if constexpr (P::kGroups > 0) {
+      constexpr int kTurns = ceil_div(kColumns * P::kGroups, P::kThreads),
+                    kBatch = kTurns < 10 ? kTurns : 10;
+      const auto prepare = [&](u32 first, auto between) {
+        typename P::FactorLoads loads[kBatch];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          const u32 entry = first + i * P::kThreads;
+          loads[i] = P::load_factors(p, clamped(entry / P::kGroups), entry % P::kGroups);
+        }
+        between();
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          const u32 entry = first + i * P::kThreads;
+          if (entry < columns * P::kGroups)
+            decoders[entry / P::kGroups * kGroupPitch + entry % P::kGroups] =
+                Decoder<P>(P::factors(p, loads[i]));
+        }
+      };
+      prepare(threadIdx.x, meanwhile);
 #pragma unroll 1
-    for (u32 first = threadIdx.x; first < columns * P::kGroups; first += kBatch * P::kThreads) {
-      typename P::FactorLoads loads[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const u32 entry = first + i * P::kThreads;
-        loads[i] = P::load_factors(p, clamped(entry / P::kGroups), entry % P::kGroups);
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const u32 entry = first + i * P::kThreads;
-        if (entry < columns * P::kGroups)
-          decoders[entry / P::kGroups * kGroupPitch + entry % P::kGroups] =
-              Decoder<P>(P::factors(p, loads[i]));
-      }
+      for (int turn = kBatch; turn < kTurns; turn += kBatch)
+        prepare(turn * P::kThreads + threadIdx.x, [] {});
+    } else {
+      meanwhile();
     }
   }
 
@@ -149,7 +157,10 @@ class SkinnyContraction {
     return row * kLeftPitch + (run ^ (run / 8 % kGrowth)) * 16;
   }
 
-  static FLY_INLINE void make_left_resident(const Params& p, char* left, typename P::Kept* kept) {
+  /// `meanwhile` runs after the wait, while the first loads are on their way.
+  template <class Meanwhile>
+  static FLY_INLINE void make_left_resident(const Params& p, char* left, typename P::Kept* kept,
+                                            Meanwhile meanwhile) {
     if constexpr (P::kHasPrologue) {
       constexpr int kRowsAtOnce = P::kThreads / P::kRowThreads;
 #pragma unroll 1
@@ -157,21 +168,26 @@ class SkinnyContraction {
         const int wanted = first + threadIdx.x / P::kRowThreads,
                   r = minimum<Index>(wanted, P::rows(p) - 1);
         if (first > 0) __syncthreads();
-        P::prologue(p, r, threadIdx.x % P::kRowThreads, blockIdx.x == 0 && wanted == r, kept[r],
-                    [&](Index column, const auto& values) {
-                      const u32 byte = column * sizeof(Element);
-                      if (wanted == r) store(left + left_offset(r, byte / 16) + byte % 16, values);
-                    });
+        P::prologue(
+            p, r, threadIdx.x % P::kRowThreads, blockIdx.x == 0 && wanted == r, kept[r],
+            [&](Index column, const auto& values) {
+              const u32 byte = column * sizeof(Element);
+              if (wanted == r) store(left + left_offset(r, byte / 16) + byte % 16, values);
+            },
+            [&] {
+              if (first == 0) meanwhile();
+            });
       }
-    }
-    wait_for_previous();
-    if constexpr (P::kLeftIsResident && !P::kHasPrologue) {
-      for (u32 i = threadIdx.x; i < P::rows(p) * kLeftRuns; i += P::kThreads) {
+    } else {
+      wait_for_previous();
+      for (u32 i = threadIdx.x; P::kLeftIsResident && i < P::rows(p) * kLeftRuns;
+           i += P::kThreads) {
         fetch_run<typename P::Left>(p, left + left_offset(i / kLeftRuns, i % kLeftRuns), 0,
                                     i / kLeftRuns, i % kLeftRuns, true);
       }
-      commit_copies();
-      wait_for_copies<0>();
+      if constexpr (P::kLeftIsResident) commit_copies();
+      meanwhile();
+      if constexpr (P::kLeftIsResident) wait_for_copies<0>();
     }
   }
 
@@ -190,19 +206,19 @@ class SkinnyContraction {
     }
   }
 
-  static FLY_INLINE void multiply(const Params& p, TileSums& sums, const char* slot,
-                                  const Decoder<P>* decoders, const char* left, const Cursor& at) {
+  static FLY_INLINE void multiply(const Params& p, TileSums& sums, u32 slot,
+                                  const Decoder<P>* decoders, const int (&columns)[2],
+                                  const char* left, const Cursor& at) {
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
       Pack<u32, 4> codes[2];
       Decoder<P> decoder[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        codes[half] =
-            load<4>(reinterpret_cast<const u32*>(slot + (half * kRuns + i) * P::kThreads * 16));
+        codes[half] = load<4>(reinterpret_cast<const u32*>(Ring::place(slot, half, i)));
         const u32 group = (kGroupRuns % kStepRuns == 0 ? at.first_run() : at.run(i)) / kGroupRuns;
         if constexpr (P::kGroups > 0)
-          decoder[half] = decoders[at.column(half) * kGroupPitch +
+          decoder[half] = decoders[columns[half] * kGroupPitch +
                                    (kIsRagged ? minimum<u32>(group, P::kGroups - 1) : group)];
       }
       TileSums unscaled = {};
@@ -230,13 +246,12 @@ class SkinnyContraction {
     }
   }
 
-  static FLY_INLINE void put_aside(const TileSums& sums, Sum* partial, int tile) {
-    partial += threadIdx.x / 32 % P::kDepthWarps * P::kMostRows * kSumPitch + tile * 16 +
-               threadIdx.x % 32 / 4;
+  static FLY_INLINE void put_aside(const TileSums& sums, Sum* partial, const int (&columns)[2]) {
+    partial += threadIdx.x / 32 % P::kDepthWarps * P::kMostRows * kSumPitch;
 #pragma unroll
     for (int n = 0; n < kRowGroups * 4; ++n) {
       const int group = n / 4, i = n % 4, row = group * 8 + threadIdx.x % 4 * 2 + i % 2;
-      if (row < P::kMostRows) partial[row * kSumPitch + i / 2 * 8] = sums[group][i];
+      if (row < P::kMostRows) partial[row * kSumPitch + columns[i / 2]] = sums[group][i];
     }
   }
 };

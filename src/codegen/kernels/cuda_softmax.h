@@ -34,6 +34,27 @@ struct OnlineSoftmax {
     return shrink;
   }
 
+  /// Weighs scores against the peaks as they stand, which saves finding new ones and shrinking the
+  /// results. It fails for the whole warp, and changes nothing, if a weight grows too large.
+  template <class Half, int N>
+  FLY_INLINE bool extend(const f32 (&scores)[N][4], u32 (&weights)[N / 2][4], f32 rate) {
+    f32 added[2] = {};
+#pragma unroll
+    for (int n = 0; n < 2 * N; ++n) {
+      const f32 *two = &scores[n / 2][n % 2 * 2], base = peak[n % 2] * -rate;
+      const f32 a = quick_exp2(multiply_add(two[0], rate, base)),
+                b = quick_exp2(multiply_add(two[1], rate, base));
+      added[n % 2] = n < 2 ? a + b : added[n % 2] + (a + b);
+      weights[n / 4][n % 4] = pair_of<Half>(a, b);
+    }
+    // Rounding would move a base that is far from 0.
+    const bool holds =
+        added[0] + added[1] < 0x1p15F && maximum(fabsf(peak[0]), fabsf(peak[1])) * rate < 0x1p10F;
+    if (!__all_sync(kWholeWarp, holds)) return false;
+    total[0] += added[0], total[1] += added[1];
+    return true;
+  }
+
   FLY_INLINE f32 row_total(int half) const { return join_neighbours<4, 0>(total[half], add<f32>); }
 };
 
@@ -46,20 +67,32 @@ constexpr bool kScalesFirst = P::kHasBias || P::kScale <= 0;
 template <class P>
 constexpr f32 kSoftmaxRate = kScalesFirst<P> ? kLog2E : P::kScale * kLog2E;
 
-/// Applies the scale, the bias and the masks to 16 queries' scores, as a tensor core lays them out.
-template <class P, int N>
-FLY_INLINE void adjust_scores(const typename P::Params& p, f32 (&scores)[N][4], Index batch,
-                              Index first_query, Index first_key, Index end_key) {
-  const Index query = first_query + threadIdx.x % 32 / 4, key = first_key + threadIdx.x % 4 * 2;
-  if constexpr (kScalesFirst<P>) {
+// These take 16 queries' scores, as a tensor core lays them out.
+
+/// `bias(query, key)` counts both from this thread's first.
+template <class P, int N, class Bias>
+FLY_INLINE void scale_scores(f32 (&scores)[N][4], Bias bias) {
 #pragma unroll
-    for (int n = 0; n < 4 * N; ++n) {
-      f32& score = scores[n / 4][n % 4];
-      score = multiply_add(score, P::kScale,
-                           P::bias(p, batch, minimum<Index>(query + n % 4 / 2 * 8, P::rows(p) - 1),
-                                   minimum<Index>(key + n / 4 * 8 + n % 2, P::keys(p) - 1)));
-    }
+  for (int n = 0; kScalesFirst<P> && n < 4 * N; ++n) {
+    f32& score = scores[n / 4][n % 4];
+    score = multiply_add(score, P::kScale, bias(n % 4 / 2 * 8, n / 4 * 8 + n % 2));
   }
+}
+
+template <class P, int N>
+FLY_INLINE void scale_scores(const typename P::Params& p, f32 (&scores)[N][4], Index batch,
+                             Index first_query, Index first_key) {
+  first_query += threadIdx.x % 32 / 4, first_key += threadIdx.x % 4 * 2;
+  scale_scores<P>(scores, [&](int query, int key) {
+    return P::bias(p, batch, minimum<Index>(first_query + query, P::rows(p) - 1),
+                   minimum<Index>(first_key + key, P::keys(p) - 1));
+  });
+}
+
+template <class P, int N>
+FLY_INLINE void mask_scores(f32 (&scores)[N][4], Index first_query, Index first_key,
+                            Index end_key) {
+  const Index query = first_query + threadIdx.x % 32 / 4, key = first_key + threadIdx.x % 4 * 2;
   if (first_key + N * 8 <= end_key && (!P::kCausal || first_key + N * 8 - 1 <= first_query)) return;
 #pragma unroll
   for (int n = 0; n < 4 * N; ++n) {
@@ -69,16 +102,37 @@ FLY_INLINE void adjust_scores(const typename P::Params& p, f32 (&scores)[N][4], 
   }
 }
 
-/// One past the last key that any query of the tile at `row` may see. Each `Threads` neighbours
-/// work it out together.
-template <class P, int Threads>
-FLY_INLINE Index keys_seen(const typename P::Params& p, Index batch, Index row) {
-  const Index end = P::kCausal ? minimum<Index>(P::keys(p), row + P::kTileRows) : P::keys(p);
-  if constexpr (!P::kBiasIsPerKey) return end;
-  Index own = 0;
-#pragma unroll 16
-  for (Index key = threadIdx.x % Threads; key < end; key += Threads)
-    own = P::bias(p, batch, 0, key) == -infinity() ? own : key + 1;
+/// One past the last key that any query of the tile at `row` may see, were there no mask.
+template <class P>
+FLY_INLINE Index keys_in_reach(const typename P::Params& p, Index row) {
+  return P::kCausal ? minimum<Index>(P::keys(p), row + P::kTileRows) : P::keys(p);
+}
+
+/// The same under the mask. Each `Threads` neighbours work it out together, and call `meanwhile`
+/// while their first loads are on their way.
+template <class P, int Threads, class Meanwhile>
+FLY_INLINE Index keys_seen(const typename P::Params& p, Index batch, Index row,
+                           Meanwhile meanwhile) {
+  const Index end = keys_in_reach<P>(p, row);
+  if constexpr (!P::kBiasIsPerKey) {
+    meanwhile();
+    return end;
+  }
+  constexpr int kBatch = Threads > 32 ? 16 : 4;
+  Index own = 0, first = 0;
+#pragma unroll 1
+  do {
+    const auto key = [&](int i) {
+      return minimum<Index>(first + i * Threads + threadIdx.x % Threads, end - 1);
+    };
+    f32 biases[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      biases[i] = first + i * Threads < end ? P::bias(p, batch, 0, key(i)) : -infinity();
+    if (first == 0) meanwhile();
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) own = biases[i] == -infinity() ? own : key(i) + 1;
+  } while ((first += kBatch * Threads) < end);
   return join_neighbours<Threads, 0>(own, maximum<Index>);
 }
 

@@ -120,13 +120,14 @@ FLY_INLINE void multiply_tiles(Sum (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #undef FLY_MMA
 }
 
-/// Runs the epilogue hooks over a tile, `P::kWidth` columns at a time. `P::load_early` gets what
-/// the epilogue needs from memory, and `P::finish` takes that and the sums. Loads go in batches,
-/// the first of which can be in flight while the tile is still being computed.
+/// Runs the epilogue hooks over a tile, `P::kWidth` columns at a time. `P::load_column` gets from
+/// memory what is the same in every row, `P::load_early` the rest, and `P::finish` takes those and
+/// the sums. The loads of `Batch` runs are in flight, the first while the tile is being computed.
 template <class P, int Rows, int Columns, int Threads, int Batch = 4>
 class TileEpilogue {
   static constexpr int kPerRow = Columns / P::kWidth, kTurns = ceil_div(Rows * kPerRow, Threads);
   static constexpr int kBatch = kTurns < Batch ? kTurns : Batch;
+  static constexpr bool kKeepsColumn = Threads % kPerRow == 0;
 
  public:
   static constexpr bool kFitsOneBatch = kTurns <= Batch;
@@ -142,7 +143,11 @@ class TileEpilogue {
         end_row_(end_row),
         end_column_(end_column) {}
 
-  FLY_INLINE void load_first_batch() { load_batch(0); }
+  FLY_INLINE void load_first_batch() {
+    if constexpr (kKeepsColumn) column_loads_[0] = P::load_column(p_, batch_, run_at(0));
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) load_turn(i, i);
+  }
 
   /// `sums_at(row, column)` gives the sums of one run in the tile. `kept` is what the prologue kept
   /// of each row.
@@ -150,13 +155,15 @@ class TileEpilogue {
   FLY_INLINE void finish(Sums sums_at, const typename P::Kept* kept = nullptr) {
 #pragma unroll 1
     for (int first = 0; first < kTurns && row_ + place(first).row < end_row_; first += kBatch) {
-      if (first > 0) load_batch(first);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const auto [r, c] = place(first + i);
-        if (r >= Rows || row_ + r >= end_row_ || column_ + c >= end_column_) continue;
-        P::finish(p_, batch_, row_ + r, quotient(column_ + c, P::kWidth), early_[i],
-                  P::kHasPrologue ? kept[r] : typename P::Kept{}, sums_at(r, c));
+        if (r < Rows && row_ + r < end_row_ && column_ + c < end_column_) {
+          P::finish(p_, batch_, row_ + r, quotient(column_ + c, P::kWidth),
+                    column_loads_[kKeepsColumn ? 0 : i], early_[i],
+                    P::kHasPrologue ? kept[r] : typename P::Kept{}, sums_at(r, c));
+        }
+        if (first + i + kBatch < kTurns) load_turn(first + i + kBatch, i);
       }
     }
   }
@@ -164,27 +171,28 @@ class TileEpilogue {
  private:
   /// Of this thread's run in the tile.
   FLY_INLINE Place place(u32 turn) const {
-    if constexpr (Threads % kPerRow == 0)
+    if constexpr (kKeepsColumn)
       return {Index(thread_ / kPerRow + turn * (Threads / kPerRow)),
               Index(thread_ % kPerRow * P::kWidth)};
     const u32 run = thread_ + turn * Threads;
     return {Index(run / kPerRow), Index(run % kPerRow * P::kWidth)};
   }
 
-  /// Runs past the end load the last one's. With no branch between them, runs of one column share
-  /// what depends only on that.
-  FLY_INLINE void load_batch(int first) {
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const auto [r, c] = place(first + i);
-      early_[i] = P::load_early(p_, batch_, minimum<Index>(row_ + r, end_row_ - 1),
-                                quotient(minimum<Index>(column_ + c, end_column_ - 1), P::kWidth));
-    }
+  /// Runs past the end load the last one's.
+  FLY_INLINE Index run_at(int turn) const {
+    return quotient(minimum<Index>(column_ + place(turn).column, end_column_ - 1), P::kWidth);
+  }
+
+  FLY_INLINE void load_turn(int turn, int slot) {
+    if constexpr (!kKeepsColumn) column_loads_[slot] = P::load_column(p_, batch_, run_at(turn));
+    early_[slot] = P::load_early(p_, batch_, minimum<Index>(row_ + place(turn).row, end_row_ - 1),
+                                 run_at(turn));
   }
 
   const typename P::Params& p_;
   u32 thread_;
   Index batch_, row_, column_, end_row_, end_column_;
+  typename P::ColumnLoads column_loads_[kKeepsColumn ? 1 : kBatch];
   typename P::Early early_[kBatch];
 };
 

@@ -79,8 +79,6 @@ Value put_under_mask(const Call& c, Value x, int first, Value mask, Value values
   mask = cast(mask, DType::Bool);
   const int after = x.rank() - first - mask.rank();
   require_axes(x.shape(), first + mask.rank());
-  Shape aligned(x.rank(), 1);
-  std::ranges::copy(mask.shape(), aligned.begin() + first);
   while (values.rank() < first + 1 + after) values = unsqueeze(values, 0);
   const Expr rows = values.size(first);
   if (rows == 0 || x.count() == 0) {
@@ -90,15 +88,20 @@ Value put_under_mask(const Call& c, Value x, int first, Value mask, Value values
   Indices at = axes_of(x.shape());
   at.erase(at.begin() + first + 1, at.end() - after);
   for (const int axis : sequence(at.size())) at[axis] = values.size(axis) == 1 ? 0 : at[axis];
-  const Value chosen = reshape(mask, aligned);
-  Value placed;
+  const auto spread = [&](Value per_position) {
+    return reindex(reshape(per_position, mask.shape()), x.shape(), [&](const Indices& all) {
+      return Indices(all.begin() + first, all.end() - after);
+    });
+  };
+  Value chosen = spread(mask), placed;
   if (rows == 1) {
     placed = reindex(values, {x.shape(), {at}});
   } else {
     const Ranks ranks = rank_true(flattened(mask));
     const Value given = c.formula(rows);
     c.context.require(equals(cast(ranks.total, DType::I64), given) | equals(given, 1));
-    const Value row = minimum(cast(reshape(ranks.before, aligned), DType::I64), given - 1);
+    const Value row = minimum(cast(spread(ranks.before), DType::I64), given - 1);
+    chosen = spread(ranks.mask);
     placed = reindex(values, {x.shape(), {with_size(at, first, lookup(0, rows))}},
                      {where(chosen, row, 0)}, {rows});
   }

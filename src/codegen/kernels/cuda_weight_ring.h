@@ -1,0 +1,83 @@
+// The ring in shared memory through which one warp streams weights, with no barrier between warps.
+//
+// A slot holds one step: 128 bytes of each of 16 columns, swizzled. On sm_90 the copy engine fills
+// it, which leaves the warp free and its other loads undelayed. Otherwise each thread copies the
+// runs that it will read.
+#pragma once
+
+#include "cuda_hopper.h"
+
+namespace fly {
+
+template <class P>
+class WeightRing {
+  using Params = typename P::Params;
+  using Right = typename P::Right;
+  static constexpr int kSlotBytes = 16 * 128;
+
+ public:
+  static constexpr int kBytes = P::kThreads / 32 * P::kAhead * kSlotBytes;
+
+  FLY_INLINE WeightRing() {
+    if constexpr (P::kUsesCopyEngine) {
+      if (threadIdx.x % 32 < P::kAhead) full(threadIdx.x % 32).start(1);
+      fence_barriers();
+    }
+  }
+
+  /// Which of the tile's columns this thread has in the first or second half of a tensor core's
+  /// rows.
+  static FLY_INLINE int column(const Params& p, Index tile, int half) {
+    if constexpr (P::kUsesCopyEngine) return Right::column_of(p, tile, line(half));
+    return line(half);
+  }
+
+  /// The tile starts at the column `tile`, and the step at the run `run` of `runs`.
+  FLY_INLINE void fill(const Params& p, u32 slot, Index tile, u32 run, u32 runs, bool exists) {
+    if constexpr (P::kUsesCopyEngine) {
+      __syncwarp();
+      if (!exists || threadIdx.x % 32 != 0) return;
+      full(slot).arrive_expecting(kSlotBytes);
+      Right::copy(p, {shared_address(start_of(slot)), full(slot).address()}, 0, tile,
+                  run * P::kCodesPerRun);
+    } else {
+#pragma unroll
+      for (int n = 0; exists && n < 4; ++n) {
+        const u32 own = run + n % 2 * 4 + threadIdx.x % 4;
+        fetch_run<Right>(p, place(slot, n / 2, n % 2), 0,
+                         minimum<Index>(tile + line(n / 2), P::columns(p) - 1), own, own < runs);
+      }
+      commit_copies();
+    }
+  }
+
+  FLY_INLINE void wait(Turn<P::kAhead> turn) {
+    if constexpr (P::kUsesCopyEngine) {
+      full(turn.slot).wait(turn.parity);
+    } else {
+      wait_for_copies<P::kAhead - 1>();
+    }
+  }
+
+  /// This thread's first or second run of a line.
+  static FLY_INLINE char* place(u32 slot, int half, int i) {
+    return start_of(slot) + line(half) * 128 + ((i * 4 + threadIdx.x % 4) ^ line(0)) * 16;
+  }
+
+ private:
+  /// Neighbouring groups of four threads take lines that the swizzle puts in different banks.
+  static FLY_INLINE u32 line(int half) {
+    return half * 8 + threadIdx.x % 32 / 8 + (threadIdx.x & 4);
+  }
+
+  static FLY_INLINE char* start_of(u32 slot) {
+    return dynamic_shared_memory() + (threadIdx.x / 32 * P::kAhead + slot) * kSlotBytes;
+  }
+
+  static FLY_INLINE Barrier& full(u32 slot) {
+    __shared__ Barrier barriers[P::kThreads / 32][P::kAhead];
+    return barriers[threadIdx.x / 32][slot];
+  }
+};
+
+}  // namespace fly
