@@ -32,6 +32,11 @@ FAULTS = {
     ),
     "an axis of a 0-d tensor": (lambda x: F.cosine_similarity(x, x + 1, 0), (numbers(),)),
     "sums that change no size": (lambda x: (x.sum_to_size(3), x[0].sum_to_size(())), (numbers(3),)),
+    "a size that is 0 or 1": (
+        lambda x: (x[x > 0].sum(), x[x > 0].prod(), x[x > 0].cumsum(0), x[x > 0].softmax(0)),
+        (torch.tensor([-5.0]),),
+        (torch.tensor([5.0]),),
+    ),
     "a 0-d mask": (
         lambda x, y: (x.index_put((y > 0,), y), x.index_put((y < 0,), y)),
         (numbers(3, 2), torch.tensor(20.0)),

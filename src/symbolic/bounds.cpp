@@ -42,7 +42,8 @@ Interval interval_of(const Node& node) {
   switch (node.kind) {
     case Kind::Constant: break;
     case Kind::Size: return {node.low, node.high};
-    case Kind::Index: return {0, at(0).high == kUnbounded ? kUnbounded : at(0).high - 1};
+    case Kind::Index:
+      return {0, at(0).high == kUnbounded ? kUnbounded : std::max<int64_t>(at(0).high - 1, 1)};
     case Kind::Sum:
       for (size_t i = 0; i < node.operands.size(); ++i) {
         total = total + at(i) * Interval{node.weights[i], node.weights[i]};

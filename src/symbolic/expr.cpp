@@ -97,7 +97,8 @@ Expr Expr::size(std::string name, int64_t low, int64_t high, int64_t hint) {
 }
 
 Expr Expr::index(int64_t id, Expr extent) {
-  if (extent->high <= 1) return 0;
+  // An extent that may be 0 or 1 keeps its index, or its loop would always run once.
+  if (extent == 1 || extent->high <= 0) return 0;
   return intern({.kind = Kind::Index, .value = id, .operands = {extent}});
 }
 
