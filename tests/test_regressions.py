@@ -82,6 +82,14 @@ def test_an_integer_from_a_float_item():
     check_case(lambda: (shift, [(numbers(7),), (numbers(7) - 20,)]), "flyback", "cpu")
 
 
+def test_views_of_an_input_at_an_odd_offset(device):
+    def halves(x, y):
+        return x.chunk(2)[1].mul_(2), x.add_(1)[1:], y.chunk(2)[1]
+
+    calls = [(numbers(2, n)[1], numbers(2, n)[1]) for n in (5, 9)]
+    assert comparison.judge(halves, calls, "compile", device, "cpu") == PASSED
+
+
 def test_overlapping_inputs_that_span_part_of_their_storage():
     def update(a, b):
         return a.mul_(2) + b.add_(1)

@@ -57,9 +57,14 @@ class PythonCaller : public runtime::Caller {
   void* restride(size_t argument, const std::vector<int64_t>& strides, bool written) override {
     const nb::gil_scoped_acquire python;
     const nb::object original = tensors[argument];
-    tensors[argument] = framework_.attr("restrided")(original, strides);
-    if (written) written_copies_.emplace_back(original, tensors[argument]);
-    return read(tensors[argument]).data;
+    const nb::object copy = copies_.emplace_back(framework_.attr("restrided")(original, strides));
+    if (written) written_copies_.emplace_back(original, copy);
+    // If it was only misaligned, the results that view it can still view the original.
+    const runtime::Tensor given = read(original);
+    for (size_t axis = 0; axis < strides.size(); ++axis) {
+      if (given.shape[axis] > 1 && given.strides[axis] != strides[axis]) tensors[argument] = copy;
+    }
+    return read(copy).data;
   }
 
   uint64_t seed() override {
@@ -69,6 +74,7 @@ class PythonCaller : public runtime::Caller {
 
   nb::handle framework_;
   nb::object capsule_of_;
+  std::vector<nb::object> copies_;
   std::vector<std::pair<nb::object, nb::object>> written_copies_;
 };
 

@@ -1,5 +1,6 @@
 """The backend that `torch.compile(backend="flyback")` finds."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -33,6 +34,34 @@ def lift_literals(module: fx.GraphModule) -> dict[str, Tensor]:
             graph.erase_node(node)
     module.recompile()
     return literals
+
+
+def return_views_of_written_inputs(module: fx.GraphModule) -> None:
+    """Makes each result that views an input's new content view the input itself.
+
+    PyTorch rebuilds such a result from its storage offset, which must be the one in the input.
+    """
+    graph, output = module.graph, module.graph.output_node()
+    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    holders = {write.args[1]: write.args[0] for write in writes}
+
+    def in_input(node: Any) -> fx.Node | None:
+        if not isinstance(node, fx.Node) or node in holders:
+            return holders.get(node)
+        is_view = node.target is operator.getitem or getattr(node.target, "is_view", False)
+        if not is_view or (base := in_input(node.args[0])) is None:
+            return None
+        with graph.inserting_before(output):
+            view = graph.node_copy(node, lambda old: base if old is node.args[0] else old)
+        args, kwargs = fx.map_arg((view.args, view.kwargs), lambda source: source.meta["val"])
+        mode = torch._guards.detect_fake_mode(args)
+        assert mode is not None and mode.shape_env is not None and callable(view.target)
+        with mode, mode.shape_env.ignore_fresh_unbacked_symbols():
+            view.meta["val"] = view.target(*args, **kwargs)
+        return holders.setdefault(node, view)
+
+    results: Any = output.args[0]
+    output.args = (tuple(in_input(result) or result for result in results),)
 
 
 def unwritten_weights(module: fx.GraphModule) -> set[str]:
@@ -89,6 +118,7 @@ def compile_graph(
 
     def compile_functional(functional: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         frozen = unwritten_weights(functional) if chosen.freeze else set()
+        return_views_of_written_inputs(functional)
         storages, literals = merged_storages(functional), lift_literals(functional)
         with unset_fake_temporarily():
             compiled = compile_around(functional, frozen | set(literals), chosen)
