@@ -6,7 +6,7 @@ first-call  each workload's first call with empty caches, beside Inductor's
 workloads   each workload beside PyTorch's routes
 products    single products beside PyTorch's, and on one thread
 rivals      ONNX Runtime (pip install onnx onnxruntime) and llama.cpp (pip install gguf, and
-            llama-bench on the PATH)
+            llama-bench on the PATH, built for this processor)
 
 With --page, each part replaces what stands between that page's two `<!-- PART -->` lines.
 """

@@ -158,7 +158,8 @@ double Instruments::time(const Dispatch& dispatch, runtime::Stream stream) {
 }
 
 double Instruments::best_time(const Dispatch& dispatch) {
-  return std::ranges::min(mapped(sequence(7), [&](int) { return time(dispatch); }));
+  // Threads that have just woken can share one core for a while, so a CPU gets many more tries.
+  return std::ranges::min(mapped(sequence(spin_ ? 7 : 25), [&](int) { return time(dispatch); }));
 }
 
 double Instruments::bytes_per_second() {
