@@ -3,6 +3,7 @@
 The git URL installs the last commit, and the wheel the working tree.
 """
 
+import importlib.metadata
 import os
 import sys
 
@@ -67,7 +68,7 @@ def test_a_new_environment(source, tmp_path, monkeypatch):
     assert "list[" in checked
     output_of(build_project("tests/runtime", tmp_path, prefix=prefix) / "api", ledger.VERSION_1)
 
-    wanted = [f"torch=={torch.__version__}", "safetensors"]
+    wanted = [f"torch=={importlib.metadata.version('torch')}", "safetensors"]
     output_of(sys.executable, "-m", "uv", "pip", "install", "--python", python, *wanted)
     (tmp_path / "workloads").symlink_to(ROOT / "workloads")
     output_of(python, "-c", BY_BOTH_ROUTES)

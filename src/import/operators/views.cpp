@@ -105,6 +105,7 @@ void split_at(Call& c, int axis) {
 View strided(const Call& c, const Tensor& of) {
   const Layout& storage = of.storage().layout;
   const Shape shape = c.sizes("size"), strides = c.sizes("stride");
+  if (shape.size() != strides.size()) fail("it needs one stride for each size");
   const Expr offset = c.size("storage_offset", of.layout().offset), span = span_of(shape, strides);
   const View view = strided_view(storage, shape, strides, offset);
   const Expr fits = within(offset - storage.offset, element_count(storage.spec.shape) - span + 1);
