@@ -1,7 +1,8 @@
 # One libFuzzer program for each parser. `make fuzz` builds and runs them.
 add_stages(flyback_importer graph import)
 target_link_libraries(flyback_importer PUBLIC flyback_runtime PRIVATE ${ZLIB_LIBRARY})
-set_target_properties(flyback_importer PROPERTIES EXCLUDE_FROM_ALL ON)
+# With a second command for each of its files, clang-tidy would check them twice.
+set_target_properties(flyback_importer PROPERTIES EXCLUDE_FROM_ALL ON EXPORT_COMPILE_COMMANDS OFF)
 
 add_library(json_mutator OBJECT EXCLUDE_FROM_ALL json_mutator.cpp)
 target_link_libraries(json_mutator PRIVATE flyback_runtime)

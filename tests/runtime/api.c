@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define CHECK(condition)                                                             \
-  if (!(condition)) {                                                                \
+#define CHECK(condition)                                                               \
+  if (!(condition)) {                                                                  \
     fprintf(stderr, "line %d: %s (%s)\n", __LINE__, #condition, flyback_last_error()); \
-    exit(1);                                                                         \
+    exit(1);                                                                           \
   }
 #define REFUSED(call, words) CHECK((call) == FLYBACK_ERROR && strstr(flyback_last_error(), words))
 
