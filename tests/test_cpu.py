@@ -100,6 +100,12 @@ def test_reductions_along_and_across_rows(arch):
     assert_matches_eager(reduce, x, arch=arch)
 
 
+def test_portable_kernels_link_what_they_lack_instructions_for():
+    """A masked write counts bits."""
+    x = randn(100)
+    assert_matches_eager(lambda x: x.masked_scatter(x > 0, -x), x, arch="portable")
+
+
 def test_rounding_to_float16_is_exact():
     halves = torch.arange(1 << 16, dtype=torch.int32).short().view(F16).float()
     middles = (halves + halves.roll(1)) / 2

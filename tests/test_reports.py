@@ -196,7 +196,7 @@ def test_bench_times_each_kernel(device, tmp_path):
         assert kernel["roofline_share"] == pytest.approx(least / kernel["seconds"])
     text = str(flyback.bench(flyback.load(path), ROWS[0].to(device)))
     assert re.search(
-        r"median .* p99 .*\d% .* fly_linear_relu\w+ +blocks.\{0,1\}.up", text, re.DOTALL
+        r"median .* p99 .*\d% .* fly_linear_add\w+ +blocks.\{0,1\}.down", text, re.DOTALL
     )
 
 

@@ -107,7 +107,8 @@ class SystemToolchain : public Toolchain {
     }
     write_file(folder / "kernel.cpp", source);
     std::vector<std::string> words = flags_;
-    words.insert(words.end(), {folder / "kernel.cpp", "-o", folder / "kernel.so", "-lm", "-lc"});
+    words.insert(words.end(),
+                 {folder / "kernel.cpp", "-o", folder / "kernel.so", "-lm", "-lc", "-lgcc"});
     try {
       run_compiler(words, folder);
     } catch (const Error& error) {
