@@ -13,8 +13,8 @@ class PythonCaller : public runtime::Caller {
  public:
   PythonCaller(const nb::sequence& given, nb::handle framework, size_t output_count)
       : outputs(output_count), framework_(framework), capsule_of_(framework.attr("capsule")) {
-    stream = reinterpret_cast<runtime::Stream>(
-        nb::cast<uintptr_t>(framework.attr("stream")()));  // NOLINT(performance-no-int-to-ptr)
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    stream = reinterpret_cast<runtime::Stream>(nb::cast<uintptr_t>(framework.attr("stream")()));
     for (const nb::handle argument : given) {
       tensors.push_back(nb::borrow(argument));
       if (nb::isinstance<nb::int_>(argument)) {

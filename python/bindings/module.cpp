@@ -71,8 +71,8 @@ void add_entry(Package& package, const std::string& name, const std::string& jso
                const Settings& settings) {
   import::Weights held;
   for (const auto& [key, place] : weights) {
-    held[key].view = {reinterpret_cast<const char*>(place.first),
-                      place.second};  // NOLINT(performance-no-int-to-ptr)
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    held[key].view = {reinterpret_cast<const char*>(place.first), place.second};
   }
   import::Model model = import::read_program(json, std::move(held), settings.pytorch);
   const compiler::Options options = settings.options(model.device);
@@ -133,8 +133,9 @@ void define_runtime(nb::module_& module) {
            [](runtime::Instance* self, const ExecutablePtr& code,
               const std::vector<uintptr_t>& constants, bool overlap, bool graphs) {
              const auto addresses = mapped(constants, [](uintptr_t bits) {
+               // NOLINTNEXTLINE(performance-no-int-to-ptr)
                return reinterpret_cast<void*>(bits);
-             });  // NOLINT(performance-no-int-to-ptr)
+             });
              new (self) runtime::Instance(code, addresses, {overlap, graphs});
            })
       .def("__call__", call)
