@@ -43,7 +43,7 @@ def return_views_of_written_inputs(module: fx.GraphModule) -> None:
     """
     graph, output = module.graph, module.graph.output_node()
     writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-    holders = {write.args[1]: write.args[0] for write in writes}
+    holders: dict[Any, fx.Node] = {write.args[1]: write.args[0] for write in writes}
 
     def in_input(node: Any) -> fx.Node | None:
         if not isinstance(node, fx.Node) or node in holders:
