@@ -152,6 +152,7 @@ class Reader {
   template <class T>
   void read(const json& from, T& value) {
     if constexpr (Plain<T>) {
+      if (from.is_number_float()) fail("its manifest has a number that is not an integer");
       from.get_to(value);
       if constexpr (std::is_integral_v<T>) {
         if (json(value) != from) fail("its manifest has a number out of range");
@@ -187,8 +188,12 @@ class Reader {
     const auto [known, is_new] = formulas_.try_emplace(from.get<std::string>());
     if (is_new) {
       known->second = symbolic::parse(known->first, [&](const std::string& name) {
-        const json& size = sizes_.at(name);
-        return Expr::size(name, size.at("low"), size.at("high"), size.at("hint"));
+        const auto number = [&](const char* key) {
+          int64_t value = 0;
+          read(sizes_.at(name).at(key), value);
+          return value;
+        };
+        return Expr::size(name, number("low"), number("high"), number("hint"));
       });
     }
     formula = known->second;
