@@ -94,6 +94,9 @@ format: .venv/ready
 
 bench: setup
 	$(BIN)/python -m benchmarks.workloads
+	$(BIN)/python -m benchmarks.kernels
+	$(BIN)/python -m benchmarks.decoding
+	$(BIN)/python -m benchmarks.sizes
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.fresh_inputs
 

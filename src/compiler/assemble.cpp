@@ -1,5 +1,7 @@
 #include "compiler/assemble.h"
 
+#include <utility>
+
 #include "base/error.h"
 #include "base/util.h"
 #include "compiler/provenance.h"
@@ -58,11 +60,15 @@ const codegen::Generated& Choices::generated(size_t kernel, size_t candidate) {
 }
 
 void Choices::dictate(const std::function<size_t(const std::vector<std::string>&)>& choose) {
-  classes.clear();
+  const auto tiles_of_class = mapped(std::exchange(classes, {}), [&](const Class& group) {
+    const size_t first = group.kernels[0];
+    return mapped(sequence(candidates_[first].size()),
+                  [&](int i) { return generated(first, i).tile; });
+  });
   for (size_t kernel = 0; kernel < candidates_.size(); ++kernel) {
     const size_t count = candidates_[kernel].size();
     if (count == 0) continue;
-    const auto tiles = mapped(sequence(count), [&](int i) { return generated(kernel, i).tile; });
+    const std::vector<std::string>& tiles = tiles_of_class[class_of_[kernel]];
     const size_t chosen = count == 1 ? 0 : choose(tiles);
     if (chosen >= count) fail("`choose` gave {} for a kernel with {} candidates", chosen, count);
     class_of_[kernel] = classes.size();

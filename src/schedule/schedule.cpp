@@ -99,6 +99,7 @@ std::string Schedule::str() const {
 }
 
 Schedule schedule(loops::Module module, const Options& options) {
+  gather_reads(module);
   elide_copies(module);
   std::vector<Kernel> kernels = fuse(module, options);
   if (options.target.is_cuda()) merge_contractions(module, kernels);

@@ -79,6 +79,8 @@ Schedule schedule(loops::Module module, const Options& options);
 
 // Its steps, in order.
 
+/// Brings the host's reads together as far as they allow, so that they share their waits.
+void gather_reads(loops::Module& module);
 /// Drops each copy whose source may simply become its destination. This makes writes in place.
 void elide_copies(loops::Module& module);
 /// Drops the nests whose results nothing reads, and groups the others greedily.

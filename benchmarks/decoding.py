@@ -1,0 +1,118 @@
+"""Times the `llama` step on a GPU in other spellings, shapes and batches, as bytes per second.
+
+python -m benchmarks.decoding [--only TEXT] [--depth LAYERS]
+"""
+
+import argparse
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import flyback
+import torch
+from torch import Tensor, nn
+
+from workloads import llama
+from workloads.judge import distance, float32_floats, floats, results
+from workloads.measure import milliseconds
+
+from .spellings import SPELLINGS
+
+
+class Case(NamedTuple):
+    name: str
+    shape: llama.Shape
+    linear: Callable[[int, int, int], nn.Module] = SPELLINGS["8da4w"]
+    batch: int = 1
+    grouped_cache: bool = False
+
+
+class GroupedAttention(llama.Attention):
+    """Stores each key and value head once."""
+
+    def forward(self, x: Tensor, position: Tensor, rotations: Tensor, mask: Tensor) -> Tensor:
+        q, k, v = (
+            t.unflatten(-1, (-1, self.head_width)).transpose(1, 2)
+            for t in (self.q(x), self.k(x), self.v(x))
+        )
+        self.keys[:, :, position] = llama.rotate(k, rotations)
+        self.values[:, :, position] = v
+        mixed = nn.functional.scaled_dot_product_attention(
+            llama.rotate(q, rotations), self.keys, self.values, mask, enable_gqa=True
+        )
+        result: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
+        return result
+
+
+def all_cases(depth: int) -> Iterator[Case]:
+    full = llama.SIZES["full"]._replace(depth=depth)
+    has_torchao = importlib.util.find_spec("torchao") is not None
+    for name, linear in SPELLINGS.items():
+        if name != "int8pack" and (has_torchao or not name.startswith("torchao")):
+            yield Case(name, full, linear)
+    yield Case("bf16", full, llama.VARIANTS["bf16"])
+    yield Case("groups of 32", full._replace(group=32))
+    yield Case("Qwen2-7B's sizes", full._replace(heads=28, kv_heads=4, hidden=18944))
+    yield Case("heads of 64", full._replace(heads=64, kv_heads=16, head_width=64))
+    yield Case("grouped cache", full, grouped_cache=True)
+    for batch in (2, 4, 8, 16):
+        yield Case(f"batch of {batch}", full, batch=batch, grouped_cache=True)
+
+
+def build(case: Case) -> tuple[nn.Module, list[tuple[Tensor, ...]]]:
+    shape = case.shape
+    model = llama.Llama(shape, lambda fan_in, fan_out: case.linear(fan_in, fan_out, shape.group))
+    for attention in model.modules():
+        if isinstance(attention, llama.Attention) and case.grouped_cache:
+            attention.__class__ = GroupedAttention
+            for name in ("keys", "values"):
+                cache = getattr(attention, name)[:, : shape.kv_heads]
+                setattr(attention, name, cache.repeat(case.batch, 1, 1, 1))
+    tokens = torch.randint(shape.vocabulary, (case.batch, 1), dtype=torch.int32)
+    calls = [(tokens, torch.tensor([shape.context // 2 + step])) for step in range(3)]
+    return model.eval().requires_grad_(False), list(calls)
+
+
+def measure(case: Case) -> tuple[float, float, bool]:
+    """Milliseconds, the bytes that a step must read, and whether it is correct."""
+    with torch.device("cuda"):
+        model, calls = build(case)
+    eager = floats(results(model, calls))
+    try:
+        exact = float32_floats(model, calls)
+        allowed = 1.5 * distance(eager, exact) + 1e-4
+    except RuntimeError:  # Eager has some of these kernels only in bfloat16.
+        exact, allowed = eager, 0.05
+    torch.compiler.reset()
+    options = {"fallback": False, "freeze": True}
+    step = torch.compile(model, backend="flyback", fullgraph=True, options=options)
+    correct = distance(floats(results(step, calls)), exact) <= allowed
+    kernels = flyback.explain(step, *calls[0]).json()["kernels"]
+    weights = sum(k["bytes"] for k in kernels if k["tile"].startswith("skinny"))
+    caches = [b for name, b in model.named_buffers() if name.endswith(("keys", "values"))]
+    return milliseconds(step, calls), weights + sum(c.nbytes for c in caches) / 2, correct
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="the cases whose names hold this")
+    parser.add_argument("--depth", type=int, default=llama.SIZES["full"].depth)
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        print("The decoding benchmark needs an NVIDIA GPU.")
+        return 0
+    print("| case | ms | GB read | TB/s |\n" + "| --- " * 4 + "|")
+    all_correct = True
+    for case in all_cases(options.depth):
+        if options.only in case.name:
+            ms, read, correct = measure(case)
+            all_correct &= correct
+            figures = f"{ms:.3f} | {read / 1e9:.2f} | {read / ms / 1e9:.2f}"
+            print(f"| {case.name} | {figures}{'' if correct else ', wrong'} |", flush=True)
+    return 0 if all_correct else 1
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        sys.exit(main())

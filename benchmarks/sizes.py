@@ -1,0 +1,109 @@
+"""Times one program for many sizes on a GPU, beside a static compilation for each.
+
+python -m benchmarks.sizes [vit] [bert] [frames]
+"""
+
+import argparse
+import os
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import flyback
+import torch
+import torch.fx.experimental._config as symbolic_config
+from torch import Tensor, nn
+from torch.export import Dim
+from torch.utils._pytree import tree_leaves
+
+from workloads import build
+from workloads.local_attention import frame
+from workloads.measure import burst_seconds, milliseconds
+
+
+def exported(model: nn.Module, example: Tensor, axes: Any = None) -> Callable[..., Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "model.fly")
+        flyback.export(model, (example,), path, dynamic_shapes=axes and (axes,))
+        return flyback.load(path)
+
+
+def compare(name: str, model: nn.Module, inputs: Sequence[Tensor], axis: int) -> bool:
+    size = Dim("size", min=inputs[0].shape[axis], max=inputs[-1].shape[axis])
+    dynamic, correct = exported(model, inputs[2], {axis: size}), True
+    for x in inputs:
+        got, want = (tree_leaves(run(x))[0].float() for run in (dynamic, model))
+        agrees = bool((got - want).norm() < 0.05 * want.norm())
+        static, own = (milliseconds(run, [(x,)] * 3) for run in (exported(model, x), dynamic))
+        figures = f"{static:.3f} | {own:.3f} | {own / static - 1:+.0%}"
+        print(f"| {name} {x.shape[axis]} | {figures}{'' if agrees else ', wrong'} |", flush=True)
+        correct &= agrees
+    return correct
+
+
+def vit() -> bool:
+    model, calls = build("vit", "full", "cuda", "bf16")
+    images = [torch.randn_like(calls[0][0].repeat(n, 1, 1, 1)) for n in (1, 3, 8, 20, 32)]
+    return compare("bf16 `vit`, batch", model, images, 0)
+
+
+class Bert(nn.Module):
+    def __init__(self) -> None:
+        from transformers import BertConfig, BertModel
+
+        super().__init__()
+        self.bert = BertModel(BertConfig())
+
+    def forward(self, tokens: Tensor) -> Any:
+        return self.bert(tokens).last_hidden_state
+
+
+def bert() -> bool:
+    model = Bert().to("cuda", torch.bfloat16).eval()
+    tokens = [torch.randint(30000, (1, n), device="cuda") for n in (8, 40, 128, 300, 512)]
+    return compare("BERT, length", model, tokens, 1)
+
+
+def frames() -> bool:
+    """The local attention on frames that it has not seen, and on a mask with padded rows."""
+    model, calls = build("local_attention", "full", "cuda")
+    symbolic_config.use_duck_shape = False
+    options = {"fallback": False, "freeze": True}
+    fast = torch.compile(model, backend="flyback", fullgraph=True, dynamic=True, options=options)
+    plain, extra = milliseconds(fast, calls), []
+    for height in range(10, 60):
+        with torch.device("cuda"):
+            new = [frame(height, 2 * height - 11, 256)]
+        extra.append(1e3 * (burst_seconds(fast, new, 1) - burst_seconds(fast, new, 1)))
+    print(f"\nA new frame adds {statistics.median(extra):.3f} ms, and {max(extra):.3f} at most.")
+
+    def padded(mask: Tensor) -> Tensor:
+        count = mask[0, 0, 0].numel()
+        rows = nn.functional.pad(mask.flatten(3), (0, -count % 64))
+        return rows[..., :count].unflatten(3, mask.shape[3:])
+
+    strided = [(*call[:3], padded(call[3]), call[4]) for call in calls]
+    print(f"Padded rows in the mask take {milliseconds(fast, strided) / plain - 1:+.0%}.")
+    return torch.equal(fast(*strided[0])[0], fast(*calls[0])[0])
+
+
+def main() -> int:
+    parts = {part.__name__: part for part in (vit, bert, frames)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="|".join(parts))
+    chosen = parser.parse_args().parts or list(parts)
+    if unknown := set(chosen) - set(parts):
+        parser.error(f"there is no part {min(unknown)!r}")
+    if not torch.cuda.is_available():
+        print("The benchmark of sizes needs an NVIDIA GPU.")
+        return 0
+    print("| size | static, ms | dynamic, ms | cost |\n" + "| --- " * 4 + "|")
+    correct = [parts[name]() for name in chosen]
+    return 0 if all(correct) else 1
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        sys.exit(main())

@@ -1,0 +1,63 @@
+"""The ways in which models spell a quantized linear layer. Each takes its sizes and a group's."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from workloads.linears import BF16, Int8ActInt4Weight, Int8WeightOnly, PackedInt4, plain
+
+
+class Nibbles(nn.Module):
+    """Two codes in a byte, which the model itself takes apart."""
+
+    def __init__(self, fan_in: int, fan_out: int, group: int, zero_points: bool) -> None:
+        super().__init__()
+        groups = (fan_out, fan_in // group, 1)
+        self.weight = nn.Buffer(torch.randint(256, (fan_out, fan_in // 2), dtype=torch.uint8))
+        self.scales = nn.Buffer(((0.5 + torch.rand(groups)) / (4.6 * fan_in**0.5)).to(BF16))
+        self.zeros = nn.Buffer(torch.randint(6, 10, groups).to(BF16)) if zero_points else 7.5
+
+    def forward(self, x: Tensor) -> Tensor:
+        codes = torch.stack([self.weight & 15, self.weight >> 4], -1)
+        steps = codes.reshape(*self.scales.shape[:2], -1).to(x.dtype) - self.zeros
+        return F.linear(x, (steps * self.scales).flatten(1).to(x.dtype))
+
+
+class Int8Pack(Int8WeightOnly):
+    def __init__(self, fan_in: int, fan_out: int, group: int) -> None:
+        super().__init__(fan_in, fan_out)
+
+    def forward(self, x: Tensor) -> Tensor:
+        product = torch._weight_int8pack_mm(x.flatten(0, -2), self.weight, self.scale)
+        return product.reshape(*x.shape[:-1], -1)
+
+
+def by_torchao(scheme: str, fan_in: int, fan_out: int, group: int) -> nn.Module:
+    from torchao import quantization as ao
+
+    four_bits = {"weight_dtype": torch.int4, "weight_granularity": ao.PerGroup(group)}
+    layer = nn.Sequential(plain(fan_in, fan_out, bias=False)).requires_grad_(False)
+    config = {
+        "int8": lambda: ao.Int8WeightOnlyConfig(version=2),
+        "int8 dynamic": lambda: ao.Int8DynamicActivationInt8WeightConfig(version=2),
+        "8da4w": lambda: ao.Int8DynamicActivationIntxWeightConfig(**four_bits),
+    }[scheme]
+    ao.quantize_(layer, config())
+    return layer
+
+
+SPELLINGS: dict[str, Callable[[int, int, int], nn.Module]] = {
+    "8da4w": Int8ActInt4Weight,
+    "8da4w by channel": lambda fan_in, fan_out, _: Int8ActInt4Weight(fan_in, fan_out, fan_in),
+    "int4pack": PackedInt4,
+    "nibbles": functools.partial(Nibbles, zero_points=False),
+    "nibbles with zero points": functools.partial(Nibbles, zero_points=True),
+    "int8pack": Int8Pack,
+    **{
+        f"torchao {scheme}": functools.partial(by_torchao, scheme)
+        for scheme in ("int8", "int8 dynamic", "8da4w")
+    },
+}

@@ -1,0 +1,110 @@
+"""What a decoder needs: packed weights in every spelling, caches, sampling and few waits."""
+
+import copy
+import json
+import re
+
+import flyback
+import pytest
+import torch
+import torch.nn.functional as F
+
+from benchmarks.spellings import SPELLINGS
+from workloads import build, llama
+
+from .support import command, compiled, saved
+
+BF16 = torch.bfloat16
+
+
+def distance(got, want):
+    return ((got.float() - want.float()).norm() / want.float().norm()).item()
+
+
+def spelled(spelling, group, device):
+    if spelling.startswith("torchao"):
+        pytest.importorskip("torchao")
+    if spelling == "int4pack" and device == "cpu":
+        pytest.skip("eager has this layout only on CUDA")
+    with torch.device(device):
+        return SPELLINGS[spelling](512, 96, group), torch.randn(2, 512, dtype=BF16)
+
+
+@pytest.mark.parametrize("group", [32, 256])
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_spellings_are_correct(spelling, group, device):
+    layer, x = spelled(spelling, group, device)
+    assert distance(compiled(layer, freeze=True)(x), layer(x)) < 0.01
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_spellings_reach_one_kernel_that_streams_packed_weights(spelling, tmp_path):
+    layer, x = spelled(spelling, 128, "cpu")
+    flyback.export(layer, (x,), tmp_path / "m.fly", device="cuda", arch="sm_90", tune=False)
+    (kernel,) = json.loads(command("explain", tmp_path / "m.fly", "--json").stdout)["kernels"]
+    assert re.fullmatch("skinny.*by boxes", kernel["tile"])
+    assert kernel["bytes"] < (1.2 if "int8" in spelling else 0.7) * 512 * 96
+
+
+def test_codes_that_do_not_fit_four_bits_are_stored_wider(device):
+    layer, x = spelled("8da4w", 128, device)
+    layer.weight[5, 7], layer.weight[90, 500] = 100, -77
+    assert distance(compiled(layer, freeze=True)(x), layer(x)) < 0.01
+
+
+def test_the_cache_is_eagers_after_twenty_steps(device):
+    eager, _ = build("llama", "tiny", device, "bf16")
+    model = copy.deepcopy(eager)
+    step = compiled(model, freeze=True)
+    for position in range(20):
+        call = torch.randint(500, (1, 1), dtype=torch.int32), torch.tensor([position])
+        for decoder in (step, eager):
+            decoder(*(t.to(device) for t in call))
+    for own, want in zip(model.blocks, eager.blocks, strict=True):
+        for name in ("keys", "values"):
+            got, expected = getattr(own.attention, name), getattr(want.attention, name)
+            assert distance(got[:, :, :20], expected[:, :, :20]) < 0.02
+            assert torch.equal(got[:, :, 20:], expected[:, :, 20:])
+
+    with pytest.raises(flyback.Error, match="out of range"):
+        step(call[0].to(device), torch.tensor([llama.SIZES["tiny"].context], device=device))
+        flyback.synchronize()
+
+
+def test_sampled_tokens_follow_the_top_k_distribution(device):
+    def sample(logits):
+        cutoff = logits.topk(8).values[:, -1:]
+        chances = torch.where(logits < cutoff, -torch.inf, logits).softmax(-1)
+        return (chances / torch.empty_like(chances).exponential_()).argmax(-1)
+
+    logits, draw = torch.randn(200, device=device), compiled(sample)
+    tokens = torch.cat([draw(logits.expand(50, -1)) for _ in range(200)])
+    top = logits.topk(8)
+    seen, expected = tokens.bincount(minlength=200)[top.indices], top.values.softmax(0) * 10000
+    assert seen.sum() == 10000
+    assert ((seen - expected) ** 2 / expected).sum() < 24.3  # 7 degrees of freedom, p = 0.001
+
+
+def checked_layers(x, weight, position):
+    seen = []
+    for layer in range(3):
+        seen.append((position + layer).max().item())
+        torch._check(seen[-1] < 10)
+        x = F.linear(x, weight).relu()
+    return x, *seen
+
+
+def test_checks_in_every_layer_share_one_wait(device, tmp_path):
+    args = torch.randn(2, 8), torch.randn(8, 8), torch.tensor([3, 4])
+    stages = []
+    step = compiled(checked_layers, observe=lambda *stage: stages.append(stage))
+    result, *seen = step(*(t.to(device) for t in args))
+    torch.testing.assert_close((result.cpu(), *seen), checked_layers(*args))
+    with pytest.raises(flyback.Error, match="< 10|<= 9"):
+        step(*(t.to(device) for t in (*args[:2], torch.tensor([3, 8]))))
+
+    source = saved(checked_layers, args, tmp_path / "m.pt2")
+    done = command("compile", source, "-o", tmp_path / "m.fly", "--device", device, "--stages")
+    for printed in ("\n".join(text for name, text in stages if name == "program"), done.stdout):
+        steps = "".join(word[0] for word in re.findall("^(launch|read) ", printed, re.MULTILINE))
+        assert re.fullmatch("l+rrrl+", steps)

@@ -1,0 +1,95 @@
+"""One compilation for many sizes: its results, its variants and its errors."""
+
+import random
+import re
+
+import flyback
+import pytest
+import torch
+import torch.fx.experimental._config as symbolic_config
+import torch.nn.functional as F
+from torch.export import Dim
+
+from workloads.local_attention import LocalAttention, frame
+
+from .support import command, compiled, on, saved
+
+FRAME_AXES = [dict.fromkeys(axes, Dim.AUTO) for axes in ([3, 4], [3], [3], [2, 3, 4], [3])]
+
+
+@pytest.mark.parametrize("route", ["torch.compile", "file"])
+def test_one_compilation_serves_fifty_frames(route, device, tmp_path):
+    with torch.device(device):
+        model, example = LocalAttention(16), frame(9, 11, 16)
+    if route == "file":
+        flyback.export(model, example, tmp_path / "m.fly", dynamic_shapes=FRAME_AXES, tune=False)
+        fast = flyback.load(tmp_path / "m.fly")
+    else:
+        fast = compiled(model, dynamic=True, freeze=True)
+        with symbolic_config.patch(use_duck_shape=False):
+            fast(*example)
+    sizes = random.Random(0).sample([(h, w) for h in range(2, 19) for w in range(3, 23)], 47)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for height, width in [(2, 3), (16, 16), *sizes, (60, 107)]:
+            with torch.device(device):
+                call = frame(height, width, 16)
+            torch.testing.assert_close(fast(*call), model(*call), rtol=4e-3, atol=4e-3)
+
+
+@pytest.mark.parametrize("share", [0.002, 0.5, 1.0])
+def test_any_mask_gives_eagers_answer(share, device):
+    def put(base, mask, values):
+        base = base.clone()
+        base[mask] = values
+        return base[1:, 2:-1].half()
+
+    fast = compiled(put, dynamic=True)
+    for shape in [(301, 333), (67, 1024)]:
+        mask = torch.rand(shape) < share
+        args = torch.randn(shape), mask, torch.randn(int(mask.sum()))
+        assert torch.equal(fast(*on(device, args)).cpu(), put(*args))
+
+
+def layer(x, weight):
+    return F.linear(F.layer_norm(x, x.shape[-1:]), weight).relu()
+
+
+def ranged(tmp_path, device):
+    args = on(device, (torch.randn(40, 1024).half(), torch.randn(1024, 1024).half() / 32))
+    sizes = {0: Dim("rows", min=2, max=128)}, None
+    return saved(layer, args, tmp_path / "m.pt2", dynamic_shapes=sizes), args[1]
+
+
+def test_a_declared_range_gets_a_variant_for_each_doubling(tmp_path):
+    source, _ = ranged(tmp_path, "cpu")
+    target = "--device", "cuda", "--arch", "sm_90", "--no-tune"
+    stages = command("compile", source, "-o", tmp_path / "m.fly", *target, "--stages").stdout
+    assert len(re.findall(r"^ *if NonNegative", stages, re.MULTILINE)) == 3
+    assert "SkinnyContraction" in stages
+    assert 'Index = long long;\n#include "cuda' not in stages
+
+
+def test_each_variant_is_correct_and_the_range_is_checked(device, tmp_path):
+    source, weight = ranged(tmp_path, device)
+    assert command("compile", source, "-o", tmp_path / "m.fly", "--no-tune").returncode == 0
+    program = flyback.load(tmp_path / "m.fly")
+    for rows in (2, 16, 17, 32, 33, 64, 65, 128, 3):
+        x = torch.randn(rows, 1024, device=device).half()
+        torch.testing.assert_close(program(x, weight), layer(x, weight), rtol=4e-3, atol=4e-3)
+    message = "dimension 0 of the input 'x' must be from 2 to 128, but is 129"
+    with pytest.raises(flyback.Error, match=message):
+        program(x.repeat(43, 1), weight)
+
+
+def test_tensors_past_two_to_the_31_elements(device):
+    def edges(x):
+        return x[:, -1] + x[:, 0], x[-1].flip(0), x.sum(1, dtype=torch.int32)
+
+    fast = compiled(edges, dynamic=True)
+    for shape in [(5, 7), (1025, (1 << 21) + 1)]:
+        x = torch.ones(shape, dtype=torch.int8, device=device)
+        x[-1, -3:] = torch.tensor([2, 3, 4])
+        ends, last, sums = fast(x)
+        assert ends.tolist() == [2] * (shape[0] - 1) + [5]
+        assert last[:4].tolist() == [4, 3, 2, 1]
+        assert sums.tolist() == [shape[1]] * (shape[0] - 1) + [shape[1] + 6]
