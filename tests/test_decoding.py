@@ -100,7 +100,7 @@ def test_checks_in_every_layer_share_one_wait(device, tmp_path):
     step = compiled(checked_layers, observe=lambda *stage: stages.append(stage))
     result, *seen = step(*(t.to(device) for t in args))
     torch.testing.assert_close((result.cpu(), *seen), checked_layers(*args))
-    with pytest.raises(flyback.Error, match="< 10|<= 9"):
+    with pytest.raises(flyback.Error, match="must be at most 9, but is 10"):
         step(*(t.to(device) for t in (*args[:2], torch.tensor([3, 8]))))
 
     source = saved(checked_layers, args, tmp_path / "m.pt2")

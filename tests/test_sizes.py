@@ -56,7 +56,7 @@ def layer(x, weight):
 
 def ranged(tmp_path, device):
     args = on(device, (torch.randn(40, 1024).half(), torch.randn(1024, 1024).half() / 32))
-    sizes = {0: Dim("rows", min=2, max=128)}, None
+    sizes = {0: Dim("rows", min=1, max=128)}, None
     return saved(layer, args, tmp_path / "m.pt2", dynamic_shapes=sizes), args[1]
 
 
@@ -69,6 +69,14 @@ def test_a_declared_range_gets_a_variant_for_each_doubling(tmp_path):
     assert 'Index = long long;\n#include "cuda' not in stages
 
 
+def test_sizes_with_no_range_get_narrow_and_wide_indices(tmp_path):
+    source = saved(LocalAttention(16), frame(9, 11, 16), tmp_path / "m.pt2", dynamic_shapes=FRAME_AXES)
+    target = "--device", "cuda", "--arch", "sm_80", "--no-tune"
+    stages = command("compile", source, "-o", tmp_path / "m.fly", *target, "--stages").stdout
+    for index in ("int", "long long"):
+        assert f'Index = {index};\n#include "cuda_contraction.h"' in stages
+
+
 def test_each_variant_is_correct_and_the_range_is_checked(device, tmp_path):
     source, weight = ranged(tmp_path, device)
     assert command("compile", source, "-o", tmp_path / "m.fly", "--no-tune").returncode == 0
@@ -76,7 +84,7 @@ def test_each_variant_is_correct_and_the_range_is_checked(device, tmp_path):
     for rows in (2, 16, 17, 32, 33, 64, 65, 128, 3):
         x = torch.randn(rows, 1024, device=device).half()
         torch.testing.assert_close(program(x, weight), layer(x, weight), rtol=4e-3, atol=4e-3)
-    message = "dimension 0 of the input 'x' must be from 2 to 128, but is 129"
+    message = "dimension 0 of the input 'x' must be from 1 to 128, but is 129"
     with pytest.raises(flyback.Error, match=message):
         program(x.repeat(43, 1), weight)
 

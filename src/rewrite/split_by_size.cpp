@@ -3,6 +3,7 @@
 #include "base/util.h"
 #include "graph/rebuild.h"
 #include "rewrite/passes.h"
+#include "symbolic/terms.h"
 
 namespace flyback::rewrite {
 
@@ -14,7 +15,7 @@ namespace {
 constexpr double kLeastWork = 0x1p24, kMostWork = 0x1p34;
 constexpr int kMostVariants = 8;
 /// A size that may be larger than this has no range to speak of.
-constexpr int64_t kLargestDeclared = 1 << 24;
+constexpr int64_t kLargestDeclared = 1 << 20;
 
 using Values = std::unordered_map<Expr, int64_t>;
 
@@ -76,12 +77,16 @@ class Work {
     return values;
   }
 
-  /// It saturates.
+  /// It may be far more than an integer holds.
   double at(const Values& values) const {
-    const auto fixed = [&](Expr size) {
-      return Expr::size(size->name, values.at(size), values.at(size), 0);
-    };
-    return static_cast<double>(substitute(formula, fixed)->high);
+    double total = 0;
+    for (const symbolic::Term& term : terms_of(formula)) {
+      auto product = static_cast<double>(term.weight);
+      for (const Expr factor : factors_of(term.product))
+        product *= static_cast<double>(evaluate(factor, [&](Expr size) { return values.at(size); }));
+      total += product;
+    }
+    return total;
   }
 
   /// The furthest of `values_at(0)` to `values_at(1)` that takes at most `most`.
