@@ -105,6 +105,6 @@ def test_checks_in_every_layer_share_one_wait(device, tmp_path):
 
     source = saved(checked_layers, args, tmp_path / "m.pt2")
     done = command("compile", source, "-o", tmp_path / "m.fly", "--device", device, "--stages")
-    for printed in ("\n".join(text for name, text in stages if name == "program"), done.stdout):
+    for printed in (dict(stages)["program"], done.stdout.split("== program\n")[1]):
         steps = "".join(word[0] for word in re.findall("^(launch|read) ", printed, re.MULTILINE))
         assert re.fullmatch("l+rrrl+", steps)

@@ -1,7 +1,6 @@
 """One compilation for many sizes: its results, its variants and its errors."""
 
 import random
-import re
 
 import flyback
 import pytest
@@ -64,13 +63,15 @@ def test_a_declared_range_gets_a_variant_for_each_doubling(tmp_path):
     source, _ = ranged(tmp_path, "cpu")
     target = "--device", "cuda", "--arch", "sm_90", "--no-tune"
     stages = command("compile", source, "-o", tmp_path / "m.fly", *target, "--stages").stdout
-    assert len(re.findall(r"^ *if NonNegative", stages, re.MULTILINE)) == 3
+    assert stages.count("== program\n") == 4  # Up to 16, 32, 64 and 128 rows.
     assert "SkinnyContraction" in stages
     assert 'Index = long long;\n#include "cuda' not in stages
 
 
 def test_sizes_with_no_range_get_narrow_and_wide_indices(tmp_path):
-    source = saved(LocalAttention(16), frame(9, 11, 16), tmp_path / "m.pt2", dynamic_shapes=FRAME_AXES)
+    source = saved(
+        LocalAttention(16), frame(9, 11, 16), tmp_path / "m.pt2", dynamic_shapes=FRAME_AXES
+    )
     target = "--device", "cuda", "--arch", "sm_80", "--no-tune"
     stages = command("compile", source, "-o", tmp_path / "m.fly", *target, "--stages").stdout
     for index in ("int", "long long"):

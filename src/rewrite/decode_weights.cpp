@@ -171,6 +171,7 @@ class Peeler {
       return is_exact(number.operand(0));
     }
     const ValueRange range = ranges_.of(number);
+    if (range.low == range.high) return as_real(convert(range.low, dtype_)) == range.low;
     return range.whole && range.low >= -256 && range.high <= 256;
   }
 

@@ -83,7 +83,8 @@ class Work {
     for (const symbolic::Term& term : terms_of(formula)) {
       auto product = static_cast<double>(term.weight);
       for (const Expr factor : factors_of(term.product))
-        product *= static_cast<double>(evaluate(factor, [&](Expr size) { return values.at(size); }));
+        product *=
+            static_cast<double>(evaluate(factor, [&](Expr size) { return values.at(size); }));
       total += product;
     }
     return total;
