@@ -77,7 +77,7 @@ def all_cases() -> list[Case]:
 
 
 def microseconds(functions: Sequence[Callable[..., Any]], case: Case) -> list[float]:
-    """For each, the median time of a call inside a CUDA graph. They take turns, to share the heat."""
+    """For each, the median time of a call in a CUDA graph. They take turns, to share the heat."""
     repeats = max(4, min(50, int(1e12 / case.flops)))
     graphs = [torch.cuda.CUDAGraph() for _ in functions]
     for function, graph in zip(functions, graphs, strict=True):

@@ -101,6 +101,11 @@ std::vector<Expr> weakenings(Expr sum) {
     if (atom->kind == Kind::Div && atom->operands[1].is_constant() && atom->operands[1]->low > 0) {
       // Scaled by the divisor, which keeps the sign. The slack is there since the sum is whole.
       const Expr divisor = atom->operands[1];
+      const auto may_overflow = [&](const Term& term) {
+        const int64_t room = (int64_t{1} << 52) / divisor->value;
+        return std::abs(term.weight) > room || std::abs(term.expr().hint()) > room;
+      };
+      if (std::ranges::any_of(terms_of(sum), may_overflow)) return {};
       const Expr dividend = atom->operands[0] - (weight > 0 ? divisor - 1 : 0);
       return {rest * divisor + dividend * weight + (divisor - 1)};
     }
