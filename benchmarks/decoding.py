@@ -7,7 +7,7 @@ import argparse
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flyback
 import torch
@@ -85,7 +85,7 @@ def measure(case: Case) -> tuple[float, float, bool]:
     except RuntimeError:  # Eager has some of these kernels only in bfloat16.
         exact, allowed = eager, 0.05
     torch.compiler.reset()
-    options = {"fallback": False, "freeze": True}
+    options: dict[str, Any] = {"fallback": False, "freeze": True}
     step = torch.compile(model, backend="flyback", fullgraph=True, options=options)
     correct = distance(floats(results(step, calls)), exact) <= allowed
     kernels = flyback.explain(step, *calls[0]).json()["kernels"]

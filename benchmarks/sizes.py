@@ -70,7 +70,7 @@ def frames() -> bool:
     """The local attention on frames that it has not seen, and on a mask with padded rows."""
     model, calls = build("local_attention", "full", "cuda")
     symbolic_config.use_duck_shape = False
-    options = {"fallback": False, "freeze": True}
+    options: dict[str, Any] = {"fallback": False, "freeze": True}
     fast = torch.compile(model, backend="flyback", fullgraph=True, dynamic=True, options=options)
     plain, extra = milliseconds(fast, calls), []
     for height in range(10, 60):
@@ -82,7 +82,7 @@ def frames() -> bool:
     def padded(mask: Tensor) -> Tensor:
         count = mask[0, 0, 0].numel()
         rows = nn.functional.pad(mask.flatten(3), (0, -count % 64))
-        return rows[..., :count].unflatten(3, mask.shape[3:])
+        return rows[..., :count].view(mask.shape)
 
     strided = [(*call[:3], padded(call[3]), call[4]) for call in calls]
     print(f"Padded rows in the mask take {milliseconds(fast, strided) / plain - 1:+.0%}.")

@@ -38,7 +38,8 @@ class Int8Pack(Int8WeightOnly):
 def by_torchao(scheme: str, fan_in: int, fan_out: int, group: int) -> nn.Module:
     from torchao import quantization as ao
 
-    four_bits = {"weight_dtype": torch.int4, "weight_granularity": ao.PerGroup(group)}
+    int4 = torch.int4  # type: ignore[attr-defined]
+    four_bits = {"weight_dtype": int4, "weight_granularity": ao.PerGroup(group)}
     layer = nn.Sequential(plain(fan_in, fan_out, bias=False)).requires_grad_(False)
     config = {
         "int8": lambda: ao.Int8WeightOnlyConfig(version=2),
