@@ -45,11 +45,7 @@ uint64_t hash_of(const Node& node) {
   return hash;
 }
 
-bool mentions_sizes(Expr formula) {
-  bool found = false;
-  walk(formula, [&](Expr part) { found = found || part->kind == symbolic::Kind::Size; });
-  return found;
-}
+bool mentions_sizes(Expr formula) { return !sizes_in(formula).empty(); }
 
 bool is_constant(const Node& node) {
   if (node.has_effect() || node.condition != 1 || !is_static(node.results[0].shape)) return false;

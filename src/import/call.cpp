@@ -61,10 +61,8 @@ Value Context::random_key() {
 }
 
 std::vector<Expr> Context::undefined_sizes(Expr formula) const {
-  std::vector<Expr> sizes;
-  walk(formula, [&](Expr part) {
-    if (part->kind == symbolic::Kind::Size && !contains(defined_, part)) push_unique(sizes, part);
-  });
+  std::vector<Expr> sizes = sizes_in(formula);
+  std::erase_if(sizes, [&](Expr size) { return contains(defined_, size); });
   return sizes;
 }
 
