@@ -37,8 +37,8 @@ class NumPy:
         return secrets.randbits(63)
 
     def empty(self, dtype: str, shape: list[int], strides: list[int], /) -> Any:
-        if dtype == "bfloat16":
-            raise Error("the program returns bfloat16, which NumPy lacks: pass torch tensors")
+        if dtype.startswith(("bfloat", "float8")):
+            raise Error(f"the program returns {dtype}, which NumPy lacks: pass torch tensors")
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         return self.view(np.empty(max(span, 1), dtype), shape, strides, 0)
 

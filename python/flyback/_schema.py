@@ -27,6 +27,8 @@ DTYPE_CODES = {
         "float64": 8,
         "bool": 12,
         "bfloat16": 13,
+        "float8_e4m3fn": 29,
+        "float8_e5m2": 30,
     }.items()
 }
 SYMBOLIC_KINDS = {torch.SymInt: "sym_int", torch.SymBool: "sym_bool", torch.SymFloat: "sym_float"}
@@ -216,4 +218,5 @@ def write_program(module: fx.GraphModule, weights: dict[str, str]) -> Json:
         "graph_module": {"graph": graph, "signature": signature},
         "range_constraints": ranges,
         "schema_version": {"major": 8, "minor": 15},
+        "torch_version": str(torch.__version__),
     }

@@ -19,6 +19,8 @@ std::span<const DTypeTraits> all_dtypes() {
       {DType::BF16, 2, "bfloat16", "bf16", "BF16", 13, 4},
       {DType::F32, 4, "float32", "f32", "F32", 7, 2},
       {DType::F64, 8, "float64", "f64", "F64", 8, 2},
+      {DType::E4M3, 1, "float8_e4m3fn", "e4m3", "F8_E4M3", 29, 10},
+      {DType::E5M2, 1, "float8_e5m2", "e5m2", "F8_E5M2", 30, 12},
   });
   return table;
 }
@@ -27,7 +29,8 @@ DType promote(DType a, DType b) {
   const auto [low, high] = std::minmax(a, b);
   if (low == DType::U8 && high == DType::I8) return DType::I16;
   if (low == DType::F16 && high == DType::BF16) return DType::F32;
-  return high;
+  if (low == DType::E4M3 && high == DType::E5M2) return DType::F16;
+  return is_float8(high) && is_float(low) ? low : high;
 }
 
 int64_t read_integer(const void* element, DType dtype) {

@@ -8,7 +8,7 @@
 
 namespace flyback {
 
-enum class DType : uint8_t { Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64 };
+enum class DType : uint8_t { Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64, E4M3, E5M2 };
 
 /// What an element type is called in each format that Flyback reads or writes.
 struct DTypeTraits {
@@ -37,9 +37,13 @@ std::optional<DType> find_dtype(Field DTypeTraits::* field, const Key& key) {
 
 constexpr bool is_float(DType dtype) { return dtype >= DType::F16; }
 constexpr bool is_half(DType dtype) { return dtype == DType::F16 || dtype == DType::BF16; }
+constexpr bool is_float8(DType dtype) { return dtype >= DType::E4M3; }
 /// The type that arithmetic on `dtype` is done in.
-constexpr DType widened(DType dtype) { return is_half(dtype) ? DType::F32 : dtype; }
-/// PyTorch's promotion of two tensors of equal standing.
+constexpr DType widened(DType dtype) {
+  return is_half(dtype) || is_float8(dtype) ? DType::F32 : dtype;
+}
+/// PyTorch's promotion of two tensors of equal standing. It has none for float8, which here yields
+/// to any wider float.
 DType promote(DType a, DType b);
 
 /// The value of an integer or bool element in host memory.

@@ -193,7 +193,8 @@ std::string Printer::application(Scalar scalar, bool rounds) {
       : op == Op::Select ? text("{} ? {} : {}", in[0], in[1], in[2])
       : !infix.empty()   ? text("{} {} {}", in[0], infix, in[1])
                          : text("{}({})", is_coarse ? "divide_coarsely" : name_of(op), join(in));
-  const bool converts = op == Op::Cast ? widened(from) != scalar->dtype : is_half(scalar->dtype);
+  const bool converts =
+      op == Op::Cast ? widened(from) != scalar->dtype : widened(scalar->dtype) != scalar->dtype;
   return rounds && converts && !needs_no_rounding(scalar) ? text("cast<{}>({})", type, exact)
                                                           : exact;
 }
@@ -240,12 +241,12 @@ std::string Printer::value(Scalar scalar) {
 
 std::string Printer::unrounded(Scalar scalar) {
   const std::string name = value(scalar);
-  const bool rounds_a_float = scalar->kind == Kind::Apply && is_half(scalar->dtype) &&
-                              name.starts_with('v') &&
-                              std::ranges::all_of(scalar->operands, [&](Scalar operand) {
-                                return widened(operand->dtype) == DType::F32 &&
-                                       (is_bound(operand) || operand->kind == Kind::Constant);
-                              });
+  const bool rounds_a_float =
+      scalar->kind == Kind::Apply && (is_half(scalar->dtype) || scalar->dtype == DType::E4M3) &&
+      name.starts_with('v') && std::ranges::all_of(scalar->operands, [&](Scalar operand) {
+        return widened(operand->dtype) == DType::F32 &&
+               (is_bound(operand) || operand->kind == Kind::Constant);
+      });
   return rounds_a_float ? application(scalar, false) : name;
 }
 

@@ -49,7 +49,7 @@ class Printer {
   std::string buffer(BufferId buffer);
   /// Writes the statements that are still missing for it, and returns its name.
   std::string value(Scalar scalar);
-  /// The same, but it may lack a last rounding to half precision, which packing then makes.
+  /// The same, but it may lack a last rounding to half precision or e4m3, which packing then makes.
   std::string unrounded(Scalar scalar);
   void store(const Store& store);
   /// Writes everything under `roots` that uses none of `variables`, so that a loop over those need

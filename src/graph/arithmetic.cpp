@@ -1,5 +1,7 @@
 #include "graph/arithmetic.h"
 
+#include <cmath>
+
 #include "base/error.h"
 #include "base/util.h"
 #include "graph/indexing.h"
@@ -11,6 +13,27 @@ namespace {
 bool holds_exactly(DType to, DType from) {
   if (is_float(to) && !is_float(from)) return bytes_of(from) < bytes_of(to);
   return promote(to, from) == to;
+}
+
+/// Whether clamping keeps it at or below `limit`, for `Op::Min`, or at or above, for `Op::Max`.
+bool is_bounded(Value value, Op clamp, double limit) {
+  const auto is_inside = [&](Value bound) {
+    const std::optional<Number> number = uniform_number(bound);
+    return number && (clamp == Op::Min ? as_real(*number) <= limit : as_real(*number) >= limit);
+  };
+  for (; value.is(Op::Min) || value.is(Op::Max); value = value.operand(0)) {
+    if (value.is(clamp) == is_inside(value.operand(1))) return value.is(clamp);
+  }
+  return is_inside(value);
+}
+
+/// Puts NaN in place of what would round to more than the largest e4m3.
+Value with_overflow_as_nan(Value value) {
+  constexpr double kLastToFit = 464;
+  if (is_bounded(value, Op::Min, kLastToFit) && is_bounded(value, Op::Max, -kLastToFit))
+    return value;
+  value = cast(value, DType::F32);
+  return where(abs(value) > kLastToFit, map(Op::Copysign, {NAN, value}), value);
 }
 
 }  // namespace
@@ -52,11 +75,16 @@ Value map(Op op, const std::vector<Operand>& operands, std::optional<DType> dtyp
     if (!is_condition && widened(value.dtype()) != widened(input)) value = cast(value, input);
     values.push_back(expand(value, shape));
   }
-  return graph.add(Map{op}, std::move(values), {{dtype.value_or(input), shape}});
+  // Only a cast rounds to float8.
+  const DType result = dtype.value_or(input);
+  const bool computes = is_float8(result) && op != Op::Select && op != Op::Bitcast;
+  return cast(graph.add(Map{op}, std::move(values), {{computes ? DType::F32 : result, shape}}),
+              result);
 }
 
 Value cast(Value value, DType dtype) {
   if (value.dtype() == dtype) return value;
+  if (dtype == DType::E4M3 && value.graph().e4m3_overflows) value = with_overflow_as_nan(value);
   if (const std::optional<Number> number = uniform_number(value)) {
     return fill(value.graph(), *number, dtype, value.shape());
   }

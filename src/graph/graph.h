@@ -67,8 +67,8 @@ struct Iota {
   Expr formula;
   bool operator==(const Iota&) const = default;
 };
-/// Tensors of the result's shape. Half-precision operands are widened, and the result is rounded
-/// to its own dtype.
+/// Tensors of the result's shape. Operands narrower than float32 are widened, and the result is
+/// rounded to its own dtype.
 struct Map {
   Op op;
   bool operator==(const Map&) const = default;
@@ -118,6 +118,7 @@ enum class Packing : uint8_t {
             ///< 0.
 };
 /// Left [batch, m, k] and right [batch, n, k]. Gives [batch, m, n] in the accumulator's dtype.
+/// Two float8 operands may be of different types.
 /// A packed right operand is followed by zeros, scales and offsets [batch, n, k / kCodeRun], and
 /// stands for `(code - zero) * scale + offset` in the left operand's dtype.
 struct Contraction {
@@ -225,6 +226,8 @@ class Graph {
   // What `add` gives to new nodes.
   OriginRef origin;
   Expr condition = 1;
+  /// Whether `cast` spells out that what is too large for e4m3 becomes NaN, as in older PyTorch.
+  bool e4m3_overflows = false;
 
  private:
   std::deque<Node> nodes_;

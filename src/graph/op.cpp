@@ -1,5 +1,6 @@
 #include "graph/op.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
@@ -15,12 +16,16 @@ FloatFormat format_of(DType dtype) {
   switch (dtype) {
     case DType::F16: return {11, -13, 16};
     case DType::BF16: return {8, -125, 128};
+    case DType::E4M3: return {4, -5, 9};
+    case DType::E5M2: return {3, -13, 16};
     case DType::F32: return {24, -125, 128};
     default: return {53, -1021, 1024};
   }
 }
 
 double round_to(double value, DType dtype) {
+  if (dtype == DType::E4M3)
+    value = std::clamp(value, -largest_finite(dtype), largest_finite(dtype));
   if (!std::isfinite(value) || dtype == DType::F64) return value;
   const FloatFormat format = format_of(dtype);
   int exponent = 0;
@@ -91,6 +96,7 @@ Number neutral(Combiner combiner, DType dtype) {
 }
 
 double largest_finite(DType dtype) {
+  if (dtype == DType::E4M3) return 448;  // The next code is its NaN.
   const FloatFormat format = format_of(dtype);
   return std::ldexp(1 - std::ldexp(1.0, -format.digits), format.max_exponent);
 }

@@ -73,7 +73,8 @@ namespace flyback {
   X(Assert, "require", 1, true)
 
 /// `Div` truncates integers. `Random` takes a key and a counter, and is uniform in [0, 1).
-/// `Assert` reports an error if its operand is false, or is a divisor that is zero.
+/// `Cast` to e4m3 saturates. `Assert` reports an error if its operand is false, or is a divisor
+/// that is zero.
 enum class Op : uint8_t {
 #define FLYBACK_ENUMERATOR(id, ...) id,
   FLYBACK_OPS(FLYBACK_ENUMERATOR)

@@ -1,6 +1,7 @@
 // An exported program's signature: its inputs become parameters, and its outputs results.
 #include <cmath>
 #include <functional>
+#include <sstream>
 
 #include "base/limits.h"
 #include "base/util.h"
@@ -33,6 +34,17 @@ std::string literal_json(const Argument& constant) {
   return "null";
 }
 
+using Release = std::pair<int, int>;
+constexpr Release kFirstToSaturateE4M3 = {2, 13};
+
+/// `version` is like `2.11.0+cu130`.
+bool is_older(const std::string& version, Release than) {
+  Release own;
+  char dot = 0;
+  std::istringstream(version) >> own.first >> dot >> own.second;
+  return own < than;
+}
+
 class ProgramReader {
  public:
   ProgramReader(const Json& program, Model& model, const Settings& settings)
@@ -46,6 +58,7 @@ class ProgramReader {
         body_(source_, context_, sizes_) {
     context_.tf32_products = settings.tf32_products;
     context_.tf32_convolutions = settings.tf32_convolutions;
+    graph_.e4m3_overflows = is_older(program.value("torch_version", ""), kFirstToSaturateE4M3);
   }
 
   void read() {

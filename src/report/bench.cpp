@@ -98,6 +98,17 @@ class Watcher {
   std::vector<const Samples*> in_order_;
 };
 
+int fraction_bits(DType dtype) {
+  switch (dtype) {
+    case DType::F64: return 52;
+    case DType::F32: return 23;
+    case DType::F16: return 10;
+    case DType::E4M3: return 3;
+    case DType::E5M2: return 2;
+    default: return 7;
+  }
+}
+
 /// Floats lie in [1/4, 1) of either sign, so that none is slow to compute with. All other
 /// elements are `whole`.
 StoredTensor made_up(const Parameter& input, int64_t whole) {
@@ -108,10 +119,7 @@ StoredTensor made_up(const Parameter& input, int64_t whole) {
   std::string content(element_count(input.spec.shape).hint() * size, '\0');
   for (size_t at = 0; at < content.size(); at += size) {
     const uint64_t noise = hash_combine(hash_combine(content.size(), is_broadcast ? 0 : at), 0);
-    const int fraction = dtype == DType::F64   ? 52
-                         : dtype == DType::F32 ? 23
-                         : dtype == DType::F16 ? 10
-                                               : 7;
+    const int fraction = fraction_bits(dtype);
     const uint64_t sign = uint64_t{1} << (8 * size - 1), step = uint64_t{1} << fraction;
     const uint64_t quarter = sign / 2 - 3 * step;
     const uint64_t bits = is_float(dtype)        ? (noise & sign) | (quarter + noise % (2 * step))

@@ -74,7 +74,7 @@ class Ranges {
       return ValueRange{real, real, real == std::floor(real)};
     }
     if (const auto* input = value.as<Input>();
-        input != nullptr && value.is_constant() && context_.range_of) {
+        input != nullptr && value.is_constant() && context_.range_of && !is_float8(value.dtype())) {
       return context_.range_of(value.graph().signature.parameters[input->parameter]);
     }
     if (const auto* view = value.as<Reindex>())

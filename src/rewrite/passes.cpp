@@ -9,6 +9,7 @@ std::span<const Pass> passes() {
       {"narrow", narrow},
       {"expand_sorts", expand_sorts},
       {"expand_heavy", expand_heavy},
+      {"widen_float8", widen_float8},
       {"split_long_rows", split_long_rows},
       {"decode_weights", decode_weights},
       {"keep_wide", keep_wide},

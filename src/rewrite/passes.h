@@ -38,6 +38,8 @@ graph::GraphPtr narrow(const graph::Graph& graph, const Context& context);
 graph::GraphPtr expand_sorts(const graph::Graph& graph, const Context& context);
 /// Spells out the attention that the target has no kernel for, and products too thin to tile.
 graph::GraphPtr expand_heavy(const graph::Graph& graph, const Context& context);
+/// Gives products of float8 operands the same values in bfloat16, which every target multiplies.
+graph::GraphPtr widen_float8(const graph::Graph& graph, const Context& context);
 /// Splits long reductions and scans in two levels, so that many processors share them.
 graph::GraphPtr split_long_rows(const graph::Graph& graph, const Context& context);
 /// Finds dequantized weights, packs frozen ones in the fewest bits, and lets products decode them.

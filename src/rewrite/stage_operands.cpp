@@ -89,14 +89,14 @@ class Stager {
   }
 
  private:
-  /// Whether it comes cheaply from parameters, at least one of them narrower integers.
+  /// Whether it comes cheaply from parameters, at least one of them integers or float8.
   static bool is_decoded_weight(Value value) {
     return is_cheap_to_repeat(value) && has_codes(value, 8);
   }
 
   static bool has_codes(Value value, int budget) {
     if (value.as<Input>() != nullptr || value.as<Stage>() != nullptr) {
-      return !is_float(value.dtype()) && value.rank() > 1;
+      return (!is_float(value.dtype()) || is_float8(value.dtype())) && value.rank() > 1;
     }
     return budget > 0 && std::ranges::any_of(value.node->operands, [&](Value from) {
              return has_codes(from, budget - 1);

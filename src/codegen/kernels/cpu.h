@@ -36,8 +36,8 @@ template <class T>
 FLY_INLINE Choose<kSame<T, bool>, u8, Wide<T>> read(const T* from, i64 offset) {
   if constexpr (kSame<T, bool>) {
     return reinterpret_cast<const u8*>(from)[offset];
-  } else if constexpr (kIsHalf<T>) {
-    return widen(T{reinterpret_cast<const u16*>(from)[offset]});
+  } else if constexpr (!kSame<T, Wide<T>>) {
+    return widen(T{reinterpret_cast<const decltype(T::bits)*>(from)[offset]});
   } else {
     return from[offset];
   }
@@ -45,8 +45,8 @@ FLY_INLINE Choose<kSame<T, bool>, u8, Wide<T>> read(const T* from, i64 offset) {
 
 template <class T>
 FLY_INLINE void write(T* to, i64 offset, Wide<T> value) {
-  if constexpr (kIsHalf<T>) {
-    reinterpret_cast<u16*>(to)[offset] = narrow<T>(value).bits;
+  if constexpr (!kSame<T, Wide<T>>) {
+    reinterpret_cast<decltype(T::bits)*>(to)[offset] = narrow<T>(value).bits;
   } else {
     to[offset] = value;
   }

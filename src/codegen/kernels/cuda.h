@@ -57,6 +57,8 @@ struct Pack {
       return __uint_as_float(i % 2 == 0 ? words[i / 2] << 16 : words[i / 2] & 0xffff0000);
     } else if constexpr (sizeof(T) == 2) {
       return widen(reinterpret<T>(u16(words[i / 2] >> (i % 2 * 16))));
+    } else if constexpr (kIsFloat8<T>) {
+      return widen(T{u8(words[i / 4] >> (i % 4 * 8))});
     } else {
       return T(u8(words[i / 4] >> (i % 4 * 8)));
     }
@@ -75,6 +77,11 @@ FLY_INLINE Pack<T, N> pack(const Wide<T> (&values)[N]) {
       packed.words[i] = reinterpret<u32>(values[i]);
     } else if constexpr (kIsHalf<T>) {
       if (i % 2 == 0) packed.words[i / 2] = pair_of<T>(values[i], values[N > 1 ? i | 1 : i]);
+    } else if constexpr (kSame<T, e4m3>) {
+      if (i % 2 == 0)
+        packed.words[i / 4] |= e4m3_pair(values[i], values[N > 1 ? i | 1 : i]) << (i % 4 * 8);
+    } else if constexpr (kSame<T, e5m2>) {
+      packed.words[i / 4] |= Float8<T>::encode(values[i]) << (i % 4 * 8);
     } else {
       using Bits = Choose<sizeof(T) == 2, u16, u8>;
       packed.words[i * sizeof(T) / 4] |= u32(Bits(values[i])) << (i * sizeof(T) % 4 * 8);

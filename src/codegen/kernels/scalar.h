@@ -1,6 +1,7 @@
 // Operations on single elements, with PyTorch's meaning. A device's own math header comes first.
 #pragma once
 
+#include "float8.h"
 #include "types.h"
 
 namespace fly {
@@ -120,6 +121,8 @@ FLY_INLINE T narrow(Wide<T> value) {
     return {u16(reinterpret<u32>(value) >> 16)};
   } else if constexpr (kSame<T, f16>) {
     return to_f16(value);
+  } else if constexpr (kIsFloat8<T>) {
+    return {u8(Float8<T>::encode(value))};
   } else {
     return value;
   }
@@ -133,6 +136,8 @@ FLY_INLINE Wide<To> cast(From value) {
   } else if constexpr (kIsHalf<To> && sizeof(From) == 1) {  // Either half holds any byte.
     return f32(value);
 #endif
+  } else if constexpr (kIsFloat8<To>) {
+    return round_to_float8<To>(f32(value));
   } else if constexpr (kSame<To, bf16>) {
     return round_to_bf16(f32(value));
   } else if constexpr (kSame<To, f16>) {

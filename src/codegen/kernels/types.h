@@ -28,6 +28,12 @@ struct f16 {
 struct bf16 {
   u16 bits;
 };
+struct e4m3 {
+  u8 bits;
+};
+struct e5m2 {
+  u8 bits;
+};
 
 template <class A, class B>
 constexpr bool kSame = false;
@@ -48,10 +54,12 @@ using Choose = typename Choice<Condition, A, B>::Type;
 template <class T>
 constexpr bool kIsHalf = kSame<T, f16> || kSame<T, bf16>;
 template <class T>
+constexpr bool kIsFloat8 = kSame<T, e4m3> || kSame<T, e5m2>;
+template <class T>
 constexpr bool kIsFloat = kSame<T, f32> || kSame<T, f64>;
 /// The type that holds a `T` in a register.
 template <class T>
-using Wide = Choose<kIsHalf<T>, f32, T>;
+using Wide = Choose<kIsHalf<T> || kIsFloat8<T>, f32, T>;
 
 template <class To, class From>
 FLY_INLINE To reinterpret(From from) {

@@ -48,6 +48,40 @@ Value linear(const Call& c) {
   return c.has("bias") ? y + cast(c.tensor("bias"), c.dtype()) : y;
 }
 
+/// A float8 product's scale for all of an operand, or for each position along `axis` of the result.
+Value scale_along(const Call& c, Value scale, int axis) {
+  if (scale.count() == 1) return reshape(scale, {});
+  const Shape shape = with_size({1, 1}, axis, c.shape().at(axis));
+  if (scale.shape() != shape && scale.shape() != Shape{shape[axis]})
+    unsupported("only scales for a whole tensor or for each row are supported");
+  return reshape(scale, shape);
+}
+
+Value scaled_product(const Call& c, Value left_scale, Value right_scale) {
+  const Value left = c.self(), right = c.tensor("mat2");
+  if (!is_float8(left.dtype()) || !is_float8(right.dtype()))
+    unsupported("its operands must be float8");
+  Value y = contract(left, transpose(right)) * scale_along(c, left_scale, 0) *
+            scale_along(c, right_scale, 1);
+  if (c.has("bias")) y = y + reshape(c.tensor("bias"), {y.size(1)});
+  if (!is_float8(c.dtype())) return y;
+  if (c.has("scale_result")) unsupported("a scale for its result is not supported");
+  const double largest = largest_finite(c.dtype());
+  return c.context.on_cpu ? y : clamp(y, -largest, largest);  // cuBLAS saturates.
+}
+
+/// The same with lists of scales, whose recipes are 0 for a tensor, 1 for rows and more for blocks.
+Value scaled_product_by_recipe(const Call& c) {
+  const auto scale = [&](Call::Name name, Call::Name recipe) {
+    if (c.sizes(recipe) != Shape{0} && c.sizes(recipe) != Shape{1})
+      unsupported("only scales for a whole tensor or for each row are supported");
+    return c.tensors(name).at(0);
+  };
+  if (!c.sizes("contraction_dim").empty())
+    unsupported("its argument 'contraction_dim' is not supported");
+  return scaled_product(c, scale("scale_a", "recipe_a"), scale("scale_b", "recipe_b"));
+}
+
 /// A tensor with one letter for each axis.
 struct Labelled {
   Value value;
@@ -257,6 +291,9 @@ void add_products(Operators& ops) {
     return accumulate(c, unsqueeze(widen(cast(c.tensor("vec1"), c.dtype())), 1) * c.tensor("vec2"));
   });
   ops.add("linear", linear);
+  ops.add("_scaled_mm",
+          [](Call& c) { return scaled_product(c, c.tensor("scale_a"), c.tensor("scale_b")); });
+  ops.add("_scaled_mm_v2", scaled_product_by_recipe);
   ops.add("bilinear", [](Call& c) {
     const std::string batch = unnamed_axes(c.self().rank() - 1);
     const Value y = einsum(
