@@ -189,7 +189,10 @@ def test_progress_shows_on_a_terminal_alone(tmp_path, monkeypatch):
     assert (piped.returncode, piped.stdout, piped.stderr) == (0, "", "")
     screen, terminal = os.openpty()
     subprocess.run([PROGRAM, *words], stderr=terminal, check=True)
-    shown = os.read(screen, 1 << 16)
+    os.write(terminal, b"$")  # A terminal may deliver its text in pieces.
+    shown = b""
+    while not shown.endswith(b"$"):
+        shown += os.read(screen, 1 << 16)
     os.close(terminal), os.close(screen)
     assert b"flyback: compiling kernels, 0%" in shown
-    assert shown.endswith(b"\r\033[K")
+    assert shown.endswith(b"\r\033[K$")
