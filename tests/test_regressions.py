@@ -60,6 +60,10 @@ FAULTS = {
     ),
     "coordinates that share memory": (lambda x: list(torch.where(x > 0)), (numbers(3, 4, 2),)),
     "counts of floats": (lambda x: x.unique_consecutive(True, True), (numbers(40).bfloat16(),)),
+    "a padding index from the end": (
+        lambda table, rows: F.embedding_bag(rows, table, padding_idx=-1),
+        (numbers(5, 3), torch.tensor([[4, 2, 1], [4, 4, 4]])),
+    ),
     "branches of different sizes": (
         lambda x: torch.cond(x.sum() > 0, lambda: x[:2] * 2, lambda: x + 1),
         (torch.ones(5),),
@@ -96,3 +100,23 @@ def test_overlapping_inputs_that_span_part_of_their_storage():
 
     wholes = [numbers(rows, 6) for rows in (4, 5, 7)]
     check_case(lambda: (update, [(x[:4, :3], x[:4, 2:5]) for x in wholes]), "flyback", "cpu")
+
+
+@pytest.mark.parametrize("size, step", [(2, 3), (4, 4)], ids=["between", "at the end"])
+def test_a_write_through_windows_with_gaps(size, step):
+    def update(x):
+        x.unfold(-1, size, step).add_(1)
+        return x * 2
+
+    assert comparison.judge(update, [(numbers(2, 9),)], "pt2", "cpu") == PASSED
+    verdict = comparison.judge(update, [(numbers(2, 9),)], "compile", "cpu")
+    assert verdict.kind == "refused" and "aten.unfold" in verdict.detail
+    torch.compiler.reset()
+    with pytest.warns(UserWarning, match="aten.unfold.*The whole graph runs in eager"):
+        got = torch.compile(update, backend="flyback")(numbers(2, 9))
+    assert torch.equal(got, update(numbers(2, 9)))
+
+
+def test_a_write_through_windows_without_gaps():
+    calls = [(numbers(2, n),) for n in (9, 6)]
+    assert comparison.judge(lambda x: x.unfold(1, 3, 3).neg_(), calls, "compile", "cpu") == PASSED

@@ -137,5 +137,12 @@ def compile_graph(
         decompositions=_decompositions.table(),
         keep_inference_input_mutations=True,
     )
-    with _decompositions.composites_kept():
-        return trace(module, example_inputs)
+    try:
+        with _decompositions.composites_kept():
+            return trace(module, example_inputs)
+    except _decompositions.Mistraced as error:
+        if not chosen.fallback:
+            raise
+        reason = str(error).partition("\n")[0]
+        warn(f"{reason}. The whole graph runs in eager PyTorch.")
+        return as_fallback(module.forward, reason)

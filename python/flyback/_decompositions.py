@@ -27,6 +27,21 @@ KEPT_WHOLE = (
 )
 
 
+class Mistraced(_native.Unsupported):
+    """PyTorch's graph would mean something else than the model, so no part of it may run."""
+
+
+def _write_windows(windows: torch.Tensor, sizes: list[int], dim: int, size: int, step: int) -> Any:
+    """PyTorch spells a write through `unfold` with its gradient, which has zeros between windows."""
+    if sizes and windows.shape[dim % len(sizes)] * size < sizes[dim]:
+        raise Mistraced(
+            "cannot compile a write through aten.unfold whose windows leave gaps: "
+            "PyTorch's tracing loses what is in the gaps"
+        )
+    spell = torch._decomp.decomposition_table[aten.unfold_backward.default]
+    return spell(windows, sizes, dim, size, step)
+
+
 @functools.cache
 def table() -> dict[Any, Callable[..., Any]]:
     """The long tail: the operators for which Flyback has no meaning, and PyTorch has one."""
@@ -37,7 +52,7 @@ def table() -> dict[Any, Callable[..., Any]]:
         and op.namespace == "aten"
         and op.overloadpacket not in (aten.complex, aten.polar)  # Theirs write in place.
         and not _native.knows_operator(str(op.overloadpacket))
-    }
+    } | {aten.unfold_backward.default: _write_windows}
 
 
 def composites_kept() -> contextlib.AbstractContextManager[Any]:

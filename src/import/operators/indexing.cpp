@@ -189,8 +189,11 @@ Value embedding_bag(const Call& c) {
   const Value ends =
       reindex_padded(offsets, {bags, 1}, {axes_of({bags})[0] + 1}, symbolic::kUnbounded);
   const Value at = c.formula(axes_of({n})[0], DType::I64, {n});
-  const Value member = unsqueeze(
-      (starts <= at) & (at < ends) & ~equals(indices, c.formula(c.size("padding_idx", -1))), 1);
+  // The public overload counts a negative one from the end. To the others it means none.
+  Expr padding = c.size("padding_idx", -1);
+  if (c.overload == "padding_idx" && c.has("padding_idx")) padding = padding % c.self().size(0);
+  const Value member =
+      unsqueeze((starts <= at) & (at < ends) & ~equals(indices, c.formula(padding)), 1);
   Value rows = transpose(widen(embedding(c.self(), indices)));
   if (c.has("per_sample_weights")) rows = rows * c.tensor("per_sample_weights");
   const Value count = sum(cast(member, rows.dtype())), total = sum(where(member, rows, 0));
