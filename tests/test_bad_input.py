@@ -80,6 +80,10 @@ MALFORMED = {
     "the exported graph is malformed": lambda text: text[:-9],
     "export schema 9.0": edit(lambda p: p.update(schema_version={"major": 9, "minor": 0})),
     "impossible shape [-4]": set_input(sizes=[{"as_int": -4}]),
+    "1e+300 in place of an integer": set_input(sizes=[{"as_int": 1e300}]),
+    "4.5 in place of an integer": set_input(sizes=[{"as_int": 4.5}]),
+    f"{2**63} in place of an integer of 64 bits": set_input(sizes=[{"as_int": 2**63}]),
+    f"{2**32 + 7} in place of an integer of 32 bits": set_input(dtype=2**32 + 7),
     "cannot read the size formula": formula("__import__('os').system('true')"),
     "do not fit its results": set_input(sizes=[], strides=[]),
     "a result that Flyback does not compute": edit(lambda p: graph(p)["nodes"].clear()),
@@ -171,6 +175,7 @@ def test_malformed_inputs(source, tmp_path):
         (safetensors_with({"dtype": "C64"}), "unsupported dtype C64"),
         (safetensors_with({"dtype": 1}), "its header is malformed"),
         (safetensors_with({"shape": [5]}), "does not fill its bytes"),
+        (safetensors_with({"shape": [4.5]}), "4.5 in place of an integer"),
         (safetensors_with({"shape": [-4]}), "impossible shape"),
         (safetensors_with({"shape": [2**62, 2**62]}), "impossible shape"),
     ]:

@@ -7,7 +7,7 @@
 
 namespace flyback {
 
-nlohmann::json parse_json(std::string_view source) {
+Json parse_json(std::string_view source) {
   if (source.size() > limits::kJsonBytes)
     fail("its JSON is longer than the limit of {} MiB", limits::kJsonBytes >> 20);
   // The library would take this for the end of the text.
@@ -35,7 +35,7 @@ nlohmann::json parse_json(std::string_view source) {
       default: break;
     }
   }
-  return nlohmann::json::parse(source);
+  return Json::parse(source);
 }
 
 }  // namespace flyback

@@ -11,19 +11,14 @@
 namespace flyback {
 namespace {
 
-using nlohmann::json;
-
-/// The library would also take 1.5 or true for a number, and wrap a negative one.
-std::vector<int64_t> read_counts(const std::string& name, const json& list) {
-  const auto is_count = [](const json& item) {
-    return item.is_number_unsigned() && item.get<int64_t>() >= 0;
-  };
-  if (!list.is_array() || !std::all_of(list.begin(), list.end(), is_count))
+std::vector<int64_t> read_counts(const std::string& name, const Json& list) {
+  std::vector<int64_t> counts = list;
+  if (std::ranges::any_of(counts, [](int64_t count) { return count < 0; }))
     fail("the tensor '{}' has an impossible shape or place", name);
-  return list;
+  return counts;
 }
 
-StoredTensor read_tensor(const std::string& name, const json& entry, const Bytes& data) {
+StoredTensor read_tensor(const std::string& name, const Json& entry, const Bytes& data) {
   const std::string code = entry.at("dtype");
   const std::optional<DType> dtype = find_dtype(&DTypeTraits::safetensors, code);
   if (!dtype) fail("the tensor '{}' has the unsupported dtype {}", name, code);
@@ -68,7 +63,7 @@ Safetensors parse_safetensors(const Bytes& file) {
   const Bytes data = file.slice(start + header_bytes, std::string_view::npos);
   Safetensors content;
   try {
-    const json header = parse_json(file.view.substr(start, header_bytes));
+    const Json header = parse_json(file.view.substr(start, header_bytes));
     for (const auto& [name, entry] : header.items()) {
       if (name != "__metadata__") {
         content.tensors.push_back(read_tensor(name, entry, data));
@@ -76,7 +71,7 @@ Safetensors parse_safetensors(const Bytes& file) {
         entry.get_to(content.metadata);
       }
     }
-  } catch (const json::exception&) {
+  } catch (const Json::exception&) {
     fail("its header is malformed");
   }
   check_tensors_tile(content.tensors, data.view);
@@ -98,7 +93,7 @@ Safetensors read_safetensors(const std::string& path, std::string_view kind) {
 }
 
 void write_safetensors(const std::string& path, const Safetensors& content) {
-  json header = json::object();
+  Json header = Json::object();
   if (!content.metadata.empty()) header["__metadata__"] = content.metadata;
   std::vector<Bytes> pieces(2);
   size_t offset = 0;

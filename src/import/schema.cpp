@@ -49,7 +49,9 @@ double read_real(const Json& json) {
 Sizes::Sizes(const Json& range_constraints) {
   for (const auto& [name, range] : range_constraints.items()) {
     const auto bound = [&range = range](const char* key, int64_t none) {
-      return range.at(key).is_null() ? none : range.at(key).get<int64_t>();
+      const Json& given = range.at(key);  // Python's integers have no limit.
+      return given.is_null() || std::abs(given.get<double>()) >= 0x1p63 ? none
+                                                                        : given.get<int64_t>();
     };
     int64_t low = bound("min_val", -symbolic::kUnbounded);
     // PyTorch traces with sizes of at least 2, and then accepts 1 as well.

@@ -9,8 +9,6 @@
 
 namespace flyback::import {
 
-using Json = nlohmann::json;
-
 /// The schema's unions are objects with one key, which says what the value is.
 std::pair<std::string, const Json&> open_union(const Json& json);
 DType read_dtype(int code);

@@ -10,8 +10,6 @@
 namespace flyback::program {
 namespace {
 
-using nlohmann::json;
-
 // Each `fields` lists a struct's members with their keys, for reading and writing alike.
 template <class T>
 using Is = std::type_identity<T>;
@@ -107,16 +105,16 @@ concept Plain = std::is_arithmetic_v<T> || std::is_same_v<T, std::string>;
 
 class Writer {
  public:
-  json sizes = json::object();
+  Json sizes = Json::object();
 
   template <class T>
-  json write(const T& value) {
+  Json write(const T& value) {
     if constexpr (Plain<T>) {
       return value;
     } else if constexpr (std::is_enum_v<T>) {
       return names(value)[static_cast<size_t>(value)];
     } else {
-      json object = json::object();
+      Json object = Json::object();
       fields(Is<T>(), value,
              [&](const char* key, const auto& member) { object[key] = this->write(member); });
       return object;
@@ -124,39 +122,33 @@ class Writer {
   }
 
   template <class T>
-  json write(const std::vector<T>& items) {
-    json array = json::array();
+  Json write(const std::vector<T>& items) {
+    Json array = Json::array();
     for (const T& item : items) array.push_back(write(item));
     return array;
   }
 
-  json write(const Step& step) {
+  Json write(const Step& step) {
     const Step::variant& which = step;
     return {{kStepNames.at(step.index()),
              std::visit([&](const auto& inner) { return write(inner); }, which)}};
   }
 
-  json write(Expr formula) {
-    walk(formula, [&](Expr part) {
-      if (part->kind != symbolic::Kind::Size) return;
-      sizes[part->name] = {{"low", part->low}, {"high", part->high}, {"hint", part->value}};
-    });
-    return formula.is_constant() ? json(formula->value) : json(formula.str());
+  Json write(Expr formula) {
+    for (const Expr size : sizes_in(formula))
+      sizes[size->name] = {{"low", size->low}, {"high", size->high}, {"hint", size->value}};
+    return formula.is_constant() ? Json(formula->value) : Json(formula.str());
   }
 };
 
 class Reader {
  public:
-  explicit Reader(const json& sizes) : sizes_(sizes) {}
+  explicit Reader(const Json& sizes) : sizes_(sizes) {}
 
   template <class T>
-  void read(const json& from, T& value) {
+  void read(const Json& from, T& value) {
     if constexpr (Plain<T>) {
-      if (from.is_number_float()) fail("its manifest has a number that is not an integer");
       from.get_to(value);
-      if constexpr (std::is_integral_v<T>) {
-        if (json(value) != from) fail("its manifest has a number out of range");
-      }
     } else if constexpr (std::is_enum_v<T>) {
       value = static_cast<T>(position_in(names(value), from));
     } else {
@@ -168,11 +160,11 @@ class Reader {
   }
 
   template <class T>
-  void read(const json& from, std::vector<T>& items) {
-    for (const json& item : from.get_ref<const json::array_t&>()) read(item, items.emplace_back());
+  void read(const Json& from, std::vector<T>& items) {
+    for (const Json& item : from.get_ref<const Json::array_t&>()) read(item, items.emplace_back());
   }
 
-  void read(const json& from, Step& step) {
+  void read(const Json& from, Step& step) {
     if (!from.is_object() || from.size() != 1) fail("its manifest has a malformed step");
     step = std::array<Step, 4>{Launch(), Read(), Require(), Branch()}.at(
         position_in(kStepNames, from.begin().key()));
@@ -180,7 +172,7 @@ class Reader {
     std::visit([&](auto& inner) { read(from.front(), inner); }, which);
   }
 
-  void read(const json& from, Expr& formula) {
+  void read(const Json& from, Expr& formula) {
     if (from.is_number_integer()) {
       formula = from.get<int64_t>();
       return;
@@ -188,34 +180,30 @@ class Reader {
     const auto [known, is_new] = formulas_.try_emplace(from.get<std::string>());
     if (is_new) {
       known->second = symbolic::parse(known->first, [&](const std::string& name) {
-        const auto number = [&](const char* key) {
-          int64_t value = 0;
-          read(sizes_.at(name).at(key), value);
-          return value;
-        };
-        return Expr::size(name, number("low"), number("high"), number("hint"));
+        const Json& size = sizes_.at(name);
+        return Expr::size(name, size.at("low"), size.at("high"), size.at("hint"));
       });
     }
     formula = known->second;
   }
 
  private:
-  const json& sizes_;
+  const Json& sizes_;
   std::map<std::string, Expr> formulas_;
 };
 
 }  // namespace
 
-json to_manifest(const Program& program) {
+Json to_manifest(const Program& program) {
   Writer writer;
-  json manifest = writer.write(program);
+  Json manifest = writer.write(program);
   manifest["sizes"] = writer.sizes;
   manifest["device"] = name_of(program.target.device);
   manifest["arch"] = program.target.arch();
   return manifest;
 }
 
-Program from_manifest(const json& manifest) {
+Program from_manifest(const Json& manifest) {
   Program program;
   program.target = Target::named(parse_device(manifest.at("device").get<std::string>()),
                                  manifest.at("arch").get<std::string>());

@@ -14,8 +14,6 @@
 namespace flyback::program {
 namespace {
 
-using nlohmann::json;
-
 constexpr const char* kVersionKey = "flyback.version";
 constexpr const char* kManifestKey = "flyback.manifest";
 constexpr const char* kChecksumKey = "flyback.checksum";
@@ -44,7 +42,7 @@ std::vector<std::string> checksums_of(const std::vector<StoredTensor>& parts) {
   return checksums;
 }
 
-std::map<std::string, Bytes> checked_parts(const Safetensors& file, const json& recorded) {
+std::map<std::string, Bytes> checked_parts(const Safetensors& file, const Json& recorded) {
   const std::vector<std::string> found = checksums_of(file.tensors);
   std::map<std::string, Bytes> parts;
   for (const auto& [name, dtype, shape, data] : file.tensors) {
@@ -68,11 +66,11 @@ Package unpack(const Safetensors& file) {
          kFormatVersion);
   }
   if (digest(metadata(kManifestKey)) != metadata(kChecksumKey)) fail("its manifest is damaged");
-  const json manifest = parse_json(metadata(kManifestKey));
+  const Json manifest = parse_json(metadata(kManifestKey));
   std::map<std::string, Bytes> contents = checked_parts(file, manifest.at("checksums"));
 
   Package package;
-  for (const json& entry : manifest.at("entries")) {
+  for (const Json& entry : manifest.at("entries")) {
     Program program = from_manifest(entry);
     for (size_t i = 0; i < program.codes.size(); ++i) {
       program.codes[i].binary = contents[code_key(package.entries.size(), i, "binary")];
@@ -100,7 +98,7 @@ Package unpack(const Safetensors& file) {
 
 void write_package(const std::string& path, const Package& package) {
   Safetensors file;
-  json manifest;
+  Json manifest;
   const auto add = [&](const std::string& name, const Bytes& content) {
     file.tensors.push_back({name, DType::U8, {std::ssize(content.view)}, content});
   };
@@ -111,7 +109,7 @@ void write_package(const std::string& path, const Package& package) {
         round_up(std::ssize(content.view), kDataAlignment) - std::ssize(content.view);
     if (gap > 0) add(text("padding.{}", file.tensors.size()), Bytes::own(std::string(gap, '\0')));
   };
-  manifest["checksums"] = json::object();
+  manifest["checksums"] = Json::object();
   for (size_t entry = 0; entry < package.entries.size(); ++entry) {
     const auto& [name, program] = package.entries[entry];
     manifest["entries"].push_back(to_manifest(program));
@@ -135,7 +133,7 @@ void write_package(const std::string& path, const Package& package) {
 Package parse_package(const Bytes& file) {
   try {
     return unpack(parse_safetensors(file));
-  } catch (const json::exception& error) {
+  } catch (const Json::exception& error) {
     fail("its manifest is malformed ({:.300})", error.what());
   }
 }

@@ -31,7 +31,9 @@ void mutate(json& root, std::mt19937& random) {
   const auto pick = [&](const auto& items) { return items[random() % items.size()]; };
   const auto [value, parent, key] = pick(places);
   const unsigned choice = random() % 8;
-  if (value->is_number() && choice < 6) {
+  if (value->is_number() && (choice == 5 || (value->is_number_float() && choice < 5))) {
+    *value = pick(std::to_array<json>({0.0, 0.5, -1.5, 1e-300, 1e19, 1e300, -1e300, UINT64_MAX}));
+  } else if (value->is_number() && choice < 5) {
     *value = pick(std::to_array<int64_t>(
         {0, 1, 2, 3, 7, 64, -1, -2, -9, INT32_MAX, INT32_MIN, 1LL << 40, INT64_MAX, INT64_MIN}));
   } else if (value->is_string() && choice < 3) {

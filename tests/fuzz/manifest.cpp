@@ -67,7 +67,7 @@ void fuzz(const Bytes& input) {
   program::Program program;
   try {
     program = program::from_manifest(parse_json(input.view));
-  } catch (const nlohmann::json::exception&) {
+  } catch (const Json::exception&) {
     return;  // `parse_package` turns these into an `Error`.
   }
   program.str();
