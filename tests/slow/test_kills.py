@@ -10,7 +10,7 @@ import pytest
 from ..test_cache import right, shop, source  # noqa: F401 (fixtures)
 
 
-@pytest.mark.parametrize("call", ["mkdir", "write", "rename"])
+@pytest.mark.parametrize("call", ["mkdir", "write", "linkat", "rename"])
 def test_a_kill_at_each_system_call(shop, right, call):  # noqa: F811
     output = shop.folder / "out.fly"
     for number in itertools.count(1):
@@ -23,5 +23,6 @@ def test_a_kill_at_each_system_call(shop, right, call):  # noqa: F811
             break
         assert process.returncode == -signal.SIGKILL
         assert output.read_bytes() == b"earlier"
+        assert call == "rename" or not list(shop.folder.rglob("*.part"))
         assert shop.compile()[1] == right
     assert number > 1
