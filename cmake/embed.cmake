@@ -7,10 +7,8 @@ foreach(path IN LISTS FILES)
 endforeach()
 file(WRITE ${OUTPUT} "#include \"${HEADER}\"
 
-using Files = decltype(${FUNCTION}());
-
-Files ${FUNCTION}() {
-  static const Files::value_type files[] = {
+flyback::EmbeddedFiles ${FUNCTION}() {
+  static const EmbeddedFile files[] = {
 ${entries}  };
   return files;
 }

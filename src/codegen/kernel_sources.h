@@ -1,15 +1,10 @@
-// The files under `kernels/`, which generated code includes.
 #pragma once
 
-#include <span>
-#include <string_view>
+#include "base/embedded.h"
 
 namespace flyback::codegen {
 
-struct KernelSource {
-  std::string_view name, content;
-};
-
-std::span<const KernelSource> kernel_sources();
+/// The files under `kernels/`, which generated code includes.
+EmbeddedFiles kernel_sources();
 
 }  // namespace flyback::codegen

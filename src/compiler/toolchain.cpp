@@ -12,7 +12,7 @@ std::unique_ptr<Toolchain> Toolchain::for_target(const Target& target) {
 
 Cache Toolchain::cache() const {
   std::string scope = identity();
-  for (const codegen::KernelSource& header : codegen::kernel_sources()) scope += header.content;
+  for (const EmbeddedFile& header : codegen::kernel_sources()) scope += header.content;
   return Cache(scope);
 }
 

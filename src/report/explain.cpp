@@ -38,10 +38,8 @@ std::vector<std::string> notes_on(const Signature& signature) {
     Shape formulas = parameter.spec.shape;
     formulas.push_back(parameter.value);
     for (const Expr formula : formulas) {
-      walk(formula, [&](Expr part) {
-        if (part->kind == symbolic::Kind::Size)
-          push_unique(sizes, text("{} = {}", part, part.hint()));
-      });
+      for (const Expr size : sizes_in(formula))
+        push_unique(sizes, text("{} = {}", size, size.hint()));
     }
   }
   std::string note = "It takes " + (inputs.empty() ? "no input" : within(inputs, 100)) + ".";

@@ -140,7 +140,7 @@ std::string page_of(const Json& json) {
   for (const char letter : dumped(json, -1))
     data += letter == '<' ? "\\u003c" : std::string(1, letter);
   const auto file = [](std::string_view name) {
-    return std::ranges::find(page_files(), name, &PageFile::name)->content;
+    return std::ranges::find(page_files(), name, &EmbeddedFile::name)->content;
   };
   return text(file("page.html"), file("page.css"), data, file("page.js"));
 }

@@ -1,15 +1,10 @@
-// The files under `page/`, of which every HTML report is made.
 #pragma once
 
-#include <span>
-#include <string_view>
+#include "base/embedded.h"
 
 namespace flyback::report {
 
-struct PageFile {
-  std::string_view name, content;
-};
-
-std::span<const PageFile> page_files();
+/// The files under `page/`, of which every HTML report is made.
+EmbeddedFiles page_files();
 
 }  // namespace flyback::report

@@ -48,10 +48,8 @@ Memory plan_memory(const loops::Module& module, const std::vector<Kernel>& kerne
     std::erase_if(buffers, [&](BufferId buffer) {
       if (buffer < 0 || module.buffers[buffer].place != loops::Buffer::Place::Temporary)
         return true;
-      bool depends_on_data = false;
-      walk(module.buffers[buffer].elements,
-           [&](Expr part) { depends_on_data = depends_on_data || contains(read_sizes, part); });
-      return depends_on_data;
+      return std::ranges::any_of(sizes_in(module.buffers[buffer].elements),
+                                 [&](Expr size) { return contains(read_sizes, size); });
     });
     for (const BufferId buffer : buffers) last_use[buffer] = touched.size();
     touched.push_back(std::move(buffers));
