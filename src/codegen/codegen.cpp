@@ -92,11 +92,6 @@ std::vector<Candidate> candidates(loops::Module& module, const schedule::Kernel&
   return found;
 }
 
-std::string Generated::wide_source() const {
-  return magnitudes.empty() ? source
-                            : "using Index = long long;" + source.substr(source.find('\n'));
-}
-
 Generated assemble(const Job& job, const Printer& printer, std::string_view header,
                    const std::string& entry, int tensor_maps) {
   const std::vector<Expr>& magnitudes = printer.magnitudes();
@@ -109,13 +104,20 @@ Generated assemble(const Job& job, const Printer& printer, std::string_view head
   };
   const bool is_wide = !job.target.is_cuda() || !std::ranges::all_of(magnitudes, may_fit);
   const std::string maps = tensor_maps == 0 ? "" : text("  TensorMap maps[{}];\n", tensor_maps);
-  return {.name = job.name(),
-          .source = text("using Index = {};\n#include \"{}\"\n\nnamespace fly {{\n\nstruct Params "
-                         "{{\n{}{}}};\n\n{}\n}}  // namespace fly\n\n{}",
-                         is_wide ? "long long" : "int", header, maps, printer.argument_members(),
-                         printer.code(), entry),
-          .arguments = printer.arguments(),
-          .magnitudes = is_wide ? Shape() : magnitudes};
+  const auto source_with = [&](std::string_view index) {
+    return text(
+        "using Index = {};\n#include \"{}\"\n\nnamespace fly {{\n\nstruct Params "
+        "{{\n{}{}}};\n\n{}\n}}  // namespace fly\n\n{}",
+        index, header, maps, printer.argument_members(), printer.code(), entry);
+  };
+  Generated generated{.name = job.name(),
+                      .source = source_with(is_wide ? "long long" : "int"),
+                      .arguments = printer.arguments()};
+  if (!is_wide && !magnitudes.empty()) {
+    generated.magnitudes = magnitudes;
+    generated.wide_source = source_with("long long");
+  }
+  return generated;
 }
 
 }  // namespace flyback::codegen

@@ -22,9 +22,8 @@ struct Generated {
   std::string tile;  ///< The choices made, for people.
   /// It indexes with 32 bits, which is only right while these stay within `kLargestNarrowIndex`.
   std::vector<Expr> magnitudes;
-
-  /// The source with 64-bit indices, for the same arguments.
-  std::string wide_source() const;
+  /// If it has magnitudes, the source with 64-bit indices, for the same arguments.
+  std::string wide_source;
 };
 
 /// One way to run a kernel.

@@ -112,18 +112,21 @@ Expr fits_narrow_indices(const schedule::Schedule& plan, Choices& choices) {
   return fits;
 }
 
-program::Program assemble_with(const schedule::Schedule& plan, Choices& choices,
-                               bool wide_indices) {
+}  // namespace
+
+program::Program assemble(const schedule::Schedule& plan, Choices& choices) {
   program::Program program{choices.target, plan.module.signature, {}, plan.memory.arena_bytes, {}};
   std::unordered_map<std::string, int> code_of;
+  std::map<int, std::string> wide_sources;  // By code.
   const auto step_of = [&](size_t index) -> program::Step {
     const schedule::Kernel& kernel = plan.kernels[index];
     if (kernel.kind == schedule::Kind::Host) return host_step(plan, kernel);
     const codegen::Generated& generated = choices.generated(index, choices.chosen(index));
-    const std::string source = wide_indices ? generated.wide_source() : generated.source;
     const auto [entry, is_new] =
-        code_of.try_emplace(source, static_cast<int>(program.codes.size()));
-    if (is_new) program.codes.push_back({generated.name, source});
+        code_of.try_emplace(generated.source, static_cast<int>(program.codes.size()));
+    if (is_new) program.codes.push_back({generated.name, generated.source});
+    if (!generated.wide_source.empty())
+      wide_sources.try_emplace(entry->second, generated.wide_source);
     program::Launch launch = launch_of(plan, generated);
     launch.code = entry->second;
     launch.provenance = provenance_of(plan, index, choices.target);
@@ -146,16 +149,11 @@ program::Program assemble_with(const schedule::Schedule& plan, Choices& choices,
     }
     (branch->condition == condition ? branch->then : branch->otherwise).push_back(step_of(index));
   }
-  return program;
-}
-
-}  // namespace
-
-program::Program assemble(const schedule::Schedule& plan, Choices& choices) {
   const Expr fits = fits_narrow_indices(plan, choices);
-  program::Program narrow = assemble_with(plan, choices, false);
-  if (fits == 1) return narrow;
-  return add_variant(assemble_with(plan, choices, true), fits, std::move(narrow));
+  if (fits == 1) return program;
+  program::Program wide = program;
+  for (const auto& [code, source] : wide_sources) wide.codes[code].source = source;
+  return add_variant(std::move(wide), fits, std::move(program));
 }
 
 }  // namespace flyback::compiler
