@@ -38,7 +38,11 @@ std::string join(const Range& items, std::string_view separator = ", ") {
   bool first = true;
   for (const auto& item : items) {
     if (!first) joined += separator;
-    joined += text("{}", item);
+    if constexpr (std::is_convertible_v<decltype(detail::printable(item)), std::string_view>) {
+      joined += detail::printable(item);
+    } else {
+      joined += text("{}", item);
+    }
     first = false;
   }
   return joined;

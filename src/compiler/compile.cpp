@@ -95,15 +95,20 @@ Compiled compile(const graph::Graph& graph, const Options& options, const Target
                  const RangeOfWeight& range_of) {
   std::vector<rewrite::Remark> remarks;
   const rewrite::Context context{options.target, range_of, &remarks};
-  graph::GraphPtr current = graph::rebuild(graph);
-  observed(options, "import", *current);
+  if (options.observe) observed(options, "import", *graph::rebuild(graph));
   rewrite::Frozen frozen = during("rewriting", [&] {
-    for (const rewrite::Pass& pass : rewrite::passes()) current = pass.run(*current, context);
-    return rewrite::split_frozen(*current);
+    graph::GraphPtr latest;
+    for (const rewrite::Pass& pass : rewrite::passes()) {
+      if (graph::GraphPtr next = pass.run(latest ? *latest : graph, context))
+        latest = std::move(next);
+    }
+    return rewrite::split_frozen(latest ? *latest : graph);
   });
   observed(options, "rewrite", *frozen.main);
-  if (packer_target.device != options.target.device)
-    frozen.packer = rewrite::expand_heavy(*frozen.packer, {packer_target, {}});
+  if (packer_target.device != options.target.device) {
+    if (graph::GraphPtr spelled = rewrite::expand_heavy(*frozen.packer, {packer_target, {}}))
+      frozen.packer = std::move(spelled);
+  }
   std::future<program::Program> packer = std::async(std::launch::async, [&] {
     return compile_graph(*frozen.packer, {packer_target}, /*runs_once=*/true);
   });

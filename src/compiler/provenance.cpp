@@ -1,7 +1,5 @@
 #include "compiler/provenance.h"
 
-#include <set>
-
 #include "base/hash.h"
 #include "base/util.h"
 #include "compiler/assemble.h"
@@ -50,15 +48,21 @@ std::vector<program::Access> accesses_of(const schedule::Schedule& plan,
 /// are left out, since they merge with those of other modules.
 std::vector<program::Outline::Module> modules_of(const graph::Graph& graph) {
   const std::vector<int> uses = graph::count_uses(graph);
-  std::map<std::string, std::multiset<std::string>> steps;
+  const auto types = mapped(graph.nodes(), [](const Node& node) {
+    return mapped(node.results, [](const graph::Type& type) { return type.str(); });
+  });
+  std::map<std::string, std::vector<std::string>> steps;
   const auto add = [&](const Node& node, const OriginRef& origin) {
     const bool is_view = graph::Value{&node}.as<graph::Reindex>() && node.operands.size() == 1;
     if (!origin || is_view || (uses[node.id] == 0 && !node.has_effect())) return;
-    const auto types = mapped(node.operands, [](graph::Value from) { return from.type(); });
-    steps[origin->module].insert(node.str(join(types)) + join(node.results));
+    const auto in = mapped(node.operands, [&](graph::Value from) -> std::string_view {
+      return types[from.node->id][from.result];
+    });
+    steps[origin->module].push_back(node.str(join(in)) + join(types[node.id]));
   };
   for (const Node& node : graph.nodes()) add(node, node.origin);
   for (const auto& [node, origin] : graph.repeats) add(*node, origin);
+  for (auto& [module, own] : steps) std::ranges::sort(own);
   return mapped(steps, [](const auto& module) {
     return program::Outline::Module{module.first, digest(join(module.second)).substr(0, 16)};
   });

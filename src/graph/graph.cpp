@@ -93,18 +93,18 @@ Value Graph::add(Primitive primitive, std::vector<Value> operands, std::vector<T
             .graph = this,
             .id = static_cast<int>(nodes_.size())};
   const uint64_t hash = hash_of(node);
-  for (auto [entry, end] = by_hash_.equal_range(hash); entry != end; ++entry) {
-    const Node& known = *entry->second;
-    if (known.primitive == node.primitive && known.operands == node.operands &&
-        known.results == node.results && (known.condition == condition || known.condition == 1)) {
-      repeats.emplace_back(&known, origin);
-      return {&known};
-    }
+  const Node* twin = by_hash_.find(hash, [&](const Node& known) {
+    return known.primitive == node.primitive && known.operands == node.operands &&
+           known.results == node.results && (known.condition == condition || known.condition == 1);
+  });
+  if (twin != nullptr) {
+    repeats.emplace_back(twin, origin);
+    return {twin};
   }
   verify(node);
   node.is_constant = is_constant(node);
   const Node& added = nodes_.emplace_back(std::move(node));
-  if (!std::holds_alternative<Empty>(added.primitive)) by_hash_.emplace(hash, &added);
+  if (!std::holds_alternative<Empty>(added.primitive)) by_hash_.add(hash, added);
   return {&added};
 }
 

@@ -8,6 +8,7 @@
 #include <memory>
 #include <unordered_map>
 
+#include "base/hash_index.h"
 #include "graph/op.h"
 #include "symbolic/signature.h"
 
@@ -231,7 +232,7 @@ class Graph {
 
  private:
   std::deque<Node> nodes_;
-  std::unordered_multimap<uint64_t, const Node*> by_hash_;
+  HashIndex<Node> by_hash_;
 };
 
 using GraphPtr = std::unique_ptr<Graph>;

@@ -113,7 +113,10 @@ Value reindex(Value source, View view, std::vector<Value> indices, Shape extents
   }
   indices = as_index_operands(indices, shape);
   indices.insert(indices.begin(), source);
-  return graph.add(Reindex{map, std::move(extents)}, std::move(indices), {{source.dtype(), shape}});
+  std::vector<Type> results;
+  results.push_back({source.dtype(), std::move(shape)});
+  return graph.add(Reindex{std::move(map), std::move(extents)}, std::move(indices),
+                   std::move(results));
 }
 
 Value reindex(Value source, const Shape& shape, const std::function<Indices(Indices)>& index_of) {

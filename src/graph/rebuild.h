@@ -18,5 +18,7 @@ std::vector<Value> copy_node(const Node& node, const std::vector<Value>& operand
 
 /// For each node, how many operands of needed nodes, outputs and writes are its results.
 std::vector<int> count_uses(const Graph& graph);
+/// Whether a node that is still needed `matches`. It is far quicker than a copy.
+bool needs_any(const Graph& graph, const std::function<bool(const Node&)>& matches);
 
 }  // namespace flyback::graph

@@ -60,11 +60,15 @@ std::string module_path(std::string_view stack) {
 }
 
 OriginRef origin_of(const Json& node) {
-  const Json metadata = node.value("metadata", Json::object());
-  const auto [line, statement] = source_line(metadata.value("stack_trace", ""));
+  const auto noted = [&](const char* key) -> std::string_view {
+    const auto metadata = node.find("metadata");
+    if (metadata == node.end() || !metadata->contains(key)) return "";
+    return metadata->at(key).get_ref<const std::string&>();
+  };
+  const auto [line, statement] = source_line(noted("stack_trace"));
   return std::make_shared<Origin>(
       Origin{std::string(after(node.at("target").get_ref<const std::string&>(), "torch.ops.")),
-             module_path(metadata.value("nn_module_stack", "")), line, statement});
+             module_path(noted("nn_module_stack")), line, statement});
 }
 
 /// A node's results one by one, with lists taken apart.

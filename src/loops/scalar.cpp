@@ -1,7 +1,6 @@
 #include "loops/scalar.h"
 
 #include <bit>
-#include <unordered_set>
 
 #include "base/util.h"
 
@@ -41,13 +40,12 @@ Scalar Pool::make(ScalarNode node) {
     return chosen->dtype == node.dtype ? chosen : apply(Op::Cast, node.dtype, {chosen});
   }
   const uint64_t hash = hash_of(node);
-  for (auto [entry, end] = by_hash_.equal_range(hash); entry != end; ++entry) {
-    const ScalarNode& known = *entry->second;
-    if (known.kind == node.kind && known.dtype == node.dtype && known.what == node.what &&
-        known.index == node.index && known.guard == node.guard && known.operands == node.operands) {
-      return &known;
-    }
-  }
+  const Scalar twin = by_hash_.find(hash, [&](const ScalarNode& known) {
+    return known.kind == node.kind && known.dtype == node.dtype && known.what == node.what &&
+           known.index == node.index && known.guard == node.guard &&
+           known.operands == node.operands;
+  });
+  if (twin != nullptr) return twin;
   node.inputs = node.operands;
   for (const Expr formula : {node.index, node.guard}) {
     for (const Scalar check : checks_in(formula)) push_unique(node.inputs, check);
@@ -59,7 +57,8 @@ Scalar Pool::make(ScalarNode node) {
   if (node.kind == Kind::Scan || node.is_heavy())
     node.indices |= index_bit(kColumn) | index_bit(Runs::kLane);
   node.id = static_cast<int>(nodes_.size());
-  return by_hash_.emplace(hash, &nodes_.emplace_back(std::move(node)))->second;
+  by_hash_.add(hash, nodes_.emplace_back(std::move(node)));
+  return &nodes_.back();
 }
 
 Scalar Pool::constant(Number number, DType dtype) {
@@ -143,13 +142,16 @@ Store Substitution::operator()(const Store& store) {
 std::vector<Scalar> in_order(std::span<const Scalar> roots,
                              const std::function<bool(Scalar)>& stop) {
   std::vector<Scalar> order;
-  std::unordered_set<Scalar> seen;
-  const std::function<void(Scalar)> visit = [&](Scalar scalar) {
-    if (!seen.insert(scalar).second || (stop && stop(scalar))) return;
-    for (const Scalar input : scalar->inputs) visit(input);
+  HashIndex<ScalarNode> seen;
+  const auto visit = [&](const auto& self, Scalar scalar) -> void {
+    const uint64_t hash = hash_combine(0, scalar->id);
+    if (seen.find(hash, [&](const ScalarNode& known) { return &known == scalar; })) return;
+    seen.add(hash, *scalar);
+    if (stop && stop(scalar)) return;
+    for (const Scalar input : scalar->inputs) self(self, input);
     order.push_back(scalar);
   };
-  for (const Scalar root : roots) visit(root);
+  for (const Scalar root : roots) visit(visit, root);
   return order;
 }
 

@@ -88,7 +88,7 @@ class Pool {
 
  private:
   std::deque<ScalarNode> nodes_;
-  std::unordered_multimap<uint64_t, Scalar> by_hash_;
+  HashIndex<ScalarNode> by_hash_;
 };
 
 /// Rewrites scalars: new values for loop variables, a further guard, and other values for loads.

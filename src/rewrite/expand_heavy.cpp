@@ -24,21 +24,28 @@ bool has_attention_kernel(const Target& target, const std::vector<Value>& operan
 }
 
 /// Whether a tile of it would be mostly empty, as for a depthwise convolution.
-bool is_thin(Value left, Value right) {
+bool is_thin_product(const Node& node) {
+  if (!std::holds_alternative<Contraction>(node.primitive)) return false;
+  const Value left = node.operands[0], right = node.operands[1];
   return left.size(2)->high < 4 || right.size(1)->high < 4 || left.dtype() == DType::Bool;
 }
 
 }  // namespace
 
 GraphPtr expand_heavy(const Graph& graph, const Context& context) {
+  const auto lacks_kernel = [&](const Node& node) {
+    return std::holds_alternative<Attention>(node.primitive) &&
+           !has_attention_kernel(context.target, node.operands);
+  };
+  if (!needs_any(graph, lacks_kernel) && !needs_any(graph, is_thin_product)) return nullptr;
   const GraphPtr spelled =
       rebuild(graph, [&](const Node& old, const std::vector<Value>& in) -> std::vector<Value> {
-        const auto* how = std::get_if<Attention>(&old.primitive);
-        if (how == nullptr || has_attention_kernel(context.target, in)) return {};
-        return {spelled_attention(in[0], in[1], in[2], in.size() > 3 ? in[3] : Value(), *how)};
+        if (!lacks_kernel(old)) return {};
+        const auto& how = std::get<Attention>(old.primitive);
+        return {spelled_attention(in[0], in[1], in[2], in.size() > 3 ? in[3] : Value(), how)};
       });
   return rebuild(*spelled, [](const Node& old, const std::vector<Value>& in) -> std::vector<Value> {
-    if (!std::holds_alternative<Contraction>(old.primitive) || !is_thin(in[0], in[1])) return {};
+    if (!is_thin_product(old)) return {};
     const auto& [dtype, shape] = old.results[0];
     return {
         reshape(sum(cast(unsqueeze(in[0], 2), dtype) * cast(unsqueeze(in[1], 1), dtype)), shape)};

@@ -136,7 +136,10 @@ std::vector<Value> spell_out(const Node& old, const std::vector<Value>& operands
 }  // namespace
 
 GraphPtr expand_sorts(const Graph& graph, const Context&) {
-  return rebuild(*rebuild(graph, take_one_rank), spell_out);
+  const auto sorts = [](const Node& node) { return std::holds_alternative<Sort>(node.primitive); };
+  if (!needs_any(graph, sorts)) return nullptr;
+  GraphPtr ranked = rebuild(graph, take_one_rank);
+  return needs_any(*ranked, sorts) ? rebuild(*ranked, spell_out) : std::move(ranked);
 }
 
 }  // namespace flyback::rewrite

@@ -1,4 +1,5 @@
-// Algebra on the graph. Each pass is one file, and knows nothing of any model.
+// Algebra on the graph. Each pass is one file, and knows nothing of any model. It returns a new
+// graph, or null if it has nothing to change.
 #pragma once
 
 #include <functional>

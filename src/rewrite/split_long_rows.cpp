@@ -49,18 +49,21 @@ Value scan_in_pieces(Value rows, Combiner combiner) {
   return map(joining_op(combiner), {before, reindex(inside, {rows.shape(), {split}})});
 }
 
+bool is_long(const Node& node) {
+  const auto length = [&] { return node.operands[0].size(-1).hint(); };
+  return (std::holds_alternative<Reduce>(node.primitive) && length() > kLongestReduction) ||
+         (std::holds_alternative<Scan>(node.primitive) && length() > kLongestScan);
+}
+
 }  // namespace
 
 GraphPtr split_long_rows(const Graph& graph, const Context&) {
+  if (!needs_any(graph, is_long)) return nullptr;
   return rebuild(graph, [](const Node& old, const std::vector<Value>& in) -> std::vector<Value> {
-    const auto* reduction = std::get_if<Reduce>(&old.primitive);
-    if (reduction != nullptr && in[0].size(-1).hint() > kLongestReduction) {
+    if (!is_long(old)) return {};
+    if (const auto* reduction = std::get_if<Reduce>(&old.primitive))
       return reduce_in_pieces(in[0], reduction->combiner);
-    }
-    const auto* running = std::get_if<Scan>(&old.primitive);
-    if (running != nullptr && in[0].size(-1).hint() > kLongestScan)
-      return {scan_in_pieces(in[0], running->combiner)};
-    return {};
+    return {scan_in_pieces(in[0], std::get<Scan>(old.primitive).combiner)};
   });
 }
 

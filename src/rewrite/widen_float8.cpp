@@ -19,8 +19,13 @@ Value as_bfloat16(Value operand) {
 }  // namespace
 
 GraphPtr widen_float8(const Graph& graph, const Context&) {
-  return rebuild(graph, [](const Node& old, const std::vector<Value>& in) -> std::vector<Value> {
-    if (!std::holds_alternative<Contraction>(old.primitive) || !is_float8(in[0].dtype())) return {};
+  const auto multiplies_float8 = [](const Node& node) {
+    return std::holds_alternative<Contraction>(node.primitive) &&
+           is_float8(node.operands[0].dtype());
+  };
+  if (!needs_any(graph, multiplies_float8)) return nullptr;
+  return rebuild(graph, [&](const Node& old, const std::vector<Value>& in) -> std::vector<Value> {
+    if (!multiplies_float8(old)) return {};
     return copy_node(old, {as_bfloat16(in[0]), as_bfloat16(in[1])}, in[0].graph());
   });
 }

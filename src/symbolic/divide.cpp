@@ -124,6 +124,46 @@ bool holds_all_terms(Expr sum, Expr part) {
 Expr opaque(Kind kind, Expr a, Expr b) { return Expr::intern({.kind = kind, .operands = {a, b}}); }
 bool is_extent(Expr divisor) { return divisor->indices == 0 && divisor->low >= 0; }
 
+Expr divide(Expr a, Expr b) {
+  if (b->high < 0) return -a / -b;
+  if (!is_extent(b)) return opaque(Kind::Div, a, b);
+  const auto [whole, rest] = split(a, b);
+  if (const std::optional<Expr> fixed = fixed_quotient(rest, b)) return whole + *fixed;
+  if (const std::optional<Digits> d = digits_below(rest, b)) {
+    return whole + d->high / exact_quotient(b, d->radix).value();
+  }
+  for (const auto [weight, atom] : terms_of(rest)) {
+    // (x / c + y) / b == (x + y * c) / (c * b)
+    if (weight != 1 || atom->kind != Kind::Div || !is_extent(atom->operands[1])) continue;
+    const Expr x = atom->operands[0], c = atom->operands[1], y = rest - atom;
+    if (y.is_constant()) return whole + (x + y * c) / (c * b);
+  }
+  if (rest->kind == Kind::Mod && is_extent(rest->operands[1])) {
+    // x % (b * c) / b == x / b % c
+    if (const std::optional<Expr> c = exact_quotient(rest->operands[1], b); c && is_extent(*c)) {
+      return whole + rest->operands[0] / b % *c;
+    }
+  }
+  return whole + opaque(Kind::Div, rest, b);
+}
+
+Expr remainder(Expr a, Expr b) {
+  if (b->high < 0) return -(-a % -b);
+  if (!is_extent(b)) return opaque(Kind::Mod, a, b);
+  const Expr rest = split(a, b).rest;
+  if (const std::optional<Expr> fixed = fixed_quotient(rest, b)) return rest - *fixed * b;
+  if (const std::optional<Digits> d = digits_below(rest, b)) {
+    return d->high % exact_quotient(b, d->radix).value() * d->radix + d->low;
+  }
+  for (const auto [stride, atom] : strided_parts(rest)) {
+    // (x % c * s + y) % b == (x * s + y) % b, if b divides c * s
+    if (atom->kind == Kind::Mod && divides(b, atom->operands[1] * stride)) {
+      return (rest + (atom->operands[0] - atom) * stride) % b;
+    }
+  }
+  return opaque(Kind::Mod, rest, b);
+}
+
 }  // namespace
 
 int64_t floor_div(int64_t a, int64_t b) {
@@ -154,45 +194,13 @@ std::optional<Expr> exact_quotient(Expr a, Expr b) {
 Expr operator/(Expr a, Expr b) {
   if (b == 1 || b == 0) return b == 1 ? a : 0;
   if (a.is_constant() && b.is_constant()) return floor_div(a->value, b->value);
-  if (b->high < 0) return -a / -b;
-  if (!is_extent(b)) return opaque(Kind::Div, a, b);
-  const auto [whole, rest] = split(a, b);
-  if (const std::optional<Expr> fixed = fixed_quotient(rest, b)) return whole + *fixed;
-  if (const std::optional<Digits> d = digits_below(rest, b)) {
-    return whole + d->high / exact_quotient(b, d->radix).value();
-  }
-  for (const auto [weight, atom] : terms_of(rest)) {
-    // (x / c + y) / b == (x + y * c) / (c * b)
-    if (weight != 1 || atom->kind != Kind::Div || !is_extent(atom->operands[1])) continue;
-    const Expr x = atom->operands[0], c = atom->operands[1], y = rest - atom;
-    if (y.is_constant()) return whole + (x + y * c) / (c * b);
-  }
-  if (rest->kind == Kind::Mod && is_extent(rest->operands[1])) {
-    // x % (b * c) / b == x / b % c
-    if (const std::optional<Expr> c = exact_quotient(rest->operands[1], b); c && is_extent(*c)) {
-      return whole + rest->operands[0] / b % *c;
-    }
-  }
-  return whole + opaque(Kind::Div, rest, b);
+  return remembered<divide>(a, b);
 }
 
 Expr operator%(Expr a, Expr b) {
   if (b == 1 || b == 0) return 0;
   if (a.is_constant() && b.is_constant()) return floor_mod(a->value, b->value);
-  if (b->high < 0) return -(-a % -b);
-  if (!is_extent(b)) return opaque(Kind::Mod, a, b);
-  const Expr rest = split(a, b).rest;
-  if (const std::optional<Expr> fixed = fixed_quotient(rest, b)) return rest - *fixed * b;
-  if (const std::optional<Digits> d = digits_below(rest, b)) {
-    return d->high % exact_quotient(b, d->radix).value() * d->radix + d->low;
-  }
-  for (const auto [stride, atom] : strided_parts(rest)) {
-    // (x % c * s + y) % b == (x * s + y) % b, if b divides c * s
-    if (atom->kind == Kind::Mod && divides(b, atom->operands[1] * stride)) {
-      return (rest + (atom->operands[0] - atom) * stride) % b;
-    }
-  }
-  return opaque(Kind::Mod, rest, b);
+  return remembered<remainder>(a, b);
 }
 
 Expr non_negative(Expr a) {

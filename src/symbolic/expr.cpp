@@ -54,14 +54,40 @@ Expr extremum(Kind kind, Expr a, Expr b) {
   return Expr::intern({.kind = kind, .operands = {a, b}});
 }
 
+Expr add(Expr a, Expr b) {
+  std::vector<Term> terms = terms_of(a);
+  for (const Term& term : terms_of(b)) terms.push_back(term);
+  return sum_of(std::move(terms));
+}
+
+Expr multiply(Expr a, Expr b) {
+  std::vector<Term> terms;
+  for (const Term& left : terms_of(a)) {
+    for (const Term& right : terms_of(b)) {
+      std::vector<Expr> factors = factors_of(left.product);
+      for (const Expr factor : factors_of(right.product)) factors.push_back(factor);
+      terms.push_back({checked_mul(left.weight, right.weight), product_of(std::move(factors))});
+    }
+  }
+  return sum_of(std::move(terms));
+}
+
+Expr make_index(Expr id, Expr extent) {
+  return Expr::intern({.kind = Kind::Index, .value = id->value, .operands = {extent}});
+}
+
 }  // namespace
 
 Budget::Budget(int64_t steps) { steps_left = steps; }
 Budget::~Budget() { steps_left = kUnbounded; }
 
-Expr Expr::intern(Node node) {
-  if ((steps_left -= 1 + std::ssize(node.operands)) < 0)
+void spend(int64_t steps) {
+  if ((steps_left -= steps) < 0)
     fail("a size formula takes more than the limit of steps to simplify");
+}
+
+Expr Expr::intern(Node node) {
+  spend(1 + std::ssize(node.operands));
   static std::mutex mutex;
   static auto& nodes = *new std::unordered_set<Node, NodeHash, SameNode>;  // Outlives all users.
   bound(node);
@@ -99,7 +125,7 @@ Expr Expr::size(std::string name, int64_t low, int64_t high, int64_t hint) {
 Expr Expr::index(int64_t id, Expr extent) {
   // An extent that may be 0 or 1 keeps its index, or its loop would always run once.
   if (extent == 1 || extent->high <= 0) return 0;
-  return intern({.kind = Kind::Index, .value = id, .operands = {extent}});
+  return remembered<make_index>(id, extent);
 }
 
 int64_t Expr::hint() const {
@@ -155,9 +181,7 @@ Expr product_of(std::vector<Expr> factors) {
 Expr operator+(Expr a, Expr b) {
   if (a.is_constant() && b.is_constant()) return checked_add(a->value, b->value);
   if (a == 0 || b == 0) return a == 0 ? b : a;
-  std::vector<Term> terms = terms_of(a);
-  for (const Term& term : terms_of(b)) terms.push_back(term);
-  return sum_of(std::move(terms));
+  return remembered<add>(a, b);
 }
 
 Expr operator-(Expr a) { return a * -1; }
@@ -166,15 +190,7 @@ Expr operator-(Expr a, Expr b) { return a + -b; }
 Expr operator*(Expr a, Expr b) {
   if (a.is_constant() && b.is_constant()) return checked_mul(a->value, b->value);
   if (a == 1 || b == 1) return a == 1 ? b : a;
-  std::vector<Term> terms;
-  for (const Term& left : terms_of(a)) {
-    for (const Term& right : terms_of(b)) {
-      std::vector<Expr> factors = factors_of(left.product);
-      for (const Expr factor : factors_of(right.product)) factors.push_back(factor);
-      terms.push_back({checked_mul(left.weight, right.weight), product_of(std::move(factors))});
-    }
-  }
-  return sum_of(std::move(terms));
+  return remembered<multiply>(a, b);
 }
 
 Expr min(Expr a, Expr b) { return extremum(Kind::Min, a, b); }

@@ -1,6 +1,7 @@
 // An expression taken apart into weighted products, for the simplifier's own use.
 #pragma once
 
+#include "base/util.h"
 #include "symbolic/expr.h"
 
 namespace flyback::symbolic {
@@ -16,6 +17,24 @@ std::vector<Term> terms_of(Expr expr);
 Expr sum_of(std::vector<Term> terms);
 std::vector<Expr> factors_of(Expr product);
 Expr product_of(std::vector<Expr> factors);
+
+/// Counts steps against the `Budget`.
+void spend(int64_t steps);
+
+/// `work(a, b)`, unless this thread has done that lately. A model's layers ask the same again and
+/// again.
+template <Expr (*work)(Expr, Expr)>
+Expr remembered(Expr a, Expr b) {
+  struct Answer {
+    Expr a, b, result;
+  };
+  constexpr size_t kAnswers = 1024;
+  thread_local std::vector<std::optional<Answer>> recent(kAnswers);
+  std::optional<Answer>& slot = recent[hash_combine(a->hash * 3, b->hash) % kAnswers];
+  spend(1);
+  if (!slot || slot->a != a || slot->b != b) slot = Answer{a, b, work(a, b)};
+  return slot->result;
+}
 
 int64_t floor_div(int64_t a, int64_t b);
 int64_t floor_mod(int64_t a, int64_t b);
