@@ -1,14 +1,44 @@
 """Runs the fuzzers that `make fuzz` has built. Their inputs gather in FOLDER from run to run.
 
 python -m tests.fuzz.run FOLDER [PARSER...] [--seconds 600]
+
+The seconds are the processor's, so a busy machine does not shorten a run.
 """
 
 import argparse
+import os
+import re
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 PARSERS = ("archive", "formula", "graph", "manifest", "safetensors")
+
+
+def processor_seconds(process):
+    fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def fuzz(name, folder, seconds):
+    """Returns whether it ran clean."""
+    log = folder / f"{name}.log"
+    words = [folder / "tests" / "fuzz" / f"fuzz_{name}", folder / "inputs" / name]
+    words += [f"-artifact_prefix={folder}/{name}-", "-timeout=60", "-rss_limit_mb=4096"]
+    with log.open("w") as stream:
+        process = subprocess.Popen([*words, "-print_final_stats=1"], stderr=stream)
+    used = 0
+    while process.poll() is None and (used := processor_seconds(process)) < seconds:
+        time.sleep(1)
+    process.send_signal(signal.SIGUSR1)  # libFuzzer then ends after the input at hand.
+    if process.wait() != 0:
+        print(f"{name}: failed after {used:.0f} s, see {log}", flush=True)
+        return False
+    runs = re.findall(r"number_of_executed_units: (\d+)", log.read_text(errors="replace"))[-1]
+    print(f"{name}: {int(runs):,} inputs in {used:.0f} s", flush=True)
+    return True
 
 
 def main():
@@ -20,25 +50,8 @@ def main():
     inputs = args.folder / "inputs"
     if not inputs.exists():
         subprocess.run([sys.executable, "-m", "tests.fuzz.seeds", inputs], check=True)
-    failed = False
-    for name in args.parsers:
-        log = args.folder / f"{name}.log"
-        with log.open("w") as stream:
-            status = subprocess.call(
-                [
-                    args.folder / "tests" / "fuzz" / f"fuzz_{name}",
-                    f"-max_total_time={args.seconds}",
-                    f"-artifact_prefix={args.folder}/{name}-",
-                    "-timeout=60",
-                    "-rss_limit_mb=4096",
-                    inputs / name,
-                ],
-                stderr=stream,
-            )
-        last = log.read_text(errors="replace").splitlines()[-1]
-        print(f"{name}: {last if status == 0 else f'failed, see {log}'}", flush=True)
-        failed |= status != 0
-    return int(failed)
+    clean = [fuzz(name, args.folder, args.seconds) for name in args.parsers]
+    return int(not all(clean))
 
 
 if __name__ == "__main__":
