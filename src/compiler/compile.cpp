@@ -43,9 +43,12 @@ program::Program compile_graph(const graph::Graph& graph, const Options& options
     tune(plan, choices, *toolchain, *options.tuning_device, options.observe);
   }
   program::Program program = during("assembling", [&] { return assemble(plan, choices); });
-  if (!program.codes.empty()) toolchain->build(program.codes);
-  for (const program::Code& code : program.codes) {
-    if (options.observe) options.observe("code", code.source);
+  std::vector<std::string> warnings;
+  if (!program.codes.empty()) warnings = toolchain->build(program.codes);
+  for (size_t i = 0; options.observe && i < program.codes.size(); ++i) {
+    options.observe("code", program.codes[i].source);
+    if (!warnings[i].empty())
+      options.observe("warning", text("{}:\n{}", program.codes[i].name, warnings[i]));
   }
   observed(options, "program", program);
   return program;

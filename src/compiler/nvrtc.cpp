@@ -3,6 +3,7 @@
 #include <glob.h>
 
 #include <filesystem>
+#include <sstream>
 
 #include "base/error.h"
 #include "base/library.h"
@@ -109,13 +110,29 @@ const Nvrtc& nvrtc() {
   return loaded;
 }
 
+/// The lines in which ptxas reports registers spilled to memory, or `wgmma` that cannot overlap.
+std::string warnings_in(const std::string& log) {
+  std::istringstream lines(log);
+  std::string warnings;
+  for (std::string line; std::getline(lines, line);) {
+    const auto says = [&](const char* words) { return line.find(words) != std::string::npos; };
+    if ((says("bytes spill stores") && !says(" 0 bytes spill stores")) || says("are serialized"))
+      warnings += line + "\n";
+  }
+  return warnings;
+}
+
 class NvrtcToolchain : public Toolchain {
  public:
   explicit NvrtcToolchain(const Target& target)
       : is_portable_(target.sm != 90),
         // Where to fuse a product and a sum is decided on the graph, once for all kernels.
         options_{text("--gpu-architecture={}{}", target.arch(), is_portable_ ? "" : "a"),
-                 "--std=c++20", "--fmad=false", "--device-as-default-execution-space", "-w"} {}
+                 "--std=c++20",
+                 "--fmad=false",
+                 "--device-as-default-execution-space",
+                 "-w",
+                 "--ptxas-options=--verbose"} {}
 
  private:
   std::string identity() const override {
@@ -139,7 +156,8 @@ class NvrtcToolchain : public Toolchain {
     if (nvrtc().compile(program, static_cast<int>(options.size()), options.data()) != 0) {
       fail("NVRTC could not compile a kernel:\n{:.4000}\n{}", nvrtc().log(program).c_str(), source);
     }
-    return {nvrtc().cubin(program), is_portable_ ? nvrtc().ptx(program) : ""};
+    return {nvrtc().cubin(program), is_portable_ ? nvrtc().ptx(program) : "",
+            warnings_in(nvrtc().log(program))};
   }
 
   bool is_portable_;

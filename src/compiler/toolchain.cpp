@@ -16,21 +16,25 @@ Cache Toolchain::cache() const {
   return Cache(scope);
 }
 
-void Toolchain::build(std::span<program::Code> codes) const {
+std::vector<std::string> Toolchain::build(std::span<program::Code> codes) const {
   Progress progress("compiling kernels", codes.size());
   const Cache known = cache();
+  std::vector<std::string> warnings(codes.size());
   parallel_for(codes.size(), [&](size_t index) {
     program::Code& code = codes[index];
     std::vector<Bytes> parts = known.find(code.source);
-    if (parts.size() != 2) {
+    if (parts.size() < 2) {
       Built built = compile(code.source);
       parts = {Bytes::own(std::move(built.binary)), Bytes::own(std::move(built.ptx))};
+      if (!built.warnings.empty()) parts.push_back(Bytes::own(std::move(built.warnings)));
       known.store(code.source, parts);
     }
     code.binary = parts[0];
     code.ptx = parts[1];
+    if (parts.size() > 2) warnings[index] = parts[2].view;
     progress.advance();
   });
+  return warnings;
 }
 
 }  // namespace flyback::compiler

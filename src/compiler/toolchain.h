@@ -16,12 +16,13 @@ class Toolchain {
 
   /// For whatever depends on this compiler, its target and options, and the kernel templates.
   Cache cache() const;
-  /// Fills in the binaries, in parallel, from the cache where it has them.
-  void build(std::span<program::Code> codes) const;
+  /// Fills in the binaries, in parallel, from the cache where it has them. Returns for each what
+  /// the compiler warns of that makes it slow, which is mostly nothing.
+  std::vector<std::string> build(std::span<program::Code> codes) const;
 
  protected:
   struct Built {
-    std::string binary, ptx = {};
+    std::string binary, ptx = {}, warnings = {};
   };
   /// Its version and options, which are part of each cache key.
   virtual std::string identity() const = 0;

@@ -66,9 +66,16 @@ class Tuner {
   }
 
   void build(const Toolchain& toolchain) {
-    toolchain.build(codes_);
-    for (const program::Code& code : codes_)
-      loaded_[code.source] = device_.load(code, choices_.target);
+    const std::vector<std::string> warnings = toolchain.build(codes_);
+    for (size_t i = 0; i < codes_.size(); ++i) {
+      loaded_[codes_[i].source] = device_.load(codes_[i], choices_.target);
+      if (!warnings[i].empty()) warned_.push_back(codes_[i].source);
+    }
+  }
+
+  /// Whether ptxas says that it spills registers or serialises its products.
+  bool is_warned_of(size_t kernel, size_t candidate) {
+    return contains(warned_, choices_.generated(kernel, candidate).source);
   }
 
   /// The time of the stretch, with the choices as they now stand.
@@ -122,6 +129,7 @@ class Tuner {
   runtime::Device& device_;
   std::vector<program::Code> codes_;
   std::map<std::string, runtime::Memory> loaded_;
+  std::vector<std::string> warned_;
   std::map<std::pair<Operand::Kind, int>, runtime::Memory> memory_;
 };
 
@@ -178,16 +186,18 @@ void tune(const schedule::Schedule& plan, Choices& choices, const Toolchain& too
   for (Choices::Class* group : open) {
     const size_t first = group->kernels[0];
     const std::vector<size_t> stretch = tuner.stretch_around(*group);
-    std::vector<double> times;
+    std::vector<std::pair<bool, double>> times;  // Those that ptxas warns of rank last.
     std::string report =
         text("{}, {} times, in a stretch of {}\n", choices.generated(first, 0).name,
              group->kernels.size(), stretch.size());
     for (group->chosen = 0; group->chosen < worth_timing(choices.candidates(first));
          ++group->chosen) {
-      times.push_back(tuner.time(stretch));
-      report += text("  {:8.1f} us  (model {:.1f} each)  {}\n", times.back() * 1e6,
-                     choices.candidates(first)[group->chosen].seconds * 1e6,
-                     choices.generated(first, group->chosen).tile);
+      const auto [is_warned_of, seconds] =
+          times.emplace_back(tuner.is_warned_of(first, group->chosen), tuner.time(stretch));
+      report +=
+          text("  {:8.1f} us  (model {:.1f} each)  {}{}\n", seconds * 1e6,
+               choices.candidates(first)[group->chosen].seconds * 1e6,
+               choices.generated(first, group->chosen).tile, is_warned_of ? "  (ptxas warns)" : "");
     }
     group->chosen = std::ranges::min_element(times) - times.begin();
     cache.store(key_of(*group), {Bytes::own(std::to_string(group->chosen))});
