@@ -196,3 +196,13 @@ def test_progress_shows_on_a_terminal_alone(tmp_path, monkeypatch):
     os.close(terminal), os.close(screen)
     assert b"flyback: compiling kernels, 0%" in shown
     assert shown.endswith(b"\r\033[K$")
+
+
+def test_each_piece_of_a_large_weight_is_checked(tmp_path):
+    fly = tmp_path / "m.fly"
+    flyback.export(torch.nn.Embedding(9 << 10, 256), (torch.tensor([0]),), fly)
+    whole = fly.read_bytes()
+    for at in (-1, -5 << 20, -9 << 20):
+        fly.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at:][1:])
+        with pytest.raises(flyback.Error, match=r"its part 'weight\.weight' is damaged"):
+            flyback.load(fly)

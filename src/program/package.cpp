@@ -1,4 +1,5 @@
 // `.fly` files: safetensors files whose metadata holds the manifest.
+#include <future>
 #include <nlohmann/json.hpp>
 
 #include "base/aligned.h"
@@ -17,8 +18,9 @@ namespace {
 constexpr const char* kVersionKey = "flyback.version";
 constexpr const char* kManifestKey = "flyback.manifest";
 constexpr const char* kChecksumKey = "flyback.checksum";
-/// Fewer bytes than this are hashed sooner than threads start.
-constexpr size_t kParallelBytes = 4 << 20;
+/// A longer tensor is hashed in pieces of this size, so that all cores can share it. Fewer bytes
+/// are hashed sooner than a thread starts.
+constexpr size_t kPieceBytes = 4 << 20;
 
 std::string code_key(size_t entry, size_t code, std::string_view kind) {
   return text("code.{}.{}.{}", entry, code, kind);
@@ -26,24 +28,39 @@ std::string code_key(size_t entry, size_t code, std::string_view kind) {
 std::string weight_key(const std::string& name) { return "weight." + name; }
 
 std::vector<std::string> checksums_of(const std::vector<StoredTensor>& parts) {
-  size_t total = 0;
-  for (const StoredTensor& part : parts) total += part.data.view.size();
-  Progress progress("hashing weights", total);
-  std::vector<std::string> checksums(parts.size());
-  const auto hash = [&](size_t index) {
-    checksums[index] = digest(parts[index].data.view);
-    progress.advance(parts[index].data.view.size());
+  struct Piece {
+    size_t part;
+    std::string_view bytes;
+    std::string hash = {};
   };
-  if (total < kParallelBytes) {
-    std::ranges::for_each(sequence(parts.size()), hash);
+  std::vector<Piece> pieces;
+  size_t total = 0;
+  for (size_t part = 0; part < parts.size(); ++part) {
+    const std::string_view bytes = parts[part].data.view;
+    for (size_t at = 0; at == 0 || at < bytes.size(); at += kPieceBytes)
+      pieces.push_back({part, bytes.substr(at, kPieceBytes)});
+    total += bytes.size();
+  }
+  Progress progress("hashing weights", total);
+  const auto hash = [&](size_t index) {
+    pieces[index].hash = digest(pieces[index].bytes);
+    progress.advance(pieces[index].bytes.size());
+  };
+  if (total < kPieceBytes) {
+    std::ranges::for_each(sequence(pieces.size()), hash);
   } else {
-    parallel_for(parts.size(), hash);
+    parallel_for(pieces.size(), hash);
+  }
+  std::vector<std::string> checksums(parts.size());
+  for (const Piece& piece : pieces) checksums[piece.part] += piece.hash;
+  for (size_t part = 0; part < parts.size(); ++part) {
+    if (parts[part].data.view.size() > kPieceBytes) checksums[part] = digest(checksums[part]);
   }
   return checksums;
 }
 
-std::map<std::string, Bytes> checked_parts(const Safetensors& file, const Json& recorded) {
-  const std::vector<std::string> found = checksums_of(file.tensors);
+std::map<std::string, Bytes> checked_parts(const Safetensors& file, const Json& recorded,
+                                           const std::vector<std::string>& found) {
   std::map<std::string, Bytes> parts;
   for (const auto& [name, dtype, shape, data] : file.tensors) {
     if (dtype != DType::U8 || recorded.value(name, "") != found[parts.size()])
@@ -66,12 +83,17 @@ Package unpack(const Safetensors& file) {
          kFormatVersion);
   }
   if (digest(metadata(kManifestKey)) != metadata(kChecksumKey)) fail("its manifest is damaged");
+  // For a deep model, reading the manifest takes as long as hashing the weights on many cores.
+  std::future found = std::async(checksums_of, std::cref(file.tensors));
   const Json manifest = parse_json(metadata(kManifestKey));
-  std::map<std::string, Bytes> contents = checked_parts(file, manifest.at("checksums"));
+  auto entries = mapped(manifest.at("entries"), [](const Json& entry) {
+    return std::pair(entry.at("name").get<std::string>(), from_manifest(entry));
+  });
+  std::map<std::string, Bytes> contents =
+      checked_parts(file, manifest.at("checksums"), found.get());
 
   Package package;
-  for (const Json& entry : manifest.at("entries")) {
-    Program program = from_manifest(entry);
+  for (auto& [name, program] : entries) {
     for (size_t i = 0; i < program.codes.size(); ++i) {
       program.codes[i].binary = contents[code_key(package.entries.size(), i, "binary")];
       program.codes[i].ptx = contents[code_key(package.entries.size(), i, "ptx")];
@@ -88,7 +110,7 @@ Package unpack(const Safetensors& file) {
       if (parameter.spec.bytes() != std::ssize(weight.view))
         fail("its weight '{}' has the wrong size", parameter.name);
     }
-    package.entries.emplace_back(entry.at("name"), std::move(program));
+    package.entries.emplace_back(name, std::move(program));
   }
   if (package.entries.empty()) fail("it has no entry point");
   return package;

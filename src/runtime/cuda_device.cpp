@@ -17,8 +17,8 @@ using namespace cuda;
 /// Small downloads go through pinned memory of this size, so that they share one wait.
 constexpr size_t kMailboxBytes = 4096;
 /// Large uploads go through pinned buffers of this size, each filled by a thread of its own. One
-/// thread cannot copy as fast as the bus.
-constexpr size_t kStagingBytes = 4 << 20, kMostStagers = 8;
+/// thread cannot copy as fast as the bus. Pinning is slow, so the device keeps them.
+constexpr size_t kStagingBytes = 2 << 20, kMostStagers = 16;
 
 class CudaDevice : public Device {
  public:
@@ -88,12 +88,15 @@ class CudaDevice : public Device {
       for (const auto& [to, from] : pieces) upload(to, from.view, stream);
       return;
     }
+    const Current current(context_);
+    check(driver().stream_synchronize(stream), "copy to the GPU");  // Before others wait for us.
+    const std::scoped_lock lock(staging_mutex_);
+    if (!staging_) staging_ = pin(stagers_ * kStagingBytes);
     std::atomic<size_t> next = 0;
-    parallel_for(std::min(usable_cores(), kMostStagers), [&](size_t) {
-      const Memory staging = pin(kStagingBytes);
+    parallel_for(stagers_, [&](size_t stager) {
+      char* staged = static_cast<char*>(staging_.get()) + stager * kStagingBytes;
       for (size_t piece = next++; piece < pieces.size(); piece = next++) {
         const auto& [to, from] = pieces[piece];
-        auto* staged = static_cast<char*>(staging.get());
         upload(to, {staged, from.view.copy(staged, kStagingBytes)}, stream);
         release_pages(from);
       }
@@ -214,8 +217,9 @@ class CudaDevice : public Device {
   int ordinal_;
   Target target_;
   Handle context_ = nullptr;
-  std::mutex mailbox_mutex_;
-  Memory pinned_;
+  size_t stagers_ = std::min(usable_cores(), kMostStagers);
+  std::mutex mailbox_mutex_, staging_mutex_;
+  Memory pinned_, staging_;
   char* mailbox_ = nullptr;
   int32_t* fault_ = nullptr;
 };
