@@ -38,7 +38,9 @@ class Draft {
   explicit Draft(const std::string& path)
       : path_(path), name_(text("{}.{:08x}.part", path, std::random_device()())) {
     const std::filesystem::path folder = std::filesystem::path(path).remove_filename() / ".";
-    const int nameless = open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, DEFFILEMODE);
+    const int flags = O_TMPFILE | O_WRONLY | O_CLOEXEC;
+    const int nameless =
+        access(kOwnFiles, X_OK) == 0 ? open(folder.c_str(), flags, DEFFILEMODE) : -1;
     is_named_ = nameless < 0;
     file_.reset(is_named_ ? std::fopen(name_.c_str(), "wbxe") : fdopen(nameless, "wb"));
     check(file_ != nullptr);
@@ -53,7 +55,7 @@ class Draft {
 
   void publish() const {
     const auto link_as = [&](const std::string& name) {
-      const std::string own = text("/proc/self/fd/{}", fileno(file_.get()));
+      const std::string own = text("{}/{}", kOwnFiles, fileno(file_.get()));
       return linkat(AT_FDCWD, own.c_str(), AT_FDCWD, name.c_str(), AT_SYMLINK_FOLLOW) == 0;
     };
     check(std::fflush(file_.get()) == 0);
@@ -66,6 +68,8 @@ class Draft {
   void check(bool succeeded) const {
     if (!succeeded) fail("cannot write {}: {}", path_, last_error());
   }
+
+  static constexpr const char* kOwnFiles = "/proc/self/fd";
 
   std::string path_, name_;
   File file_;
