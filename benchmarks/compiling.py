@@ -8,6 +8,9 @@ has left in --folder.
 
 import argparse
 import collections
+import contextlib
+import ctypes
+import gc
 import json
 import multiprocessing
 import os
@@ -17,7 +20,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -57,26 +60,39 @@ def report(part: str, name: str, figures: dict[str, float]) -> None:
 
 
 def seconds_of(work: Callable[[], Any]) -> float:
+    wait = torch.cuda.synchronize if DEVICE == "cuda" else lambda: None
+    wait()
     start = time.perf_counter()
     work()
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
+    wait()
     return time.perf_counter() - start
 
 
+@contextlib.contextmanager
+def freed_memory_kept() -> Iterator[None]:
+    """Saving copies each weight twice, and new pages cost several times as much as the copies."""
+    mallopt = ctypes.CDLL(None).mallopt
+    trim_threshold, most_mappings = -1, -4
+    mallopt(trim_threshold, 2**31 - 1), mallopt(most_mappings, 0)
+    yield
+    mallopt(trim_threshold, 64 << 20), mallopt(most_mappings, 65536)
+
+
 def export(name: str, folder: Path) -> None:
+    start = time.perf_counter()
     model, calls = build(name, SIZE, DEVICE)
     shapes = [
-        [
-            None if a == b else torch.export.Dim.DYNAMIC
-            for a, b in zip(x.shape, y.shape, strict=True)
-        ]
+        {axis: torch.export.Dim.DYNAMIC for axis in range(x.dim()) if x.size(axis) != y.size(axis)}
         for x, y in zip(calls[0], calls[-1], strict=True)
     ]
     with mock.patch(DUCK_SHAPES, False):
         exported = torch.export.export(model, calls[0], dynamic_shapes=shapes)
-    torch.export.save(exported, folder / f"{name}.pt2")
+    tracing, draft = time.perf_counter() - start, folder / f"{name}.draft.pt2"
+    with freed_memory_kept():
+        saving = seconds_of(lambda: torch.export.save(exported, draft))
     torch.save(calls[0], folder / f"{name}.call")
+    draft.rename(folder / f"{name}.pt2")
+    report("export", name, {"tracing_s": tracing, "saving_s": saving})
 
 
 @torch.no_grad()
@@ -111,7 +127,8 @@ def run_compiler(source: Path, cache: str, *flags: str) -> dict[str, float]:
     words = [str(PROGRAM), "compile", str(source), "-o", str(source.with_suffix(".fly")), *flags]
     done = subprocess.run(
         [sys.executable, "-S", "-c", WATCHER, *words],
-        env=os.environ | {"FLYBACK_CACHE_DIR": cache, "FLYBACK_TIMES": "1"},
+        env=os.environ
+        | {"FLYBACK_CACHE_DIR": cache, "CUDA_CACHE_PATH": cache, "FLYBACK_TIMES": "1"},
         capture_output=True,
         text=True,
         check=False,
@@ -139,23 +156,35 @@ def read_whole(path: Path) -> None:
             pass
 
 
+def free_gpu_memory() -> tuple[int, int]:
+    flyback.synchronize()
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()
+
+
 def load(name: str, folder: Path) -> None:
-    """From the page cache, beside one plain read of the file and a copy of as many bytes."""
+    """From the page cache, twice, beside one plain read of the file and a copy of as many bytes.
+
+    `held_gib` is the GPU memory that the program holds after a call, and `gpu_in_use_gib` all that
+    is taken then, with CUDA's own.
+    """
     path = folder / f"{name}.fly"
     size = path.stat().st_size
     figures = {"fly_gib": size / GIB, "read_s": seconds_of(lambda: read_whole(path))}
     programs = []
-    figures["load_s"] = seconds_of(lambda: programs.append(flyback.load(path)))
+    for key in ("load_s", "second_load_s"):
+        programs.clear()
+        figures[key] = seconds_of(lambda: programs.append(flyback.load(path)))
+    programs[0](*torch.load(folder / f"{name}.call"))
     if DEVICE == "cuda":
+        free, total = free_gpu_memory()
+        programs.clear()
+        figures["held_gib"] = (free_gpu_memory()[0] - free) / GIB
+        figures["gpu_in_use_gib"] = (total - free) / GIB
         pinned = torch.empty(min(size, GIB // 4), dtype=torch.uint8, pin_memory=True)
         target = pinned.cuda()
         figures["pinned_copy_s"] = seconds_of(lambda: target.copy_(pinned)) * size / len(pinned)
-        programs[0](*torch.load(folder / f"{name}.call"))
-        flyback.synchronize()
-        free = torch.cuda.mem_get_info()[0]
-        programs.clear()
-        torch.cuda.empty_cache()
-        figures["held_gib"] = (torch.cuda.mem_get_info()[0] - free) / GIB
     report("load", name, figures)
 
 
@@ -192,11 +221,15 @@ def layers(folder: Path) -> None:
 
 def measure(parts: list[str], names: list[str], folder: Path) -> None:
     jobs = [(part, name) for part in (export, warm) if part.__name__ in parts for name in names]
-    workers = max(len(os.sched_getaffinity(0)) // 2, 1)
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(workers, context, max_tasks_per_child=1) as pool:
-        for job in [pool.submit(part, name, folder) for part, name in jobs]:
-            job.result()
+    if jobs == [(export, names[0])]:  # Another process would take seconds to import PyTorch.
+        export(names[0], folder)
+        gc.collect()
+    else:
+        workers = max(len(os.sched_getaffinity(0)) // 2, 1)
+        context = multiprocessing.get_context("spawn")
+        with ProcessPoolExecutor(workers, context, max_tasks_per_child=1) as pool:
+            for job in [pool.submit(part, name, folder) for part, name in jobs]:
+                job.result()
     for name in names:
         for part in (cold, load, disk):
             if part.__name__ in parts:

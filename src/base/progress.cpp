@@ -41,7 +41,7 @@ Progress::Progress(std::string_view doing, size_t total) : doing_(doing), total_
 
 Progress::~Progress() {
   painter_ = {};
-  if (is_enabled && std::getenv("FLYBACK_TIMES") != nullptr)
+  if (is_enabled && std::getenv("FLYBACK_TIMES") != nullptr && seconds() >= 1e-3)
     std::fputs(text("flyback: {} took {:.3f} s\n", doing_, seconds()).c_str(), stderr);
 }
 
