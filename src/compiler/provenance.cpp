@@ -82,8 +82,7 @@ std::vector<std::string> names_in_model(const Signature& main, const graph::Grap
     if (parameter.role != Role::Constant) return parameter.name;
     const Result& made = *result++;
     if (made.kind != Result::Kind::Output) return parameter.name;
-    const auto output = std::ranges::find(packer.outputs, made.source, &graph::Destination::index);
-    const std::vector<std::string>& names = sources[output->value.node->id];
+    const std::vector<std::string>& names = sources[packer.outputs.at(made.source).value.node->id];
     return names.empty() ? "constant" : join(names, " + ");
   });
 }

@@ -136,7 +136,10 @@ class ProgramReader {
       fail("the weight '{}' does not have the size that the graph expects", name);
     }
     std::vector<Storage*> overlapping;
-    for (const auto& [held, tensor] : weights_) {
+    const auto start = reinterpret_cast<intptr_t>(bytes.data());
+    const auto beyond = weights_.upper_bound(start + std::ssize(bytes));
+    for (auto near = weights_.lower_bound(start - longest_weight_); near != beyond; ++near) {
+      const auto& [held, tensor] = near->second;
       if (bytes.data() >= held.data() + held.size() || held.data() >= bytes.data() + bytes.size())
         continue;
       if (held.data() == bytes.data() && tensor.layout().spec == layout.spec) {
@@ -147,7 +150,8 @@ class ProgramReader {
     const Tensor tensor = add_parameter({.name = name, .role = Role::Constant}, layout);
     for (Storage* other : overlapping)
       other->aliased_unseen = tensor.storage().aliased_unseen = true;
-    weights_.emplace_back(bytes, tensor);
+    weights_.emplace(start, std::pair(bytes, tensor));
+    longest_weight_ = std::max(longest_weight_, std::ssize(bytes));
     return tensor;
   }
 
@@ -276,7 +280,8 @@ class ProgramReader {
   Body body_;
   Json leaves_ = Json::array();
   std::map<std::string, Tensor> by_name_;
-  std::vector<std::pair<std::string_view, Tensor>> weights_;
+  std::multimap<intptr_t, std::pair<std::string_view, Tensor>> weights_;  ///< By address.
+  ptrdiff_t longest_weight_ = 0;
   std::vector<std::pair<Tensor, Value>> mutations_;
   std::map<const Storage*, int> views_returned_, output_of_;
 };
