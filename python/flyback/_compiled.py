@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils._python_dispatch import _disable_current_modes
 
 from . import _native
 from ._options import Options
@@ -93,7 +94,9 @@ class CompiledGraph:
             packed = self.packed.get(addresses)
             if packed is None or packed.versions != versions:
                 self.packed.pop(addresses, None)
-                packed = self.packed[addresses] = self.pack(inputs, addresses, versions)
+                # PyTorch watches a first call with a mode, which slows every operator.
+                with _disable_current_modes():
+                    packed = self.packed[addresses] = self.pack(inputs, addresses, versions)
             return self.framework.call(packed.instance, self.pick_arguments(inputs))
 
     def build_for(self, inputs: Sequence[Any]) -> Build:
