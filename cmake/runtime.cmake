@@ -9,7 +9,7 @@ target_link_libraries(flyback_api PRIVATE flyback_runtime)
 target_link_options(flyback_api PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/api/exports.map)
 
 include(CMakePackageConfigHelpers)
-write_basic_package_version_file(flyback-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(flyback-config-version.cmake COMPATIBILITY SameMajorVersion)
 
 # A wheel puts all this into its environment's own lib and include, and cannot hold a link.
 if(SKBUILD)
