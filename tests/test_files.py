@@ -206,3 +206,16 @@ def test_each_piece_of_a_large_weight_is_checked(tmp_path):
         fly.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at:][1:])
         with pytest.raises(flyback.Error, match=r"its part 'weight\.weight' is damaged"):
             flyback.load(fly)
+
+
+def test_a_bad_output_is_refused_before_any_work(tmp_path):
+    fly = tmp_path / "absent" / "m.fly"
+    assert_refused(command("compile", tmp_path / "unread.pt2", "-o", fly), "cannot write")
+    with pytest.raises(flyback.Error, match="cannot write"):
+        flyback.export(lambda: pytest.fail("it was traced"), (), fly)
+
+
+def test_an_exported_program_is_told_its_routes(tmp_path):
+    exported = torch.export.export(torch.nn.ReLU(), (torch.ones(2),))
+    with pytest.raises(TypeError, match="already exported"):
+        flyback.export(exported, (torch.ones(2),), tmp_path / "m.fly")

@@ -10,6 +10,7 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/draft.h"
 #include "base/progress.h"
 #include "base/util.h"
 #include "call.h"
@@ -60,9 +61,10 @@ std::pair<ExecutablePtr, ExecutablePtr> compile(const std::string& json, const S
 
 /// What a `.fly` file is to be made of.
 struct Package {
-  Package() = default;
+  explicit Package(const std::filesystem::path& output) : path(output) { require_writable(path); }
   Package(Package&&) = delete;
 
+  std::string path;
   std::vector<compiler::EntryPoint> entries;
 };
 
@@ -111,12 +113,12 @@ void define_compiler(nb::module_& module) {
           "observe"_a.none())
       .def_rw("choose", &Settings::choose);
   nb::class_<Package>(module, "Package")
-      .def(nb::init())
+      .def(nb::init<const std::filesystem::path&>())
       .def("add_entry", add_entry, unlocked)
       .def(
           "write",
-          [](Package& package, const std::filesystem::path& path) {
-            write_package(path, compiler::compile_package(package.entries));
+          [](Package& package) {
+            write_package(package.path, compiler::compile_package(package.entries));
           },
           unlocked);
   module.def("compile", compile, unlocked);

@@ -26,6 +26,11 @@ class _Function(torch.nn.Module):
 
 def _as_module(model: Any, method: str) -> torch.nn.Module:
     """A module whose `forward` is that method, and whose weights have their usual names."""
+    if isinstance(model, ExportedProgram):
+        raise TypeError(
+            "the model is already exported: pass its module(), with any dynamic_shapes again, or "
+            "save it with torch.export.save for `flyback compile`"
+        )
     if not isinstance(model, torch.nn.Module):
         return _Function(model if method == "forward" else getattr(model, method))
     if method == "forward":
@@ -127,7 +132,7 @@ def _bytes_spanned(tensor: Tensor) -> int:
 def write_package(
     model: Any, examples: Mapping[str, Example], device: Any, options: Options, path: str
 ) -> None:
-    entries = {}
+    package, entries = _native.Package(path), {}
     for name, example in examples.items():
         with torch.no_grad():
             traced = torch.export.export(
@@ -141,10 +146,9 @@ def write_package(
     if device is None:
         leaves = tree_leaves((entries, [(e.args, e.kwargs) for e in examples.values()]))
         device = next((t.device for t in leaves if isinstance(t, Tensor) and not t.is_cpu), "cpu")
-    package = _native.Package()
     storages: dict[int, torch.UntypedStorage] = {}
     for name, (program, held) in entries.items():
         weights = _in_host_memory(held, storages)
         places = {key: (w.data_ptr(), _bytes_spanned(w)) for key, w in weights.items()}
         package.add_entry(name, program, places, options.settings(torch.device(device)))
-    package.write(path)
+    package.write()

@@ -54,7 +54,8 @@ Target Target::named(DeviceKind device, std::string_view arch) {
     for (const int level : sequence(kCpuLevels.size())) {
       if (kCpuLevels[level] == arch) return {.level = static_cast<CpuLevel>(level)};
     }
-    fail("'{}' is not an architecture of the device cpu: use one of {}", arch, join(kCpuLevels));
+    fail("'{}' is not an architecture of the device cpu: use one of {}{}", arch, join(kCpuLevels),
+         arch.starts_with("sm_") ? ", or the device cuda" : "");
   }
   for (const Gpu& gpu : kGpus) {
     if (gpu.str() != arch) continue;

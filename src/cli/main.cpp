@@ -3,6 +3,7 @@
 #include <iostream>
 #include <random>
 
+#include "base/draft.h"
 #include "base/progress.h"
 #include "cli/commands.h"
 #include "compiler/package.h"
@@ -24,6 +25,7 @@ struct Settings {
 
 void compile(const Settings& settings) {
   refuse_to_overwrite(settings.output, settings.model);
+  require_writable(settings.output);
   import::Model model = import::read_archive(settings.model);
   const DeviceKind device = settings.device.empty() ? model.device : parse_device(settings.device);
   compiler::Options options =
@@ -40,6 +42,7 @@ void compile(const Settings& settings) {
 void run(const Settings& settings) {
   refuse_to_overwrite(settings.output, settings.model);
   refuse_to_overwrite(settings.output, settings.input);
+  require_writable(settings.output);
   program::Package package = program::read_package(settings.model);
   const Safetensors inputs = read_safetensors(settings.input);
   runtime::Session session(std::make_shared<runtime::Model>(std::move(package)));
