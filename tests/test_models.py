@@ -83,6 +83,11 @@ def qwen2(build):
     return build("Qwen2ForCausalLM", None, DECODER), {"input_ids": tokens(), "use_cache": False}
 
 
+def mixtral(build):
+    model = build("MixtralForCausalLM", None, DECODER | {"num_local_experts": 4})
+    return model, {"input_ids": tokens(), "use_cache": False}
+
+
 def pixart(_):
     model = pytest.importorskip("diffusers").PixArtTransformer2DModel(
         **{"num_attention_heads": 2, "attention_head_dim": 12, "cross_attention_dim": 24},
@@ -122,7 +127,8 @@ def assert_close(found, wanted):
 
 @pytest.mark.parametrize("route", ["compile", "pt2"])
 @pytest.mark.parametrize(
-    "make", [bert, gpt2, t5, whisper_encoder, resnet, vit, llama, qwen2, pixart, vae_decoder]
+    "make",
+    [bert, gpt2, t5, whisper_encoder, resnet, vit, llama, qwen2, mixtral, pixart, vae_decoder],
 )
 def test_model(make, route, build, device, tmp_path):
     model, inputs = make(build)

@@ -27,10 +27,11 @@ void write_result(Call& call, const Tensor& target) {
 const Operators& Operators::all() {
   static const Operators operators = [] {
     Operators table;
-    for (const auto add : {add_activations, add_arithmetic, add_convolutions, add_copies,
-                           add_counting, add_creation, add_indexing, add_losses, add_normalizations,
-                           add_numbers, add_pooling, add_products, add_quantization, add_random,
-                           add_recurrent, add_reductions, add_resampling, add_special, add_views}) {
+    for (const auto add :
+         {add_activations, add_arithmetic, add_convolutions, add_copies,       add_counting,
+          add_creation,    add_indexing,   add_layers,       add_losses,       add_normalizations,
+          add_numbers,     add_pooling,    add_products,     add_quantization, add_random,
+          add_recurrent,   add_reductions, add_resampling,   add_special,      add_views}) {
       add(table);
     }
     return table;

@@ -38,6 +38,7 @@ void add_copies(Operators& operators);
 void add_counting(Operators& operators);
 void add_creation(Operators& operators);
 void add_indexing(Operators& operators);
+void add_layers(Operators& operators);
 void add_losses(Operators& operators);
 void add_normalizations(Operators& operators);
 void add_numbers(Operators& operators);

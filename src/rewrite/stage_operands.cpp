@@ -46,6 +46,22 @@ bool is_widened_in_registers(Value operand) {
          is_copyable(codes, codes.rank() - 1);
 }
 
+/// Whether it is whole matrices that indices pick from a parameter, such as experts' weights, with
+/// their elements side by side along its last axis.
+bool is_picked_whole(Value operand) {
+  const auto [source, outer] = viewed(operand);
+  const auto* picks = source.as<Reindex>();
+  const auto* input = picks != nullptr ? source.operand(0).as<Input>() : nullptr;
+  if (input == nullptr || picks->extents.size() != 1 || outer.guard != 1) return false;
+  const Indices axes = axes_of(operand.shape());
+  const auto in_operand = [&](Expr index) { return at_indices(index, outer.indices); };
+  const Shape& strides = source.graph().signature.parameters[input->parameter].spec.strides;
+  return !(in_operand(offset_of(picks->map.indices, strides)) - axes[2]).uses(axes[2]->indices) &&
+         std::ranges::none_of(viewed(source.operand(1)).map.indices, [&](Expr index) {
+           return in_operand(index).uses(axes[1]->indices | axes[2]->indices);
+         });
+}
+
 /// Whether its elements are weights, widened or decoded on the way.
 bool is_cheap_to_repeat(Value value, int budget = 8) {
   if (value.is_constant() || value.as<Input>() != nullptr || value.as<Fill>() != nullptr)
@@ -115,7 +131,7 @@ GraphPtr stage_operands(const Graph& graph, const Context& context) {
       const Expr rows = in[0].size(1);
       in[0] = staged(in[0], in[1].size(1),
                      in[0].as<Reindex>() != nullptr && viewed(in[0]).source.as<Input>() != nullptr);
-      in[1] = staged(in[1], rows, true);
+      if (!is_picked_whole(in[1])) in[1] = staged(in[1], rows, true);
     } else if (std::holds_alternative<Attention>(old.primitive)) {
       for (size_t i = 0; i < 3; ++i) in[i] = staged(in[i], i == 0 ? 1 : in[0].size(2), false);
     } else {
