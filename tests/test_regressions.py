@@ -64,6 +64,35 @@ FAULTS = {
         lambda table, rows: F.embedding_bag(rows, table, padding_idx=-1),
         (numbers(5, 3), torch.tensor([[4, 2, 1], [4, 4, 4]])),
     ),
+    "several results with out=": (
+        lambda x, y, at: (
+            torch.max(x, 0, out=(y[0], at[0]))[0],
+            torch.sort(x[0], stable=True, out=(y[1], at[1]))[0],
+            torch.aminmax(x, dim=1, out=(y[2], y[3]))[0],
+            torch.ops.aten.t_copy(x[:1].T, out=y[4:]),
+        ),
+        (torch.arange(16.0).sin().view(4, 4), torch.zeros(5, 4), torch.zeros(2, 4).long()),
+    ),
+    "writes through an einsum that is a view": (
+        lambda x: (torch.einsum("ij->ji", x)[0].add_(1), torch.einsum("ii->i", x).mul_(2)),
+        (numbers(3, 3),),
+    ),
+    "a write to what dropout passes on": (
+        lambda x: F.dropout(x, training=False).add_(1) * x,
+        (numbers(3),),
+    ),
+    "filled diagonals": (
+        lambda x, y: (x.fill_diagonal_(20, wrap=True), y.fill_diagonal_(1)),
+        (numbers(8, 3), numbers(2, 2, 2) > 0),
+    ),
+    "embeddings with a largest norm": (
+        lambda table, rows: F.embedding(rows, table, max_norm=9.0),
+        (numbers(6, 3), torch.tensor([[0, 2], [2, 5]])),
+    ),
+    "fractions and exponents": (
+        lambda x: (*x.frexp(), *x.float().frexp()),
+        (torch.tensor([0, -1, 3.7, 1e-40, -5e-320, 1e300, torch.inf], dtype=torch.float64),),
+    ),
     "branches of different sizes": (
         lambda x: torch.cond(x.sum() > 0, lambda: x[:2] * 2, lambda: x + 1),
         (torch.ones(5),),
@@ -84,6 +113,11 @@ def test_an_integer_from_a_float_item():
         return x + int(x.max().item() * 1.5)
 
     check_case(lambda: (shift, [(numbers(7),), (numbers(7) - 20,)]), "flyback", "cpu")
+
+
+def test_a_rounded_size():
+    calls = [(numbers(n),) for n in (9, 10, 11, 14)]
+    assert comparison.judge(lambda x: x + round(len(x) / 4), calls, "compile", "cpu") == PASSED
 
 
 def test_views_of_an_input_at_an_odd_offset(device):

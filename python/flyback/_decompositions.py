@@ -23,6 +23,7 @@ RESIZES = (
 # of the resizes do not always give what eager gives.
 KEPT_WHOLE = (
     *(aten.linear.default, aten.rms_norm.default, aten.scaled_dot_product_attention.default),
+    aten.bilinear.default,
     *(getattr(aten, name).vec for name in RESIZES),
 )
 
@@ -55,6 +56,11 @@ def table() -> dict[Any, Callable[..., Any]]:
     } | {aten.unfold_backward.default: _write_windows}
 
 
+def _dropout(x: torch.Tensor, p: float, train: bool) -> Any:
+    """When it drops nothing, eager returns the tensor itself, and PyTorch's spelling a copy."""
+    return aten.native_dropout(x, p, train)[0] if train and p else x
+
+
 def composites_kept() -> contextlib.AbstractContextManager[Any]:
     kept = dict.fromkeys(KEPT_WHOLE, _special_op_to_preserve_cia)
-    return _override_composite_implicit_decomp(kept)
+    return _override_composite_implicit_decomp(kept | {aten.dropout.default: _dropout})

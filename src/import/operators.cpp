@@ -13,13 +13,33 @@ std::string_view without(std::string_view name, std::string_view suffix) {
 }
 
 /// Writes the result into `target`, unless it is a view of it already, as for `squeeze_`.
-void write_result(Call& call, const Tensor& target) {
-  if (call.results().empty()) return;
-  Argument& result = call.results().front();
+void write_result(Argument& result, const Tensor& target) {
   const auto* computed = result.as<Tensor>();
   if (computed == nullptr || &computed->storage() == &target.storage()) return;
   target.write(computed->read());
   result = target;
+}
+
+/// Whether the overload's last arguments are `out=`, one for each result.
+bool has_destinations(std::string_view overload) {
+  return overload.starts_with("out") || overload.ends_with("_out") ||
+         overload.find("values") != std::string_view::npos || overload == "dim_max" ||
+         overload == "dim_min";
+}
+
+void write_to_destinations(Call& call) {
+  Arguments& results = call.results();
+  if (call["out"].as<Arguments>() != nullptr) unsupported("a list for out= is not supported");
+  for (size_t i = 0; i < results.size(); ++i) {
+    const auto* target = call.at(call.argument_count() - results.size() + i).as<Tensor>();
+    const auto* computed = results[i].as<Tensor>();
+    if (target == nullptr || computed == nullptr) unsupported("its out= must be tensors");
+    if (target->shape() == computed->shape()) {
+      write_result(results[i], *target);
+    } else if (element_count(target->shape()) != 0 || target->storage().parameter >= 0) {
+      unsupported("it changes the shape of its out=");
+    }
+  }
 }
 
 }  // namespace
@@ -70,10 +90,9 @@ bool Operators::knows(std::string_view name) const {
 void Operators::run(std::string_view name, Call& call) const {
   if (const Meaning* meaning = find(name)) {
     (*meaning)(call);
-    if (const auto* out = call["out"].as<Tensor>()) write_result(call, *out);
   } else if (const Meaning* pure = find(without(name, "_"))) {
     (*pure)(call);
-    write_result(call, call.self_tensor());
+    if (!call.results().empty()) write_result(call.results().front(), call.self_tensor());
   } else if (const Meaning* view = find(without(name, "_copy"))) {
     (*view)(call);
     for (Argument& result : call.results()) {
@@ -83,6 +102,8 @@ void Operators::run(std::string_view name, Call& call) const {
   } else {
     unsupported("this operator is not supported");
   }
+  if (call.has("out") || (call.results().size() > 1 && has_destinations(call.overload)))
+    write_to_destinations(call);
 }
 
 }  // namespace flyback::import

@@ -164,7 +164,16 @@ class Parser {
     return result;
   }
 
+  /// To the nearest integer, and the even one of two.
+  Expr nearest() {
+    const auto [above, below] = real_sum();
+    expect(")");
+    const Expr twice = 2 * above + below, up = twice / (2 * below);
+    return up - equal(twice % (2 * below), 0) * (up % 2);
+  }
+
   std::optional<Expr> rounded() {
+    if (take("RoundToInt(") || take("round(")) return nearest();
     const bool is_down = take("FloorToInt(") || take("math.floor(");
     const bool is_up = !is_down && (take("CeilToInt(") || take("math.ceil("));
     if (!is_down && !is_up && !take("TruncToInt(") && !take("math.trunc(")) return std::nullopt;

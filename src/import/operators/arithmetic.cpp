@@ -220,6 +220,14 @@ void add_functions(Operators& ops) {
     const auto [x, exponent] = both(c, c.dtype());
     return x * map(Op::Exp2, {exponent});
   });
+  ops.define("frexp", [](Call& c) {
+    const Value x = cast(c.self(), DType::F64), is_subnormal = abs(x) < 0x1p-1022;
+    const Value bits = map(Op::Bitcast, {where(is_subnormal, x * 0x1p64, x)}, DType::I64);
+    const Value field = (bits >> 52) & 0x7ff, has_exponent = (field > 0) & (field < 0x7ff);
+    const Value fraction = map(Op::Bitcast, {bits + ((1022 - field) << 52)}, DType::F64);
+    c.give(where(has_exponent, fraction, x));
+    c.give(where(has_exponent, field - 1022 - cast(is_subnormal, DType::I64) * 64, 0));
+  });
 }
 
 void add_logic(Operators& ops) {

@@ -153,6 +153,16 @@ Value embed_diagonal(const Call& c, Value x, Expr offset, int first, int second)
   return reindex(x, {c.shape(), {indices, equal(at[second] - at[first], offset)}});
 }
 
+Value fill_diagonal(const Call& c) {
+  const Indices at = axes_of(require_axes(c.shape(), 2));
+  // A tall matrix can start the diagonal again, after a row's gap.
+  const Expr row = c.flag("wrap") && at.size() == 2 ? at[0] % (c.shape()[1] + 1) : at[0];
+  Expr is_filled = 1;
+  for (const Expr index : std::span(at).subspan(1)) is_filled = is_filled * equal(index, row);
+  return where(c.formula(is_filled, DType::Bool, c.shape()), c.operand("fill_value", c.dtype()),
+               c.self());
+}
+
 Value diag(const Call& c) {
   const Expr offset = c.size("diagonal", 0);
   if (c.self().rank() == 1) return embed_diagonal(c, c.self(), offset, 0, 1);
@@ -208,6 +218,7 @@ void add_copies(Operators& ops) {
   ops.add("dstack", [](Call& c) { return join_padded(c, 2, {{0, 0, 0}, {0, 2}, {2}}); });
   ops.add("column_stack", [](Call& c) { return join_padded(c, 1, {{0, 0}, {1}}); });
   ops.add("block_diag", block_diagonal);
+  ops.add("fill_diagonal", fill_diagonal);
 
   ops.add("pad constant_pad_nd", [](Call& c) { return pad(c, c.word("mode")); });
   ops.add("pad_sequence", pad_sequences);

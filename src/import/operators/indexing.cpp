@@ -179,6 +179,16 @@ Value embedding(Value table, Value indices) {
   return reindex(table, {shape, row}, {unsqueeze(indices, -1)}, {table.size(0)});
 }
 
+/// Shortens the rows that the indices name.
+Value embedding_renorm(const Call& c) {
+  const Value table = widen(c.self()), size = norm(table, c.real("norm_type"));
+  const Value rows = wrapped(flattened(cast(c.tensor("indices"), DType::I64)), table.size(0));
+  const Value is_named = scatter_along(c.constant(0, DType::Bool, {table.size(0)}), 0, rows,
+                                       c.constant(1, DType::Bool, rows.shape()));
+  const Value most = c.operand("max_norm", table.dtype());
+  return table * where(unsqueeze(is_named, 1) & (size > most), most / (size + 1e-7), 1);
+}
+
 Value embedding_bag(const Call& c) {
   constexpr int kMean = 1, kMax = 2;
   const Value indices = cast(c.tensor("indices"), DType::I64),
@@ -211,6 +221,7 @@ void add_indexing(Operators& ops) {
   });
   ops.add("index_put _unsafe_index_put", index_put);
   ops.add("embedding", [](Call& c) { return embedding(c.self(), c.tensor("indices")); });
+  ops.add("embedding_renorm", embedding_renorm);
   ops.add("embedding_bag _embedding_bag _embedding_bag_forward_only", embedding_bag);
   ops.add("gather", [](Call& c) {
     if (c.tensor("index").count() == 0) return c.constant(0, c.dtype());

@@ -88,14 +88,15 @@ struct Labelled {
   std::string labels;
 
   bool has(char label) const { return contains(labels, label); }
-  /// The same tensor with these axes in this order. Those that it lacks are broadcast.
+  /// The view with these axes in this order and shape. Those that it lacks are broadcast.
+  View view(const std::string& order, const Shape& shape) const {
+    const Indices at = axes_of(shape);
+    return {shape, {mapped(sequence(labels.size()), [&](int axis) {
+              return value.size(axis) == 1 ? 0 : at.at(order.find(labels[axis]));
+            })}};
+  }
   Value arranged(const std::string& order, const std::map<char, Expr>& sizes) const {
-    return reindex(value, mapped(order, [&](char label) { return sizes.at(label); }),
-                   [&](const Indices& at) {
-                     return mapped(sequence(labels.size()), [&](int axis) {
-                       return value.size(axis) == 1 ? 0 : at[order.find(labels[axis])];
-                     });
-                   });
+    return reindex(value, view(order, mapped(order, [&](char label) { return sizes.at(label); })));
   }
 };
 
@@ -149,7 +150,7 @@ std::string unnamed_axes(ptrdiff_t count, char last = 32) {
   return labels;
 }
 
-Value einsum_equation(const Call& c) {
+void einsum_equation(Call& c) {
   std::string equation = c.word("equation");
   std::erase(equation, ' ');
   const auto spelled_out = [](std::string labels, size_t rank) {
@@ -163,6 +164,7 @@ Value einsum_equation(const Call& c) {
   std::vector<Labelled> operands;
   size_t start = 0;
   for (const Value value : c.tensors("tensors")) {
+    if (!value) fail("one of its operands is None");
     const size_t comma = inputs.find(',', start);
     if (comma == std::string::npos) fail("its equation does not fit its operands");
     operands.push_back({value, spelled_out(inputs.substr(start, comma - start), value.rank())});
@@ -172,7 +174,14 @@ Value einsum_equation(const Call& c) {
   for (char label = 'A'; arrow == std::string::npos && label <= 'z'; ++label) {
     if (std::ranges::count(inputs, label) == 1) output += label;
   }
-  return einsum(c, operands, spelled_out(output, c.shape().size()));
+  output = spelled_out(output, c.shape().size());
+  const auto is_kept = [&](char label) { return contains(output, label); };
+  const bool is_view = operands.size() == 1 &&
+                       std::ssize(operands[0].labels) == operands[0].value.rank() &&
+                       std::ranges::all_of(operands[0].labels, is_kept);
+  if (!is_view) return c.give(einsum(c, operands, output));
+  c.give_view(*c["tensors"].as<Arguments>()->at(0).as<Tensor>(),
+              operands[0].view(output, c.shape()));
 }
 
 /// Sums over `a_axes` of `a`, paired with `b_axes` of `b`.
@@ -315,7 +324,7 @@ void add_products(Operators& ops) {
   ops.add("tensordot", [](Call& c) {
     return tensordot(c, c.self(), c.tensor("other"), c.sizes("dims_self"), c.sizes("dims_other"));
   });
-  ops.add("einsum", einsum_equation);
+  ops.define("einsum", einsum_equation);
   ops.add("linalg_multi_dot chain_matmul", [](Call& c) {
     const std::vector<Value> factors = c.tensors(c.has("matrices") ? "matrices" : "tensors");
     if (factors.empty()) fail("it needs a matrix");
