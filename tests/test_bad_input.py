@@ -56,6 +56,11 @@ def formula(text):
     return set_input(sizes=[{"as_expr": {"expr_str": text}}])
 
 
+def guard_an_unlisted_input(program):
+    program["guards_code"] = ["L['input'].size()[0] != 6"]
+    program["graph_module"]["signature"]["input_specs"].pop()
+
+
 def compile_under_a_cap(path):
     def cap():
         resource.setrlimit(resource.RLIMIT_DATA, (256 << 20, 256 << 20))
@@ -84,6 +89,7 @@ MALFORMED = {
     "4.5 in place of an integer": set_input(sizes=[{"as_int": 4.5}]),
     f"{2**63} in place of an integer of 64 bits": set_input(sizes=[{"as_int": 2**63}]),
     f"{2**32 + 7} in place of an integer of 32 bits": set_input(dtype=2**32 + 7),
+    "its signature does not fit it": edit(guard_an_unlisted_input),
     "cannot read the size formula": formula("__import__('os').system('true')"),
     "do not fit its results": set_input(sizes=[], strides=[]),
     "a result that Flyback does not compute": edit(lambda p: graph(p)["nodes"].clear()),

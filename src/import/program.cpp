@@ -324,6 +324,8 @@ Model read_program(std::string_view json, Weights weights, const Settings& setti
     }
   } catch (const Json::exception& error) {
     fail("the exported graph is malformed: {:.300}", error.what());
+  } catch (const std::out_of_range&) {
+    fail("the exported graph is malformed: its signature does not fit it");
   }
   return model;
 }
