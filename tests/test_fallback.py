@@ -7,6 +7,7 @@ import torch
 import torch.distributed as distributed
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention.flex_attention import flex_attention
 
 from .support import compiled
 
@@ -72,6 +73,15 @@ def numbers_from_data(x):
     return (turned(x) * mean + count).tanh()
 
 
+def literal_in_a_branch(x):
+    return torch.cond(x.sum() > 0, lambda y: y * y.new_tensor([2.0]), torch.neg, (x * 2,)).tanh()
+
+
+def own_attention(x):
+    heads = (x * 2)[None, None, :, :2]
+    return flex_attention(heads, heads, heads, lambda score, b, h, q, k: score + q - k).tanh()
+
+
 def complex_numbers(x):
     turn = torch.polar(x.cos(), x.sin())
     return torch.view_as_real(turn * turn).tanh()
@@ -99,6 +109,8 @@ def inside_cond(x):
         (complex_numbers, "polar", 2),
         (write_after_a_view, "tests.turned", 3),
         (inside_cond, "tests.turned", 2),
+        (literal_in_a_branch, "a literal tensor", 2),
+        (own_attention, "flex_attention", 2),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

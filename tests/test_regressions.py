@@ -1,11 +1,13 @@
 """Faults that the sweeps found, each shrunk to its cause."""
 
+import flyback
 import pytest
 import torch
 import torch.nn.functional as F
 
 from . import comparison
 from .cases.check import check as check_case
+from .support import compiled
 from .sweep import PASSED
 
 
@@ -93,6 +95,11 @@ FAULTS = {
         lambda x: (*x.frexp(), *x.float().frexp()),
         (torch.tensor([0, -1, 3.7, 1e-40, -5e-320, 1e300, torch.inf], dtype=torch.float64),),
     ),
+    "an empty selection written back": (
+        lambda x: (x.index_put((x > 0,), x[x > 0] + 1), x.masked_scatter(x > 0, x[x > 0] * 2)),
+        (numbers(40),),
+        (numbers(40) - 20,),
+    ),
     "branches of different sizes": (
         lambda x: torch.cond(x.sum() > 0, lambda: x[:2] * 2, lambda: x + 1),
         (torch.ones(5),),
@@ -113,6 +120,26 @@ def test_an_integer_from_a_float_item():
         return x + int(x.max().item() * 1.5)
 
     check_case(lambda: (shift, [(numbers(7),), (numbers(7) - 20,)]), "flyback", "cpu")
+
+
+def test_an_index_into_an_empty_selection_is_an_error(device):
+    pick = compiled(lambda x, at: x[x > 0].cumsum(0).index_put((at,), x[:1])[at])
+    at = torch.tensor([0], device=device)
+    with pytest.raises(flyback.Error, match="out of range"):
+        pick(-torch.ones(4, device=device), at)
+        flyback.synchronize()
+    assert pick(torch.ones(4, device=device), at).item() == 1
+
+
+def test_a_file_cannot_reshape_its_input():
+    verdict = comparison.judge(lambda x: x.t_() + 1, [(numbers(2, 3),)], "pt2", "cpu")
+    assert verdict.kind == "refused" and "changes the shape of an input" in verdict.detail
+
+
+def test_a_nested_compile_region():
+    layer = torch.compiler.nested_compile_region(lambda x, n: x.sin() * n)
+    calls = [(numbers(n),) for n in (3, 5)]
+    assert comparison.judge(lambda x: layer(layer(x, 2), len(x)), calls, "compile", "cpu") == PASSED
 
 
 def test_a_rounded_size():

@@ -33,7 +33,7 @@ class Mistraced(_native.Unsupported):
 
 
 def _write_windows(windows: torch.Tensor, sizes: list[int], dim: int, size: int, step: int) -> Any:
-    """PyTorch spells a write through `unfold` with its gradient, which has zeros between windows."""
+    """PyTorch spells a write through `unfold` with its gradient, which is zero in the gaps."""
     if sizes and windows.shape[dim % len(sizes)] * size < sizes[dim]:
         raise Mistraced(
             "cannot compile a write through aten.unfold whose windows leave gaps: "

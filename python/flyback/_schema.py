@@ -75,6 +75,11 @@ def _module_path(node: fx.Node) -> str:
     return re.sub(r"\['?(\w+)'?\]", r".\1", path).lstrip(".")
 
 
+def _results(output: fx.Node) -> Any:
+    """The function that a higher-order operator takes may return one value on its own."""
+    return output.args[0] if isinstance(output.args[0], tuple | list) else output.args[:1]
+
+
 def under_guards(expression: sympy.Expr, shapes: ShapeEnv) -> sympy.Expr:
     """PyTorch leaves `a * b` as it is after `a * b == 225`, since that fixes neither size."""
     for guard in shapes.guards:
@@ -100,9 +105,11 @@ class Writer:
                     self.written[node] = self.declare(node.name, node.meta.get("val"))
                     inputs.append(self.written[node])
                 elif node.op == "output":
-                    outputs = [self.argument(result) for result in node.args[0]]
+                    outputs = [self.argument(result) for result in _results(node)]
                 elif node.op == "get_attr":
-                    nested = Writer(getattr(self.module, node.target), self.ranges).graph()
+                    if isinstance(held := getattr(self.module, node.target), torch.Tensor):
+                        raise Unsupported("a literal tensor inside a branch is not supported")
+                    nested = Writer(held, self.ranges).graph()
                     self.written[node] = {"as_graph": {"name": node.target, "graph": nested}}
                 elif node.target is operator.getitem:
                     self.written[node] = self.written[node.args[0]][node.args[1]]

@@ -234,12 +234,14 @@ void Body::run_nested(std::string_view name, const Json& inputs, Call& call) {
   if (name == "cond") return run_cond(inputs, call);
   if (name == "out_dtype") return Operators::all().run("higher_order.out_dtype", call);
   // The record inside already shows the dtypes that autocast chose.
-  if (name != "wrap_with_set_grad_enabled" && name != "wrap_with_autocast") {
+  if (name != "wrap_with_set_grad_enabled" && name != "wrap_with_autocast" &&
+      name != "invoke_subgraph") {
     unsupported("this operator is not supported");
   }
-  const size_t body = name == "wrap_with_autocast" ? 4 : 1;
+  const size_t first = name == "wrap_with_autocast" ? 5 : 2,
+               body = name == "invoke_subgraph" ? 0 : first - 1;
   Arguments arguments;
-  for (size_t i = body + 1; i < inputs.size(); ++i) arguments.push_back(call.at(i));
+  for (size_t i = first; i < inputs.size(); ++i) arguments.push_back(call.at(i));
   call.results() = run_subgraph(inputs.at(body), arguments);
 }
 

@@ -20,6 +20,16 @@ void write_result(Argument& result, const Tensor& target) {
   result = target;
 }
 
+void write_to_self(Call& call) {
+  const Tensor& self = call.self_tensor();
+  write_result(call.results().front(), self);
+  const auto* result = call.results().front().as<Tensor>();
+  const bool is_parameter =
+      self.storage().parameter >= 0 && self.layout().spec == self.storage().layout.spec;
+  if (is_parameter && result != nullptr && result->layout().spec != self.layout().spec)
+    unsupported("it changes the shape of an input or a weight");
+}
+
 /// Whether the overload's last arguments are `out=`, one for each result.
 bool has_destinations(std::string_view overload) {
   return overload.starts_with("out") || overload.ends_with("_out") ||
@@ -92,7 +102,7 @@ void Operators::run(std::string_view name, Call& call) const {
     (*meaning)(call);
   } else if (const Meaning* pure = find(without(name, "_"))) {
     (*pure)(call);
-    if (!call.results().empty()) write_result(call.results().front(), call.self_tensor());
+    if (!call.results().empty()) write_to_self(call);
   } else if (const Meaning* view = find(without(name, "_copy"))) {
     (*view)(call);
     for (Argument& result : call.results()) {

@@ -169,7 +169,10 @@ class Lowering {
         return is_lookup ? checks[leaf->value - graph::kFirstLookup] : leaf;
       });
     };
-    return {mapped(map.indices, resolved), map.guard};
+    // An index that fails its check becomes 0, which an empty tensor lacks too.
+    Expr guard = map.guard;
+    for (const Expr extent : extents) guard = guard * less(0, extent);
+    return {mapped(map.indices, resolved), guard};
   }
 
   /// Makes `body` depend on each check, so that it is made even where the index does not matter.

@@ -102,7 +102,7 @@ Value put_under_mask(const Call& c, Value x, int first, Value mask, Value values
     c.context.require(equals(cast(ranks.total, DType::I64), given) | equals(given, 1));
     const Value row = minimum(cast(spread(ranks.before), DType::I64), given - 1);
     chosen = spread(ranks.mask);
-    placed = reindex(values, {x.shape(), {with_size(at, first, lookup(0, rows))}},
+    placed = reindex(values, {x.shape(), {with_size(at, first, lookup(0, rows)), less(0, rows)}},
                      {where(chosen, row, 0)}, {rows});
   }
   return where(chosen, c.flag("accumulate") ? x + placed : placed, x);
@@ -271,11 +271,11 @@ void add_indexing(Operators& ops) {
     const Value mask = flattened(expand(c.tensor("mask"), c.shape())),
                 source = flattened(c.tensor("source"));
     const Ranks ranks = rank_true(mask);
-    if (source.count() == 0) c.context.require(~mask);
-    if (source.count() == 0) return expand(c.self(), c.shape());
-    return reshape(where(mask, gather(source, 0, where(mask, ranks.before, 0)),
-                         flattened(expand(c.self(), c.shape()))),
-                   c.shape());
+    const Expr count = source.count();
+    if (count->low == 0) c.context.require(~mask | c.formula(less(0, count), DType::Bool));
+    const Value taken = reindex(source, {mask.shape(), {{lookup(0, count)}, less(0, count)}},
+                                {where(mask, ranks.before, 0)}, {count});
+    return reshape(where(mask, taken, flattened(expand(c.self(), c.shape()))), c.shape());
   });
 }
 
