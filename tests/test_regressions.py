@@ -3,6 +3,7 @@
 import flyback
 import pytest
 import torch
+import torch._higher_order_ops.out_dtype
 import torch.nn.functional as F
 
 from . import comparison
@@ -140,6 +141,15 @@ def test_a_nested_compile_region():
     layer = torch.compiler.nested_compile_region(lambda x, n: x.sin() * n)
     calls = [(numbers(n),) for n in (3, 5)]
     assert comparison.judge(lambda x: layer(layer(x, 2), len(x)), calls, "compile", "cpu") == PASSED
+
+
+def test_unsigned_times_signed_bytes():
+    a, b = torch.arange(256).view(8, 32).byte(), numbers(32, 24, dtype=torch.int8) * 14
+
+    def product(a, b):
+        return torch.ops.higher_order.out_dtype(torch.ops.aten.mm.default, torch.int32, a, b)
+
+    assert torch.equal(compiled(product)(a, b), a.int() @ b.int())
 
 
 def test_a_rounded_size():

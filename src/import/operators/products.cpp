@@ -25,6 +25,12 @@ Value matmul(const Call& c, Value a, Value b, DType dtype) {
 
 Value matmul_of(const Call& c, size_t first) {
   const Value a = c.tensor_at(first), b = c.tensor_at(first + 1);
+  if (a.dtype() == DType::U8 && b.dtype() == DType::I8 && b.rank() == 2 &&
+      c.dtype() == DType::I32) {
+    // Moved into int8's range, it can use the kernels for bytes.
+    const Value signed_part = matmul(c, cast(a, DType::I32) - 128, b, DType::I8);
+    return signed_part + transpose(sum(cast(transpose(b), DType::I32))) * 128;
+  }
   const DType given = promote(a.dtype(), b.dtype());
   // A result that is wider than the operands is their accumulator.
   return matmul(c, a, b, accumulator_of(given) == c.dtype() ? given : c.dtype());
