@@ -38,6 +38,7 @@ std::vector<int> count_uses(const Graph& graph) {
 }
 
 bool needs_any(const Graph& graph, const std::function<bool(const Node&)>& matches) {
+  if (std::ranges::none_of(graph.nodes(), std::cref(matches))) return false;
   const std::vector<int> uses = count_uses(graph);
   return std::ranges::any_of(graph.nodes(), [&](const Node& node) {
     return (uses[node.id] > 0 || node.has_effect()) && matches(node);

@@ -98,15 +98,23 @@ std::vector<std::optional<Box>> find_needs(const Graph& graph) {
 
 GraphPtr narrow(const Graph& graph, const Context&) {
   const std::vector<std::optional<Box>> needs = find_needs(graph);
+  const auto is_partly_needed = [&](const Node& node) {
+    const std::optional<Box>& box = needs[node.id];
+    for (size_t axis = 0; box && axis < box->size(); ++axis) {
+      if (!(*box)[axis].covers(node.results[0].shape[axis]))
+        return !needed_of_operands(node, *box).empty();
+    }
+    return false;
+  };
+  if (std::ranges::none_of(graph.nodes(), is_partly_needed)) return nullptr;
   return rebuild(
       graph, [&](const Node& old, const std::vector<Value>& operands) -> std::vector<Value> {
-        if (!needs[old.id]) return {};
+        if (!is_partly_needed(old)) return {};
         const Box box = needs[old.id].value_or(Box());
         const std::vector<Box> parts = needed_of_operands(old, box);
         const Shape& whole = old.results[0].shape;
         const std::vector<int> axes = sequence(whole.size());
         const Shape shape = mapped(axes, [&](int axis) { return box[axis].length(whole[axis]); });
-        if (parts.empty() || shape == whole) return {};
 
         const auto types =
             mapped(old.results, [&](const Type& type) { return Type{type.dtype, shape}; });

@@ -1,5 +1,3 @@
-#include <map>
-
 #include "base/util.h"
 #include "graph/arithmetic.h"
 #include "graph/indexing.h"
@@ -81,7 +79,7 @@ class Splitter {
       });
     });
     for (Destination& write : main_->writes) write.index = new_index_[write.index];
-    return {rebuild(*main_), rebuild(*packer_)};
+    return {rebuild(*main_), std::move(packer_)};
   }
 
  private:
@@ -124,7 +122,7 @@ class Splitter {
   std::vector<bool> stored_;
   GraphPtr main_ = std::make_unique<Graph>(), packer_ = std::make_unique<Graph>();
   std::vector<int> new_index_;
-  std::map<int, std::vector<Value>> packed_;
+  std::vector<std::vector<Value>> packed_ = std::vector<std::vector<Value>>(stored_.size());
 };
 
 }  // namespace
