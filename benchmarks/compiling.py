@@ -172,7 +172,7 @@ def load(name: str, folder: Path) -> None:
     path = folder / f"{name}.fly"
     size = path.stat().st_size
     figures = {"fly_gib": size / GIB, "read_s": seconds_of(lambda: read_whole(path))}
-    programs = []
+    programs: list[flyback.Program] = []
     for key in ("load_s", "second_load_s"):
         programs.clear()
         figures[key] = seconds_of(lambda: programs.append(flyback.load(path)))
