@@ -96,9 +96,7 @@ class Linear(torch.nn.Module):
 
     def forward(self, x):
         codes, scale = quantized(x, self.left, self.by_row)
-        return torch._scaled_mm(
-            codes, self.codes.T, scale, self.scale, self.bias, None, BF16, use_fast_accum=True
-        )
+        return torch._scaled_mm(codes, self.codes.T, scale, self.scale, self.bias, None, BF16)
 
     def check(self, x, got):
         codes, scale = quantized(x, self.left, self.by_row)

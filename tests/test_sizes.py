@@ -49,6 +49,15 @@ def test_any_mask_gives_eagers_answer(share, device):
         assert torch.equal(fast(*on(device, args)).cpu(), put(*args))
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float16])
+def test_long_rows_with_any_padding(dtype, device):
+    fast = compiled(lambda x: (x.flatten() != 0).sum(), dynamic=True)
+    for rows, length, pitch in [(33, 1031, 1088), (7, 1500, 1501), (300, 5, 9)]:
+        held = torch.ones(rows, pitch, dtype=dtype, device=device)
+        held[:, :length] = torch.rand(rows, length, device=device) < 0.5
+        assert fast(held[:, :length]) == held[:, :length].count_nonzero()
+
+
 def layer(x, weight):
     return F.linear(F.layer_norm(x, x.shape[-1:]), weight).relu()
 

@@ -22,7 +22,7 @@ inline constexpr int64_t kLargestNarrowIndex = (int64_t{1} << 31) - (1 << 20);
 
 class Printer {
  public:
-  explicit Printer(loops::Module& module, DeviceKind device = DeviceKind::Cpu);
+  Printer(loops::Module& module, DeviceKind device);
 
   loops::Module& module() const { return *module_; }
   loops::Pool& pool() const { return module_->pool; }

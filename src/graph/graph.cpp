@@ -72,8 +72,10 @@ Shape Stage::strides(const Type& type) const {
   if (order.empty()) return {};
   std::ranges::stable_partition(order, [&](int other) { return other != axis; });
   Shape room = type.shape;
-  const int per_vector = kVectorBytes / bytes_of(type.dtype);
-  if (padded) room[axis] = ceil_div(room[axis], per_vector) * per_vector;
+  // The copy engine takes long lines in pieces of 64 bytes, and is far slower on misaligned ones.
+  const int bytes = bytes_of(type.dtype),
+            unit = (room[axis].hint() * bytes > 128 ? 64 : kVectorBytes) / bytes;
+  if (padded) room[axis] = ceil_div(room[axis], unit) * unit;
   return strides_in_order(room, order);
 }
 

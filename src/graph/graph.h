@@ -127,6 +127,7 @@ struct Contraction {
   int base = 0;
   bool small_whole_zeros = false;  ///< Every zero is a whole number within 100 of `base`.
   bool tf32 = false;               ///< Whether float32 operands may be rounded to TF32.
+  bool coarse_sums = false;        ///< Whether float8 products may be summed in fewer bits.
   bool operator==(const Contraction&) const = default;
 };
 /// How many consecutive codes share a zero, a scale and an offset, at least.

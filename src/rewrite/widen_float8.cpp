@@ -18,14 +18,15 @@ Value as_bfloat16(Value operand) {
 
 }  // namespace
 
-GraphPtr widen_float8(const Graph& graph, const Context&) {
-  const auto multiplies_float8 = [](const Node& node) {
-    return std::holds_alternative<Contraction>(node.primitive) &&
-           is_float8(node.operands[0].dtype());
+GraphPtr widen_float8(const Graph& graph, const Context& context) {
+  const auto must_widen = [&](const Node& node) {
+    if (!std::holds_alternative<Contraction>(node.primitive)) return false;
+    const DType left = node.operands[0].dtype(), right = node.operands[1].dtype();
+    return is_float8(left) && (context.target.sm < 89 || left != DType::E4M3 || right != left);
   };
-  if (!needs_any(graph, multiplies_float8)) return nullptr;
+  if (!needs_any(graph, must_widen)) return nullptr;
   return rebuild(graph, [&](const Node& old, const std::vector<Value>& in) -> std::vector<Value> {
-    if (!multiplies_float8(old)) return {};
+    if (!must_widen(old)) return {};
     return copy_node(old, {as_bfloat16(in[0]), as_bfloat16(in[1])}, in[0].graph());
   });
 }

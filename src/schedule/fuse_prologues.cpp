@@ -31,7 +31,7 @@ bool is_worth_it(const loops::Module& module, const Kernel& rows, const Kernel& 
                 held = (skinny ? product.rows->high : kLeastTileRows) * depth;
   if (held * bytes_of(element) > kMostResidentBytes) return false;
   // A block that streams weights has them in flight meanwhile.
-  if (skinny) return held * cost < 2 * kOperationsPerLaunch;
+  if (skinny) return held * cost < kOperationsPerLaunch * 9 / 8;
   const int64_t reread =
       ceil_div(product.rows.hint(), kLeastTileRows) * columns * depth * bytes_of(element);
   return product.rows.is_constant() && held * cost < kOperationsPerLaunch &&
@@ -46,9 +46,7 @@ std::vector<Store> as_prologue(loops::Module& module, const Kernel& rows, const 
   const Expr depth = first->index;
   if (rows.parts[0].columns != depth || !depth.is_constant() || depth->value % graph::kCodeRun != 0)
     return {};
-  if (left->kind != loops::Kind::Load || left->guard != 1 ||
-      (!is_half(left->dtype) && left->dtype != DType::I8))
-    return {};
+  if (left->kind != loops::Kind::Load || left->guard != 1 || !is_narrow(left->dtype)) return {};
 
   std::vector<Store> stores = rows.parts[0].stores;
   const Expr offset =

@@ -29,7 +29,7 @@ bool is_skinny(const loops::Module& module, const Kernel& kernel) {
   const DType dtype = product->operands[0]->dtype;
   const bool fills_vectors =
       product->index.is_constant() && product->index->value % graph::kCodeRun == 0;
-  if (!fills_vectors || (!is_half(dtype) && dtype != DType::I8)) return false;
+  if (!fills_vectors || !is_narrow(dtype)) return false;
   const Scalar weights = product->operands[1];
   const bool is_transposed =
       weights->kind == loops::Kind::Load &&

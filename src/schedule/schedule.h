@@ -46,6 +46,10 @@ struct Kernel {
 
 /// The heavy scalars that a part's stores use.
 std::vector<Scalar> heavy_scalars(const loops::Module& module, const Part& part);
+/// Whether tensor cores multiply it as it is.
+inline bool is_narrow(DType dtype) {
+  return is_half(dtype) || dtype == DType::I8 || dtype == DType::E4M3;
+}
 /// Whether it is a product of few rows, which streams its weights.
 bool is_skinny(const loops::Module& module, const Kernel& kernel);
 

@@ -42,7 +42,9 @@ bool is_contiguous(const loops::Module& module, Scalar operand, Expr variable) {
 }
 
 Hooks::Hooks(const Job& job, DType packed, DType sum)
-    : heavy(heavy_scalars(job.module, job.kernel.parts[0])), out(job.module), job_(job) {
+    : heavy(heavy_scalars(job.module, job.kernel.parts[0])),
+      out(job.module, DeviceKind::Cpu),
+      job_(job) {
   out.open("struct Problem");
   out.line("using Params = fly::Params;");
   out.line("using Packed = {};", stored_type(packed));

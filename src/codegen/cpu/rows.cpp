@@ -59,7 +59,7 @@ class RowsEmitter {
  public:
   explicit RowsEmitter(const Job& job)
       : job_(job),
-        out_(job.module),
+        out_(job.module, DeviceKind::Cpu),
         stores_(job.kernel.parts[0].stores),
         rows_(job.kernel.rows),
         columns_(job.kernel.parts[0].columns) {}

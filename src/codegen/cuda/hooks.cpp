@@ -465,7 +465,7 @@ Rounding first_rounding(const loops::Pool& pool, const std::vector<Store>& store
 
 int64_t prologue_width(const Job& job) {
   if (job.kernel.prologue.empty()) return 1;
-  Printer scratch(job.module);
+  Printer scratch(job.module, DeviceKind::Cuda);
   return choose_width(scratch, job.kernel.prologue, Expr::index(kColumn, Heavy(job).depth));
 }
 

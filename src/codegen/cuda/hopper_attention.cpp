@@ -12,6 +12,7 @@ struct Tile {
   int64_t groups, keys;
   int64_t cluster;
   int64_t slots = 0, shared_bytes = 0;
+  bool overlaps = false, holds_queries = false, keeps_keys = false;
 
   int64_t rows() const { return 64 * groups; }
 };
@@ -48,9 +49,17 @@ bool fit(const Heavy& heavy, Tile& tile) {
   const int64_t registers = (tile.keys * 3 / 2 + width) / 2 + (has_bias_per_score(heavy) ? 44 : 30);
   const int64_t fixed = tile.rows() * (depth * 2 + round_up(width, 16) * 2 + 16);
   const int64_t slot = tile.keys * (depth + round_up(width, chunk_of(heavy)) + 2) * 2;
-  tile.slots = std::min<int64_t>((heavy.job.target.shared_bytes - kBarrierBytes - fixed) / slot, 3);
+  const int64_t room = (heavy.job.target.shared_bytes - kBarrierBytes - fixed) / slot,
+                spare_registers = (tile.groups == 3 ? 160 : 232) - registers;
+  const Expr steps = ceil_div(heavy.first->guard, tile.keys);
+  tile.keeps_keys =
+      !is_causal(heavy) && tile.cluster == 1 && steps.is_constant() && steps->value <= room;
+  tile.holds_queries = spare_registers >= round_up(heavy.depth->value, 16) / 4;
+  tile.slots = tile.keeps_keys ? steps->value : std::min<int64_t>(room, 3);
+  // It frees its keys later, so it must fetch further ahead.
+  tile.overlaps = tile.keeps_keys || tile.slots >= 3;
   tile.shared_bytes = fixed + tile.slots * slot;
-  return tile.slots >= 2 && registers <= (tile.groups == 3 ? 160 : 232);
+  return (tile.keeps_keys || tile.slots >= 2) && spare_registers >= 0;
 }
 
 double estimate(const Heavy& heavy, const Tile& tile) {
@@ -67,18 +76,21 @@ double estimate(const Heavy& heavy, const Tile& tile) {
   const double softmax =
       real(tile.keys) * (has_bias_per_score(heavy) ? 10 : 7) + real(heavy.columns->value) + 100;
   const double overlapped =
-      std::max(products, softmax) + (tile.groups == 3 ? 0.1 : 0.2) * std::min(products, softmax);
+      std::max(products, softmax) +
+      (tile.groups == 3 || tile.overlaps ? 0.1 : 0.2) * std::min(products, softmax);
   // The copy engine is far slower on lines that do not start a sector.
   const int64_t chunk = chunk_of(heavy);
   const double lines = real(
       tile.keys * (ceil_div(heavy.depth->value, chunk) + ceil_div(heavy.columns->value, chunk)) /
       tile.cluster);
-  const double step = std::max({real(tile.groups) * overlapped, products + softmax + 300,
-                                lines * (heavy.depth->value % 16 == 0 ? 3 : 4.5)});
+  const double step = std::max(
+      {real(tile.groups) * overlapped, products * (tile.overlaps ? 0.6 : 1) + softmax + 300,
+       tile.keeps_keys ? 0 : lines * (heavy.depth->value % 16 == 0 ? 3 : 4.5)});
   const double share = real(tiles_of(heavy, tile).hint()) / heavy.job.target.processors;
   const double waves = is_causal(heavy) ? std::max(share, 1.5) : std::ceil(share);
   return rates.launch_seconds +
-         (waves * (steps * step + 4000) + 2000 * real(tile.cluster)) / rates.clock;
+         (waves * (steps * step + (tile.keeps_keys ? 2500 : 4000)) + 2000 * real(tile.cluster)) /
+             rates.clock;
 }
 
 Generated generate(const Heavy& heavy, const Tile& tile) {
@@ -91,6 +103,9 @@ Generated generate(const Heavy& heavy, const Tile& tile) {
                                     {"kCluster", tile.cluster},
                                     {"kChunk", chunk_of(heavy)}})
     hooks.constant(name, value);
+  hooks.constant("kOverlaps", tile.overlaps);
+  hooks.constant("kHoldsQueries", tile.holds_queries);
+  hooks.constant("kKeepsKeys", tile.keeps_keys);
   for (const auto& [i, name] : {std::pair(0, "Queries"), {1, "Keys"}, {2, "Values"}}) {
     out.open("struct {}", name);
     open_copy(out);
@@ -100,7 +115,7 @@ Generated generate(const Heavy& heavy, const Tile& tile) {
     out.close();
     out.close(";");
   }
-  define_product(out, "score", {heavy.element, tile.keys});
+  define_product(out, "score", {heavy.element, tile.keys, tile.holds_queries});
   define_product(out, "mix",
                  {.element = heavy.element,
                   .columns = heavy.columns->value,
@@ -110,16 +125,19 @@ Generated generate(const Heavy& heavy, const Tile& tile) {
   hooks.epilogue();
   // Causal tiles differ in length, so the GPU's own scheduler deals them out.
   const Expr tiles = tiles_of(heavy, tile);
-  return hooks.finish("cuda_hopper_attention.h", "HopperAttention",
-                      {.blocks = is_causal(heavy) ? tiles
-                                                  : min(tiles, heavy.job.target.processors /
-                                                                   tile.cluster * tile.cluster),
-                       .threads = static_cast<int>(128 * (tile.groups + 1)),
-                       .shared_bytes = static_cast<int>(tile.shared_bytes),
-                       .cluster = static_cast<int>(tile.cluster),
-                       .tile = text("wgmma {} queries x {} keys, {} slots{}", tile.rows(),
-                                    tile.keys, tile.slots, tile.cluster > 1 ? ", in pairs" : ""),
-                       .maps = std::move(maps)});
+  return hooks.finish(
+      "cuda_hopper_attention.h", "HopperAttention",
+      {.blocks = is_causal(heavy)
+                     ? tiles
+                     : min(tiles, heavy.job.target.processors / tile.cluster * tile.cluster),
+       .threads = static_cast<int>(128 * (tile.groups + 1)),
+       .shared_bytes = static_cast<int>(tile.shared_bytes),
+       .cluster = static_cast<int>(tile.cluster),
+       .tile = text("wgmma {} queries x {} keys, {} slots{}", tile.rows(), tile.keys, tile.slots,
+                    tile.cluster > 1  ? ", in pairs"
+                    : tile.keeps_keys ? ", kept"
+                                      : ""),
+       .maps = std::move(maps)});
 }
 
 }  // namespace
@@ -130,7 +148,7 @@ std::vector<Candidate> hopper_attention_candidates(const Job& job) {
   if (heavy->first->guard->low == 0 || !strided(*heavy, 0) || !strided(*heavy, 1) ||
       !strided(*heavy, 2))
     return found;
-  for (const int64_t keys : {64, 80, 96, 112, 128, 160, 176, 208}) {
+  for (const int64_t keys : {64, 80, 96, 112, 128, 144, 160, 176, 208}) {
     for (Tile tile : {Tile{1, keys, 1}, {2, keys, 1}, {2, keys, 2}, {3, keys, 1}, {3, keys, 2}}) {
       if (tile.cluster > 1 && is_causal(*heavy)) continue;
       if (fit(*heavy, tile))

@@ -39,12 +39,14 @@ class HopperFamily {
   }
 
   bool applies() const {
-    if (!is_half(heavy_.element) && heavy_.element != DType::I8) return false;
+    if (!schedule::is_narrow(heavy_.element)) return false;
     return heavy_.job.kernel.prologue.empty() && heavy_.depth->low > 0 && rows() &&
            weights_.fit(heavy_);
   }
 
   bool fit(Tile& tile) const {
+    // Registers must hold the sums, and widened weights or a step's own sums beside them.
+    if (tile.rows > (sums_each_step() ? 128 : widens_ ? 240 : 256)) return false;
     const int64_t staged = tile.rows * kTileColumns * bytes_of(staged_);
     const int64_t room =
         heavy_.job.target.shared_bytes - kBarrierBytes - (tile.is_persistent ? staged : 0);
@@ -84,9 +86,12 @@ class HopperFamily {
          {std::pair("kTileRows", tile.rows),
           {"kSlots", tile.slots},
           {"kCluster", tile.cluster},
+          {"kLeadSteps", lead_steps(tile)},
           {"kBatch", epilogue_batch() * (tile.threads() == 384 ? 2 : 1)}})
       hooks.constant(name, value);
     hooks.constant("kWidens", widens_);
+    hooks.constant("kHasOddColumn", has_odd_column(tile));
+    hooks.constant("kSumsEachStep", sums_each_step());
     hooks.constant("kStagesInRing", !tile.is_persistent);
     out.open("struct Left");
     open_copy(out);
@@ -123,6 +128,17 @@ class HopperFamily {
                        depth_, 256);
   }
 
+  /// Tensor cores sum float8 products in few bits. A second set of registers then holds the totals.
+  bool sums_each_step() const {
+    return is_float8(heavy_.element) &&
+           !std::get<graph::Contraction>(heavy_.first->what).coarse_sums;
+  }
+
+  /// A lead leaves fewer slots to fetch into, which costs long tiles more than it saves them.
+  int64_t lead_steps(const Tile& tile) const {
+    return !tile.is_persistent || steps().hint() > 32 ? 0 : tile.slots > 4 ? 2 : 1;
+  }
+
   /// How many runs' loads the epilogue's registers hold at a time.
   int64_t epilogue_batch() const {
     int64_t bytes = 0;
@@ -140,9 +156,14 @@ class HopperFamily {
   int64_t slot_bytes(const Tile& tile) const {
     return tile.rows * 128 + kTileColumns * (widens_ ? 64 : 128);
   }
+  bool has_odd_column(const Tile& tile) const {
+    return tile.cluster > 1 && ceil_div(heavy_.columns, kTileColumns) % 2 == 1 &&
+           heavy_.rows.hint() > tile.rows;
+  }
   Expr tiles(const Tile& tile) const {
-    return heavy_.job.kernel.batches * ceil_div(heavy_.rows, tile.rows) *
-           ceil_div(heavy_.columns, kTileColumns * tile.cluster) * tile.cluster;
+    const int64_t down = has_odd_column(tile) ? 2 : 1, across = tile.cluster / down;
+    return heavy_.job.kernel.batches * ceil_div(heavy_.rows, tile.rows * down) *
+           ceil_div(heavy_.columns, kTileColumns * across) * tile.cluster;
   }
 
   Heavy heavy_;

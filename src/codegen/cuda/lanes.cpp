@@ -9,6 +9,8 @@ namespace flyback::codegen::cuda {
 namespace {
 
 constexpr uint64_t kLaneBit = symbolic::index_bit(kLane);
+/// With shorter lines, most warps would have a run that crosses the end of one.
+constexpr int64_t kFewestRunsInLine = 64;
 
 std::string both(const std::string& a, const std::string& b) {
   if (a.empty() || a == "true") return b == "true" ? "" : b;
@@ -24,6 +26,31 @@ bool is_convex(Expr guard, Expr lane) {
       return term.product == lane || !term.product.uses(kLaneBit);
     });
   });
+}
+
+/// A formula as it is in the runs that cross the end of no line. `holds` tells those from the rest.
+Expr within_lines(Expr formula, Expr lane, Expr& holds) {
+  using symbolic::Kind;
+  if (!formula.uses(kLaneBit)) return formula;
+  if (formula->kind == Kind::Sum || formula->kind == Kind::Product) {
+    Expr sum = 0;
+    for (const symbolic::Term& term : terms_of(formula)) {
+      Expr product = term.weight;
+      for (const Expr factor : factors_of(term.product))
+        product = product * within_lines(factor, lane, holds);
+      sum = sum + product;
+    }
+    return sum;
+  }
+  const bool is_quotient = formula->kind == Kind::Div;
+  if (!is_quotient && formula->kind != Kind::Mod) return formula;
+  const Expr position = within_lines(formula->operands[0], lane, holds), first = position - lane,
+             line = formula->operands[1], width = lane->operands[0];
+  if (line.uses(kLaneBit) || line->low <= 0) return formula;
+  if (!position.uses(kLaneBit)) return is_quotient ? position / line : position % line;
+  if (first.uses(kLaneBit) || line.hint() < kFewestRunsInLine * width->value) return formula;
+  holds = holds * non_negative(line - first % line - width);
+  return is_quotient ? first / line : first % line + lane;
 }
 
 /// The condition under which a gather among `steps` has an index of its own, if there is one.
@@ -50,9 +77,22 @@ bool Lanes::is_vector(Expr offset, Expr guard, DType dtype) const {
          divides(std::min<int64_t>(width_, kVectorBytes / bytes_of(dtype)), start);
 }
 
+std::optional<Lanes::Unaligned> Lanes::as_unaligned(Scalar load) const {
+  const int bytes = bytes_of(load->dtype);
+  if (bytes > 2 || width_ * bytes < 8 || !load->inputs.empty() || !is_convex(load->guard, lane_))
+    return std::nullopt;
+  Expr holds = 1;
+  const Expr start = within_lines(load->index, lane_, holds) - lane_;
+  if (start.uses(kLaneBit)) return std::nullopt;
+  // Its last word must lie in the buffer.
+  const Expr end = out_.module().buffers[load->buffer()].elements - 4 / bytes;
+  return Unaligned{start, holds * non_negative(end - start - width_)};
+}
+
 bool Lanes::can_load_at_once(Scalar scalar) const {
   return scalar->kind == loops::Kind::Load && !is_by_value(out_.module(), scalar->buffer()) &&
-         (!scalar->uses(kLane) || is_vector(scalar->index, scalar->guard, scalar->dtype));
+         (!scalar->uses(kLane) || is_vector(scalar->index, scalar->guard, scalar->dtype) ||
+          as_unaligned(scalar));
 }
 
 std::vector<Scalar> Lanes::independent_loads(std::span<const Scalar> roots) const {
@@ -70,8 +110,16 @@ std::string Lanes::pack_type(Scalar load) const {
 std::string Lanes::load_pack(Scalar load, const std::string& wanted) {
   const bool moves = load->uses(kLane);
   const std::string from = out_.buffer(load->buffer()),
-                    start = out_.index(load->index - (moves ? lane_ : 0));
-  const std::string guard = both(wanted, out_.condition(load->guard));
+                    guard = both(wanted, out_.condition(load->guard));
+  if (moves && !is_vector(load->index, load->guard, load->dtype)) {
+    const Unaligned run = as_unaligned(load).value();
+    const std::string first = out_.index(run.start), holds = out_.condition(run.holds);
+    return text(
+        "load_unaligned<{}>({}, {}, {}, [&](int lane) {{ return {}; }}, [&](int lane) {{ return "
+        "{}; }})",
+        width_, from, first, holds, guard.empty() ? "true" : guard, out_.index(load->index));
+  }
+  const std::string start = out_.index(load->index - (moves ? lane_ : 0));
   if (load->guard.uses(kLaneBit))
     return text("load_ragged<{}>({} + ({}), [&](int lane) {{ return {}; }})", width_, from, start,
                 guard);

@@ -14,7 +14,7 @@ class Lanes {
   /// Whether all lanes' elements lie side by side and aligned, with no unwanted one between two
   /// wanted ones.
   bool is_vector(Expr offset, Expr guard, DType dtype) const;
-  /// Whether one instruction can load it for all lanes: as a vector, or as one element.
+  /// Whether all lanes can load it together: as a vector, as whole words, or as one element.
   bool can_load_at_once(Scalar scalar) const;
   /// The loads under `roots` that can be made at once, with nothing computed first.
   std::vector<Scalar> independent_loads(std::span<const Scalar> roots) const;
@@ -32,6 +32,12 @@ class Lanes {
   std::string gather(Scalar value);
 
  private:
+  /// Narrow elements that lie side by side from `start` on, in the runs for which `holds`.
+  struct Unaligned {
+    Expr start, holds;
+  };
+  std::optional<Unaligned> as_unaligned(Scalar load) const;
+
   Printer& out_;
   int64_t width_;
   Expr lane_;

@@ -62,6 +62,14 @@ bool lies_along_rows(const Job& job, Expr row, Expr column) {
   return step(row) != 0 && step(row) < step(column) && job.kernel.rows.hint() >= 16;
 }
 
+bool has_checks(const Job& job) {
+  return std::ranges::any_of(loops::in_order(job.module.pool.roots_of(job.kernel.parts[0].stores)),
+                             [](Scalar s) {
+                               return s->kind == loops::Kind::Checked ||
+                                      (s->kind == loops::Kind::Apply && s->op() == Op::Assert);
+                             });
+}
+
 /// If the first store fills lines whose length may not be a multiple of `width`, the stores over
 /// lines that are lengthened to one. The new positions store nothing.
 std::pair<std::vector<Store>, Expr> in_whole_runs(const Job& job, int64_t width) {
@@ -73,11 +81,7 @@ std::pair<std::vector<Store>, Expr> in_whole_runs(const Job& job, int64_t width)
   });
   const std::optional<Expr> lines = exact_quotient(job.kernel.rows, length);
   // Zeros in place of loads could fail a check, so there the new positions repeat the last one.
-  const bool repeats =
-      std::ranges::any_of(loops::in_order(job.module.pool.roots_of(stores)), [](Scalar s) {
-        return s->kind == loops::Kind::Checked ||
-               (s->kind == loops::Kind::Apply && s->op() == Op::Assert);
-      });
+  const bool repeats = has_checks(job);
   if (!lines || symbolic::divides(width, length) || length->low < 1 || length.hint() < 8 * width)
     return {stores, job.kernel.rows};
   const Expr runs = ceil_div(length, width), rows = *lines * runs * width,
@@ -125,7 +129,7 @@ Generated generate_rows(const Job& job, const RowTeam& team) {
 
 /// Many rows want few threads each, and few rows want many.
 std::vector<RowTeam> row_teams(const Job& job) {
-  Printer scratch(job.module);
+  Printer scratch(job.module, DeviceKind::Cuda);
   const schedule::Part& part = job.kernel.parts[0];
   const Expr row = Expr::index(kRow, job.kernel.rows), column = Expr::index(kColumn, part.columns);
   const int64_t columns = std::max<int64_t>(
@@ -135,6 +139,12 @@ std::vector<RowTeam> row_teams(const Job& job) {
   if (lies_along_rows(job, row, column)) {
     const int64_t threads =
         std::clamp<int64_t>(std::min(std::max(to_fill, ceil_div(columns, 32)), columns / 4), 1, 32);
+    // A store along the columns would otherwise send each element to memory by itself.
+    const auto takes_runs = [&](const Store& store) {
+      return Runs(column, 8).is_vector(store.offset);
+    };
+    if (threads > 1 && !has_checks(job) && std::ranges::any_of(part.stores, takes_runs))
+      return {{8, std::clamp<int64_t>(ceil_div(columns, 16), 2, 32), true}};
     return {{1, threads, threads > 1}};
   }
   const bool takes_bytes = std::ranges::all_of(
@@ -145,8 +155,11 @@ std::vector<RowTeam> row_teams(const Job& job) {
   const int64_t fewest = std::max(ceil_div(columns, 40), std::min<int64_t>(runs, 32 / width));
   const int64_t turns = ceil_div(runs, std::min(std::max(fewest, to_fill), kMostThreads));
   std::vector<RowTeam> teams = {{width, whole_team(ceil_div(runs, turns))}};
+  teams[0].is_crowded = turns > 2 && teams[0].threads > 2 * to_fill;
   if (to_fill >= 2 * runs && width >= 4 && 2 * runs <= kMostThreads)
     teams.push_back({width / 2, whole_team(2 * runs)});
+  // With one load in flight for each thread, memory is not kept busy.
+  if (to_fill == 1 && turns == 1 && runs == 2) teams.insert(teams.begin(), {width, 1});
   return teams;
 }
 

@@ -21,14 +21,16 @@ class RowEmitter {
         team_(team),
         exits_(exits),
         runs_(Expr::index(kColumn, columns), team.width),
-        run_count_(columns / team.width),
+        run_count_(ceil_div(columns, team.width)),
+        inside_(symbolic::divides(team.width, columns) ? 1
+                                                       : less(runs_.split(runs_.whole), columns)),
         lanes_(out, team.width) {
     if (run_count_->high <= kMostHeldElements / team.width * team.threads)
       turns_ = std::max<int64_t>(ceil_div(run_count_->high, team.threads), 1);
   }
 
   void emit(const std::vector<Store>& whole_stores) {
-    const std::vector<Store> stores = split_into_runs(out_.pool(), whole_stores, runs_);
+    const std::vector<Store> stores = within_row(split_into_runs(out_.pool(), whole_stores, runs_));
     const Passes plan = plan_passes(out_.pool(), stores);
     // Weights can be on their way while the previous kernel ends.
     const std::vector<Scalar> roots = out_.pool().roots_of(stores);
@@ -52,6 +54,21 @@ class RowEmitter {
   }
 
  private:
+  /// The lanes past the end of the row load and store nothing.
+  std::vector<Store> within_row(const std::vector<Store>& stores) const {
+    if (inside_ == 1) return stores;
+    loops::Substitution guarded(out_.pool(), {});
+    guarded.on_load = [&](Scalar load) {
+      return out_.pool().make({load->kind, load->dtype, load->what, load->index,
+                               load->guard * (varies_along_row(load) ? inside_ : 1)});
+    };
+    return mapped(stores, [&](const Store& whole) {
+      Store store = guarded(whole);
+      if (store.offset.uses(symbolic::index_bit(kLane))) store.guard = store.guard * inside_;
+      return store;
+    });
+  }
+
   /// Opens the loop over this thread's runs. Returns the condition for a run to exist.
   std::string open_turns() {
     const std::string count = out_.index(run_count_);
@@ -66,10 +83,16 @@ class RowEmitter {
     return run_count_ == turns_ * team_.threads ? "" : "column < " + count;
   }
 
+  bool is_shared_by_rows(Scalar load) const {
+    return out_.module().buffers[load->buffer()].elements.hint() <=
+           64 * runs_.whole->operands[0].hint();
+  }
+
   void preload(const std::vector<Scalar>& roots, bool read_only) {
     std::vector<Scalar> loads = lanes_.independent_loads(roots);
     std::erase_if(loads, [&](Scalar load) {
-      return !varies_along_row(load) || out_.module().is_read_only(load->buffer()) != read_only;
+      return !varies_along_row(load) || (team_.is_crowded && is_shared_by_rows(load)) ||
+             out_.module().is_read_only(load->buffer()) != read_only;
     });
     if (turns_ == 0 || loads.empty()) return;
     const auto names = mapped(loads, [&](Scalar load) {
@@ -106,9 +129,9 @@ class RowEmitter {
     if (keeps) out_.line("{} operand[{}];", register_type(operand->value->dtype), team_.width);
     lanes_.emit(pass.roots, pass.stores, "publishes", [&] {
       for (size_t i = 0; i < totals.size(); ++i) {
-        out_.line("{}",
-                  Accumulator(pass.reductions[i])
-                      .update(totals[i], out_.value(pass.reductions[i]->operands[0]), position));
+        const std::string element = out_.value(pass.reductions[i]->operands[0]);
+        out_.line("{}{}", inside_ == 1 ? "" : text("if ({}) ", out_.condition(inside_)),
+                  Accumulator(pass.reductions[i]).update(totals[i], element, position));
       }
       for (size_t i = 0; i < carried.size(); ++i)
         out_.line("{} = {};", carriers[i], out_.value(carried[i]));
@@ -146,7 +169,7 @@ class RowEmitter {
   RowTeam team_;
   const PrologueExits& exits_;
   Runs runs_;
-  Expr run_count_;
+  Expr run_count_, inside_;
   Lanes lanes_;
   int64_t turns_ = 0;  ///< How many runs a thread holds in registers, or 0 if it loops.
   size_t slots_ = 0;

@@ -6,10 +6,14 @@
 namespace flyback::codegen::cuda {
 
 struct RowTeam {
-  int64_t width = 1;  ///< How many neighbouring columns a thread takes at a time.
+  /// How many neighbouring columns a thread takes at a time. Unless it divides their number, the
+  /// row's work must be free of checks.
+  int64_t width = 1;
   int64_t threads = 1;
-  bool across_warps =
-      false;  ///< Neighbouring threads have neighbouring rows, and a team is a warp apart.
+  /// Neighbouring threads have neighbouring rows, and a team is a warp apart.
+  bool across_warps = false;
+  /// Blocks wait for room to run. Then registers are not spent on loading early what rows share.
+  bool is_crowded = false;
 };
 
 /// A prologue also hands one store's values to `keep`, and may note values of the whole row in

@@ -25,7 +25,7 @@ class TiledFamily {
   explicit TiledFamily(const Job& job)
       : heavy_(job),
         has_prologue_(!job.kernel.prologue.empty()),
-        uses_tensor_cores_(is_half(heavy_.element) || heavy_.element == DType::I8 ||
+        uses_tensor_cores_(schedule::is_narrow(heavy_.element) ||
                            std::get<graph::Contraction>(heavy_.first->what).tf32),
         left_(has_prologue_ ? OperandPath::Copy : heavy_.path(0, true)),
         right_(heavy_.path(1, true)),

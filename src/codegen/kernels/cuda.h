@@ -137,6 +137,25 @@ FLY_INLINE Pack<T, N> load_ragged(const T* from, Wanted wanted) {
   return pack<T>(values);
 }
 
+/// If `is_straight`, the lanes' offsets count up from `start`, which may be anywhere in a word.
+template <int N, class T, class Wanted, class Offset>
+FLY_INLINE Pack<T, N> load_unaligned(const T* from, Index start, bool is_straight, Wanted wanted,
+                                     Offset offset) {
+  constexpr int kWords = Pack<T, N>::kBytes / 4, kPerWord = 4 / sizeof(T);
+  if (is_straight && wanted(0) && wanted(N - 1)) {
+    const u32* words = reinterpret_cast<const u32*>(from) + quotient(start, kPerWord);
+    Pack<T, N> packed;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i)
+      packed.words[i] = __funnelshift_r(words[i], words[i + 1], u32(start) * sizeof(T) * 8);
+    return packed;
+  }
+  Wide<T> values[N];
+#pragma unroll
+  for (int lane = 0; lane < N; ++lane) values[lane] = wanted(lane) ? read(from, offset(lane)) : 0;
+  return pack<T>(values);
+}
+
 template <class T, int N, class Wanted>
 FLY_INLINE void store_ragged(T* to, const Pack<T, N>& packed, Wanted wanted) {
   if (wanted(0) && wanted(N - 1)) return store(to, packed);

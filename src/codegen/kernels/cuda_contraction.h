@@ -141,11 +141,8 @@ class TiledContraction {
     __syncthreads();
     epilogue.finish(
         [&](int r, int c) {
-          Sums<Sum, P::kWidth> total;
-#pragma unroll
-          for (int i = 0; i < P::kDepthWarps; ++i)
-            total.add(staged + (i * P::kTileRows + r) * kSumPitch + c, i == 0);
-          return total;
+          return Sums<Sum, P::kWidth>::template of_parts<P::kDepthWarps>(staged + r * kSumPitch + c,
+                                                                         P::kTileRows * kSumPitch);
         },
         kept);
   }

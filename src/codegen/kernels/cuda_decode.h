@@ -47,6 +47,15 @@ struct Pairs {
                  masked(spread, 0x00800080, kPowers | 0x80008000));
     return add(spread ^ (kPowers | 0x00800080), twice(-kPower - 128));
   }
+
+  /// The same, divided by `kShrinking`, in one instruction fewer. The low byte of a bf16 counts in
+  /// steps of 2^-133, which one product can raise only to 2^-6.
+  static constexpr f32 kShrinking = kIsBrain ? 64 : 1;
+  static FLY_INLINE u32 shrunk_bytes(u32 word, int pair) {
+    if constexpr (!kIsBrain) return bytes(word, pair);
+    return multiply_add(__byte_perm(word ^ 0x80808080, 0, pair == 0 ? 0x4140 : 0x4342),
+                        twice(0x1p127F), twice(-128 / kShrinking));
+  }
 };
 
 /// What makes a code a weight: `(code - zero) * scale + offset`.

@@ -148,6 +148,28 @@ FLY_INLINE void copy_box(const TensorMap& map, Transfer how, i32 x, i32 y, i32 z
 /// The index of this thread's group of four warps, in a form that is known to be the warp's own.
 FLY_INLINE int warp_group() { return exchange(int(threadIdx.x / kGroupThreads), 0); }
 
+/// The same for this thread's warp.
+FLY_INLINE u32 own_warp() { return exchange(threadIdx.x / 32, 0); }
+
+/// Whether it holds in all threads of a group, which meet at this numbered barrier.
+FLY_INLINE bool all_in_group(int barrier, bool holds) {
+  u32 all = holds;
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %0, 0; bar.red.and.pred p, %1, 128, p; selp.u32 %0, 1, 0, p;}"
+      : "+r"(all)
+      : "r"(barrier)
+      : "memory");
+  return __all_sync(kWholeWarp, all);  // So that it is known to be the same in the whole warp.
+}
+
+/// True in one thread of the warp, whose operands can then stay in the warp's own registers.
+FLY_INLINE bool is_elected() {
+  u32 elected;
+  asm volatile("{.reg .pred one; elect.sync _|one, 0xffffffff; selp.b32 %0, 1, 0, one;}"
+               : "=r"(elected)::"memory");
+  return elected != 0;
+}
+
 template <int Count>
 FLY_INLINE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));

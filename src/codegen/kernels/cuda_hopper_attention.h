@@ -2,8 +2,10 @@
 // keys and values, and each group of four warps owns 64 queries.
 //
 // The softmax takes about as long as the products, so the groups take turns at the tensor cores.
+// With three slots, a group also weighs its next keys while it mixes the values of the last.
 // Widths are padded only to 16 for the scores, and to 8 for the values. The two blocks of a cluster
-// have queries of one head, and share the fetch of its keys.
+// have queries of one head, and share the fetch of its keys. If the ring holds all keys of a head,
+// they stay there for the block's next tile.
 #pragma once
 
 #include "cuda_hopper.h"
@@ -28,6 +30,8 @@ class HopperAttention {
   using Scores = f32[kKeys / 8][4];
   using Weights = u32[kKeys / 16][4];
   using Results = f32[P::kColumns / 8][4];
+  /// If registers hold the queries, the next tile's can come meanwhile.
+  using HeldQueries = u32[ceil_div(P::kDepth, 16)][4];
 
   struct Barriers {
     Pipeline<1> queries;
@@ -43,7 +47,7 @@ class HopperAttention {
   static FLY_INLINE char* keys() { return queries() + kQueryBytes; }
   static FLY_INLINE char* values() { return keys() + P::kSlots * kKeyBytes; }
   static FLY_INLINE char* staged() { return values() + P::kSlots * kValueBytes; }
-  /// A bias that all queries share comes with the keys.
+  /// A bias that all queries share comes with the keys, and masks those past the end.
   static FLY_INLINE f32* biases(u32 slot) {
     return reinterpret_cast<f32*>(staged() + P::kTileRows * kResultPitch) + slot * kKeys;
   }
@@ -73,9 +77,12 @@ class HopperAttention {
   template <class Visit>
   static FLY_INLINE void for_own_tiles(const Params& p, Visit visit) {
     const Index down = ceil_div<Index>(P::rows(p), P::kTileRows * P::kCluster);
+    const Index count = P::batches(p) * down, clusters = gridDim.x / P::kCluster,
+                own = blockIdx.x / P::kCluster;
+    const auto share = [&](Index i) { return count / clusters * i + minimum(i, count % clusters); };
+    const Index end = P::kKeepsKeys ? share(own + 1) : count;
 #pragma unroll 1
-    for (Index i = blockIdx.x / P::kCluster; i < P::batches(p) * down;
-         i += gridDim.x / P::kCluster) {
+    for (Index i = P::kKeepsKeys ? share(own) : own; i < end; i += P::kKeepsKeys ? 1 : clusters) {
       const Place at = P::kCausal ? place_in_bands(i, P::batches(p), down)
                                   : Place{quotient(i, down), rest(i, down)};
       visit(Tile{at.row, ((down - 1 - at.column) * P::kCluster + Index(blockIdx.x % P::kCluster)) *
@@ -86,13 +93,14 @@ class HopperAttention {
   /// Of a box that `Blocks` share, each fetches its part for all.
   template <class Operand, int Chunks, int Lines, int Blocks, int Slots>
   static FLY_INLINE void fetch_lines(const Params& p, Pipeline<Slots>& ring, Turn<Slots> turn,
-                                     const char* memory, Index batch, Index first) {
+                                     const char* memory, Index batch, Index first,
+                                     bool are_there = false) {
     if (threadIdx.x % 32 == 0) {
-      Transfer slot = ring.claim(turn, memory, Chunks * Lines * kLineBytes);
+      Transfer slot = ring.claim(turn, memory, are_there ? 0 : Chunks * Lines * kLineBytes);
       slot.to_both = Blocks > 1;
       const int own = blockIdx.x % Blocks * (Lines / Blocks);
 #pragma unroll
-      for (int chunk = 0; chunk < Chunks; ++chunk)
+      for (int chunk = 0; !are_there && chunk < Chunks; ++chunk)
         Operand::copy(p, slot.after((chunk * Lines + own) * kLineBytes), batch, first + own,
                       chunk * P::kChunk);
     }
@@ -110,7 +118,7 @@ class HopperAttention {
 #pragma unroll
     for (int i = 0; i < ceil_div(kKeys, 32); ++i) {
       const int key = i * 32 + threadIdx.x % 32;
-      if (key < kKeys) biases(turn.slot)[key] = own[i];
+      if (key < kKeys) biases(turn.slot)[key] = first + key < P::keys(p) ? own[i] : -infinity();
     }
     __syncwarp();
   }
@@ -118,14 +126,18 @@ class HopperAttention {
   static FLY_INLINE void fetch(const Params& p, Barriers& barriers) {
     Turn<1> query_turn;
     Turn<P::kSlots> turn;
+    Index last_batch = -1;
     for_own_tiles(p, [&](const Tile& tile) {
-      const Index end_key = keys_seen<P, 32>(p, tile.batch, tile.row, [] {});
+      const Index end_key =
+          P::kKeepsKeys ? P::keys(p) : keys_seen<P, 32>(p, tile.batch, tile.row, [] {});
+      const bool are_there = P::kKeepsKeys && tile.batch == last_batch;
+      last_batch = tile.batch;
       Index key = 0;
 #pragma unroll 1
       do {
-        if constexpr (P::kBiasIsPerKey) fetch_biases(p, barriers, turn, tile.batch, key);
-        fetch_lines<typename P::Keys, kDepthChunks, kKeys, P::kCluster>(p, barriers.keys, turn,
-                                                                        keys(), tile.batch, key);
+        if (P::kBiasIsPerKey && !are_there) fetch_biases(p, barriers, turn, tile.batch, key);
+        fetch_lines<typename P::Keys, kDepthChunks, kKeys, P::kCluster>(
+            p, barriers.keys, turn, keys(), tile.batch, key, are_there);
         if (key == 0) {
           barriers.queries.wait_until_empty(query_turn);
           if (threadIdx.x % 32 == 0) barriers.end_key = end_key;
@@ -133,7 +145,7 @@ class HopperAttention {
               p, barriers.queries, query_turn.take(), queries(), tile.batch, tile.row);
         }
         fetch_lines<typename P::Values, kValueChunks, kKeys, P::kCluster>(
-            p, barriers.values, turn.take(), values(), tile.batch, key);
+            p, barriers.values, turn.take(), values(), tile.batch, key, are_there);
       } while ((key += kKeys) < end_key);
     });
     if constexpr (P::kCluster > 1) {
@@ -151,31 +163,42 @@ class HopperAttention {
       barriers.queries.wait_until_full(query_turn.take());
       const Index end_key =
           P::kBiasIsPerKey ? exchange(barriers.end_key, 0) : keys_in_reach<P>(p, tile.row);
+      HeldQueries held;
+      if constexpr (P::kHoldsQueries) {
+        take_queries(held);
+        barriers.queries.empty[0].arrive_as_warp();
+      }
       Scores scores;
       Weights weights;
       Results results = {};
       OnlineSoftmax softmax;
+      const auto free_keys = [&](Index key) {
+        __syncwarp();
+        if (!P::kHoldsQueries && key + kKeys >= end_key) barriers.queries.empty[0].arrive_as_warp();
+        barriers.keys.empty[turn.slot].template arrive_as_warp<P::kCluster>();
+      };
       const auto adjust = [&](Index key) {
         hold(scores);
-        if (key + kKeys >= end_key) barriers.queries.empty[0].arrive_as_warp();
         if constexpr (P::kBiasIsPerKey) {
           scale_scores<P>(scores, [&](int, int own) {
             return load<2>(biases(turn.slot) + threadIdx.x % 4 * 2 + own / 8 * 8)[own % 2];
           });
           hold(scores);
-          __syncwarp();
+        } else {
+          scale_scores<P>(p, scores, tile.batch, row, key);
         }
-        barriers.keys.empty[turn.slot].template arrive_as_warp<P::kCluster>();
-        if constexpr (!P::kBiasIsPerKey) scale_scores<P>(p, scores, tile.batch, row, key);
-        mask_scores<P>(scores, row, key, end_key);
+        if constexpr (P::kCausal || !P::kBiasIsPerKey) mask_scores<P>(scores, row, key, end_key);
+      };
+      const auto round_weights = [&] {
+#pragma unroll
+        for (int k = 0; k < kKeys / 16; ++k) to_operand<Element>(weights[k], scores, k);
       };
       const auto weigh_anew = [&] {
         f32 shrink[2];
 #pragma unroll
         for (int half = 0; half < 2; ++half)
           shrink[half] = softmax.template update<kScalesFirst<P>>(scores, half, kSoftmaxRate<P>);
-#pragma unroll
-        for (int k = 0; k < kKeys / 16; ++k) to_operand<Element>(weights[k], scores, k);
+        round_weights();
         rescale(results, shrink);
       };
       const auto end_mixing = [&](Turn<P::kSlots> mixed) {
@@ -184,23 +207,51 @@ class HopperAttention {
         barriers.values.empty[mixed.slot].template arrive_as_warp<P::kCluster>();
       };
 
+      const auto score_alone = [&](Index key) {
+        score(scores, held, group, turn.slot);
+        wait_for_products<0>();
+        adjust(key);
+        free_keys(key);
+        weigh_anew();
+      };
+
       barriers.keys.wait_until_full(turn);
-      score(scores, group, turn.slot);
-      wait_for_products<0>();
-      adjust(0);
-      weigh_anew();
+      score_alone(0);
 #pragma unroll 1
       for (Index key = kKeys; key < end_key; key += kKeys) {
         const Turn<P::kSlots> before = turn.take();
         barriers.keys.wait_until_full(turn);
         barriers.values.wait_until_full(before);
         if constexpr (kGroups > 1) meet_at(1 + group, 2 * kGroupThreads);
-        mix(results, weights, before.slot);
-        score(scores, group, turn.slot);
+        if constexpr (!P::kOverlaps) mix(results, weights, before.slot);
+        score(scores, held, group, turn.slot);
+        if constexpr (P::kOverlaps) mix(results, weights, before.slot);
         if constexpr (kGroups > 1) arrive_at(1 + (group + 1) % kGroups, 2 * kGroupThreads);
-        end_mixing(before);
-        adjust(key);
-        if (!softmax.template extend<Element>(scores, weights, kSoftmaxRate<P>)) weigh_anew();
+        if constexpr (P::kOverlaps) {
+          wait_for_products<1>();
+          adjust(key);
+          // The weights take the scores' place, so the rare step that fails must score again.
+          const auto added = softmax.weigh(scores, kSoftmaxRate<P>, [&](int n, f32 a, f32 b) {
+            scores[n / 2][n % 2 * 2] = a, scores[n / 2][n % 2 * 2 + 1] = b;
+          });
+          const bool fits = all_in_group(kGroups + 1 + group, added.fits);
+          end_mixing(before);
+          if (fits) {
+            free_keys(key);
+            softmax.accept(added);
+            round_weights();
+          } else {
+            score_alone(key);
+          }
+        } else {
+          end_mixing(before);
+          adjust(key);
+          free_keys(key);
+          const auto added = softmax.weigh(scores, kSoftmaxRate<P>, [&](int n, f32 a, f32 b) {
+            weights[n / 4][n % 4] = pair_of<Element>(a, b);
+          });
+          __all_sync(kWholeWarp, added.fits) ? softmax.accept(added) : weigh_anew();
+        }
       }
       barriers.values.wait_until_full(turn);
       mix(results, weights, turn.slot);
@@ -214,15 +265,32 @@ class HopperAttention {
     });
   }
 
-  static FLY_INLINE void score(Scores& scores, int group, u32 slot) {
+  static FLY_INLINE void take_queries(HeldQueries& held) {
+    const u32 line = threadIdx.x / 32 * 16 + threadIdx.x % 16,
+              swizzle = line * kLineBytes / 128 % (kLineBytes / 16) * 16;
+#pragma unroll
+    for (int byte = 0; byte < P::kDepth * 2; byte += 32) {
+      load_matrices<false>(held[byte / 32],
+                           queries() + (byte / kLineBytes * P::kTileRows + line) * kLineBytes +
+                               ((byte % kLineBytes + (threadIdx.x & 16)) ^ swizzle));
+    }
+    hold(held);
+    __syncwarp();
+  }
+
+  static FLY_INLINE void score(Scores& scores, const HeldQueries& held, int group, u32 slot) {
     const Matrix<kLineBytes> left{shared_address(queries()) + group * 64 * kLineBytes},
         right{shared_address(keys()) + slot * kKeyBytes};
     begin_products();
 #pragma unroll
     for (int byte = 0; byte < P::kDepth * 2; byte += 32) {
       const int chunk = byte / kLineBytes * kLineBytes, inside = byte % kLineBytes;
-      P::score(scores, left.at(chunk * P::kTileRows + inside), right.at(chunk * kKeys + inside),
-               byte > 0);
+      const u64 own_keys = right.at(chunk * kKeys + inside);
+      if constexpr (P::kHoldsQueries) {
+        P::score(scores, held[byte / 32], own_keys, byte > 0);
+      } else {
+        P::score(scores, left.at(chunk * P::kTileRows + inside), own_keys, byte > 0);
+      }
     }
     end_products();
   }

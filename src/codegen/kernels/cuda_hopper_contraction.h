@@ -5,6 +5,7 @@
 // there, while the next tile is being multiplied. The product is taken transposed: weights are the
 // operand that `wgmma` can take from registers, so narrow ones are widened on the way, and a tile
 // can have any multiple of 16 rows. The two blocks of a cluster share the fetch of their rows.
+// A last column of tiles that has no partner goes to them two rows at a time.
 #pragma once
 
 #include "cuda_decode.h"
@@ -25,6 +26,7 @@ class HopperContraction {
                        kSlotBytes = kLeftBytes + 2 * kGroupBytes;
   static constexpr int kMultipliers = 2 * kGroupThreads,
                        kFinishers = P::kThreads - kMultipliers - 32;
+  static constexpr f32 kShrinking = P::kWidens ? Pairs<Element>::kShrinking : 1;
   using GroupSums = Sum[kRows / 8][4];
 
   struct Barriers {
@@ -34,6 +36,7 @@ class HopperContraction {
 
   struct Tile {
     Index batch, row, column;
+    bool shares_rows;
     bool is_last;  ///< Of this block.
   };
 
@@ -64,15 +67,23 @@ class HopperContraction {
  private:
   template <class Visit>
   static FLY_INLINE void for_own_tiles(const Params& p, Visit visit) {
-    const Index down = ceil_div<Index>(P::rows(p), kRows),
-                across = ceil_div<Index>(P::columns(p), kColumns * P::kCluster);
+    const Index down = ceil_div<Index>(P::rows(p), kRows * (P::kHasOddColumn ? 2 : 1)),
+                across =
+                    ceil_div<Index>(P::columns(p), kColumns * (P::kHasOddColumn ? 1 : P::kCluster)),
+                own = blockIdx.x % P::kCluster;
     const Index count = P::batches(p) * down * across, clusters = gridDim.x / P::kCluster;
     Turn<1> turn;
 #pragma unroll 1
     for (Index i = blockIdx.x / P::kCluster; i < count; i += clusters) {
-      const Place at = place_in_bands(rest(i, down * across), down, across);
-      visit(Tile{quotient(i, down * across), at.row * kRows,
-                 (at.column * P::kCluster + Index(blockIdx.x % P::kCluster)) * kColumns,
+      Place at = place_in_bands(rest(i, down * across), down, across);
+      const bool shares_rows = P::kCluster > 1 && !(P::kHasOddColumn && at.column == across - 1);
+      if constexpr (P::kHasOddColumn) {
+        at = shares_rows ? Place{at.row * 2 + rest(at.column, 2), quotient(at.column, 2) * 2 + own}
+                         : Place{at.row * 2 + own, at.column};
+      } else {
+        at.column = at.column * P::kCluster + own;
+      }
+      visit(Tile{quotient(i, down * across), at.row * kRows, at.column * kColumns, shares_rows,
                  i + clusters >= count},
             turn.take().parity);
     }
@@ -80,14 +91,17 @@ class HopperContraction {
 
   static FLY_INLINE void fetch_tiles(const Params& p, Barriers& barriers) {
     constexpr int kOwnRows = kRows / P::kCluster;
-    const int first = blockIdx.x % P::kCluster * kOwnRows;
     Turn<P::kSlots> turn;
     for_own_tiles(p, [&](const Tile& tile, u32) {
 #pragma unroll 1
       for (Index depth = 0; depth < P::depth(p); depth += kStepDepth) {
         const Transfer slot = barriers.ring.claim(turn.take(), dynamic_shared_memory(), kSlotBytes);
-        P::Left::copy(p, {slot.to + first * 128, slot.barrier, P::kCluster > 1}, tile.batch,
-                      tile.row + first, depth);
+#pragma unroll
+        for (int part = 0; part < P::kCluster; ++part) {
+          if (!tile.shares_rows || part == blockIdx.x % P::kCluster)
+            P::Left::copy(p, {slot.to + part * kOwnRows * 128, slot.barrier, tile.shares_rows},
+                          tile.batch, tile.row + part * kOwnRows, depth);
+        }
 #pragma unroll
         for (int group = 0; group < 2; ++group)
           P::Right::copy(p, slot.after(kLeftBytes + group * kGroupBytes), tile.batch,
@@ -99,8 +113,13 @@ class HopperContraction {
 
   static FLY_INLINE void multiply_tiles(const Params& p, Barriers& barriers, int group) {
     Turn<P::kSlots> turn;
+    // One group stays ahead, so that each has the tensor cores while the other stages its sums.
+    bool is_awaited = P::kLeadSteps > 0 && group == 0;
+    if (P::kLeadSteps > 0 && group == 1) meet_at(2, kMultipliers);
     for_own_tiles(p, [&](const Tile& tile, u32 parity) {
       GroupSums sums;
+#pragma unroll
+      for (int n = 0; P::kSumsEachStep && n < kRows / 2; ++n) sums[n / 4][n % 4] = 0;
       u32 previous = 0;
       const auto free_previous = [&] {
         barriers.ring.empty[previous].template arrive_as_warp<P::kCluster>();
@@ -114,6 +133,10 @@ class HopperContraction {
           if (depth > 0) free_previous();
         });
         previous = turn.take().slot;
+        if (is_awaited && (turn.slot == P::kLeadSteps || depth + kStepDepth >= P::depth(p))) {
+          arrive_at(2, kMultipliers);
+          is_awaited = false;
+        }
       } while ((depth += kStepDepth) < P::depth(p));
 
       const int line = threadIdx.x % kGroupThreads / 32 * 16 + threadIdx.x % 32 / 4;
@@ -134,7 +157,9 @@ class HopperContraction {
       stage(sums, columns, addends);
       __syncwarp();
       barriers.staged.arrive_as_warp();
-      if (tile.is_last) finish<kMultipliers>(p, barriers, tile, parity, kRows / 2, kRows);
+      if (tile.is_last)
+        finish<kMultipliers, P::kThreads == 384 ? P::kBatch : 2 * P::kBatch>(
+            p, barriers, tile, parity, kRows / 2, kRows);
     });
   }
 
@@ -158,17 +183,30 @@ class HopperContraction {
         wait_for_products<1>();
         if (half == 0) after_previous();
       }
-    } else {
-      const Matrix<128> weights{shared_address(right)};
-      begin_products();
+    } else if constexpr (P::kSumsEachStep) {
+      GroupSums own;
+      multiply_plainly(own, rows, right, false);
+      after_previous();
+      wait_for_products<0>();
+      hold(own);
 #pragma unroll
-      for (int k = 0; k < 4; ++k)
-        P::multiply(sums, weights.at(k * (P::Right::kTransposed ? 2048 : 32)), rows.at(k * 32),
-                    adds || k > 0);
-      end_products();
+      for (int n = 0; n < kRows / 2; ++n) sums[n / 4][n % 4] += own[n / 4][n % 4];
+    } else {
+      multiply_plainly(sums, rows, right, adds);
       wait_for_products<1>();
       after_previous();
     }
+  }
+
+  static FLY_INLINE void multiply_plainly(GroupSums& sums, Matrix<128> rows, const char* right,
+                                          bool adds) {
+    const Matrix<128> weights{shared_address(right)};
+    begin_products();
+#pragma unroll
+    for (int k = 0; k < 4; ++k)
+      P::multiply(sums, weights.at(k * (P::Right::kTransposed ? 2048 : 32)), rows.at(k * 32),
+                  adds || k > 0);
+    end_products();
   }
 
   /// The i-th register of this thread's share of the `run`-th 16 codes of each line.
@@ -176,7 +214,7 @@ class HopperContraction {
     const u32 lane = threadIdx.x % 32, line = threadIdx.x % kGroupThreads / 32 * 16 + lane / 4;
     const char* word =
         codes + (line + i % 2 * 8) * 64 + (run ^ line / 2 % 4) * 16 + i / 2 * 8 + lane % 4 / 2 * 4;
-    return Pairs<Element>::bytes(*reinterpret_cast<const u32*>(word), lane % 2);
+    return Pairs<Element>::shrunk_bytes(*reinterpret_cast<const u32*>(word), lane % 2);
   }
 
   /// Swizzled, so that neither rows nor columns meet in one bank.
@@ -197,7 +235,8 @@ class HopperContraction {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const f32* two = &sums[2 * j + i / 2][i % 2 * 2];
-          pairs[i] = pair_of<Staged>(two[0] + addends[i % 2], two[1] + addends[i % 2]);
+          pairs[i] = pair_of<Staged>(multiply_add(two[0], kShrinking, addends[i % 2]),
+                                     multiply_add(two[1], kShrinking, addends[i % 2]));
         }
         store_matrices<true>(line + j * 16 * kColumns * sizeof(Staged), pairs);
       }
@@ -206,7 +245,7 @@ class HopperContraction {
       for (int i = 0; i < 4; ++i) {
         Sum* first = reinterpret_cast<Sum*>(staged_at(lane % 4 * 2 + i % 2, columns[i / 2]));
 #pragma unroll
-        for (int j = 0; j < kRows / 8; ++j) first[j * 8 * kColumns] = sums[j][i];
+        for (int j = 0; j < kRows / 8; ++j) first[j * 8 * kColumns] = sums[j][i] * Sum(kShrinking);
       }
     }
   }
@@ -214,16 +253,16 @@ class HopperContraction {
   static FLY_INLINE void finish_tiles(const Params& p, Barriers& barriers) {
     for_own_tiles(p, [&](const Tile& tile, u32 parity) {
       // With nothing left to multiply, the other warps take half of the last tile.
-      finish<kFinishers>(p, barriers, tile, parity, 0, tile.is_last ? kRows / 2 : kRows);
+      finish<kFinishers, P::kBatch>(p, barriers, tile, parity, 0, tile.is_last ? kRows / 2 : kRows);
       __syncwarp();
       barriers.finished.arrive_as_warp();
     });
   }
 
-  template <int Threads>
+  template <int Threads, int Batch>
   static FLY_INLINE void finish(const Params& p, Barriers& barriers, const Tile& tile, u32 parity,
                                 int first, int end) {
-    TileEpilogue<P, kRows, kColumns, Threads, P::kBatch> epilogue(
+    TileEpilogue<P, kRows, kColumns, Threads, Batch> epilogue(
         p, threadIdx.x % kMultipliers, tile.batch, tile.row + first, tile.column,
         minimum<Index>(tile.row + end, P::rows(p)), P::columns(p));
     epilogue.load_first_batch();

@@ -2,7 +2,9 @@
 //
 // Weights are decoded in registers, and enter the tensor cores as the 16-row operand. A block owns
 // `kTiles` tiles of 16 columns, and its warps split those and the depth. The order of the depth
-// within a step is free, so a thread simply takes whole 16-byte runs.
+// within a step is free, so a thread simply takes whole 16-byte runs. With many rows, the left
+// operand is larger than a tile's weights. A warp then works on all its tiles at once, so that it
+// reads its part of that operand only once.
 //
 // Memory should be busy from the start, but the prologue's loads queue behind all that was asked
 // for before them. So the rings get one step before the wait, one behind those loads, and the rest
@@ -32,7 +34,11 @@ class SkinnyContraction {
   static constexpr int kStepsPerTile = ceil_div(kRightRuns, kStepRuns* P::kDepthWarps);
   static constexpr bool kIsRagged = kRightRuns % (kStepRuns * P::kDepthWarps) != 0;
   static constexpr int kRowGroups = ceil_div(P::kMostRows, 8);
-  static constexpr int kLeftPitch = ceil_div(kLeftRuns, 8) * 128 + 32;
+  /// Shared memory holds the whole left operand, or for each warp the part that its next step
+  /// needs.
+  static constexpr int kHeldRuns = P::kLeftIsResident ? kLeftRuns : kStepRuns * kGrowth;
+  static constexpr int kLeftPitch = ceil_div(kHeldRuns, 8) * 128 + 32;
+  static constexpr int kAtOnce = P::kTakesTilesAtOnce ? P::kTiles / kTileWarps : 1;
   static constexpr int kColumns = P::kTiles * 16, kSumPitch = kColumns + 4;
   static constexpr int kGroupRuns = P::kGroups > 0 ? kRightRuns / P::kGroups : kStepRuns,
                        kGroupPitch = P::kGroups | 1;
@@ -41,17 +47,23 @@ class SkinnyContraction {
   static constexpr bool kScalesSums = P::kHasScales && !P::kHasOffsets && kGroupRuns % 4 == 0;
 
   using TileSums = Sum[kRowGroups][4];
+  using LeftRuns = Pack<u32, 4>[kRuns * kGrowth][kRowGroups];
+
+  /// Of the block's, those that a thread has in one tile.
+  struct Columns {
+    int own[2];
+  };
 
   /// Where a warp is in its share of the work.
   struct Cursor {
-    int tile, step = 0;
+    int tile, depth_warp, step = 0, nth = 0;
 
     FLY_INLINE void advance() {
-      if (++step == kStepsPerTile) step = 0, tile += kTileWarps;
+      if (++nth < kAtOnce) return;
+      nth = 0;
+      if (++step == kStepsPerTile) step = 0, tile += kTileWarps * kAtOnce;
     }
-    FLY_INLINE u32 first_run() const {
-      return (step * P::kDepthWarps + threadIdx.x / 32 % P::kDepthWarps) * kStepRuns;
-    }
+    FLY_INLINE u32 first_run() const { return (step * P::kDepthWarps + depth_warp) * kStepRuns; }
     FLY_INLINE u32 run(int i) const { return first_run() + i * 4 + threadIdx.x % 4; }
     FLY_INLINE bool has_run(int i) const { return !kIsRagged || run(i) < kRightRuns; }
   };
@@ -59,31 +71,36 @@ class SkinnyContraction {
  public:
   static FLY_INLINE void run(const Params& p) {
     let_next_start();
+    const u32 warp = own_warp();
     const Index column = blockIdx.x * kColumns;
-    const int tiles = minimum<Index>(ceil_div<Index>(P::columns(p) - column, 16), P::kTiles);
+    const int tiles = P::kTakesTilesAtOnce
+                          ? P::kTiles
+                          : minimum<Index>(ceil_div<Index>(P::columns(p) - column, 16), P::kTiles);
     const auto clamped = [&](int own) { return minimum<Index>(column + own, P::columns(p) - 1); };
 
     __shared__ typename P::Kept kept[P::kMostRows];
-    Sum* partial = reinterpret_cast<Sum*>(dynamic_shared_memory() + Ring::kBytes);
-    auto* decoders =
-        reinterpret_cast<Decoder<P>*>(partial + P::kDepthWarps * P::kMostRows * kSumPitch);
-    char* left = reinterpret_cast<char*>(decoders + (P::kGroups > 0 ? kColumns * kGroupPitch : 0));
+    Sum* partial =
+        reinterpret_cast<Sum*>(dynamic_shared_memory() + (P::kTakesTilesAtOnce ? 0 : Ring::kBytes));
+    auto* decoders = reinterpret_cast<Decoder<P>*>(
+        dynamic_shared_memory() + Ring::kBytes +
+        (P::kTakesTilesAtOnce ? 0 : P::kDepthWarps * P::kMostRows * kSumPitch * sizeof(Sum)));
+    char* left = reinterpret_cast<char*>(decoders + (P::kGroups > 0 ? kColumns * kGroupPitch : 0)) +
+                 (P::kLeftIsResident ? 0 : warp * P::kMostRows * kLeftPitch);
 
-    const Cursor start{int(threadIdx.x / 32 / P::kDepthWarps)};
+    const Cursor start{int(warp / P::kDepthWarps * kAtOnce), int(warp % P::kDepthWarps)};
     Cursor loading = start;
-    Ring ring;
+    Ring ring(warp);
     const auto fill = [&](int first, int end) {
 #pragma unroll 1
       for (int slot = first; slot < end; ++slot, loading.advance())
-        ring.fill(p, slot, column + loading.tile * 16, loading.first_run(), kRightRuns,
-                  loading.tile < tiles);
+        ring.fill(p, slot, column + (loading.tile + loading.nth) * 16, loading.first_run(),
+                  kRightRuns, loading.tile < tiles);
     };
-    constexpr int kEarly = P::kThreads > 256 || P::kAhead == 1 ? 1 : 2,
-                  kSoon = 2 * kEarly < P::kAhead ? 2 * kEarly : P::kAhead;
+    constexpr int kEarly = P::kEarly, kSoon = 2 * kEarly < P::kAhead ? 2 * kEarly : P::kAhead;
     if constexpr (!P::Right::kConstant) wait_for_previous();
     prepare_decoders(p, decoders, tiles * 16, clamped, [&] {
       fill(0, kEarly);
-      make_left_resident(p, left, kept, [&] { fill(kEarly, kSoon); });
+      bring_left(p, left, start, kept, [&] { fill(kEarly, kSoon); });
       fill(kSoon, P::kAhead);
     });
     TileEpilogue<P, P::kMostRows, kColumns, P::kThreads, 1> epilogue(
@@ -93,27 +110,35 @@ class SkinnyContraction {
     __syncthreads();
 
     Turn<P::kAhead> turn;
-    for (Cursor at = start; at.tile < tiles; at.tile += kTileWarps) {
-      const Index tile = column + at.tile * 16;
-      const int columns[2] = {at.tile * 16 + Ring::column(p, tile, 0),
-                              at.tile * 16 + Ring::column(p, tile, 1)};
-      TileSums sums = {};
+    for (Cursor at = start; at.tile < tiles; at.tile += kTileWarps * kAtOnce) {
+      const auto columns = [&](int n) {
+        const int first = (at.tile + n) * 16;
+        return Columns{first + Ring::column(p, column + first, 0),
+                       first + Ring::column(p, column + first, 1)};
+      };
+      TileSums sums[kAtOnce] = {};
 #pragma unroll 1
-      for (at.step = 0; at.step < kStepsPerTile; ++at.step, turn.take()) {
-        ring.wait(turn);
-        multiply(p, sums, turn.slot, decoders, columns, left, at);
-        fill(turn.slot, turn.slot + 1);
+      for (at.step = 0; at.step < kStepsPerTile; ++at.step) {
+        LeftRuns runs;
+        take_left(p, runs, left, at);
+#pragma unroll 1
+        for (int n = 0; n < kAtOnce; ++n, turn.take()) {
+          TileSums own = {};
+          ring.wait(turn);
+          multiply(kAtOnce > 1 ? own : sums[0], ring, turn.slot, decoders, columns(n), runs, at);
+          fill(turn.slot, turn.slot + 1);
+          if constexpr (kAtOnce > 1) add_to<0, kAtOnce>(sums, n, own);
+        }
       }
-      put_aside(sums, partial, columns);
+      if constexpr (P::kTakesTilesAtOnce) __syncthreads();
+#pragma unroll
+      for (int n = 0; n < kAtOnce; ++n) put_aside(sums[n], partial, columns(n));
     }
     __syncthreads();
     epilogue.finish(
         [&](int r, int c) {
-          Sums<Sum, P::kWidth> total;
-#pragma unroll
-          for (int i = 0; i < P::kDepthWarps; ++i)
-            total.add(partial + (i * P::kMostRows + r) * kSumPitch + c, i == 0);
-          return total;
+          return Sums<Sum, P::kWidth>::template of_parts<P::kDepthWarps>(
+              partial + r * kSumPitch + c, P::kMostRows * kSumPitch);
         },
         kept);
   }
@@ -159,8 +184,8 @@ class SkinnyContraction {
 
   /// `meanwhile` runs after the wait, while the first loads are on their way.
   template <class Meanwhile>
-  static FLY_INLINE void make_left_resident(const Params& p, char* left, typename P::Kept* kept,
-                                            Meanwhile meanwhile) {
+  static FLY_INLINE void bring_left(const Params& p, char* left, const Cursor& start,
+                                    typename P::Kept* kept, Meanwhile meanwhile) {
     if constexpr (P::kHasPrologue) {
       constexpr int kRowsAtOnce = P::kThreads / P::kRowThreads;
 #pragma unroll 1
@@ -180,45 +205,63 @@ class SkinnyContraction {
       }
     } else {
       wait_for_previous();
-      for (u32 i = threadIdx.x; P::kLeftIsResident && i < P::rows(p) * kLeftRuns;
-           i += P::kThreads) {
-        fetch_run<typename P::Left>(p, left + left_offset(i / kLeftRuns, i % kLeftRuns), 0,
-                                    i / kLeftRuns, i % kLeftRuns, true);
+      if constexpr (P::kLeftIsResident) {
+        for (u32 i = threadIdx.x; i < P::rows(p) * kLeftRuns; i += P::kThreads) {
+          fetch_run<typename P::Left>(p, left + left_offset(i / kLeftRuns, i % kLeftRuns), 0,
+                                      i / kLeftRuns, i % kLeftRuns, true);
+        }
+      } else {
+        fetch_left(p, left, start);
       }
-      if constexpr (P::kLeftIsResident) commit_copies();
+      commit_copies();
       meanwhile();
-      if constexpr (P::kLeftIsResident) wait_for_copies<0>();
+      wait_for_copies<0>();
     }
   }
 
-  /// The `part`-th run that meets the thread's i-th run of weights. Rows past the last repeat it,
-  /// and their sums are dropped.
-  static FLY_INLINE auto left_run(const Params& p, const char* left, int group, const Cursor& at,
-                                  int i, int part) {
-    const int row = minimum<Index>(group * 8 + threadIdx.x % 32 / 4, P::rows(p) - 1);
-    const u32 first = at.first_run() * kGrowth, own = (i * 4 + threadIdx.x % 4) * kGrowth + part;
-    if constexpr (P::kLeftIsResident) {
-      return load<4>(reinterpret_cast<const u32*>(left + first * 16 + left_offset(row, own)),
-                     at.has_run(i));
-    } else {
-      return at.has_run(i) ? P::Left::gather(p, 0, row, first + own)
-                           : decltype(P::Left::gather(p, 0, row, 0)){};
+  static FLY_INLINE void fetch_left(const Params& p, char* left, const Cursor& at) {
+#pragma unroll
+    for (u32 first = 0; first < P::kMostRows * kHeldRuns; first += 32) {
+      const u32 i = first + threadIdx.x % 32, row = i / kHeldRuns,
+                run = at.first_run() * kGrowth + i % kHeldRuns;
+      if (row < P::rows(p))
+        fetch_run<typename P::Left>(p, left + left_offset(row, i % kHeldRuns), 0, row, run,
+                                    !kIsRagged || run < kLeftRuns);
     }
   }
 
-  static FLY_INLINE void multiply(const Params& p, TileSums& sums, u32 slot,
-                                  const Decoder<P>* decoders, const int (&columns)[2],
-                                  const char* left, const Cursor& at) {
+  /// What meets the thread's weights in one step. Rows past the last repeat it, and their sums are
+  /// dropped.
+  static FLY_INLINE void take_left(const Params& p, LeftRuns& runs, char* left, const Cursor& at) {
+    if constexpr (!P::kLeftIsResident) Ring::template wait_for_others<kAtOnce>();
+    const char* step = left + (P::kLeftIsResident ? at.first_run() * kGrowth * 16 : 0);
+#pragma unroll
+    for (int n = 0; n < kRuns * kGrowth * kRowGroups; ++n) {
+      const int i = n / kRowGroups / kGrowth, part = n / kRowGroups % kGrowth,
+                group = n % kRowGroups;
+      const int row = minimum<Index>(group * 8 + threadIdx.x % 32 / 4, P::rows(p) - 1);
+      const char* run = step + left_offset(row, (i * 4 + threadIdx.x % 4) * kGrowth + part);
+      runs[i * kGrowth + part][group] = load<4>(reinterpret_cast<const u32*>(run), at.has_run(i));
+    }
+    if constexpr (!P::kLeftIsResident) {
+      __syncwarp();
+      if (at.step + 1 < kStepsPerTile) fetch_left(p, left, {at.tile, at.depth_warp, at.step + 1});
+    }
+  }
+
+  static FLY_INLINE void multiply(TileSums& sums, const Ring& ring, u32 slot,
+                                  const Decoder<P>* decoders, const Columns& columns,
+                                  const LeftRuns& runs, const Cursor& at) {
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
       Pack<u32, 4> codes[2];
       Decoder<P> decoder[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        codes[half] = load<4>(reinterpret_cast<const u32*>(Ring::place(slot, half, i)));
+        codes[half] = load<4>(reinterpret_cast<const u32*>(ring.place(slot, half, i)));
         const u32 group = (kGroupRuns % kStepRuns == 0 ? at.first_run() : at.run(i)) / kGroupRuns;
         if constexpr (P::kGroups > 0)
-          decoder[half] = decoders[columns[half] * kGroupPitch +
+          decoder[half] = decoders[columns.own[half] * kGroupPitch +
                                    (kIsRagged ? minimum<u32>(group, P::kGroups - 1) : group)];
       }
       TileSums unscaled = {};
@@ -232,7 +275,7 @@ class SkinnyContraction {
               decoder[n % 2].template weights<!kScalesSums>(codes[n % 2].words, part * 4 + n / 2);
 #pragma unroll
         for (int group = 0; group < kRowGroups; ++group) {
-          const auto x = left_run(p, left, group, at, i, part);
+          const Pack<u32, 4>& x = runs[i * kGrowth + part][group];
           multiply_tiles<Element>(into[group], weights[0], x.words[0], x.words[1]);
           multiply_tiles<Element>(into[group], weights[1], x.words[2], x.words[3]);
         }
@@ -246,12 +289,27 @@ class SkinnyContraction {
     }
   }
 
-  static FLY_INLINE void put_aside(const TileSums& sums, Sum* partial, const int (&columns)[2]) {
+  /// Finds the n-th tile's registers by branching. Unrolling the loop over the tiles would not need
+  /// that, but code that runs so few times costs more to fetch than to run.
+  template <int First, int End>
+  static FLY_INLINE void add_to(TileSums (&sums)[kAtOnce], int n, const TileSums& own) {
+    if constexpr (End - First > 1) {
+      constexpr int kMiddle = (First + End) / 2;
+      return n < kMiddle ? add_to<First, kMiddle>(sums, n, own)
+                         : add_to<kMiddle, End>(sums, n, own);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRowGroups * 4; ++i) sums[First][i / 4][i % 4] += own[i / 4][i % 4];
+      hold(sums[First]);
+    }
+  }
+
+  static FLY_INLINE void put_aside(const TileSums& sums, Sum* partial, const Columns& columns) {
     partial += threadIdx.x / 32 % P::kDepthWarps * P::kMostRows * kSumPitch;
 #pragma unroll
     for (int n = 0; n < kRowGroups * 4; ++n) {
       const int group = n / 4, i = n % 4, row = group * 8 + threadIdx.x % 4 * 2 + i % 2;
-      if (row < P::kMostRows) partial[row * kSumPitch + columns[i / 2]] = sums[group][i];
+      if (row < P::kMostRows) partial[row * kSumPitch + columns.own[i / 2]] = sums[group][i];
     }
   }
 };

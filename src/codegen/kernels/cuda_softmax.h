@@ -34,10 +34,15 @@ struct OnlineSoftmax {
     return shrink;
   }
 
+  struct Added {
+    f32 totals[2];
+    bool fits;
+  };
+
   /// Weighs scores against the peaks as they stand, which saves finding new ones and shrinking the
-  /// results. It fails for the whole warp, and changes nothing, if a weight grows too large.
-  template <class Half, int N>
-  FLY_INLINE bool extend(const f32 (&scores)[N][4], u32 (&weights)[N / 2][4], f32 rate) {
+  /// results. `keep(n, a, b)` gets the n-th two weights. They are of no use unless they fit.
+  template <int N, class Keep>
+  FLY_INLINE Added weigh(const f32 (&scores)[N][4], f32 rate, Keep keep) const {
     f32 added[2] = {};
 #pragma unroll
     for (int n = 0; n < 2 * N; ++n) {
@@ -45,14 +50,16 @@ struct OnlineSoftmax {
       const f32 a = quick_exp2(multiply_add(two[0], rate, base)),
                 b = quick_exp2(multiply_add(two[1], rate, base));
       added[n % 2] = n < 2 ? a + b : added[n % 2] + (a + b);
-      weights[n / 4][n % 4] = pair_of<Half>(a, b);
+      keep(n, a, b);
     }
     // Rounding would move a base that is far from 0.
-    const bool holds =
-        added[0] + added[1] < 0x1p15F && maximum(fabsf(peak[0]), fabsf(peak[1])) * rate < 0x1p10F;
-    if (!__all_sync(kWholeWarp, holds)) return false;
-    total[0] += added[0], total[1] += added[1];
-    return true;
+    return {
+        {added[0], added[1]},
+        added[0] + added[1] < 0x1p15F && maximum(fabsf(peak[0]), fabsf(peak[1])) * rate < 0x1p10F};
+  }
+
+  FLY_INLINE void accept(const Added& added) {
+    total[0] += added.totals[0], total[1] += added.totals[1];
   }
 
   FLY_INLINE f32 row_total(int half) const { return join_neighbours<4, 0>(total[half], add<f32>); }

@@ -104,18 +104,23 @@ FLY_INLINE void load_matrices(u32 (&to)[4], const char* line) {
 /// Adds 16 rows times 8 columns over 32 bytes of depth. `f32` means TF32.
 template <class Element, class Sum>
 FLY_INLINE void multiply_tiles(Sum (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-#define FLY_MMA(form, kind)                                                                       \
+#define FLY_MMA(c, form, kind)                                                                    \
   asm("mma.sync.aligned." form " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : kind(c[0]), kind(c[1]), kind(c[2]), kind(c[3])                                            \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (kSame<Element, bf16>) {
-    FLY_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+    FLY_MMA(c, "m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
   } else if constexpr (kSame<Element, f16>) {
-    FLY_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+    FLY_MMA(c, "m16n8k16.row.col.f32.f16.f16.f32", "+f");
   } else if constexpr (kSame<Element, f32>) {
-    FLY_MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+    FLY_MMA(c, "m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+  } else if constexpr (kSame<Element, e4m3>) {
+    f32 own[4] = {};  // Tensor cores sum these in few bits.
+    FLY_MMA(own, "m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
+#pragma unroll
+    for (int i = 0; i < 4; ++i) c[i] += own[i];
   } else {
-    FLY_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+    FLY_MMA(c, "m16n8k32.row.col.s32.s8.s8.s32", "+r");
   }
 #undef FLY_MMA
 }
@@ -202,10 +207,18 @@ struct Sums {
   Sum values[N];
 
   FLY_INLINE Sum operator[](int i) const { return values[i]; }
-  FLY_INLINE void add(const Sum* from, bool is_first) {
-    const Pack<Sum, N> more = load<N>(from);
+
+  /// Adds up partial sums that lie `pitch` apart.
+  template <int Parts>
+  static FLY_INLINE Sums of_parts(const Sum* first, int pitch) {
+    Sums total;
 #pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = is_first ? more[i] : fly::add(values[i], more[i]);
+    for (int part = 0; part < Parts; ++part) {
+      const Pack<Sum, N> more = load<N>(first + part * pitch);
+#pragma unroll
+      for (int i = 0; i < N; ++i) total.values[i] = part == 0 ? more[i] : add(total[i], more[i]);
+    }
+    return total;
   }
 };
 

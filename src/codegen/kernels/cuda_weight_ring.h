@@ -18,7 +18,7 @@ class WeightRing {
  public:
   static constexpr int kBytes = P::kThreads / 32 * P::kAhead * kSlotBytes;
 
-  FLY_INLINE WeightRing() {
+  FLY_INLINE explicit WeightRing(u32 warp) : warp_(warp) {
     if constexpr (P::kUsesCopyEngine) {
       if (threadIdx.x % 32 < P::kAhead) full(threadIdx.x % 32).start(1);
       fence_barriers();
@@ -36,7 +36,7 @@ class WeightRing {
   FLY_INLINE void fill(const Params& p, u32 slot, Index tile, u32 run, u32 runs, bool exists) {
     if constexpr (P::kUsesCopyEngine) {
       __syncwarp();
-      if (!exists || threadIdx.x % 32 != 0) return;
+      if (!exists || !is_elected()) return;
       full(slot).arrive_expecting(kSlotBytes);
       Right::copy(p, {shared_address(start_of(slot)), full(slot).address()}, 0, tile,
                   run * P::kCodesPerRun);
@@ -59,8 +59,16 @@ class WeightRing {
     }
   }
 
+  /// Waits for the copies that the warp's threads asked for before the last `Fills` fills.
+  template <int Fills>
+  static FLY_INLINE void wait_for_others() {
+    if constexpr (P::kUsesCopyEngine) commit_copies();
+    wait_for_copies<P::kUsesCopyEngine ? 0 : Fills - 1>();
+    __syncwarp();
+  }
+
   /// This thread's first or second run of a line.
-  static FLY_INLINE char* place(u32 slot, int half, int i) {
+  FLY_INLINE char* place(u32 slot, int half, int i) const {
     return start_of(slot) + line(half) * 128 + ((i * 4 + threadIdx.x % 4) ^ line(0)) * 16;
   }
 
@@ -70,14 +78,16 @@ class WeightRing {
     return half * 8 + threadIdx.x % 32 / 8 + (threadIdx.x & 4);
   }
 
-  static FLY_INLINE char* start_of(u32 slot) {
-    return dynamic_shared_memory() + (threadIdx.x / 32 * P::kAhead + slot) * kSlotBytes;
+  FLY_INLINE char* start_of(u32 slot) const {
+    return dynamic_shared_memory() + (warp_ * P::kAhead + slot) * kSlotBytes;
   }
 
-  static FLY_INLINE Barrier& full(u32 slot) {
+  FLY_INLINE Barrier& full(u32 slot) const {
     __shared__ Barrier barriers[P::kThreads / 32][P::kAhead];
-    return barriers[threadIdx.x / 32][slot];
+    return barriers[warp_][slot];
   }
+
+  u32 warp_;
 };
 
 }  // namespace fly

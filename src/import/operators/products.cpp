@@ -67,8 +67,8 @@ Value scaled_product(const Call& c, Value left_scale, Value right_scale) {
   const Value left = c.self(), right = c.tensor("mat2");
   if (!is_float8(left.dtype()) || !is_float8(right.dtype()))
     unsupported("its operands must be float8");
-  Value y = contract(left, transpose(right)) * scale_along(c, left_scale, 0) *
-            scale_along(c, right_scale, 1);
+  Value y = contract(left, transpose(right), {.coarse_sums = c.flag("use_fast_accum")}) *
+            scale_along(c, left_scale, 0) * scale_along(c, right_scale, 1);
   if (c.has("bias")) y = y + reshape(c.tensor("bias"), {y.size(1)});
   if (!is_float8(c.dtype())) return y;
   if (c.has("scale_result")) unsupported("a scale for its result is not supported");
