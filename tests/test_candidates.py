@@ -83,6 +83,16 @@ def test_int8_products(family):
     )
 
 
+@pytest.mark.parametrize("family, rows", [("mma", 333), ("wgmma", 2300), ("skinny", 16)])
+@pytest.mark.parametrize("fast", [False, True])
+def test_float8_products(family, rows, fast):
+    def product(a, b, scale):
+        return torch._scaled_mm(a, b.T, scale, scale, out_dtype=BF16, use_fast_accum=fast)
+
+    a, b = (randn(n, 416, dtype=torch.float8_e4m3fn) for n in (rows, 2128))
+    assert_every_candidate_agrees(product, a, b, torch.tensor(0.5).cuda(), family=family)
+
+
 def test_narrow_weights_with_a_gate():
     def gated(x, gate, up):
         return F.silu(x @ gate.to(BF16).T / 512) * (x @ up.to(BF16).T)
@@ -91,7 +101,7 @@ def test_narrow_weights_with_a_gate():
     assert_every_candidate_agrees(gated, *operands, family="wgmma")
 
 
-@pytest.mark.parametrize("rows", [1, 11])
+@pytest.mark.parametrize("rows", [1, 6, 11, 16])
 @pytest.mark.parametrize("scheme", ["int4", "bf16"])
 def test_skinny_products(scheme, rows):
     int4 = scheme == "int4"
@@ -101,18 +111,37 @@ def test_skinny_products(scheme, rows):
 
 
 @pytest.mark.parametrize("family", ["mma", "wgmma"])
-@pytest.mark.parametrize("width, mask", [(72, "bias"), (64, "causal"), (128, "none")])
-def test_attention(width, mask, family):
+@pytest.mark.parametrize(
+    "width, keys, mask",
+    [
+        (72, 459, "bias"),
+        (72, 203, "bias"),
+        (64, 459, "steep bias"),
+        (64, 459, "causal"),
+        (128, 459, "none"),
+    ],
+)
+def test_attention(width, keys, mask, family):
     def attend(q, k, v, bias):
-        bias = bias.to(q.dtype) if mask == "bias" else None
+        bias = bias.bfloat16().to(q.dtype) if mask.endswith("bias") else None
         return F.scaled_dot_product_attention(q, k, v, bias, is_causal=mask == "causal")
 
     heads = 3 if family == "mma" else 47
-    operands = [randn(1, n, heads, width).transpose(1, 2) for n in (421, 459, 459)]
+    operands = [randn(1, n, heads, width).transpose(1, 2) for n in (421, keys, keys)]
     assert_every_candidate_agrees(
         attend,
         *operands,
-        randn(1, 1, 1, 459),
+        randn(1, heads, 1, keys) + (mask == "steep bias") * torch.arange(keys).cuda() % 384 / 2,
         family=family,
         reference=lambda *given: attend(*(t.float() for t in given)),
     )
+
+
+@pytest.mark.parametrize("queries", [1, 3])
+def test_heads_that_share_their_keys(queries):
+    def attend(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+    mask = (torch.arange(333) < torch.arange(200, 200 + queries)[:, None]).cuda()
+    operands = randn(2, 21, queries, 64), randn(2, 3, 333, 64), randn(2, 3, 333, 64)
+    assert_every_candidate_agrees(attend, *operands, mask, family="mma")

@@ -10,6 +10,7 @@ std::span<const Pass> passes() {
       {"expand_sorts", expand_sorts},
       {"expand_heavy", expand_heavy},
       {"widen_float8", widen_float8},
+      {"share_keys", share_keys},
       {"split_long_rows", split_long_rows},
       {"decode_weights", decode_weights},
       {"keep_wide", keep_wide},

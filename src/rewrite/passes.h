@@ -39,8 +39,12 @@ graph::GraphPtr narrow(const graph::Graph& graph, const Context& context);
 graph::GraphPtr expand_sorts(const graph::Graph& graph, const Context& context);
 /// Spells out the attention that the target has no kernel for, and products too thin to tile.
 graph::GraphPtr expand_heavy(const graph::Graph& graph, const Context& context);
-/// Gives products of float8 operands the same values in bfloat16, which every target multiplies.
+/// Turns the float8 operands that the target cannot multiply into bfloat16, which holds them
+/// exactly.
 graph::GraphPtr widen_float8(const graph::Graph& graph, const Context& context);
+/// Makes the few queries of heads that share their keys the rows of one head, which reads them
+/// once.
+graph::GraphPtr share_keys(const graph::Graph& graph, const Context& context);
 /// Splits long reductions and scans in two levels, so that many processors share them.
 graph::GraphPtr split_long_rows(const graph::Graph& graph, const Context& context);
 /// Finds dequantized weights, packs frozen ones in the fewest bits, and lets products decode them.
