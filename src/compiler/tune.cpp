@@ -44,7 +44,7 @@ class Tuner {
       return kernel < plan_.kernels.size() && !choices_.candidates(kernel).empty();
     };
     std::vector<size_t> stretch = {first};
-    if (seconds(first) > kStretchSeconds / 10) return {first, first, first, first};
+    if (seconds(first) > kStretchSeconds / 16) return {first, first, first, first};
     for (size_t kernel = first - 1; stretch.size() < 3 && runs(kernel); --kernel)
       stretch.insert(stretch.begin(), kernel);
     double total = 0;

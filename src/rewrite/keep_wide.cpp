@@ -46,8 +46,13 @@ GraphPtr keep_wide(const Graph& graph, const Context&) {
     if (passes_on[old.id]) type.dtype = widened(type.dtype);
     Graph& into = in[0].graph();
     for (size_t i = 0; i < 2 && std::get<Map>(old.primitive).op == Op::Add; ++i) {
-      if (!passes_on[old.operands[i].node->id] || !in[i].is(Op::Mul)) continue;
-      return {into.add(Map{Op::Fma}, {in[i].operand(0), in[i].operand(1), in[1 - i]}, {type})};
+      const Value product = is_reshaping(in[i]) ? in[i].operand(0) : in[i];
+      if (!passes_on[old.operands[i].node->id] || !product.is(Op::Mul)) continue;
+      const auto factor = [&](size_t which) {
+        if (product == in[i]) return product.operand(which);
+        return reindex(product.operand(which), {type.shape, in[i].as<Reindex>()->map});
+      };
+      return {into.add(Map{Op::Fma}, {factor(0), factor(1), in[1 - i]}, {type})};
     }
     return {into.add(old.primitive, in, {type})};
   });

@@ -4,9 +4,9 @@
 namespace flyback::schedule {
 namespace {
 
-constexpr size_t kMostParts = 4;
-/// How many kernels may lie between two that merge.
-constexpr size_t kReach = 6;
+constexpr size_t kMostParts = 8;
+/// How many kernels may lie between two that merge. Several layers often project one context.
+constexpr size_t kReach = 48;
 
 }  // namespace
 
