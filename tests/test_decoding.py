@@ -24,7 +24,7 @@ def distance(got, want):
 def spelled(spelling, group, device):
     if spelling.startswith("torchao"):
         pytest.importorskip("torchao")
-    if spelling == "int4pack" and device == "cpu":
+    if spelling.endswith("int4pack") and device == "cpu":
         pytest.skip("eager has this layout only on CUDA")
     with torch.device(device):
         return SPELLINGS[spelling](512, 96, group), torch.randn(2, 512, dtype=BF16)
@@ -108,3 +108,27 @@ def test_checks_in_every_layer_share_one_wait(device, tmp_path):
     for printed in (dict(stages)["program"], done.stdout.split("== program\n")[1]):
         steps = "".join(word[0] for word in re.findall("^(launch|read) ", printed, re.MULTILINE))
         assert re.fullmatch("l+rrrl+", steps)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_new_subclass_weights_are_seen(freeze, device):
+    first, x = spelled("torchao 8da4w", 128, device)
+    second, _ = spelled("torchao 8da4w", 128, device)
+    fast = compiled(lambda layer, x: layer(x), freeze=freeze)
+    for layer in (first, second, first):
+        assert distance(fast(layer, x), layer(x)) < 0.01
+    first.load_state_dict(second.state_dict())
+    assert distance(fast(first, x), second(x)) < 0.01
+
+
+def test_heads_that_share_their_keys_read_them_once(tmp_path):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(
+            q, k.repeat_interleave(4, 1), v.repeat_interleave(4, 1)
+        )
+
+    args = torch.randn(3, 8, 1, 64, dtype=BF16), *torch.randn(2, 3, 2, 50, 64, dtype=BF16)
+    target = "--device", "cuda", "--arch", "sm_90", "--no-tune"
+    source = saved(attend, tuple(t.clone() for t in args), tmp_path / "m.pt2")
+    stages = command("compile", source, "-o", tmp_path / "m.fly", *target, "--stages").stdout
+    assert re.findall("^attention .*", stages, re.MULTILINE) == ["attention 6 x 4 x 64"]

@@ -15,6 +15,7 @@ from ._fallback import compile_around, warn
 from ._native import Unsupported
 from ._options import Options
 from ._report import as_fallback
+from ._subclasses import with_plain_weights
 
 
 def lift_literals(module: fx.GraphModule) -> dict[str, Tensor]:
@@ -139,7 +140,7 @@ def compile_graph(
     )
     try:
         with _decompositions.composites_kept():
-            return trace(module, example_inputs)
+            return with_plain_weights(module, example_inputs, trace)
     except _decompositions.Mistraced as error:
         if not chosen.fallback:
             raise

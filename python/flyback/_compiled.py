@@ -32,8 +32,11 @@ def is_within(found: ValueRange, assumed: ValueRange) -> bool:
     return assumed[0] <= found[0] and found[1] <= assumed[1] and found[2] >= assumed[2]
 
 
-def version(weight: Tensor) -> int:
-    return -1 if weight.is_inference() else weight._version
+def versions_of(weights: Sequence[Tensor]) -> list[int]:
+    try:
+        return [weight._version for weight in weights]
+    except RuntimeError:  # Tensors made under inference_mode have none.
+        return [-1 if weight.is_inference() else weight._version for weight in weights]
 
 
 def picker(positions: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -86,10 +89,7 @@ class CompiledGraph:
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         weights = self.pick_weights(inputs)
         addresses = tuple(map(Tensor.data_ptr, weights))
-        try:
-            versions = [weight._version for weight in weights]
-        except RuntimeError:  # Tensors made under inference_mode have none.
-            versions = [version(weight) for weight in weights]
+        versions = versions_of(weights)
         with self.lock:
             packed = self.packed.get(addresses)
             if packed is None or packed.versions != versions:
