@@ -43,5 +43,6 @@ def fresh_start(request):
         pytest.skip("needs an NVIDIA GPU")
     torch.compiler.reset()
     torch.manual_seed(0)
+    torch.set_float32_matmul_precision("highest")  # Quantizing with torchao lowers it.
     with torch.no_grad():
         yield
