@@ -96,6 +96,7 @@ bench: setup
 	$(BIN)/python -m benchmarks.workloads
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.decoding
+	$(BIN)/python -m benchmarks.diffusion
 	$(BIN)/python -m benchmarks.sizes
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.fresh_inputs

@@ -1,10 +1,17 @@
 """Times the `llama` step on a GPU in other spellings, shapes and batches, as bytes per second.
 
-python -m benchmarks.decoding [--only TEXT] [--depth LAYERS]
+python -m benchmarks.decoding [--only PATTERN] [--depth LAYERS] [--jobs N]
+
+A case at full depth needs up to 20 GB of the GPU's memory. Jobs trace side by side, and take
+turns at the GPU.
 """
 
 import argparse
+import contextlib
+import functools
 import importlib.util
+import multiprocessing
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -17,7 +24,7 @@ from workloads import llama
 from workloads.judge import distance, float32_floats, floats, results
 from workloads.measure import milliseconds
 
-from .spellings import SPELLINGS
+from .spellings import SPELLINGS, with_float32_subclasses
 
 
 class Case(NamedTuple):
@@ -49,7 +56,7 @@ def all_cases(depth: int) -> Iterator[Case]:
     full = llama.SIZES["full"]._replace(depth=depth)
     has_torchao = importlib.util.find_spec("torchao") is not None
     for name, linear in SPELLINGS.items():
-        if name != "int8pack" and (has_torchao or not name.startswith("torchao")):
+        if "int8" not in name and (has_torchao or not name.startswith("torchao")):
             yield Case(name, full, linear)
     yield Case("bf16", full, llama.VARIANTS["bf16"])
     yield Case("groups of 32", full._replace(group=32))
@@ -74,45 +81,58 @@ def build(case: Case) -> tuple[nn.Module, list[tuple[Tensor, ...]]]:
     return model.eval().requires_grad_(False), list(calls)
 
 
-def measure(case: Case) -> tuple[float, float, bool]:
+@torch.no_grad()
+def measure(name: str, depth: int, turn: Any) -> tuple[float, float, bool]:
     """Milliseconds, the bytes that a step must read, and whether it is correct."""
-    with torch.device("cuda"):
-        model, calls = build(case)
-    eager = floats(results(model, calls))
-    try:
-        exact = float32_floats(model, calls)
-        allowed = 1.5 * distance(eager, exact) + 1e-4
-    except RuntimeError:  # Eager has some of these kernels only in bfloat16.
-        exact, allowed = eager, 0.05
-    torch.compiler.reset()
-    options: dict[str, Any] = {"fallback": False, "freeze": True}
-    step = torch.compile(model, backend="flyback", fullgraph=True, options=options)
-    correct = distance(floats(results(step, calls)), exact) <= allowed
+    case = next(case for case in all_cases(depth) if case.name == name)
+    with turn:
+        with torch.device("cuda"):
+            model, calls = build(case)
+        eager = floats(results(model, calls))
+        if name.endswith("int4pack"):  # Eager has this kernel only in bfloat16.
+            exact, allowed = eager, 0.05
+        else:
+            exact = float32_floats(with_float32_subclasses(model), calls)
+            allowed = 1.5 * distance(eager, exact) + 1e-4
+        torch.cuda.empty_cache()
+    with contextlib.ExitStack() as after_tracing:
+
+        def observe(stage: str, _: str) -> None:
+            if stage == "import":
+                after_tracing.enter_context(turn)
+
+        options: dict[str, Any] = {"fallback": False, "freeze": True, "observe": observe}
+        step = torch.compile(model, backend="flyback", fullgraph=True, options=options)
+        correct = distance(floats(results(step, calls)), exact) <= allowed
+        ms = milliseconds(step, calls)
     kernels = flyback.explain(step, *calls[0]).json()["kernels"]
     weights = sum(k["bytes"] for k in kernels if k["tile"].startswith("skinny"))
     caches = [b for name, b in model.named_buffers() if name.endswith(("keys", "values"))]
-    return milliseconds(step, calls), weights + sum(c.nbytes for c in caches) / 2, correct
+    return ms, weights + sum(c.nbytes for c in caches) / 2, correct
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="the cases whose names hold this")
+    parser.add_argument("--only", default="", help="the cases whose names match this")
     parser.add_argument("--depth", type=int, default=llama.SIZES["full"].depth)
+    parser.add_argument("--jobs", type=int, default=3)
     options = parser.parse_args()
     if not torch.cuda.is_available():
         print("The decoding benchmark needs an NVIDIA GPU.")
         return 0
     print("| case | ms | GB read | TB/s |\n" + "| --- " * 4 + "|")
     all_correct = True
-    for case in all_cases(options.depth):
-        if options.only in case.name:
-            ms, read, correct = measure(case)
+    names = [case.name for case in all_cases(options.depth) if re.search(options.only, case.name)]
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["torch._dynamo", "workloads.llama"])
+    with processes.Manager() as shared, processes.Pool(options.jobs, maxtasksperchild=1) as pool:
+        work = functools.partial(measure, depth=options.depth, turn=shared.Lock())
+        for name, (ms, read, correct) in zip(names, pool.imap(work, names), strict=True):
             all_correct &= correct
             figures = f"{ms:.3f} | {read / 1e9:.2f} | {read / ms / 1e9:.2f}"
-            print(f"| {case.name} | {figures}{'' if correct else ', wrong'} |", flush=True)
+            print(f"| {name} | {figures}{'' if correct else ', wrong'} |", flush=True)
     return 0 if all_correct else 1
 
 
 if __name__ == "__main__":
-    with torch.no_grad():
-        sys.exit(main())
+    sys.exit(main())

@@ -34,6 +34,11 @@ def product(m: int, n: int, k: int, kind: str = "bf16") -> Case:
     if kind == "int8":
         codes = [(randn(rows, k) * 32).to(torch.int8) for rows in (m, n)]
         return Case(name, flops, lambda a, b: torch._int_mm(a, b.T), codes)
+    if kind.startswith("fp8"):
+        how: dict[str, Any] = {"out_dtype": torch.bfloat16, "use_fast_accum": kind != "fp8"}
+        codes = [randn(rows, k).to(torch.float8_e4m3fn) for rows in (m, n)]
+        codes.append(torch.ones((), device="cuda"))
+        return Case(name, flops, lambda a, b, s: torch._scaled_mm(a, b.T, s, s, **how), codes)
     if kind == "int8 weights":
         codes = [randn(m, k), (randn(n, k) * 32).to(torch.int8)]
         wide = codes[1].bfloat16()
@@ -64,6 +69,7 @@ def all_cases() -> list[Case]:
         *(product(*shape) for shape in [*pixart, (4624, 256, 4624), *vit, *others, *odd]),
         *(product(*shape, "int8") for shape in [*vit, (4096, 4096, 4096)]),
         *(product(*shape, "int8 weights") for shape in pixart),
+        *(product(4096, 4096, 4096, kind) for kind in ("fp8", "fp8, fast sums")),
         product(4096, 3072, 768, "bf16, weights by depth"),
         attention(2, 16, 4096, 4096, 72),
         attention(2, 16, 4096, 300, 72, "bias"),

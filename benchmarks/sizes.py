@@ -1,9 +1,10 @@
 """Times one program for many sizes on a GPU, beside a static compilation for each.
 
-python -m benchmarks.sizes [vit] [bert] [frames]
+python -m benchmarks.sizes [vit] [bert] [frames] [layouts]
 """
 
 import argparse
+import copy
 import os
 import statistics
 import sys
@@ -21,6 +22,13 @@ from torch.utils._pytree import tree_leaves
 from workloads import build
 from workloads.local_attention import frame
 from workloads.measure import burst_seconds, milliseconds
+
+
+def compiled(model: nn.Module, dynamic: bool) -> Callable[..., Any]:
+    torch.compiler.reset()
+    symbolic_config.use_duck_shape = False
+    options: dict[str, Any] = {"fallback": False, "freeze": True}
+    return torch.compile(model, backend="flyback", fullgraph=True, dynamic=dynamic, options=options)
 
 
 def exported(model: nn.Module, example: Tensor, axes: Any = None) -> Callable[..., Any]:
@@ -67,30 +75,61 @@ def bert() -> bool:
 
 
 def frames() -> bool:
-    """The local attention on frames that it has not seen, and on a mask with padded rows."""
+    """The local attention on frames that it has not seen."""
     model, calls = build("local_attention", "full", "cuda")
-    symbolic_config.use_duck_shape = False
-    options: dict[str, Any] = {"fallback": False, "freeze": True}
-    fast = torch.compile(model, backend="flyback", fullgraph=True, dynamic=True, options=options)
-    plain, extra = milliseconds(fast, calls), []
+    fast, extra = compiled(model, dynamic=True), []
+    milliseconds(fast, calls)
     for height in range(10, 60):
         with torch.device("cuda"):
             new = [frame(height, 2 * height - 11, 256)]
         extra.append(1e3 * (burst_seconds(fast, new, 1) - burst_seconds(fast, new, 1)))
     print(f"\nA new frame adds {statistics.median(extra):.3f} ms, and {max(extra):.3f} at most.")
+    return True
 
-    def padded(mask: Tensor) -> Tensor:
-        count = mask[0, 0, 0].numel()
-        rows = nn.functional.pad(mask.flatten(3), (0, -count % 64))
-        return rows[..., :count].view(mask.shape)
 
-    strided = [(*call[:3], padded(call[3]), call[4]) for call in calls]
-    print(f"Padded rows in the mask take {milliseconds(fast, strided) / plain - 1:+.0%}.")
-    return torch.equal(fast(*strided[0])[0], fast(*calls[0])[0])
+def padded(tensor: Tensor, first: int) -> Tensor:
+    """The axes from `first` on make up rows, which start at multiples of 64."""
+    rows = tensor.flatten(first)
+    return nn.functional.pad(rows, (0, -rows.shape[-1] % 64))[..., : rows.shape[-1]].view_as(tensor)
+
+
+def layouts() -> bool:
+    """What inputs and weights cost more when they are not contiguous."""
+
+    def cost(name: str, dynamic: bool, *pairs: tuple[nn.Module, Sequence[Tensor]]) -> bool:
+        (want, plain), (got, ms) = (
+            (tree_leaves(fast(*call))[0].float(), milliseconds(fast, [tuple(call)] * 3))
+            for model, call in pairs
+            for fast in [compiled(model, dynamic)]
+        )
+        agrees = bool((got - want).norm() < 0.01 * want.norm())
+        figures = f"{plain:.3f} | {ms:.3f} | {ms / plain - 1:+.0%}"
+        print(f"| {name} | {figures}{'' if agrees else ', wrong'} |", flush=True)
+        return agrees
+
+    print("\n| layout | contiguous, ms | that layout, ms | cost |\n" + "| --- " * 4 + "|")
+    model, (call, *_) = build("local_attention", "full", "cuda")
+    scores, offsets, outside, mask, values = call
+    shared = offsets[..., :1].expand_as(offsets)
+    strided = {
+        "padded mask": (scores, offsets, outside, padded(mask, 3), values),
+        "all inputs padded": tuple(padded(tensor, 3) for tensor in call),
+        "broadcast offsets": (scores, shared, outside, mask, values),
+    }
+    correct = [
+        cost(
+            f"`local_attention`, {name}", True, (model, [t.contiguous() for t in own]), (model, own)
+        )
+        for name, own in strided.items()
+    ]
+    vit, (call, *_) = build("vit", "full", "cuda", "bf16")
+    by_pixel = copy.deepcopy(vit).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    correct.append(cost("bf16 `vit`, channels-last weights", False, (vit, call), (by_pixel, call)))
+    return all(correct)
 
 
 def main() -> int:
-    parts = {part.__name__: part for part in (vit, bert, frames)}
+    parts = {part.__name__: part for part in (vit, bert, frames, layouts)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="|".join(parts))
     chosen = parser.parse_args().parts or list(parts)

@@ -1,5 +1,6 @@
 """The ways in which models spell a quantized linear layer. Each takes its sizes and a group's."""
 
+import copy
 import functools
 from collections.abc import Callable
 
@@ -45,9 +46,21 @@ def by_torchao(scheme: str, fan_in: int, fan_out: int, group: int) -> nn.Module:
         "int8": lambda: ao.Int8WeightOnlyConfig(version=2),
         "int8 dynamic": lambda: ao.Int8DynamicActivationInt8WeightConfig(version=2),
         "8da4w": lambda: ao.Int8DynamicActivationIntxWeightConfig(**four_bits),
+        "int4pack": lambda: ao.Int4WeightOnlyConfig(group, int4_packing_format="tile_packed_to_4d"),
     }[scheme]
     ao.quantize_(layer, config())
     return layer
+
+
+def with_float32_subclasses(model: nn.Module) -> nn.Module:
+    """A copy if it has torchao's weights, which `Module.float` does not convert."""
+    if all(type(weight) is nn.Parameter for weight in model.parameters()):
+        return model
+    wide = {
+        id(weight): nn.Parameter(weight.to(torch.float32), requires_grad=False)
+        for weight in model.parameters()
+    }
+    return copy.deepcopy(model, wide)
 
 
 SPELLINGS: dict[str, Callable[[int, int, int], nn.Module]] = {
@@ -59,6 +72,6 @@ SPELLINGS: dict[str, Callable[[int, int, int], nn.Module]] = {
     "int8pack": Int8Pack,
     **{
         f"torchao {scheme}": functools.partial(by_torchao, scheme)
-        for scheme in ("int8", "int8 dynamic", "8da4w")
+        for scheme in ("int8", "int8 dynamic", "8da4w", "int4pack")
     },
 }
