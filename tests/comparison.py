@@ -6,6 +6,7 @@ import tempfile
 
 import flyback
 import torch
+from flyback._decompositions import Mistraced
 from torch import Tensor
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -164,6 +165,8 @@ def judge(function, calls, route, device, eager_device=None, settle=None) -> Ver
         return PASSED
     except Untraced as error:
         return failure("untraced", error)
+    except Mistraced as error:
+        return failure("mistraced", error)
     except flyback.Unsupported as error:
         return failure("refused", error)
     except Exception as error:

@@ -181,7 +181,7 @@ def test_a_write_through_windows_with_gaps(size, step):
 
     assert comparison.judge(update, [(numbers(2, 9),)], "pt2", "cpu") == PASSED
     verdict = comparison.judge(update, [(numbers(2, 9),)], "compile", "cpu")
-    assert verdict.kind == "refused" and "aten.unfold" in verdict.detail
+    assert verdict.kind == "mistraced" and "cannot compile a write through" in verdict.detail
     torch.compiler.reset()
     with pytest.warns(UserWarning, match="aten.unfold.*The whole graph runs in eager"):
         got = torch.compile(update, backend="flyback")(numbers(2, 9))
