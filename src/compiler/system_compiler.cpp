@@ -86,7 +86,9 @@ class SystemToolchain : public Toolchain {
               "-fno-exceptions",
               "-fno-stack-protector",
               "-nostdlib"};
-    if (target.level >= CpuLevel::Avx2) flags_.emplace_back("-march=x86-64-v3");
+    // In the red zone, GCC 12 can misalign an array that it then reads with aligned loads.
+    if (target.level >= CpuLevel::Avx2)
+      flags_.insert(flags_.end(), {"-march=x86-64-v3", "-mno-red-zone"});
     if (target.level >= CpuLevel::Avx512)
       flags_.insert(flags_.end(),
                     {"-march=x86-64-v4", "-mavx512vnni", "-mprefer-vector-width=512"});
