@@ -10,6 +10,7 @@ from flyback._decompositions import Mistraced
 from torch import Tensor
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .cases.check import move, sharing, steps
@@ -118,7 +119,9 @@ def all_steps(leaves):
 
 def foretold(function, calls, device):
     """What PyTorch expects of the results without computing them."""
-    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+    with FakeTensorMode(
+        allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True
+    ) as mode:
         return eagerly(function, tree_map_only(Tensor, mode.from_tensor, calls), device)
 
 

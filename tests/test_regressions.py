@@ -101,6 +101,8 @@ FAULTS = {
         (numbers(40),),
         (numbers(40) - 20,),
     ),
+    "a reshape that splits no axis evenly": (lambda x: x.reshape(5, -1), (numbers(9, 5, 5),)),
+    "a few totals on the stack": (lambda x: x.any(0), (numbers(6, 18).double(),)),
     "branches of different sizes": (
         lambda x: torch.cond(x.sum() > 0, lambda: x[:2] * 2, lambda: x + 1),
         (torch.ones(5),),

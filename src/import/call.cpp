@@ -31,6 +31,19 @@ std::optional<Value> relabel(Value value, const Shape& shape) {
   return graph::reindex(value, {shape, {indices}});
 }
 
+/// The length and stride of each run of axes that steps evenly through memory. They are numbers, as
+/// at the trace, since only its guards make some formulas equal.
+std::vector<std::pair<int64_t, int64_t>> runs_of(const TensorSpec& spec) {
+  std::vector<std::pair<int64_t, int64_t>> runs;
+  for (size_t axis = 0; axis < spec.shape.size(); ++axis) {
+    const int64_t length = spec.shape[axis].hint(), stride = spec.strides[axis].hint();
+    if (length == 1) continue;
+    if (runs.empty() || Expr(length) * stride != runs.back().second) runs.emplace_back(1, 0);
+    runs.back() = {runs.back().first * length, stride};
+  }
+  return runs;
+}
+
 }  // namespace
 
 const Shape& require_axes(const Shape& shape, size_t least) {
@@ -256,17 +269,8 @@ void Call::give_view(const Tensor& of, const graph::View& view) {
 
 void Call::give_view_or_copy(const Tensor& of, const graph::View& view) {
   const TensorSpec& from = of.layout().spec;
-  // Formulas that only the trace's guards make equal are equal at the sizes that it saw.
-  const auto as_traced = [](Expr formula) {
-    return recombine(substitute(formula, [](Expr leaf) {
-      return leaf->kind == symbolic::Kind::Size
-                 ? Expr(leaf.hint())
-                 : Expr::index(leaf->value, leaf->operands[0].hint());
-    }));
-  };
-  const Expr read = offset_of(view.map.indices, from.strides),
-             placed = offset_of(axes_of(shape()), layout().spec.strides);
-  const bool in_place = read == placed || as_traced(read) == as_traced(placed);
+  const bool in_place =
+      element_count(shape()).hint() == 0 || runs_of(from) == runs_of(layout().spec);
   if (from.dtype == dtype() && in_place) return give_view(of, view);
   give(reindex(of.read(), view));
 }
