@@ -121,6 +121,15 @@ def test_new_subclass_weights_are_seen(freeze, device):
     assert distance(fast(first, x), second(x)) < 0.01
 
 
+def test_a_model_may_read_the_parts_of_its_subclass_weights():
+    layer, x = spelled("torchao int8", 128, "cpu")
+
+    def shifted(x):
+        return layer(x) + layer[0].weight.scale.flatten()
+
+    assert distance(compiled(shifted, freeze=True)(x), shifted(x)) < 0.01
+
+
 def test_heads_that_share_their_keys_read_them_once(tmp_path):
     def attend(q, k, v):
         return F.scaled_dot_product_attention(

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as distributed
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed.tensor import parallel
 from torch.nn.attention.flex_attention import flex_attention
 
 from .support import compiled
@@ -173,6 +174,10 @@ def run_rank(rank, meeting):
 
     own = up.chunk(2, 0)[rank], down.chunk(2, 1)[rank]
     (result,), said, graphs = run_with_fallback(shard, [(x, *own)])
+    whole = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.GELU(), torch.nn.Linear(16, 8))
+    want, plan = whole(x), {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+    sharded = parallel.parallelize_module(whole, distributed.init_device_mesh("cpu", (2,)), plan)
+    torch.testing.assert_close(run_with_fallback(sharded, [(x,)])[0][0] + 0, want)
     distributed.destroy_process_group()
     torch.testing.assert_close(result, (x + F.linear(F.gelu(F.linear(x, up)), down)).relu())
     assert (len(said), len(graphs)) == (1, 2)

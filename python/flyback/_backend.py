@@ -139,7 +139,9 @@ def compile_graph(
         keep_inference_input_mutations=True,
     )
     try:
-        with _decompositions.composites_kept():
+        with _decompositions.composites_kept(
+            n.meta.get("example_value") for n in module.graph.nodes
+        ):
             return with_plain_weights(module, example_inputs, trace)
     except _decompositions.Mistraced as error:
         if not chosen.fallback:

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch._decomp
 from torch._export.utils import _special_op_to_preserve_cia
 from torch.export.exported_program import _override_composite_implicit_decomp
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from . import _native
 
@@ -61,6 +62,13 @@ def _dropout(x: torch.Tensor, p: float, train: bool) -> Any:
     return aten.native_dropout(x, p, train)[0] if train and p else x
 
 
-def composites_kept() -> contextlib.AbstractContextManager[Any]:
-    kept = dict.fromkeys(KEPT_WHOLE, _special_op_to_preserve_cia)
+def _knows_composites(value: Any) -> bool:
+    """torchao's tensors do. Other subclasses, such as DTensor, have rules only for their parts."""
+    return not is_traceable_wrapper_subclass(value) or type(value).__module__.startswith("torchao.")
+
+
+def composites_kept(values: Iterable[Any] = ()) -> contextlib.AbstractContextManager[Any]:
+    """For tracing a graph that computes these `values`."""
+    whole = KEPT_WHOLE if all(map(_knows_composites, values)) else ()
+    kept = dict.fromkeys(whole, _special_op_to_preserve_cia)
     return _override_composite_implicit_decomp(kept | {aten.dropout.default: _dropout})

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dynamo.source import AttrSource
 from torch.autograd.graph import increment_version
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
@@ -49,7 +48,7 @@ def taken_apart(module: Any, weights: dict[Any, Any]) -> fx.GraphModule:
         for name in inner_names(weight):
             part = graph.placeholder(f"{node.name}_{name}")
             part.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
-            vars(part)["_dynamo_source"] = AttrSource(node._dynamo_source, name)
+            vars(part)["_dynamo_source"] = None  # The model may also read it by itself.
             inner[node].append(part)
     for node, weight in weights.items():
         copies[node] = graph.call_function(assembler(weight), tuple(inner[node]))
