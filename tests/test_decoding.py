@@ -141,3 +141,13 @@ def test_heads_that_share_their_keys_read_them_once(tmp_path):
     source = saved(attend, tuple(t.clone() for t in args), tmp_path / "m.pt2")
     stages = command("compile", source, "-o", tmp_path / "m.fly", *target, "--stages").stdout
     assert re.findall("^attention .*", stages, re.MULTILINE) == ["attention 6 x 4 x 64"]
+
+
+@pytest.mark.parametrize("rows, group, decodes", [(16, 32, False), (1, 32, False), (16, 256, True)])
+def test_scales_that_shared_memory_cannot_hold_still_compile(rows, group, decodes, tmp_path):
+    layer, x = SPELLINGS["nibbles"](28672, 16, group), torch.randn(rows, 28672, dtype=BF16)
+    target = "--device", "cuda", "--arch", "sm_89", "--no-tune"
+    source = saved(layer, (x,), tmp_path / "m.pt2")
+    done = command("compile", source, "-o", tmp_path / "m.fly", *target, "--stages")
+    assert done.returncode == 0, done.stderr
+    assert ("Packing::Nibbles" in done.stdout) == decodes

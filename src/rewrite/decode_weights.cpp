@@ -1,3 +1,4 @@
+#include <array>
 #include <cmath>
 
 #include "base/text.h"
@@ -32,21 +33,22 @@ std::optional<Step> last_step(Value value) {
 }
 
 /// What an element is at the start of each run of codes, if it stays that throughout the run.
-Value per_run(Value value) {
-  const Shape shape = with_size(value.shape(), -1, value.size(-1) / kCodeRun);
+Value per_run(Value value, int length = kCodeRun) {
+  const Shape shape = with_size(value.shape(), -1, value.size(-1) / length);
   if (const std::optional<Step> step = last_step(value)) {
-    const std::vector<Value> operands = mapped(step->operands, per_run);
+    const std::vector<Value> operands =
+        mapped(step->operands, [&](Value operand) { return per_run(operand, length); });
     return contains(operands, Value())
                ? Value()
                : value.graph().add(Map{step->op}, operands, {{value.dtype(), shape}});
   }
-  const Runs runs(axes_of(value.shape()).back(), kCodeRun);
+  const Runs runs(axes_of(value.shape()).back(), length);
   const auto* view = value.as<Reindex>();
   const bool is_uniform =
       value.as<Fill>() != nullptr ||
       (view != nullptr && view->extents.empty() && view->map.guard == 1 &&
        std::ranges::all_of(view->map.indices, [&](Expr index) { return runs.is_uniform(index); }));
-  return is_uniform ? slice(value, -1, 0, shape.back(), kCodeRun) : Value();
+  return is_uniform ? slice(value, -1, 0, shape.back(), length) : Value();
 }
 
 class Ranges {
@@ -210,6 +212,22 @@ Value unpacked(const Dequantized& weight, Value words, int base, DType dtype) {
   return map(Op::Fma, {steps, scale, spread(cast(weight.offset, dtype), kCodeRun)});
 }
 
+/// Whether a GPU's block has room for one tile's factors, beside its left operand and its weights.
+bool factors_fit(const Dequantized& weight, Value left, const Target& target) {
+  constexpr int64_t kGroupBytes = 16 * 8, kMostLeftBytes = 66 << 10, kStreamedLeftBytes = 35 << 10,
+                    kOtherBytes = 13 << 10;
+  const int64_t whole_left = left.size(1)->high * (left.size(2)->value * 2 + 128),
+                room = target.shared_bytes - kOtherBytes -
+                       (whole_left <= kMostLeftBytes ? whole_left : kStreamedLeftBytes),
+                runs = weight.scale.size(-1)->value;
+  const auto fits_with = [&](int length) {
+    const auto is_uniform = [&](Value factor) { return length == 1 || per_run(factor, length); };
+    return runs % length == 0 && runs / length * kGroupBytes <= room &&
+           std::ranges::all_of(std::array{weight.zero, weight.scale, weight.offset}, is_uniform);
+  };
+  return !target.is_cuda() || std::ranges::any_of(std::array{1, 2, 4, 8, 16}, fits_with);
+}
+
 /// Whether each element comes from one of a matrix of integers that the model holds or is given.
 bool has_codes(Value weight, int budget = 12) {
   if (weight.as<Input>() != nullptr)
@@ -253,7 +271,8 @@ GraphPtr decode_weights(const Graph& graph, const Context& context) {
                      : codes.low >= 0 && codes.high <= 15 ? 0
                                                           : static_cast<int>(codes.low);
     const Value stored = packs ? pack_nibbles(weight->codes, base) : cast(weight->codes, DType::I8);
-    if (in[0].size(1)->high > kSkinnyRows || in[0].size(0) != 1) {
+    if (in[0].size(1)->high > kSkinnyRows || in[0].size(0) != 1 ||
+        !factors_fit(*weight, in[0], context.target)) {
       if (!packs) return {};
       return {
           into.add(old.primitive, {in[0], unpacked(*weight, stored, base, dtype)}, old.results)};

@@ -1,7 +1,6 @@
 // Chooses the shape of `kernels/cuda_skinny.h`, and instantiates it.
 #include <bit>
 
-#include "base/error.h"
 #include "base/util.h"
 #include "codegen/cuda/hopper.h"
 
@@ -164,15 +163,14 @@ std::vector<Candidate> skinny_candidates(const Job& job) {
   std::vector<Plan> wanted = {{512, 4, boxes}, {512, 3, boxes}, {512, 3, false}, {256, 6, false}};
   wanted.insert(job.kernel.rows->high > 4 ? wanted.begin() : wanted.end(),
                 {{512, 4, boxes, true}, {256, 5, boxes, true}, {256, 3, boxes, true}});
-  if (job.target.shared_bytes < 128 << 10) {
-    std::erase_if(wanted, [](const Plan& plan) { return plan.threads > 256; });
-    wanted.push_back({128, 8, false, true});
-  }
+  const bool is_small = job.target.shared_bytes < 128 << 10;
+  if (is_small) std::erase_if(wanted, [](const Plan& plan) { return plan.threads > 256; });
   std::vector<Plan> plans;
   for (Plan plan : wanted) {
     if (family->fit(plan)) push_unique(plans, plan);
   }
-  if (plans.empty()) unsupported("a product's scales do not fit in this GPU's shared memory");
+  if (Plan least{128, 8, false, true}; (is_small || plans.empty()) && family->fit(least))
+    plans.push_back(least);
   const Rates rates(job.target);
   double seconds =
       rates.launch_seconds +
