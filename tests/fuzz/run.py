@@ -15,6 +15,8 @@ import time
 from pathlib import Path
 
 PARSERS = ("archive", "formula", "graph", "manifest", "safetensors")
+# A process never frees the size formulas that it has read, and a fuzzer reads millions.
+LONGEST_PROCESS = 200
 
 
 def processor_seconds(process):
@@ -50,7 +52,9 @@ def main():
     inputs = args.folder / "inputs"
     if not inputs.exists():
         subprocess.run([sys.executable, "-m", "tests.fuzz.seeds", inputs], check=True)
-    clean = [fuzz(name, args.folder, args.seconds) for name in args.parsers]
+    starts = range(0, args.seconds, LONGEST_PROCESS)
+    turns = [min(LONGEST_PROCESS, args.seconds - start) for start in starts]
+    clean = [all(fuzz(name, args.folder, turn) for turn in turns) for name in args.parsers]
     return int(not all(clean))
 
 
