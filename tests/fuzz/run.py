@@ -29,6 +29,7 @@ def fuzz(name, folder, seconds):
     log = folder / f"{name}.log"
     words = [folder / "tests" / "fuzz" / f"fuzz_{name}", folder / "inputs" / name]
     words += [f"-artifact_prefix={folder}/{name}-", "-timeout=60", "-rss_limit_mb=4096"]
+    words += ["-detect_leaks=0"]  # Only at the end: each new formula would start a long search.
     with log.open("w") as stream:
         process = subprocess.Popen([*words, "-print_final_stats=1"], stderr=stream)
     used = 0
