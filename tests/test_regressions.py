@@ -193,3 +193,21 @@ def test_a_write_through_windows_with_gaps(size, step):
 def test_a_write_through_windows_without_gaps():
     calls = [(numbers(2, n),) for n in (9, 6)]
     assert comparison.judge(lambda x: x.unfold(1, 3, 3).neg_(), calls, "compile", "cpu") == PASSED
+
+
+def test_a_write_to_a_0d_double():
+    def update(total):
+        total.mul_(3)
+        return total + 1
+
+    def read(total, x):
+        x.mul_(total)
+        return x + 1
+
+    total = torch.tensor(1.0, dtype=torch.float64).add_(1)
+    assert comparison.judge(update, [(total,)], "pt2", "cpu") == PASSED
+    torch.compiler.reset()
+    with pytest.warns(UserWarning, match="0-d float64.*The whole graph runs in eager"):
+        assert torch.compile(update, backend="flyback")(total).item() == 7
+    assert total.item() == 6
+    assert compiled(read)(total, torch.ones(2)).tolist() == [7, 7]

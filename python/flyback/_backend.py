@@ -103,6 +103,19 @@ def needs_gradients(module: fx.GraphModule) -> bool:
     )
 
 
+def refuse_writes_to_host_doubles(module: fx.GraphModule) -> None:
+    for node in module.graph.find_nodes(op="placeholder"):
+        value: Any = node.meta.get("example_value")
+        is_double = (
+            isinstance(value, Tensor) and value.dtype == torch.float64 and not value.is_inference()
+        )
+        if is_double and value.is_cpu and value.ndim == 0 and value._version > 0:
+            raise _decompositions.Mistraced(
+                f"cannot compile a write to {node.name}, a 0-d float64 input on the CPU: "
+                "PyTorch's tracing can lose it"
+            )
+
+
 def compile_graph(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -139,6 +152,7 @@ def compile_graph(
         keep_inference_input_mutations=True,
     )
     try:
+        refuse_writes_to_host_doubles(module)
         with _decompositions.composites_kept(
             n.meta.get("example_value") for n in module.graph.nodes
         ):
