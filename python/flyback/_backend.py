@@ -156,7 +156,7 @@ def compile_graph(
         with _decompositions.composites_kept(
             n.meta.get("example_value") for n in module.graph.nodes
         ):
-            return with_plain_weights(module, example_inputs, trace)
+            return with_plain_weights(module, example_inputs, trace, chosen.freeze)
     except _decompositions.Mistraced as error:
         if not chosen.fallback:
             raise

@@ -59,7 +59,10 @@ def taken_apart(module: Any, weights: dict[Any, Any]) -> fx.GraphModule:
 
 
 def with_plain_weights(
-    module: fx.GraphModule, inputs: Sequence[Any], backend: Callable[..., Callable[..., Any]]
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    backend: Callable[..., Callable[..., Any]],
+    freeze: bool,
 ) -> Callable[..., Any]:
     nodes = module.graph.find_nodes(op="placeholder")
     wrapped = [i for i, node in enumerate(nodes) if wraps_plain_tensors(node, inputs[i])]
@@ -71,16 +74,20 @@ def with_plain_weights(
     names = [name for i in wrapped for name in inner_names(inputs[i])]
     seen: dict[int, int] = {}
 
-    def plain(given: Sequence[Any]) -> list[Any]:
-        weights = pick_weights(given)
+    def pass_on_writes(weights: Sequence[Any]) -> None:
+        """A write to a subclass, as by `load_state_dict`, counts only on the outside."""
         with torch._C.DisableTorchFunctionSubclass():
             now = dict(zip(map(id, weights), versions_of(weights), strict=True))
-        if not now.items() <= seen.items():
-            # A write to a subclass, as by `load_state_dict`, counts only on the outside.
-            for weight in weights:
-                if seen.get(id(weight), now[id(weight)]) != now[id(weight)]:
-                    increment_version([getattr(weight, name) for name in inner_names(weight)])
-            seen.update(now)
+        if now.items() <= seen.items():
+            return
+        for weight in weights:
+            if seen.get(id(weight), now[id(weight)]) != now[id(weight)]:
+                increment_version([getattr(weight, name) for name in inner_names(weight)])
+        seen.update(now)
+
+    def plain(given: Sequence[Any]) -> list[Any]:
+        if freeze:
+            pass_on_writes(pick_weights(given))
         return [*pick_others(given), *map(getattr, pick_owners(given), names)]
 
     compiled = backend(taken_apart(module, {nodes[i]: inputs[i] for i in wrapped}), plain(inputs))
