@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from workloads import build, pixart
 from workloads.judge import distance, float32_floats, floats, results
-from workloads.measure import milliseconds
+from workloads.measure import ENGINES, milliseconds
 
 from .spellings import with_float32_subclasses
 
@@ -56,8 +56,7 @@ def main() -> int:
         return 0
     model, calls = quantized("full", "cuda"), build("pixart", "full", "cuda")[1]
     exact = float32_floats(with_float32_subclasses(model), calls)
-    options: dict[str, Any] = {"fallback": False, "freeze": True}
-    fast = torch.compile(model, backend="flyback", fullgraph=True, options=options)
+    fast = torch.compile(model, fullgraph=True, **ENGINES["flyback"])
     eager, own = (distance(floats(results(run, calls)), exact) for run in (model, fast))
     print(
         f"{milliseconds(fast, calls):.2f} ms, {own:.3g} from float32. Eager is {eager:.3g} from it."

@@ -21,14 +21,21 @@ from torch.utils._pytree import tree_leaves
 
 from workloads import build
 from workloads.local_attention import frame
-from workloads.measure import burst_seconds, milliseconds
+from workloads.measure import ENGINES, burst_seconds, milliseconds
 
 
 def compiled(model: nn.Module, dynamic: bool) -> Callable[..., Any]:
     torch.compiler.reset()
     symbolic_config.use_duck_shape = False
-    options: dict[str, Any] = {"fallback": False, "freeze": True}
-    return torch.compile(model, backend="flyback", fullgraph=True, dynamic=dynamic, options=options)
+    fast: Callable[..., Any] = torch.compile(
+        model, fullgraph=True, dynamic=dynamic, **ENGINES["flyback"]
+    )
+    return fast
+
+
+def print_cost(name: str, plain: float, own: float, agrees: bool) -> None:
+    figures = f"{plain:.3f} | {own:.3f} | {own / plain - 1:+.0%}"
+    print(f"| {name} | {figures}{'' if agrees else ', wrong'} |", flush=True)
 
 
 def exported(model: nn.Module, example: Tensor, axes: Any = None) -> Callable[..., Any]:
@@ -45,8 +52,7 @@ def compare(name: str, model: nn.Module, inputs: Sequence[Tensor], axis: int) ->
         got, want = (tree_leaves(run(x))[0].float() for run in (dynamic, model))
         agrees = bool((got - want).norm() < 0.05 * want.norm())
         static, own = (milliseconds(run, [(x,)] * 3) for run in (exported(model, x), dynamic))
-        figures = f"{static:.3f} | {own:.3f} | {own / static - 1:+.0%}"
-        print(f"| {name} {x.shape[axis]} | {figures}{'' if agrees else ', wrong'} |", flush=True)
+        print_cost(f"{name} {x.shape[axis]}", static, own, agrees)
         correct &= agrees
     return correct
 
@@ -103,8 +109,7 @@ def layouts() -> bool:
             for fast in [compiled(model, dynamic)]
         )
         agrees = bool((got - want).norm() < 0.01 * want.norm())
-        figures = f"{plain:.3f} | {ms:.3f} | {ms / plain - 1:+.0%}"
-        print(f"| {name} | {figures}{'' if agrees else ', wrong'} |", flush=True)
+        print_cost(name, plain, ms, agrees)
         return agrees
 
     print("\n| layout | contiguous, ms | that layout, ms | cost |\n" + "| --- " * 4 + "|")
