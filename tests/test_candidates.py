@@ -8,7 +8,8 @@ import torch.nn.functional as F
 
 from workloads import linears
 
-from .support import compiled
+from . import test_bands
+from .support import compiled, on
 
 pytestmark = pytest.mark.cuda
 BF16, F16 = torch.bfloat16, torch.float16
@@ -68,6 +69,18 @@ def test_products(m, n, k, dtype, family):
 def test_weights_that_lie_by_depth(family):
     assert_every_candidate_agrees(
         torch.matmul, randn(3, 150, 136), randn(3, 136, 72), family=family
+    )
+
+
+@pytest.mark.parametrize("family", ["mma", "wgmma"])
+def test_banded_products(family):
+    mask, source, right = on("cuda", test_bands.operands(next(test_bands.masks(4500, 30, 42)), 200))
+    assert_every_candidate_agrees(
+        lambda right, *others: test_bands.cropped(*others, right),
+        right,
+        mask,
+        source,
+        family=family,
     )
 
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from unittest import mock
 
 import flyback
 import pytest
@@ -119,6 +120,24 @@ def test_new_subclass_weights_are_seen(freeze, device):
         assert distance(fast(layer, x), layer(x)) < 0.01
     first.load_state_dict(second.state_dict())
     assert distance(fast(first, x), second(x)) < 0.01
+
+
+def test_a_change_to_a_subclass_weights_settings_is_seen():
+    layer, x = spelled("torchao 8da4w", 128, "cpu")
+    x[:, 0] = 100  # It leaves few steps for the others.
+    fast = compiled(layer, freeze=True)
+    quantizing = fast(x)
+    layer[0].weight.activation_quantization = None
+    assert distance(fast(x), layer(x)) < 0.01 < distance(quantizing, layer(x))
+
+
+def test_subclass_weights_are_checked_without_python():
+    layer, x = spelled("torchao 8da4w", 128, "cpu")
+    fast = compiled(layer, freeze=True)
+    fast(x)
+    with mock.patch.object(type(layer[0].weight), "__tensor_flatten__") as flatten:
+        fast(x)
+    flatten.assert_not_called()
 
 
 def test_a_model_may_read_the_parts_of_its_subclass_weights():

@@ -1,6 +1,7 @@
 """One compilation for many sizes: its results, its variants and its errors."""
 
 import random
+import re
 
 import flyback
 import pytest
@@ -56,6 +57,14 @@ def test_long_rows_with_any_padding(dtype, device):
         held = torch.ones(rows, pitch, dtype=dtype, device=device)
         held[:, :length] = torch.rand(rows, length, device=device) < 0.5
         assert fast(held[:, :length]) == held[:, :length].count_nonzero()
+
+
+def test_sizes_that_a_reshape_fixes_are_static_whatever_the_strides():
+    stages = {}
+    fast = compiled(lambda x: x.reshape(15, -1).softmax(0), dynamic=True, observe=stages.setdefault)
+    x = torch.randn(3, 5, 64)[..., :41]
+    torch.testing.assert_close(fast(x), x.reshape(15, -1).softmax(0))
+    assert re.match(r"rows \w+ x 15\n", stages["schedule"])
 
 
 def layer(x, weight):

@@ -14,6 +14,7 @@ from . import _decompositions
 from ._fallback import compile_around, warn
 from ._native import Unsupported
 from ._options import Options
+from ._overhead import lighten_calls
 from ._report import as_fallback
 from ._subclasses import with_plain_weights
 
@@ -151,6 +152,7 @@ def compile_graph(
         decompositions=_decompositions.table(),
         keep_inference_input_mutations=True,
     )
+    lighten_calls(module)
     try:
         refuse_writes_to_host_doubles(module)
         with _decompositions.composites_kept(

@@ -83,8 +83,10 @@ def _results(output: fx.Node) -> Any:
 def under_guards(expression: sympy.Expr, shapes: ShapeEnv) -> sympy.Expr:
     """PyTorch leaves `a * b` as it is after `a * b == 225`, since that fixes neither size."""
     for guard in shapes.guards:
-        if isinstance(guard.expr, sympy.Eq) and guard.expr.rhs.is_Integer:
-            expression = expression.subs(guard.expr.lhs, guard.expr.rhs)
+        if isinstance(guard.expr, sympy.Eq):
+            formula, number = sorted(guard.expr.args, key=lambda side: bool(side.is_Integer))
+            if number.is_Integer:
+                expression = expression.subs(formula, number)
     return expression
 
 

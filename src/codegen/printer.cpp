@@ -215,6 +215,8 @@ std::string Printer::expression(Scalar scalar) {
                                        literal(0, scalar->dtype));
     }
     case Kind::Checked:
+      if (!scalar->may_fail())
+        return text("clamped({}, {})", value(scalar->operands[0]), index(scalar->index));
       return text("checked({}, {}, {}, {})", value(scalar->operands[0]), index(scalar->index),
                   condition(scalar->guard), argument(std::monostate()));
     case Kind::Apply: return application(scalar);

@@ -79,10 +79,11 @@ struct Map {
 struct Reindex {
   IndexMap map;
   std::vector<Expr> extents = {};  ///< What each index operand must stay below.
+  bool clamps = false;  ///< They count elements of a tensor, and one too large stands for the last.
   bool operator==(const Reindex&) const = default;
 };
 /// The base, the updates, then int64 index operands of the updates' shape. Updates that meet are
-/// applied in order.
+/// applied in order. Its guard may use the index operands.
 struct Scatter {
   IndexMap map;
   std::vector<Expr> extents = {};
@@ -122,14 +123,18 @@ enum class Packing : uint8_t {
 /// Two float8 operands may be of different types.
 /// A packed right operand is followed by zeros, scales and offsets [batch, n, k / kCodeRun], and
 /// stands for `(code - zero) * scale + offset` in the left operand's dtype.
+/// A banded product is followed by int32 firsts and ends [batch, m, 1], and sums only over the
+/// depths between them. Both count in steps of `kBand`, and change only every `kBand` rows.
 struct Contraction {
   Packing packing = Packing::None;
   int base = 0;
   bool small_whole_zeros = false;  ///< Every zero is a whole number within 100 of `base`.
   bool tf32 = false;               ///< Whether float32 operands may be rounded to TF32.
   bool coarse_sums = false;        ///< Whether float8 products may be summed in fewer bits.
+  bool is_banded = false;
   bool operator==(const Contraction&) const = default;
 };
+inline constexpr int kBand = 128;
 /// How many consecutive codes share a zero, a scale and an offset, at least.
 inline constexpr int kCodeRun = 32;
 /// Queries [b, h, q, d], keys [b, h, k, d], values [b, h, k, e], and optionally a bias

@@ -88,7 +88,7 @@ View selected(const Shape& from, int axis, Expr index) {
   return {shape, {indices}};
 }
 
-Value reindex(Value source, View view, std::vector<Value> indices, Shape extents) {
+Value reindex(Value source, View view, std::vector<Value> indices, Shape extents, bool clamps) {
   Graph& graph = source.graph();
   auto& [shape, map] = view;
   if (element_count(shape) == 0 || map.guard == 0 || (source.count() == 0 && indices.empty())) {
@@ -109,13 +109,14 @@ Value reindex(Value source, View view, std::vector<Value> indices, Shape extents
                          map.guard * composed(inner->map.guard)};
     // A guard decides whether a lookup is checked, so it cannot depend on one.
     if (!whole.guard.uses(~uint64_t{0} << kFirstLookup))
-      return reindex(source.operand(0), {shape, whole}, std::move(indices), std::move(extents));
+      return reindex(source.operand(0), {shape, whole}, std::move(indices), std::move(extents),
+                     clamps);
   }
   indices = as_index_operands(indices, shape);
   indices.insert(indices.begin(), source);
   std::vector<Type> results;
   results.push_back({source.dtype(), std::move(shape)});
-  return graph.add(Reindex{std::move(map), std::move(extents)}, std::move(indices),
+  return graph.add(Reindex{std::move(map), std::move(extents), clamps}, std::move(indices),
                    std::move(results));
 }
 

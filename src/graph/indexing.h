@@ -19,7 +19,8 @@ View selected(const Shape& from, int axis, Expr index);
 
 /// `indices` are the operands that the map's `lookup`s stand for, each below its entry in
 /// `extents`.
-Value reindex(Value source, View view, std::vector<Value> indices = {}, Shape extents = {});
+Value reindex(Value source, View view, std::vector<Value> indices = {}, Shape extents = {},
+              bool clamps = false);
 /// `index_of` maps the axes of `shape` to the source's indices.
 Value reindex(Value source, const Shape& shape, const std::function<Indices(Indices)>& index_of);
 /// As `reindex`, but positions outside the source are `outside`.

@@ -30,7 +30,11 @@ std::string Node::str(const std::string& in) const {
           [&](const Sort& p) { return text("sort{}({})", p.descending ? "<descending>" : "", in); },
           [&](const Rank& p) { return text("rank<{}>({})", p.rank, in); },
           [&](const Contraction& p) {
-            return text("contraction{}({})", p.packing == Packing::Nibbles ? "<nibbles>" : "", in);
+            return text("contraction{}({})",
+                        p.is_banded                     ? "<banded>"
+                        : p.packing == Packing::Nibbles ? "<nibbles>"
+                                                        : "",
+                        in);
           },
           [&](const Attention& p) {
             return text("attention{}({})", p.causal ? "<causal>" : "", in);

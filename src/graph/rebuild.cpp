@@ -14,7 +14,7 @@ Value copy(const Node& node, std::vector<Value> operands, Graph& into) {
   if (view == nullptr) return into.add(node.primitive, std::move(operands), node.results);
   // It may merge with a new source.
   return reindex(operands[0], {node.results[0].shape, view->map},
-                 {operands.begin() + 1, operands.end()}, view->extents);
+                 {operands.begin() + 1, operands.end()}, view->extents, view->clamps);
 }
 
 void append_results(Value first, size_t count, std::vector<Value>& values) {

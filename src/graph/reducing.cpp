@@ -10,6 +10,8 @@
 namespace flyback::graph {
 namespace {
 
+constexpr int kWord = 32;
+
 Shape leading(const Shape& shape, int dropped) { return {shape.begin(), shape.end() - dropped}; }
 
 }  // namespace
@@ -86,31 +88,43 @@ Found top(Value value, Expr count, bool descending) {
 
 Ranks rank_true(Value mask) {
   // Counts are kept for each word of the mask's bits, which is 32 times less to scan and store.
-  constexpr int kWord = 32, kPiece = 1024;
   Graph& graph = mask.graph();
-  const DType dtype = mask.count()->high < (int64_t{1} << 31) ? DType::I32 : DType::I64;
   const Shape bits = {ceil_div(mask.count(), kWord), kWord};
   const Indices at = axes_of(bits);
   const Value set = cast(reindex_padded(mask, bits, {at[0] * kWord + at[1]}), DType::I32);
   const Value words = reshape(sum(set << iota(graph, at[1], DType::I32, bits)), {bits[0]});
 
-  // Those are summed within pieces, and only each piece's total needs a wide type.
-  const Expr length = bits[0]->high < kPiece ? bits[0] : Expr(kPiece);
-  const Shape pieces = {bits[0]->high < kPiece ? 1 : ceil_div(bits[0], kPiece), length};
+  const Shape& shape = mask.shape();
+  const Expr position = axes_of(shape)[0], word = position / kWord;
+  const Value own = reindex(words, {shape, {{word}}}),
+              bit = iota(graph, position % kWord, DType::I32, shape);
+  return {bits_through(words, shape, word) -
+              map(Op::Popcount, {own & (fill(graph, -1, DType::I32) << bit)}),
+          bits_through(words, {}, bits[0] - 1), cast((own >> bit) & 1, DType::Bool)};
+}
+
+Value counted_words(const Node& node) {
+  if (!std::holds_alternative<Scan>(node.primitive) || !node.operands[0].is(Op::Popcount))
+    return {};
+  const Value pieces = node.operands[0].operand(0);
+  return pieces.as<Reindex>() != nullptr && pieces.operand(0).rank() == 1 ? pieces.operand(0)
+                                                                          : Value();
+}
+
+Value bits_through(Value words, const Shape& shape, Expr last) {
+  // They are summed within pieces, and only each piece's total needs a wide type.
+  constexpr int kPiece = 1024;
+  const Expr count = words.count(), length = count->high < kPiece ? count : Expr(kPiece);
+  const DType dtype = count->high < (int64_t{1} << 31) / kWord ? DType::I32 : DType::I64;
+  const Shape pieces = {count->high < kPiece ? 1 : ceil_div(count, kPiece), length};
   const Indices in = axes_of(pieces);
   const Value inside = scan(
       map(Op::Popcount, {reindex_padded(words, pieces, {in[0] * length + in[1]})}), Combiner::Sum);
   const Value through =
       scan(cast(reindex_padded(inside, {pieces[0]}, {in[0], length - 1}), dtype), Combiner::Sum);
-
-  const Shape& shape = mask.shape();
-  const Expr position = axes_of(shape)[0], word = position / kWord;
-  const Value own = reindex(words, {shape, {{word}}}),
-              bit = iota(graph, position % kWord, DType::I32, shape);
-  const Value in_piece = reindex(inside, {shape, {{word / kPiece, word % kPiece}}}) -
-                         map(Op::Popcount, {own & (fill(graph, -1, DType::I32) << bit)});
-  return {reindex_padded(through, shape, {word / kPiece - 1}) + cast(in_piece, dtype),
-          reindex_padded(through, {}, {pieces[0] - 1}), cast((own >> bit) & 1, DType::Bool)};
+  const Expr exists = non_negative(last);
+  return reindex(through, {shape, {{last / kPiece - 1}, non_negative(last - kPiece)}}) +
+         cast(reindex(inside, {shape, {{last / kPiece, last % kPiece}, exists}}), dtype);
 }
 
 DType accumulator_of(DType dtype) {

@@ -23,6 +23,11 @@ struct Ranks {
 };
 /// Counts through a 1-d bool tensor.
 Ranks rank_true(Value mask);
+/// If `node` is where `rank_true` counts a mask's bits, the words that hold them.
+Value counted_words(const Node& node);
+/// For each position of `shape`, how many bits are set in the words up to and with `last`, which
+/// may be -1.
+Value bits_through(Value words, const Shape& shape, Expr last);
 
 struct Found {
   Value values, indices;

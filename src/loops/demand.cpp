@@ -32,10 +32,10 @@ std::vector<Demand> find_demands(const Graph& graph) {
     if (const auto* view = result.as<Reindex>()) {
       Demand& source = demands[first.node->id];
       const bool is_gather = !view->extents.empty();
-      const int64_t slack = view->map.guard == 1 ? 1 : 4;  // Padding shows nothing twice.
+      const int64_t quarters = view->map.guard == 1 ? 5 : 16;  // Padding shows nothing twice.
       if (!is_gather) source.readers += own.readers - 1;
-      source.repeated =
-          source.repeated || own.repeated || result.count().hint() > slack * first.count().hint();
+      source.repeated = source.repeated || own.repeated ||
+                        4 * result.count().hint() > quarters * first.count().hint();
     } else if (const auto* staged = result.as<Stage>()) {
       wanted_in(first, staged->strides(first.type()));
     } else if (result.as<Scatter>() != nullptr) {

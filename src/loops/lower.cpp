@@ -30,6 +30,8 @@ bool is_worth_storing(const Lowered& value, const Demand& demand) {
   return demand.repeated && (value.loads > 2 || value.cost > 8);
 }
 
+bool uses_lookups(Expr formula) { return formula.uses(~uint64_t{0} << graph::kFirstLookup); }
+
 class Lowering {
  public:
   explicit Lowering(const graph::Graph& graph)
@@ -118,7 +120,10 @@ class Lowering {
   void write(const Lowered& value, const TensorSpec& spec, BufferId buffer, Expr columns = 1) {
     const Indices axes = axes_of(spec.shape);
     const Expr offset = offset_of(axes, spec.strides);
-    const bool is_copy = value.buffer >= 0 && offset_of(axes, value.strides) == offset;
+    const Scalar body = value.body;
+    const bool is_copy = body->kind == Kind::Load && body->index == offset && body->guard == 1 &&
+                         (value.buffer >= 0 ||
+                          module_.buffers[body->buffer()].elements == element_count(spec.shape));
     add_nest({.shape = spec.shape,
               .store = {buffer, offset, 1, value.body},
               .columns = columns,
@@ -158,9 +163,10 @@ class Lowering {
 
   /// The map, with its lookups replaced by the checked values of the operands from `first` on.
   graph::IndexMap resolve(const graph::IndexMap& map, const Shape& extents, size_t first,
-                          std::vector<Expr>& checks) {
+                          std::vector<Expr>& checks, bool clamps = false) {
+    const Expr matters = uses_lookups(map.guard) ? 1 : map.guard;
     checks = mapped(sequence(extents.size()), [&](int i) {
-      return pool().checked(operand(first + i).body, extents[i], map.guard);
+      return pool().checked(operand(first + i).body, extents[i], matters, clamps);
     });
     const auto resolved = [&](Expr index) {
       return substitute(index, [&](Expr leaf) {
@@ -170,7 +176,7 @@ class Lowering {
       });
     };
     // An index that fails its check becomes 0, which an empty tensor lacks too.
-    Expr guard = map.guard;
+    Expr guard = resolved(map.guard);
     for (const Expr extent : extents) guard = guard * less(0, extent);
     return {mapped(map.indices, resolved), guard};
   }
@@ -230,7 +236,7 @@ class Lowering {
 
   void lower(const graph::Reindex& view) {
     std::vector<Expr> checks;
-    const graph::IndexMap map = resolve(view.map, view.extents, 1, checks);
+    const graph::IndexMap map = resolve(view.map, view.extents, 1, checks, view.clamps);
     Scalar body = Substitution::of_axes(pool(), map.indices, map.guard)(operand(0).body);
     if (map.guard != 1 && body->kind != Kind::Load) {
       body = pool().apply(
@@ -255,7 +261,7 @@ class Lowering {
     std::vector<Expr> checks;
     const graph::IndexMap map = resolve(scatter.map, scatter.extents, 2, checks);
     const Expr offset = offset_of(map.indices, spec.strides);
-    Scalar body = with_checks(at(updates).body, checks, offset);
+    Scalar body = with_checks(at(updates).body, checks, offset + map.guard);
     if (scatter.combiner) {
       const Scalar before = pool().make({Kind::Load, spec.dtype, result.buffer, offset, map.guard});
       body = pool().apply(joining_op(*scatter.combiner), spec.dtype, {before, body});
@@ -268,6 +274,9 @@ class Lowering {
       if (!checks.empty() && !scatter.distinct && !contains(map.indices, axes[axis]))
         std::swap(shape[axis], meeting[axis]);
     }
+    const bool ordered = element_count(meeting) != 1;
+    // Where data says which updates are made, a team takes each line and passes over the others.
+    if (!ordered && uses_lookups(scatter.map.guard)) std::swap(shape.back(), meeting.back());
     const Expr columns = element_count(meeting);
     const Indices turns = unflatten(Expr::index(kColumn, columns), meeting);
     for (const int axis : sequence(shape.size())) {
@@ -275,12 +284,9 @@ class Lowering {
     }
     const Store store =
         Substitution::of_axes(pool(), axes)(Store{result.buffer, offset, map.guard, body});
-    add_nest({.shape = shape,
-              .store = store,
-              .columns = columns,
-              .whole = false,
-              .ordered = columns != 1},
-             combined(body));
+    add_nest(
+        {.shape = shape, .store = store, .columns = columns, .whole = false, .ordered = ordered},
+        combined(body));
     give(result);
   }
 
@@ -323,7 +329,8 @@ class Lowering {
   void lower(const graph::Contraction& how) {
     const Indices axes = axes_of(type().shape);
     const auto operands = mapped(sequence(node_->operands.size()), [&](int i) {
-      return heavy_operand(i, axes[i == 0 ? 1 : 2], i < 2 ? kDepth : kKey);
+      const bool is_by_row = i == 0 || (i > 1 && how.is_banded);
+      return heavy_operand(i, axes[is_by_row ? 1 : 2], i < 2 ? kDepth : kKey);
     });
     give_heavy(
         pool().make({Kind::Product, type().dtype, how, node_->operands[0].size(2), 1, operands}),

@@ -71,7 +71,9 @@ std::string Module::str(std::span<const Store> stores) const {
       case Kind::Apply:
         own = text("{}({})", s->op() == Op::Cast ? traits(s->dtype).brief : name_of(s->op()), in);
         break;
-      case Kind::Checked: own = text("checked({}, {})", in, s->index); break;
+      case Kind::Checked:
+        own = text("{}({}, {})", s->may_fail() ? "checked" : "clamped", in, s->index);
+        break;
       case Kind::Reduce: own = text("{}(column < {}: {})", s->combiner(), s->index, in); break;
       case Kind::Scan: own = text("running {}({})", s->combiner(), in); break;
       case Kind::Rank: own = text("rank {}(column < {}: {})", s->guard, s->index, in); break;

@@ -25,7 +25,7 @@ using HostStep = std::variant<std::monostate, graph::Read, graph::Require>;
 struct Nest {
   Shape shape;
   Store store;
-  Expr columns = 1;   ///< The extent of `kColumn`, which a reduction, scan or ordered scatter has.
+  Expr columns = 1;   ///< The extent of `kColumn`, which reductions, scans and some scatters have.
   bool whole = true;  ///< It stores each element of its buffer once.
   bool ordered = false;  ///< Its columns must run one after another.
   bool is_copy = false;  ///< It loads from a buffer of the same layout, and does nothing else.

@@ -73,8 +73,10 @@ Scalar Pool::apply(Op op, DType dtype, std::vector<Scalar> operands) {
   return make({.kind = Kind::Apply, .dtype = dtype, .what = op, .operands = std::move(operands)});
 }
 
-Expr Pool::checked(Scalar value, Expr extent, Expr guard) {
-  const Scalar check = make({Kind::Checked, DType::I64, {}, extent, guard, {value}});
+Expr Pool::checked(Scalar value, Expr extent, Expr guard, bool clamps) {
+  ScalarNode node{Kind::Checked, DType::I64, {}, extent, guard, {value}};
+  if (clamps) node.what = Op::Min;
+  const Scalar check = make(std::move(node));
   // An extent of 1 would make it the constant 0, and lose the check.
   return check->kind == Kind::Constant
              ? 0

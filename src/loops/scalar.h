@@ -27,8 +27,10 @@ enum class Kind : uint8_t {
   Formula,  ///< The value of `index`.
   Load,     ///< `buffer[index]`, or 0 unless `guard`.
   Apply,
-  Checked,  ///< Its operand, clamped to below `index`. Where `guard`, having to clamp is an error.
-  Reduce,   ///< Of its operand over the `index` columns.
+  /// Its operand, clamped to below `index`. Where `guard`, having to clamp is an error, unless it
+  /// is marked with `Op::Min`.
+  Checked,
+  Reduce,  ///< Of its operand over the `index` columns.
   Scan,
   Rank,     ///< The `guard`-th smallest of its operand over the `index` columns.
   Product,  ///< The operands of `graph::Contraction`, over a depth of `index`.
@@ -57,6 +59,9 @@ struct ScalarNode {
   Combiner combiner() const { return std::get<Combiner>(what); }
   Number number() const { return std::get<graph::Fill>(what).number; }
   bool uses(int variable) const { return (indices & symbolic::index_bit(variable)) != 0; }
+  bool may_fail() const {
+    return kind == Kind::Checked ? what.index() == 0 : kind == Kind::Apply && op() == Op::Assert;
+  }
   bool is_heavy() const { return kind >= Kind::Product; }
 };
 
@@ -78,7 +83,7 @@ class Pool {
   Scalar formula(Expr formula, DType dtype);
   Scalar apply(Op op, DType dtype, std::vector<Scalar> operands);
   /// An index that stands for `value`, which must be below `extent`.
-  Expr checked(Scalar value, Expr extent, Expr guard);
+  Expr checked(Scalar value, Expr extent, Expr guard, bool clamps);
 
   Scalar behind(Expr checked) const { return &nodes_[checked->value - kFirstChecked]; }
   /// The `Checked` scalars that a formula mentions.

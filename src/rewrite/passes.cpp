@@ -15,6 +15,7 @@ std::span<const Pass> passes() {
       {"decode_weights", decode_weights},
       {"keep_wide", keep_wide},
       {"stage_operands", stage_operands},
+      {"skip_zeros", skip_zeros},
   });
   return list;
 }

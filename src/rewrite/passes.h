@@ -54,6 +54,9 @@ graph::GraphPtr decode_weights(const graph::Graph& graph, const Context& context
 graph::GraphPtr keep_wide(const graph::Graph& graph, const Context& context);
 /// Puts the operands of heavy primitives in memory, in layouts that their kernels copy whole.
 graph::GraphPtr stage_operands(const graph::Graph& graph, const Context& context);
+/// Where a product's left operand is zeros with a masked write, finds the band that the mask
+/// reaches, and neither makes nor multiplies the rest.
+graph::GraphPtr skip_zeros(const graph::Graph& graph, const Context& context);
 
 struct Pass {
   std::string_view name;

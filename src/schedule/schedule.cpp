@@ -29,13 +29,13 @@ bool is_skinny(const loops::Module& module, const Kernel& kernel) {
   const DType dtype = product->operands[0]->dtype;
   const bool fills_vectors =
       product->index.is_constant() && product->index->value % graph::kCodeRun == 0;
-  if (!fills_vectors || !is_narrow(dtype)) return false;
+  const auto& how = std::get<graph::Contraction>(product->what);
+  if (!fills_vectors || !is_narrow(dtype) || how.is_banded) return false;
   const Scalar weights = product->operands[1];
   const bool is_transposed =
       weights->kind == loops::Kind::Load &&
       !Runs(Expr::index(loops::kDepth, product->index), 2).is_vector(weights->index);
-  return std::get<graph::Contraction>(product->what).packing != graph::Packing::None ||
-         !is_transposed;
+  return how.packing != graph::Packing::None || !is_transposed;
 }
 
 bool can_share_kernel(const loops::Module& module, const Kernel& a, const Kernel& b) {
@@ -104,6 +104,7 @@ Schedule schedule(loops::Module module, const Options& options) {
   std::vector<Kernel> kernels = fuse(module, options);
   if (options.target.is_cuda()) merge_contractions(module, kernels);
   fuse_prologues(module, kernels, options.target);
+  if (options.target.is_cuda()) join_checks(module, kernels);
   Memory memory = plan_memory(module, kernels, options.reuse_memory);
   return {std::move(module), std::move(kernels), std::move(memory)};
 }

@@ -94,6 +94,8 @@ void merge_contractions(const loops::Module& module, std::vector<Kernel>& kernel
 /// Moves a row kernel into the contraction that it feeds, where repeating it costs less than a
 /// launch.
 void fuse_prologues(loops::Module& module, std::vector<Kernel>& kernels, const Target& target);
+/// Moves a kernel that only checks one value into the row kernel that follows it.
+void join_checks(const loops::Module& module, std::vector<Kernel>& kernels);
 /// Lets temporaries whose lifetimes do not overlap share memory.
 Memory plan_memory(const loops::Module& module, const std::vector<Kernel>& kernels, bool reuse);
 

@@ -162,6 +162,36 @@ std::optional<Expr> limit(Expr expr, bool upper) {
   return is_unbounded(numeric) ? std::nullopt : std::optional<Expr>(numeric);
 }
 
+std::optional<Expr> limit_over(Expr expr, bool upper, Expr index, Expr first, Expr last) {
+  const auto moves = [&](Expr part) { return part.uses(index->indices); };
+  if (!moves(expr)) return expr;
+  if (expr == index) return upper ? last : first;
+  const std::vector<Expr>& operands = expr->operands;
+  if (expr->kind == Kind::Div || expr->kind == Kind::Mod) {
+    if (moves(operands[1]) || operands[1]->low <= 0) return std::nullopt;
+    if (expr->kind == Kind::Mod) return upper ? operands[1] - 1 : 0;
+    const std::optional<Expr> dividend = limit_over(operands[0], upper, index, first, last);
+    return dividend ? std::optional(*dividend / operands[1]) : std::nullopt;
+  }
+  if (expr->kind != Kind::Sum && expr->kind != Kind::Product) return std::nullopt;
+  Expr total = 0;
+  for (const Term& term : terms_of(expr)) {
+    const std::vector<Expr> factors = factors_of(term.product);
+    const bool is_plain =
+        factors.size() == 1 || !moves(term.product) ||
+        (std::ranges::count_if(factors, moves) == 1 &&
+         std::ranges::all_of(factors, [&](Expr e) { return moves(e) || e->low >= 0; }));
+    Expr product = term.weight;
+    for (const Expr factor : factors) {
+      const auto part = limit_over(factor, upper == (term.weight > 0), index, first, last);
+      if (!part || !is_plain) return std::nullopt;
+      product = product * *part;
+    }
+    total = total + product;
+  }
+  return total;
+}
+
 void bound(Node& node) {
   const Interval range = interval_of(node);
   node.low = range.low;

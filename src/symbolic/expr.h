@@ -109,6 +109,8 @@ void walk(Expr expr, const std::function<void(Expr)>& visit);
 std::vector<Expr> sizes_in(Expr expr);
 /// A lower or upper bound that mentions only sizes.
 std::optional<Expr> limit(Expr expr, bool upper);
+/// A lower or upper bound for while `index` runs from `first` to `last`. Other indices stay.
+std::optional<Expr> limit_over(Expr expr, bool upper, Expr index, Expr first, Expr last);
 
 }  // namespace flyback::symbolic
 

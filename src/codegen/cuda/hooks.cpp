@@ -153,6 +153,20 @@ void Hooks::operand(std::string_view name, Scalar value, int outer, Expr inner, 
   out.close(";");
 }
 
+void Hooks::depths() {
+  out.open("static FLY_INLINE Depths depths(const Params& p, Index batch, Index row)");
+  const std::string whole = out.index(heavy_.depth);
+  if (heavy_.is_banded()) {
+    const std::string first = out.value(heavy_.first->operands[2]),
+                      end = out.value(heavy_.first->operands[3]);
+    out.line("return {{Index({0}) * {2}, minimum(Index({1}) * {2}, Index({3}))}};", first, end,
+             graph::kBand, whole);
+  } else {
+    out.line("return {{0, {}}};", whole);
+  }
+  out.close();
+}
+
 void Hooks::left(OperandPath path) {
   const Scalar value = heavy_.first->operands[0];
   if (!heavy_.job.kernel.prologue.empty()) {

@@ -23,6 +23,10 @@ struct Heavy {
   /// Whether operands from the i-th on read only memory that the program never writes.
   bool is_constant_from(size_t operand) const;
 
+  bool is_banded() const { return std::get<graph::Contraction>(first->what).is_banded; }
+  /// Whether all rows of such a tile sum over the same depths.
+  bool allows_rows(int64_t tile) const { return !is_banded() || graph::kBand % tile == 0; }
+
   /// How many sets of factors each column of packed weights has, or 0 if it needs none.
   int64_t factor_groups() const;
   bool has_wide_scales() const;
@@ -56,6 +60,8 @@ class Hooks {
 
   /// A struct that fetches `value`, whose lines are picked by `outer` and run along `inner`.
   void operand(std::string_view name, Scalar value, int outer, Expr inner, bool transposed = false);
+  /// The part of the depth that a tile sums over.
+  void depths();
   void left(OperandPath path);
   void right(OperandPath path);
   /// The zero, scale and offset of packed weights.

@@ -47,6 +47,9 @@ class HopperFamily {
   bool fit(Tile& tile) const {
     // Registers must hold the sums, and widened weights or a step's own sums beside them.
     if (tile.rows > (sums_each_step() ? 128 : widens_ ? 240 : 256)) return false;
+    // The blocks of a pair take their steps together.
+    if (!heavy_.allows_rows(tile.rows) || (heavy_.is_banded() && has_odd_column(tile)))
+      return false;
     const int64_t staged = tile.rows * kTileColumns * bytes_of(staged_);
     const int64_t room =
         heavy_.job.target.shared_bytes - kBarrierBytes - (tile.is_persistent ? staged : 0);
@@ -93,6 +96,7 @@ class HopperFamily {
     hooks.constant("kHasOddColumn", has_odd_column(tile));
     hooks.constant("kSumsEachStep", sums_each_step());
     hooks.constant("kStagesInRing", !tile.is_persistent);
+    hooks.depths();
     out.open("struct Left");
     open_copy(out);
     out.name_variable(kRow, "outer");

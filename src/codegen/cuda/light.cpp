@@ -64,10 +64,7 @@ bool lies_along_rows(const Job& job, Expr row, Expr column) {
 
 bool has_checks(const Job& job) {
   return std::ranges::any_of(loops::in_order(job.module.pool.roots_of(job.kernel.parts[0].stores)),
-                             [](Scalar s) {
-                               return s->kind == loops::Kind::Checked ||
-                                      (s->kind == loops::Kind::Apply && s->op() == Op::Assert);
-                             });
+                             &loops::ScalarNode::may_fail);
 }
 
 /// If the first store fills lines whose length may not be a multiple of `width`, the stores over

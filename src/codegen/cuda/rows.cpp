@@ -107,6 +107,15 @@ class RowEmitter {
     for (size_t i = 0; i < loads.size(); ++i) lanes_.bind_pack(loads[i], names[i]);
   }
 
+  /// If data decides for whole runs that the pass has nothing to do, the condition that it has.
+  static Expr guard_from_data(const Pass& pass) {
+    if (pass.stores.size() != 1) return 1;
+    const Expr guard = pass.stores[0].guard;
+    const bool applies = guard.uses(symbolic::index_bit(loops::kFirstChecked)) &&
+                         !guard.uses(symbolic::index_bit(kLane));
+    return applies ? guard : 1;
+  }
+
   void emit_pass(const Pass& pass) {
     out_.hoist(pass.roots, {kColumn, kLane});
     std::vector<Scalar> carried = turns_ > 0 ? pass.carried : std::vector<Scalar>();
@@ -126,6 +135,8 @@ class RowEmitter {
 
     const std::string exists = open_turns(), position = out_.index(runs_.split(runs_.whole));
     if (!exists.empty()) out_.line("if (!({})) continue;", exists);
+    if (const Expr guard = guard_from_data(pass); guard != 1)
+      out_.line("if (!({})) continue;", out_.condition(guard));
     if (keeps) out_.line("{} operand[{}];", register_type(operand->value->dtype), team_.width);
     lanes_.emit(pass.roots, pass.stores, "publishes", [&] {
       for (size_t i = 0; i < totals.size(); ++i) {

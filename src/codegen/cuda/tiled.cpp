@@ -36,6 +36,7 @@ class TiledFamily {
     std::vector<std::pair<double, Tile>> found;
     const int64_t room = heavy_.job.target.shared_bytes;
     for (const int64_t rows : {16, 32, 48, 64, 96, 128}) {
+      if (!heavy_.allows_rows(rows)) continue;
       for (const int64_t columns : {16, 32, 48, 64, 96, 128, 192, 256}) {
         int64_t last_bytes = 0;
         for (const int64_t budget : {room / 2 - kReservedBytes, room - kReservedBytes}) {
@@ -69,6 +70,7 @@ class TiledFamily {
                                       heavy_.first->operands[1]->guard == 1 &&
                                       tile.right_ahead < most_steps(tile) &&
                                       weight_bytes <= kMostWarmedBytes);
+    hooks.depths();
     hooks.left(left_);
     hooks.right(right_);
     hooks.prologue({prologue_width(heavy_.job), row_threads(tile)});

@@ -22,6 +22,7 @@ struct Ring {
   static constexpr int kBytes = Slots * kSlabs * kSlabBytes;
 
   char* memory;
+  Depths depths;
 
   FLY_INLINE char* slab(Index step, int which) const {
     return memory + (rest(step, Slots) * kSlabs + which) * kSlabBytes;
@@ -38,15 +39,15 @@ struct Ring {
       if (first + P::kThreads > kRuns && i >= kRuns) break;
       const int outer = i / kRunsPerLine, run = i % kRunsPerLine;
       if constexpr (Operand::kTransposed) {
-        const Index depth = step * 64 * kSlabs + outer;
+        const Index depth = depths.first + step * 64 * kSlabs + outer;
         fetch_run<Operand>(p, slab(step, 0) + outer * kPitch + run * 16, batch, depth,
                            quotient(first_line, 8) + run,
-                           depth < P::depth(p) && first_line + run * 8 < end_line);
+                           depth < depths.end && first_line + run * 8 < end_line);
       } else {
-        const Index at = step * kRunsPerLine + run;
+        const Index at = quotient(depths.first, kPerRun) + step * kRunsPerLine + run;
         fetch_run<Operand>(p, slab(step, run / 8) + offset(outer, run % 8), batch,
                            first_line + outer, at,
-                           first_line + outer < end_line && at * kPerRun < P::depth(p));
+                           first_line + outer < end_line && at * kPerRun < depths.end);
       }
     }
   }
@@ -89,11 +90,13 @@ class TiledContraction {
         place_in_bands(rest(blockIdx.x, row_tiles * column_tiles), row_tiles, column_tiles);
     const Index batch = quotient(blockIdx.x, row_tiles * column_tiles), row = at.row * P::kTileRows,
                 column = at.column * P::kTileColumns;
-    const Index steps = ceil_div<Index>(P::depth(p), kStepDepth);
+    if constexpr (!P::Right::kConstant) wait_for_previous();
+    const Depths depths = P::depths(p, batch, row);
+    const Index steps = ceil_div<Index>(depths.end - depths.first, kStepDepth);
 
     __shared__ typename P::Kept kept[P::kHasPrologue ? P::kTileRows : 1];
-    const LeftRing left{dynamic_shared_memory()};
-    const RightRing right{left.memory + LeftRing::kBytes};
+    const LeftRing left{dynamic_shared_memory(), depths};
+    const RightRing right{left.memory + LeftRing::kBytes, depths};
     const auto fetch_left = [&](Index step) {
       if constexpr (!P::kHasPrologue) {
         if (step < steps) left.fetch(p, step, batch, row, P::rows(p));
@@ -103,7 +106,6 @@ class TiledContraction {
       if (step < steps) right.fetch(p, step, batch, column, P::columns(p));
     };
 
-    if constexpr (!P::Right::kConstant) wait_for_previous();
 #pragma unroll 1
     for (int step = 0; step < P::kRightAhead; ++step) fetch_right(step);
     if constexpr (P::kWarmsCache) warm_cache(p, batch, column, row / P::kTileRows, row_tiles);

@@ -93,8 +93,9 @@ class HopperContraction {
     constexpr int kOwnRows = kRows / P::kCluster;
     Turn<P::kSlots> turn;
     for_own_tiles(p, [&](const Tile& tile, u32) {
+      const Depths depths = P::depths(p, tile.batch, tile.row);
 #pragma unroll 1
-      for (Index depth = 0; depth < P::depth(p); depth += kStepDepth) {
+      for (Index depth = depths.first; depth < depths.end; depth += kStepDepth) {
         const Transfer slot = barriers.ring.claim(turn.take(), dynamic_shared_memory(), kSlotBytes);
 #pragma unroll
         for (int part = 0; part < P::kCluster; ++part) {
@@ -124,20 +125,21 @@ class HopperContraction {
       const auto free_previous = [&] {
         barriers.ring.empty[previous].template arrive_as_warp<P::kCluster>();
       };
-      Index depth = 0;
+      const Depths depths = P::depths(p, tile.batch, tile.row);
+      Index depth = depths.first;
 #pragma unroll 1
       do {
         barriers.ring.wait_until_full(turn);
         const char* left = dynamic_shared_memory() + turn.slot * kSlotBytes;
-        multiply(sums, left, left + kLeftBytes + group * kGroupBytes, depth > 0, [&] {
-          if (depth > 0) free_previous();
+        multiply(sums, left, left + kLeftBytes + group * kGroupBytes, depth > depths.first, [&] {
+          if (depth > depths.first) free_previous();
         });
         previous = turn.take().slot;
-        if (is_awaited && (turn.slot == P::kLeadSteps || depth + kStepDepth >= P::depth(p))) {
+        if (is_awaited && (turn.slot == P::kLeadSteps || depth + kStepDepth >= depths.end)) {
           arrive_at(2, kMultipliers);
           is_awaited = false;
         }
-      } while ((depth += kStepDepth) < P::depth(p));
+      } while ((depth += kStepDepth) < depths.end);
 
       const int line = threadIdx.x % kGroupThreads / 32 * 16 + threadIdx.x % 32 / 4;
       int columns[2];

@@ -60,6 +60,10 @@ FLY_INLINE void arrive_at(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+struct Depths {
+  Index first, end;
+};
+
 struct Place {
   Index row, column;
 };

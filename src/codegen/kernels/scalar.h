@@ -188,6 +188,11 @@ FLY_INLINE i64 checked(i64 index, i64 extent, bool matters, volatile i32* fault)
   return 0;
 }
 
+/// `count` counts elements of a tensor that the kernel indexes, so its low bits are all of it.
+FLY_INLINE Index clamped(i64 count, Index extent) {
+  return Index(minimum(Wrapping<Index>(count), Wrapping<Index>(extent - 1)));
+}
+
 /// An integer is a divisor, which must not be zero.
 template <class T>
 FLY_INLINE bool require(T holds, volatile i32* fault) {

@@ -100,10 +100,9 @@ Value put_under_mask(const Call& c, Value x, int first, Value mask, Value values
     const Ranks ranks = rank_true(flattened(mask));
     const Value given = c.formula(rows);
     c.context.require(equals(cast(ranks.total, DType::I64), given) | equals(given, 1));
-    const Value row = minimum(cast(spread(ranks.before), DType::I64), given - 1);
     chosen = spread(ranks.mask);
     placed = reindex(values, {x.shape(), {with_size(at, first, lookup(0, rows)), less(0, rows)}},
-                     {where(chosen, row, 0)}, {rows});
+                     {where(chosen, spread(ranks.before), 0)}, {rows}, true);
   }
   return where(chosen, c.flag("accumulate") ? x + placed : placed, x);
 }
@@ -274,8 +273,8 @@ void add_indexing(Operators& ops) {
     const Expr count = source.count();
     if (count->low == 0) c.context.require(~mask | c.formula(less(0, count), DType::Bool));
     const Value taken = reindex(source, {mask.shape(), {{lookup(0, count)}, less(0, count)}},
-                                {where(mask, ranks.before, 0)}, {count});
-    return reshape(where(mask, taken, flattened(expand(c.self(), c.shape()))), c.shape());
+                                {where(ranks.mask, ranks.before, 0)}, {count});
+    return reshape(where(ranks.mask, taken, flattened(expand(c.self(), c.shape()))), c.shape());
   });
 }
 
