@@ -1,6 +1,6 @@
 """Times the `llama` step on a GPU in other spellings, shapes and batches, as bytes per second.
 
-python -m benchmarks.decoding [--only PATTERN] [--depth LAYERS] [--jobs N]
+python -m benchmarks.decoding [--only PATTERN] [--depth LAYERS] [--jobs N] [--by-kernel]
 
 A case at full depth needs up to 20 GB of the GPU's memory. Jobs trace side by side, and take
 turns at the GPU.
@@ -10,8 +10,10 @@ import argparse
 import contextlib
 import functools
 import importlib.util
+import itertools
 import multiprocessing
 import re
+import statistics
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -22,7 +24,7 @@ from torch import Tensor, nn
 
 from workloads import llama
 from workloads.judge import distance, float32_floats, floats, results
-from workloads.measure import milliseconds
+from workloads.measure import ENGINES, burst_seconds, milliseconds
 
 from .spellings import SPELLINGS, with_float32_subclasses
 
@@ -81,9 +83,31 @@ def build(case: Case) -> tuple[nn.Module, list[tuple[Tensor, ...]]]:
     return model.eval().requires_grad_(False), list(calls)
 
 
+def gaps(step: Any, calls: Any) -> dict[str, list[float]]:
+    """For each kernel, the microseconds from the end of the one before to its own."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        burst_seconds(step, calls, 5)
+    events: Any = profile.events()
+    ends = sorted((e.time_range.end, e.name) for e in events if e.device_type.name == "CUDA")
+    found: dict[str, list[float]] = {}
+    for (before, _), (end, name) in itertools.pairwise(ends):
+        found.setdefault(name, []).append(end - before)
+    return found
+
+
+def kernel_rows(kernels: list[Any], times: dict[str, list[float]]) -> Iterator[str]:
+    names = [kernel["name"] for kernel in kernels]
+    for name, kernel in dict(zip(names, kernels, strict=True)).items():
+        read = kernel["bytes"] / (2 if kernel["kind"] == "attention" else 1)
+        seconds = statistics.median(times[name]) / 1e6
+        if read > 1e6:
+            figures = f"{seconds * 1e3:.4f} | {read / 1e9:.4f} | {read / seconds / 1e12:.2f}"
+            yield f"| {names.count(name)} x {name} | {figures} |"
+
+
 @torch.no_grad()
-def measure(name: str, depth: int, turn: Any) -> tuple[float, float, bool]:
-    """Milliseconds, the bytes that a step must read, and whether it is correct."""
+def measure(name: str, depth: int, by_kernel: bool, turn: Any) -> tuple[list[str], bool]:
+    """The case's rows, and whether it is correct."""
     case = next(case for case in all_cases(depth) if case.name == name)
     with turn:
         with torch.device("cuda"):
@@ -101,14 +125,17 @@ def measure(name: str, depth: int, turn: Any) -> tuple[float, float, bool]:
             if stage == "import":
                 after_tracing.enter_context(turn)
 
-        options: dict[str, Any] = {"fallback": False, "freeze": True, "observe": observe}
+        options = ENGINES["flyback"]["options"] | {"observe": observe}
         step = torch.compile(model, backend="flyback", fullgraph=True, options=options)
         correct = distance(floats(results(step, calls)), exact) <= allowed
         ms = milliseconds(step, calls)
+        times = gaps(step, calls) if by_kernel else {}
     kernels = flyback.explain(step, *calls[0]).json()["kernels"]
     weights = sum(k["bytes"] for k in kernels if k["tile"].startswith("skinny"))
     caches = [b for name, b in model.named_buffers() if name.endswith(("keys", "values"))]
-    return ms, weights + sum(c.nbytes for c in caches) / 2, correct
+    read = weights + sum(c.nbytes for c in caches) / 2
+    figures = f"{ms:.3f} | {read / 1e9:.2f} | {read / ms / 1e9:.2f}{'' if correct else ', wrong'}"
+    return [f"| {name} | {figures} |", *(kernel_rows(kernels, times) if by_kernel else [])], correct
 
 
 def main() -> int:
@@ -116,6 +143,7 @@ def main() -> int:
     parser.add_argument("--only", default="", help="the cases whose names match this")
     parser.add_argument("--depth", type=int, default=llama.SIZES["full"].depth)
     parser.add_argument("--jobs", type=int, default=3)
+    parser.add_argument("--by-kernel", action="store_true", help="also list each case's kernels")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         print("The decoding benchmark needs an NVIDIA GPU.")
@@ -126,11 +154,12 @@ def main() -> int:
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["torch._dynamo", "workloads.llama"])
     with processes.Manager() as shared, processes.Pool(options.jobs, maxtasksperchild=1) as pool:
-        work = functools.partial(measure, depth=options.depth, turn=shared.Lock())
-        for name, (ms, read, correct) in zip(names, pool.imap(work, names), strict=True):
+        work = functools.partial(
+            measure, depth=options.depth, by_kernel=options.by_kernel, turn=shared.Lock()
+        )
+        for rows, correct in pool.imap(work, names):
             all_correct &= correct
-            figures = f"{ms:.3f} | {read / 1e9:.2f} | {read / ms / 1e9:.2f}"
-            print(f"| {name} | {figures}{'' if correct else ', wrong'} |", flush=True)
+            print(*rows, sep="\n", flush=True)
     return 0 if all_correct else 1
 
 

@@ -1,11 +1,13 @@
 """Every candidate that the tuner can choose, on ragged sizes and awkward operands."""
 
 import itertools
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks.spellings import SPELLINGS
 from workloads import linears
 
 from . import test_bands
@@ -31,11 +33,11 @@ def strided(rows, columns, dtype=BF16):
 
 
 def assert_every_candidate_agrees(function, first, *others, family, reference=None, **options):
-    """Compiles one graph with a copy of `function` for each candidate whose tile says `family`."""
+    """Compiles one graph with a copy of `function` for each candidate whose tile matches `family`."""
     tiles, turns = [], itertools.count()
 
     def choose(offered):
-        if own := [i for i, tile in enumerate(offered) if tile.startswith(family)]:
+        if own := [i for i, tile in enumerate(offered) if re.match(family, tile)]:
             tiles[:] = [offered[i] for i in own]
             return own[next(turns) % len(own)]
         return 0
@@ -121,6 +123,26 @@ def test_skinny_products(scheme, rows):
     layer = linears.Int8ActInt4Weight(2176, 4500, 128) if int4 else linears.plain(2144, 4500)
     x = randn(rows, layer.weight.shape[1])
     assert_every_candidate_agrees(layer.cuda(), x, family="skinny", freeze=True)
+
+
+@pytest.mark.parametrize(
+    "spelling, rows, group, arch",
+    [
+        ("8da4w", 1, 256, None),
+        ("8da4w", 2, 128, "sm_80"),
+        ("8da4w by channel", 2, 256, None),
+        ("nibbles", 1, 256, "sm_80"),
+        ("nibbles with zero points", 2, 128, None),
+        ("int4pack", 1, 128, None),
+        ("int4pack", 2, 256, None),
+    ],
+)
+def test_skinny_products_in_digits(spelling, rows, group, arch):
+    with torch.device("cuda"):
+        layer = SPELLINGS[spelling](2304, 4504, group)
+    x = randn(rows, 2304) * torch.logspace(-3, 0, 2304, dtype=BF16).cuda() * 1e10
+    x[0, 256:512] = 0
+    assert_every_candidate_agrees(layer, x, family="skinny.*digits", freeze=True, arch=arch)
 
 
 @pytest.mark.parametrize("family", ["mma", "wgmma"])

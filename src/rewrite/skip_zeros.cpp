@@ -68,7 +68,7 @@ class Banding {
       const Value all = where(needed, formula(number, space_), 0);
       return reduce(reshape(all, {space_[0], space_[1], steps_ * kBand}), Combiner::Max);
     };
-    // No span is empty, and none leaves the depth whatever the memory holds.
+    // No span is empty.
     const Value steps = formula(steps_, {});
     const Value first = steps - clamp(greatest(steps_ - at_[3]), 1, steps),
                 end = clamp(greatest(at_[3] + 1), first + 1, steps);

@@ -31,8 +31,8 @@ Generated finish(const Job& job, Printer& printer, std::string_view header, std:
       launch.cluster > 1 ? text(" __cluster_dims__({}, 1, 1)", launch.cluster) : "";
   const std::string entry = text(
       "extern \"C\" __global__ void __launch_bounds__({}, {}){}\n{}(const __grid_constant__ "
-      "fly::Params p) {{\n  {};\n}}\n",
-      launch.threads, launch.blocks_per_processor, cluster, job.name(), call);
+      "fly::Params p) {{\n  __builtin_assume(threadIdx.x < {});\n  {};\n}}\n",
+      launch.threads, launch.blocks_per_processor, cluster, job.name(), launch.threads, call);
   Generated generated = assemble(job, printer, header, entry, static_cast<int>(launch.maps.size()));
   generated.maps = std::move(launch.maps);
   generated.blocks = launch.blocks;

@@ -159,8 +159,7 @@ void Hooks::depths() {
   if (heavy_.is_banded()) {
     const std::string first = out.value(heavy_.first->operands[2]),
                       end = out.value(heavy_.first->operands[3]);
-    out.line("return {{Index({0}) * {2}, minimum(Index({1}) * {2}, Index({3}))}};", first, end,
-             graph::kBand, whole);
+    out.line("return band<{}>({}, {}, {});", graph::kBand, first, end, whole);
   } else {
     out.line("return {{0, {}}};", whole);
   }

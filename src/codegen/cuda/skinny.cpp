@@ -16,7 +16,7 @@ constexpr WeightBoxes kBoxes{16, kStepRuns* kVectorBytes};
 struct Plan {
   int64_t threads;
   int64_t ahead;  ///< Steps in flight.
-  bool uses_copy_engine, takes_tiles_at_once = false;
+  bool uses_copy_engine, takes_tiles_at_once = false, uses_digits = false;
   // The rest follows from those.
   int64_t tiles = 0, depth_warps = 0, shared_bytes = 0;
   bool left_is_resident = false;
@@ -39,6 +39,12 @@ class SkinnyFamily {
   }
 
   bool has_boxes() const { return heavy_.job.target.sm == 90 && kBoxes.fit(heavy_); }
+
+  bool has_digits() const {
+    const int64_t depth = heavy_.depth->value;
+    return growth_ == 4 && most_rows_ <= 2 && depth % 256 == 0 && depth / groups_ % 128 == 0 &&
+           (heavy_.job.kernel.prologue.empty() || prologue_width(heavy_.job) == 8);
+  }
 
   /// One block for each multiprocessor, unless it would then have more tiles than it has room for.
   bool fit(Plan& plan) const {
@@ -72,6 +78,7 @@ class SkinnyFamily {
     }
     hooks.constant("kUsesCopyEngine", plan.uses_copy_engine);
     hooks.constant("kTakesTilesAtOnce", plan.takes_tiles_at_once);
+    hooks.constant("kUsesDigits", plan.uses_digits);
     hooks.constant("kLeftIsResident", plan.left_is_resident);
     hooks.left(heavy_.path(0, false));
     std::vector<MappedBuffer> maps;
@@ -89,9 +96,10 @@ class SkinnyFamily {
         {.blocks = ceil_div(all_tiles_, plan.tiles),
          .threads = static_cast<int>(plan.threads),
          .shared_bytes = static_cast<int>(plan.shared_bytes),
-         .tile = text("skinny {} columns{}, {} threads, depth in {}, {} steps ahead{}",
+         .tile = text("skinny {} columns{}, {} threads, depth in {}, {} steps ahead{}{}",
                       plan.tiles * 16, plan.takes_tiles_at_once ? " at once" : "", plan.threads,
-                      plan.depth_warps, plan.ahead, plan.uses_copy_engine ? ", by boxes" : ""),
+                      plan.depth_warps, plan.ahead, plan.uses_digits ? ", in digits" : "",
+                      plan.uses_copy_engine ? ", by boxes" : ""),
          .maps = std::move(maps)});
   }
 
@@ -138,13 +146,17 @@ class SkinnyFamily {
     if (plan.tiles > 1 && factor_bytes(plan) > heavy_.job.target.shared_bytes * 2 / 7) return false;
     // Sums that are all complete at once take the place of the ring.
     int64_t fixed_bytes = factor_bytes(plan) + (plan.takes_tiles_at_once ? 0 : partial_bytes(plan));
+    const int64_t whole_left =
+        plan.uses_digits ? most_rows_ * (left_runs_ * 25 + 48) : left_bytes(left_runs_);
     plan.left_is_resident =
-        !heavy_.job.kernel.prologue.empty() ||
+        plan.uses_digits || !heavy_.job.kernel.prologue.empty() ||
         left_bytes(left_runs_) <= std::min(kMostResidentBytes, room - fixed_bytes - step_bytes);
-    fixed_bytes += plan.left_is_resident ? left_bytes(left_runs_)
-                                         : plan.warps() * left_bytes(kStepRuns * growth_);
+    fixed_bytes +=
+        plan.left_is_resident ? whole_left : plan.warps() * left_bytes(kStepRuns * growth_);
     plan.ahead = std::min({plan.ahead, steps_per_warp(plan), (room - fixed_bytes) / step_bytes});
-    plan.shared_bytes = std::max(fixed_bytes + plan.ahead * step_bytes, partial_bytes(plan));
+    // With less than half, two blocks that start early can land on one multiprocessor.
+    plan.shared_bytes = std::max({fixed_bytes + plan.ahead * step_bytes, partial_bytes(plan),
+                                  int64_t{heavy_.job.target.shared_bytes / 2}});
     return plan.ahead > 0 && (plan.left_is_resident || plan.takes_tiles_at_once);
   }
 
@@ -163,6 +175,13 @@ std::vector<Candidate> skinny_candidates(const Job& job) {
   std::vector<Plan> wanted = {{512, 4, boxes}, {512, 3, boxes}, {512, 3, false}, {256, 6, false}};
   wanted.insert(job.kernel.rows->high > 4 ? wanted.begin() : wanted.end(),
                 {{512, 4, boxes, true}, {256, 5, boxes, true}, {256, 3, boxes, true}});
+  if (family->has_digits()) {
+    wanted.resize(1);
+    wanted.insert(wanted.begin(), {{512, 3, boxes, false, true},
+                                   {512, 4, boxes, false, true},
+                                   {512, 2, boxes, false, true},
+                                   {256, 4, boxes, false, true}});
+  }
   const bool is_small = job.target.shared_bytes < 128 << 10;
   if (is_small) std::erase_if(wanted, [](const Plan& plan) { return plan.threads > 256; });
   std::vector<Plan> plans;

@@ -62,6 +62,9 @@ class Attention {
       }
       commit_copies();
     };
+    // A cache comes from memory. L2 is coherent, so the previous kernel may still be writing it.
+    prefetch_lines<typename P::Keys, P::kDepth>(p, batch, first_key(0), end_key);
+    prefetch_lines<typename P::Values, P::kColumns>(p, batch, first_key(0), end_key);
     wait_for_previous();
     end_key = keys_seen<P, P::kThreads>(p, batch, row, [&] {
       fetch_lines<typename P::Queries, P::kTileRows, P::kDepth, kKeyPitch>(p, queries, batch, row,
@@ -158,6 +161,18 @@ class Attention {
       if (line < Lines)
         fetch_run<Operand>(p, to + line * Pitch + run * 16, batch, first + line, run,
                            first + line < end && run * 8 < Width);
+    }
+  }
+
+  template <class Operand, int Width>
+  static FLY_INLINE void prefetch_lines(const Params& p, Index batch, Index first, Index end) {
+    if constexpr (Operand::kCopies) {
+      constexpr int kPieces = ceil_div(Width, 64);
+#pragma unroll 1
+      for (u32 i = threadIdx.x; i < P::kTileKeys * kPieces; i += P::kThreads) {
+        if (first + i / kPieces < end)
+          prefetch_to_l2(Operand::source(p, batch, first + i / kPieces, i % kPieces * 8).address);
+      }
     }
   }
 

@@ -88,6 +88,13 @@ class Decoder {
     return P::kHasWideScales ? halves[1] + halves[2 * kWords - 1] : halves[1];
   }
 
+  /// For nibbles as they are stored, less `P::kBase`.
+  FLY_INLINE Factors of_stored_codes() const {
+    const Pack<Element, 2 * kWords> halves = reinterpret<Pack<Element, 2 * kWords>>(*this);
+    return {-halves[0] - (kSubtractsOnce ? Two::kPower : P::kBase), scale(),
+            halves[2 * kWords - 1]};
+  }
+
   /// The `pair`-th two weights of 16 bytes of codes. Unless `Scaled`, the caller scales its sums.
   template <bool Scaled>
   FLY_INLINE u32 weights(const u32 (&codes)[4], int pair) const {

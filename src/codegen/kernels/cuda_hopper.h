@@ -73,8 +73,11 @@ struct Turn {
 struct Transfer {
   u32 to, barrier;
   bool to_both = false;  ///< Blocks of a cluster of two.
+  bool is_read_once = false;
 
-  FLY_INLINE Transfer after(u32 bytes) const { return {to + bytes, barrier, to_both}; }
+  FLY_INLINE Transfer after(u32 bytes) const {
+    return {to + bytes, barrier, to_both, is_read_once};
+  }
 };
 
 /// The barriers of a ring that one thread fills, and that warps drain.
@@ -131,12 +134,23 @@ FLY_INLINE void send_to_first_block(f32* to, f32 a, f32 b, const Barrier& barrie
       : "memory");
 }
 
+/// The policy for what is read once. It then pushes neither activations nor code out of L2.
+FLY_INLINE u64 evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 FLY_INLINE void copy_box(const TensorMap& map, Transfer how, i32 x, i32 y, i32 z, i32 w) {
 #define FLY_COPY "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
 #define FLY_BOX "r"(how.to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(how.barrier)
   if (how.to_both) {
     asm volatile(FLY_COPY ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::FLY_BOX,
                  "h"(u16(3))
+                 : "memory");
+  } else if (how.is_read_once) {
+    asm volatile(FLY_COPY ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::FLY_BOX,
+                 "l"(evict_first())
                  : "memory");
   } else {
     asm volatile(FLY_COPY " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::FLY_BOX : "memory");

@@ -11,8 +11,7 @@
 // after the prologue.
 #pragma once
 
-#include "cuda_decode.h"
-#include "cuda_weight_ring.h"
+#include "cuda_digits.h"
 
 namespace fly {
 
@@ -117,19 +116,27 @@ class SkinnyContraction {
                        first + Ring::column(p, column + first, 1)};
       };
       TileSums sums[kAtOnce] = {};
+      f32 by_digits[2] = {};
 #pragma unroll 1
       for (at.step = 0; at.step < kStepsPerTile; ++at.step) {
         LeftRuns runs;
-        take_left(p, runs, left, at);
+        if constexpr (!P::kUsesDigits) take_left(p, runs, left, at);
 #pragma unroll 1
         for (int n = 0; n < kAtOnce; ++n, turn.take()) {
           TileSums own = {};
           ring.wait(turn);
-          multiply(kAtOnce > 1 ? own : sums[0], ring, turn.slot, decoders, columns(n), runs, at);
+          if constexpr (!P::kUsesDigits) {
+            multiply(kAtOnce > 1 ? own : sums[0], ring, turn.slot, decoders, columns(n), runs, at);
+          } else if (at.has_run(0)) {
+            Digits<P>(left).multiply(by_digits, ring, turn.slot, at.first_run() / kStepRuns,
+                                     {decoders + columns(0).own[0] * kGroupPitch,
+                                      decoders + columns(0).own[1] * kGroupPitch});
+          }
           fill(turn.slot, turn.slot + 1);
           if constexpr (kAtOnce > 1) add_to<0, kAtOnce>(sums, n, own);
         }
       }
+      if constexpr (P::kUsesDigits) Digits<P>::collect(sums[0][0], by_digits);
       if constexpr (P::kTakesTilesAtOnce) __syncthreads();
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n) put_aside(sums[n], partial, columns(n));
@@ -197,12 +204,31 @@ class SkinnyContraction {
             p, r, threadIdx.x % P::kRowThreads, blockIdx.x == 0 && wanted == r, kept[r],
             [&](Index column, const auto& values) {
               const u32 byte = column * sizeof(Element);
-              if (wanted == r) store(left + left_offset(r, byte / 16) + byte % 16, values);
+              if (wanted != r) return;
+              if constexpr (P::kUsesDigits) {
+                Digits<P>(left).put(r, column, values);
+              } else {
+                store(left + left_offset(r, byte / 16) + byte % 16, values);
+              }
             },
             [&] {
               if (first == 0) meanwhile();
             });
       }
+    } else if constexpr (P::kUsesDigits) {
+      wait_for_previous();
+      Pack<Element, 8> runs[ceil_div(P::kMostRows * kLeftRuns, P::kThreads)];
+      const auto for_own_runs = [&](auto visit) {
+#pragma unroll
+        for (u32 first = 0; first < P::kMostRows * kLeftRuns; first += P::kThreads) {
+          const u32 i = first + threadIdx.x;
+          if (i < P::rows(p) * kLeftRuns)
+            visit(runs[first / P::kThreads], i / kLeftRuns, i % kLeftRuns);
+        }
+      };
+      for_own_runs([&](auto& own, u32 row, u32 run) { own = P::Left::gather(p, 0, row, run); });
+      meanwhile();
+      for_own_runs([&](auto& own, u32 row, u32 run) { Digits<P>(left).put(row, run * 8, own); });
     } else {
       wait_for_previous();
       if constexpr (P::kLeftIsResident) {

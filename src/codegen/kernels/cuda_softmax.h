@@ -126,9 +126,8 @@ FLY_INLINE Index keys_seen(const typename P::Params& p, Index batch, Index row,
     return end;
   }
   constexpr int kBatch = Threads > 32 ? 16 : 4;
-  Index own = 0, first = 0;
-#pragma unroll 1
-  do {
+  Index own = 0;
+  const auto look_from = [&](Index first, auto between) {
     const auto key = [&](int i) {
       return minimum<Index>(first + i * Threads + threadIdx.x % Threads, end - 1);
     };
@@ -136,10 +135,19 @@ FLY_INLINE Index keys_seen(const typename P::Params& p, Index batch, Index row,
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)
       biases[i] = first + i * Threads < end ? P::bias(p, batch, 0, key(i)) : -infinity();
-    if (first == 0) meanwhile();
+    between();
+    // Only minus infinity gives NaN, which loses. With comparisons, ptxas makes each load wait for
+    // the one before.
+    f32 last = -1;
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) own = biases[i] == -infinity() ? own : key(i) + 1;
-  } while ((first += kBatch * Threads) < end);
+    for (int i = 0; i < kBatch; ++i)
+      last = ::fmaxf(last, multiply_add(::fminf(biases[i], 0), 0.0F, f32(i)));
+    if (last >= 0) own = key(int(last)) + 1;
+  };
+  look_from(0, meanwhile);
+#pragma unroll 1
+  for (Index first = kBatch * Threads; first < end; first += kBatch * Threads)
+    look_from(first, [] {});
   return join_neighbours<Threads, 0>(own, maximum<Index>);
 }
 

@@ -64,6 +64,13 @@ struct Depths {
   Index first, end;
 };
 
+/// Whatever the memory behind `first` and `end` holds, it is a part of the depth, and not empty.
+template <int Step>
+FLY_INLINE Depths band(u32 first, u32 end, Index depth) {
+  const Index steps = ceil_div<Index>(depth, Step), start = minimum<u64>(first, steps - 1);
+  return {start * Step, minimum(maximum<Index>(minimum<u64>(end, steps), start + 1) * Step, depth)};
+}
+
 struct Place {
   Index row, column;
 };
@@ -105,7 +112,7 @@ FLY_INLINE void load_matrices(u32 (&to)[4], const char* line) {
   }
 }
 
-/// Adds 16 rows times 8 columns over 32 bytes of depth. `f32` means TF32.
+/// Adds 16 rows times 8 columns over 32 bytes of depth. `f32` means TF32, and `u8` meets `i8`.
 template <class Element, class Sum>
 FLY_INLINE void multiply_tiles(Sum (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #define FLY_MMA(c, form, kind)                                                                    \
@@ -123,6 +130,8 @@ FLY_INLINE void multiply_tiles(Sum (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     FLY_MMA(own, "m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
 #pragma unroll
     for (int i = 0; i < 4; ++i) c[i] += own[i];
+  } else if constexpr (kSame<Element, u8>) {
+    FLY_MMA(c, "m16n8k32.row.col.s32.u8.s8.s32", "+r");
   } else {
     FLY_MMA(c, "m16n8k32.row.col.s32.s8.s8.s32", "+r");
   }

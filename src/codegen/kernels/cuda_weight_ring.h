@@ -34,11 +34,11 @@ class WeightRing {
 
   /// The tile starts at the column `tile`, and the step at the run `run` of `runs`.
   FLY_INLINE void fill(const Params& p, u32 slot, Index tile, u32 run, u32 runs, bool exists) {
+    if constexpr (P::kUsesCopyEngine || P::kUsesDigits) __syncwarp();
     if constexpr (P::kUsesCopyEngine) {
-      __syncwarp();
       if (!exists || !is_elected()) return;
       full(slot).arrive_expecting(kSlotBytes);
-      Right::copy(p, {shared_address(start_of(slot)), full(slot).address()}, 0, tile,
+      Right::copy(p, {.to = shared_address(start_of(slot)), .barrier = full(slot).address(), .is_read_once = true}, 0, tile,
                   run * P::kCodesPerRun);
     } else {
 #pragma unroll
@@ -56,6 +56,7 @@ class WeightRing {
       full(turn.slot).wait(turn.parity);
     } else {
       wait_for_copies<P::kAhead - 1>();
+      if constexpr (P::kUsesDigits) __syncwarp();
     }
   }
 
@@ -72,10 +73,16 @@ class WeightRing {
     return start_of(slot) + line(half) * 128 + ((i * 4 + threadIdx.x % 4) ^ line(0)) * 16;
   }
 
+  /// What this thread names to `ldmatrix`, for the warp to get a pair of runs of each line.
+  FLY_INLINE char* line_of_pair(u32 slot, int pair) const {
+    const u32 lane = threadIdx.x % 32, own = line(lane / 8 % 2, lane % 8);
+    return start_of(slot) + own * 128 + ((pair * 2 + lane / 16) ^ own % 8) * 16;
+  }
+
  private:
   /// Neighbouring groups of four threads take lines that the swizzle puts in different banks.
-  static FLY_INLINE u32 line(int half) {
-    return half * 8 + threadIdx.x % 32 / 8 + (threadIdx.x & 4);
+  static FLY_INLINE u32 line(int half, u32 group = threadIdx.x % 32 / 4) {
+    return half * 8 + group / 2 + group % 2 * 4;
   }
 
   FLY_INLINE char* start_of(u32 slot) const {
