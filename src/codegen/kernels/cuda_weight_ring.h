@@ -38,8 +38,11 @@ class WeightRing {
     if constexpr (P::kUsesCopyEngine) {
       if (!exists || !is_elected()) return;
       full(slot).arrive_expecting(kSlotBytes);
-      Right::copy(p, {.to = shared_address(start_of(slot)), .barrier = full(slot).address(), .is_read_once = true}, 0, tile,
-                  run * P::kCodesPerRun);
+      Right::copy(p,
+                  {.to = shared_address(start_of(slot)),
+                   .barrier = full(slot).address(),
+                   .is_read_once = true},
+                  0, tile, run * P::kCodesPerRun);
     } else {
 #pragma unroll
       for (int n = 0; exists && n < 4; ++n) {
