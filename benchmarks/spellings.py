@@ -41,7 +41,7 @@ def by_torchao(scheme: str, fan_in: int, fan_out: int, group: int) -> nn.Module:
 
     int4 = torch.int4  # type: ignore[attr-defined]
     four_bits = {"weight_dtype": int4, "weight_granularity": ao.PerGroup(group)}
-    layer = nn.Sequential(plain(fan_in, fan_out, bias=False)).requires_grad_(False)
+    layer = plain(fan_in, fan_out, bias=False).requires_grad_(False)
     config = {
         "int8": lambda: ao.Int8WeightOnlyConfig(version=2),
         "int8 dynamic": lambda: ao.Int8DynamicActivationInt8WeightConfig(version=2),

@@ -127,15 +127,35 @@ def test_a_change_to_a_subclass_weights_settings_is_seen():
     x[:, 0] = 100  # It leaves few steps for the others.
     fast = compiled(layer, freeze=True)
     quantizing = fast(x)
-    layer[0].weight.activation_quantization = None
+    layer.weight.activation_quantization = None
     assert distance(fast(x), layer(x)) < 0.01 < distance(quantizing, layer(x))
 
 
-def test_subclass_weights_are_checked_without_python():
+def test_a_change_inside_a_subclass_weights_settings_is_seen():
+    layer, x = spelled("torchao int8 dynamic", 128, "cpu")
+    x[0, 0] = 100  # With one scale for all rows, it leaves few steps for the others.
+    fast = compiled(layer, freeze=True)
+    by_row = fast(x)
+    layer.weight.act_quant_kwargs.granularity = pytest.importorskip(
+        "torchao.quantization"
+    ).PerTensor()
+    assert distance(fast(x)[1:], layer(x)[1:]) < 0.02 < distance(by_row[1:], layer(x)[1:])
+
+
+def test_new_parts_of_a_subclass_weight_are_seen():
     layer, x = spelled("torchao 8da4w", 128, "cpu")
     fast = compiled(layer, freeze=True)
     fast(x)
-    with mock.patch.object(type(layer[0].weight), "__tensor_flatten__") as flatten:
+    for change in (torch.neg, lambda scale: (2 * scale).T.contiguous().T):
+        layer.weight.scale = change(layer.weight.scale)
+        assert distance(fast(x), layer(x)) < 0.01
+
+
+def test_unchanged_subclass_weights_are_not_taken_apart():
+    layer, x = spelled("torchao 8da4w", 128, "cpu")
+    fast = compiled(layer, freeze=True)
+    fast(x)
+    with mock.patch.object(type(layer.weight), "__tensor_flatten__") as flatten:
         fast(x)
     flatten.assert_not_called()
 
@@ -144,7 +164,7 @@ def test_a_model_may_read_the_parts_of_its_subclass_weights():
     layer, x = spelled("torchao int8", 128, "cpu")
 
     def shifted(x):
-        return layer(x) + layer[0].weight.scale.flatten()
+        return layer(x) + layer.weight.scale.flatten()
 
     assert distance(compiled(shifted, freeze=True)(x), shifted(x)) < 0.01
 

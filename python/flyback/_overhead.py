@@ -4,16 +4,19 @@ It reads sizes and checks tensor subclasses through Python functions, which for 
 decoding step take longer than the GPU does.
 """
 
-import dataclasses
-import enum
+import copy
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._C._dynamo.guards import dict_version
 from torch._dynamo.bytecode_transformation import create_call_method, create_load_method
-from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars
 from torch._dynamo.source import AttrSource, SubclassAttrListSource, TensorPropertySource
 from torch._guards import Guard, Source
+
+from ._subclasses import inner_names, wraps_plain_tensors
 
 
 class DirectProperty(TensorPropertySource):
@@ -26,53 +29,88 @@ class DirectProperty(TensorPropertySource):
         codegen.extend_output(arguments + create_call_method(len(arguments)))
 
 
-def guards_for(value: Any, source: Source) -> list[Guard] | None:
-    """Guards that hold while it stays equal, and which PyTorch checks in C++."""
-    if value is None or isinstance(value, (bool, enum.Enum)):
-        return [source.make_guard(GuardBuilder.ID_MATCH)]
-    items = value if type(value) in (list, tuple, torch.Size) else [value]
-    if all(type(item) in (int, str, torch.dtype, torch.device) for item in items):
-        return [source.make_guard(GuardBuilder.EQUALS_MATCH)]
-    if not dataclasses.is_dataclass(value):
-        return None
-    fields = attribute_guards(vars(value), source)
-    return None if fields is None else [source.make_guard(GuardBuilder.TYPE_MATCH), *fields]
-
-
-def attribute_guards(attributes: dict[str, Any], source: Source) -> list[Guard] | None:
-    each = [guards_for(value, AttrSource(source, name)) for name, value in attributes.items()]
-    return None if None in each else [guard for guards in each for guard in guards or ()]
-
-
-def metadata_guards(weight: Any, source: Source) -> list[Guard] | None:
-    """For a subclass whose metadata is simply some of its attributes, as torchao's is."""
-    metadata, attributes = weight.__tensor_flatten__()[1], vars(weight)
+def is_described_by_attributes(weight: Any) -> bool:
+    """Whether a subclass's parts and metadata are simply attributes, as torchao's are."""
+    names, metadata = weight.__tensor_flatten__()
     if not isinstance(metadata, dict) or hasattr(weight, "__metadata_guard__"):
-        return None
-    if any(getattr(weight, name, weight) != value for name, value in metadata.items()):
-        return None
-    if metadata.keys() - attributes.keys() - {"dtype", "shape", "device"}:  # Any tensor's guards.
-        return None
-    own = {name: value for name, value in attributes.items() if name in metadata or value is None}
-    return attribute_guards(own, source)
+        return False
+    of_any_tensor = {"dtype", "shape", "device"}
+    return {*names, *metadata} <= {*vars(weight), *of_any_tensor} and all(
+        getattr(weight, name) == value for name, value in metadata.items()
+    )
+
+
+def describe(weights: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
+    """Their metadata and their parts' layouts, and what in that can change in place."""
+    facts: list[Any] = []
+    mutable: list[Any] = []
+    for weight in weights:
+        names, metadata = weight.__tensor_flatten__()
+        parts = [getattr(weight, name) for name in names]
+        layouts = [(type(p), p.dtype, p.device, p.shape, p.stride()) for p in parts]
+        facts.append((names, metadata, layouts))
+        mutable += [value for value in metadata.values() if not isinstance(value, Hashable)]
+    return facts, mutable
+
+
+class SubclassGuard:
+    """One guard for all subclass weights, which takes them apart only after an attribute is set.
+
+    Without guards on their attributes, Dynamo also skips the modules that hold them.
+    """
+
+    MOST_REMEMBERED = 16
+
+    def __init__(self, weights: tuple[Any, ...]) -> None:
+        self.facts, self.mutable = copy.deepcopy(describe(weights))
+        self.seen: dict[tuple[int, ...], list[Any]] = {}
+
+    def __call__(self, *weights: Any) -> bool:
+        versions = tuple([dict_version(weight.__dict__) for weight in weights])
+        if (mutable := self.seen.get(versions)) is None:
+            facts, mutable = describe(weights)
+            if facts != self.facts:
+                return False
+            if len(self.seen) >= self.MOST_REMEMBERED:
+                self.seen.clear()
+            self.seen[versions] = mutable
+        return mutable == self.mutable
+
+
+def guard_together(weights: dict[Source, Any], inputs: dict[Source, Any]) -> None:
+    replaced: set[tuple[Source, Any]] = set()
+    for source, weight in weights.items():
+        parts = {AttrSource(source, name) for name in inner_names(weight)} - inputs.keys()
+        replaced |= {(part, GuardBuilder.TENSOR_MATCH) for part in parts}
+        replaced.add((source, GuardBuilder.TENSOR_SUBCLASS_METADATA_MATCH))
+        replaced.add((SubclassAttrListSource(source), GuardBuilder.EQUALS_MATCH))
+    guards = torch._guards.TracingContext.get().guards_context.dynamo_guards
+    for guard in list(guards):
+        if (
+            guard.originating_source,
+            getattr(guard.create_fn, "func", guard.create_fn),
+        ) in replaced:
+            guards.inner.remove(guard)
+    call = f"are_as_traced({', '.join(source.name for source in weights)})"
+    scope = _get_closure_vars() | {"are_as_traced": SubclassGuard(tuple(weights.values()))}
+
+    def install(builder: Any, _: Guard) -> None:
+        reason = "the parts or the metadata of a subclass weight changed"
+        builder.add_python_lambda_leaf_guard_to_root([call], [reason], scope)
+
+    guards.add(next(iter(weights)).make_guard(install))
 
 
 def lighten_calls(module: fx.GraphModule) -> None:
     nodes = module.graph.find_nodes(op="placeholder")
-    arguments = [node.meta["grapharg"] for node in nodes if "grapharg" in node.meta]
-    given = {argument.source: argument.example for argument in arguments}
-    for argument in arguments:
-        source = argument.source
+    arguments = {node: node.meta["grapharg"] for node in nodes if "grapharg" in node.meta}
+    given = {argument.source: argument.example for argument in arguments.values()}
+    weights = {}
+    for node, argument in arguments.items():
+        source, value = argument.source, argument.example
         if type(source) is TensorPropertySource and type(given.get(source.base)) is Tensor:
             argument.source = DirectProperty(source.base, source.prop, source.idx)
-
-    guards = torch._guards.TracingContext.get().guards_context.dynamo_guards
-    by_source = {(guard.originating_source, guard.create_fn): guard for guard in guards}
-    for source, value in given.items():
-        slow = by_source.get((source, GuardBuilder.TENSOR_SUBCLASS_METADATA_MATCH))
-        if slow and (quick := metadata_guards(value, source)) is not None:
-            guards.inner.remove(slow)
-            guards.inner.remove(
-                by_source[SubclassAttrListSource(source), GuardBuilder.EQUALS_MATCH]
-            )
-            guards.update(quick)
+        if wraps_plain_tensors(node, value) and is_described_by_attributes(value):
+            weights[source] = value
+    if weights:
+        guard_together(weights, given)

@@ -73,17 +73,20 @@ def with_plain_weights(
     pick_owners = picker([i for i in wrapped for _ in inner_names(inputs[i])])
     names = [name for i in wrapped for name in inner_names(inputs[i])]
     seen: dict[int, int] = {}
+    latest: tuple[list[int], list[int]] = [], []
 
     def pass_on_writes(weights: Sequence[Any]) -> None:
         """A write to a subclass, as by `load_state_dict`, counts only on the outside."""
+        nonlocal latest
         with torch._C.DisableTorchFunctionSubclass():
-            now = dict(zip(map(id, weights), versions_of(weights), strict=True))
-        if now.items() <= seen.items():
+            now = list(map(id, weights)), versions_of(weights)
+        if now == latest:
             return
-        for weight in weights:
-            if seen.get(id(weight), now[id(weight)]) != now[id(weight)]:
+        for weight, key, version in zip(weights, *now, strict=True):
+            if seen.get(key, version) != version:
                 increment_version([getattr(weight, name) for name in inner_names(weight)])
-        seen.update(now)
+            seen[key] = version
+        latest = now
 
     def plain(given: Sequence[Any]) -> list[Any]:
         if freeze:
