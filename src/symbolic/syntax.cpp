@@ -150,7 +150,7 @@ class Parser {
                     : take("FloatTrueDiv(") || take("IntTrueDiv(") ? '/'
                                                                    : 0;
     Fraction result;
-    if (op != 0 || take("ToFloat(") || take("float(") || take("(")) {
+    if (op != 0 || take("ToFloat(") || take("float(") || take("torch.sym_float(") || take("(")) {
       result = real_sum();
       while (op != 0 && take(",")) result = combined(op, result, real_sum());
       expect(")");
@@ -245,6 +245,7 @@ class Parser {
       return inner;
     }
     if (const std::optional<Expr> whole = rounded()) return *whole;
+    take("torch.sym_");  // Later releases print `max` and `min` with it.
     const std::string name = word();
     if (std::isdigit(static_cast<unsigned char>(name[0])) != 0) {
       int64_t value = 0;

@@ -129,6 +129,8 @@ TEST(Symbolic, ReadsSympyAndRefusesNonsense) {
   EXPECT_THROW(read(std::string(5000, '(')), Error);
   EXPECT_EQ(read("TruncToInt(Mul(Float('1.5', precision=53), ToFloat(s0)))"), s * 3 / 2);
   EXPECT_THROW(read("TruncToInt(Mul(Float('0.7', precision=53), ToFloat(s0)))"), Unsupported);
+  EXPECT_EQ(read("torch.sym_max(3, torch.sym_min(s0, 50))"), read("max(3, min(s0, 50))"));
+  EXPECT_EQ(read("math.trunc(1.5*torch.sym_float(s0))"), s * 3 / 2);
 }
 
 }  // namespace
