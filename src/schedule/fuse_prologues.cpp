@@ -30,8 +30,9 @@ bool is_worth_it(const loops::Module& module, const Kernel& rows, const Kernel& 
   const int64_t depth = rows.parts[0].columns->value,
                 held = (skinny ? product.rows->high : kLeastTileRows) * depth;
   if (held * bytes_of(element) > kMostResidentBytes) return false;
-  // A block that streams weights has them in flight meanwhile.
-  if (skinny) return held * cost < kOperationsPerLaunch * 9 / 8;
+  // A block that streams weights has them in flight meanwhile. With more than two rows it has no
+  // time to spare to catch up afterwards.
+  if (skinny) return held * cost < kOperationsPerLaunch * (product.rows->high <= 2 ? 9 : 4) / 8;
   const int64_t reread =
       ceil_div(product.rows.hint(), kLeastTileRows) * columns * depth * bytes_of(element);
   return product.rows.is_constant() && held * cost < kOperationsPerLaunch &&
