@@ -33,7 +33,7 @@ def strided(rows, columns, dtype=BF16):
 
 
 def assert_every_candidate_agrees(function, first, *others, family, reference=None, **options):
-    """Compiles one graph with a copy of `function` for each candidate whose tile matches `family`."""
+    """Compiles a graph with one copy of `function` for each candidate that matches `family`."""
     tiles, turns = [], itertools.count()
 
     def choose(offered):
