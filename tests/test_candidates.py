@@ -126,6 +126,21 @@ def test_skinny_products(scheme, rows):
 
 
 @pytest.mark.parametrize(
+    "spelling, rows, dtype, arch",
+    [
+        ("nibbles with zero points", 5, F16, None),
+        ("nibbles with zero points", 13, BF16, "sm_80"),
+        ("int8pack", 12, BF16, None),
+    ],
+    ids=str,
+)
+def test_skinny_products_of_other_codes(spelling, rows, dtype, arch):
+    layer = SPELLINGS[spelling](3200, 4104, 128).to("cuda", dtype)
+    x = randn(rows, 3200, dtype=dtype)
+    assert_every_candidate_agrees(layer, x, family="skinny", freeze=True, arch=arch)
+
+
+@pytest.mark.parametrize(
     "spelling, rows, group, arch",
     [
         ("8da4w", 1, 256, None),

@@ -46,6 +46,9 @@ class SkinnyFamily {
            (heavy_.job.kernel.prologue.empty() || prologue_width(heavy_.job) == 8);
   }
 
+  /// Whether a step's left operand takes half the registers that each of 512 threads has.
+  bool is_short_of_registers() const { return growth_ == 4 && most_rows_ > 8; }
+
   /// One block for each multiprocessor, unless it would then have more tiles than it has room for.
   bool fit(Plan& plan) const {
     Plan trial;
@@ -118,8 +121,9 @@ class SkinnyFamily {
   bool has_room_for_sums(const Plan& plan) const {
     if (!plan.takes_tiles_at_once) return partial_bytes(plan) <= kMostPartialBytes;
     const int64_t registers = ceil_div(most_rows_, 8) * (plan.tiles_per_warp() * 4 + growth_ * 8);
-    return plan.tiles % (plan.warps() / plan.depth_warps) == 0 &&
-           registers <= (plan.threads > 256 ? 64 : 176) && plan.tiles_per_warp() <= 16 &&
+    const int64_t most = plan.threads <= 256 ? 176 : is_short_of_registers() ? 88 : 64;
+    return plan.tiles % (plan.warps() / plan.depth_warps) == 0 && registers <= most &&
+           plan.tiles_per_warp() <= 16 &&
            partial_bytes(plan) <= heavy_.job.target.shared_bytes - kReservedBytes;
   }
 
@@ -175,6 +179,8 @@ std::vector<Candidate> skinny_candidates(const Job& job) {
   std::vector<Plan> wanted = {{512, 4, boxes}, {512, 3, boxes}, {512, 3, false}, {256, 6, false}};
   wanted.insert(job.kernel.rows->high > 4 ? wanted.begin() : wanted.end(),
                 {{512, 4, boxes, true}, {256, 5, boxes, true}, {256, 3, boxes, true}});
+  if (family->is_short_of_registers())
+    std::rotate(wanted.begin(), wanted.begin() + 1, wanted.begin() + 3);
   if (family->has_digits()) {
     wanted.resize(1);
     wanted.insert(wanted.begin(), {{512, 3, boxes, false, true},

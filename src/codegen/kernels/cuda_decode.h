@@ -17,6 +17,11 @@ struct Pairs {
 
   static FLY_INLINE u32 twice(f32 x) { return pair_of<Half>(x, x); }
 
+  /// Unlike `twice`, this is a constant to the compiler.
+  static constexpr u32 powers_of_two(int exponent) {
+    return kOnes + exponent * (kIsBrain ? 0x00800080 : 0x04000400);
+  }
+
   static FLY_INLINE u32 multiply_add(u32 a, u32 b, u32 c) {
     if constexpr (kIsBrain) {
       asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
@@ -37,6 +42,16 @@ struct Pairs {
   /// The `pair`-th two codes of a word, each plus `kPower`.
   static FLY_INLINE u32 raised_nibbles(u32 word, int pair) {
     return masked(word >> (4 * pair), 0x000f000f, kPowers);
+  }
+
+  /// The low byte of a `Half` counts in equal steps, so both its nibbles can be taken where they
+  /// are. The largest power of two raises the lower one's step to `2^-kNibbleShift`.
+  static constexpr int kLargestExponent = kIsBrain ? 127 : 15, kNibbleShift = kIsBrain ? 6 : 9;
+  /// The `pair`-th two codes of a word, divided by `2^kNibbleShift`, plus `addend`.
+  static FLY_INLINE u32 shrunk_nibbles(u32 word, int pair, u32 addend) {
+    const int place = pair % 2 * 4;
+    return multiply_add((word >> (pair / 2 * 8)) & (0x000f000f << place),
+                        powers_of_two(kLargestExponent - place), addend);
   }
 
   static FLY_INLINE u32 bytes(u32 word, int pair) {
@@ -95,11 +110,21 @@ class Decoder {
             halves[2 * kWords - 1]};
   }
 
-  /// The `pair`-th two weights of 16 bytes of codes. Unless `Scaled`, the caller scales its sums.
+  FLY_INLINE f32 scale_of_sums() const {
+    return scale() * (kSubtractsOnce ? 1 << Two::kNibbleShift : 1);
+  }
+
+  /// The `pair`-th two weights of 16 bytes of codes. Unless `Scaled`, the caller multiplies its
+  /// sums by `scale_of_sums`.
   template <bool Scaled>
   FLY_INLINE u32 weights(const u32 (&codes)[4], int pair) const {
     if constexpr (P::kPacking == Packing::None) {
       return codes[pair];
+    } else if constexpr (kSubtractsOnce && !Scaled) {
+      const u32 addend = Two::multiply_add(__byte_perm(words_[0], 0, 0x1010),
+                                           Two::powers_of_two(-Two::kNibbleShift),
+                                           Two::powers_of_two(1));  // Takes `kPower` back out.
+      return Two::shrunk_nibbles(codes[pair / 4], pair % 4, addend);
     } else {
       u32 two = kIsNibbles ? Two::raised_nibbles(codes[pair / 4], pair % 4)
                            : Two::bytes(codes[pair / 2], pair % 2);

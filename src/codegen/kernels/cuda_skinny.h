@@ -44,6 +44,9 @@ class SkinnyContraction {
   /// Scaling a few sums costs far less than scaling each weight. It needs one scale in all of a
   /// tensor core's depth, which four threads' runs make up.
   static constexpr bool kScalesSums = P::kHasScales && !P::kHasOffsets && kGroupRuns % 4 == 0;
+  /// Scaling once a step saves registers, but leaves a warp no products to overlap.
+  static constexpr bool kScalesOnce =
+      kGroupRuns % kStepRuns == 0 && P::kThreads > 256 && kRowGroups > 1;
 
   using TileSums = Sum[kRowGroups][4];
   using LeftRuns = Pack<u32, 4>[kRuns * kGrowth][kRowGroups];
@@ -246,12 +249,13 @@ class SkinnyContraction {
   }
 
   static FLY_INLINE void fetch_left(const Params& p, char* left, const Cursor& at) {
-#pragma unroll
-    for (u32 first = 0; first < P::kMostRows * kHeldRuns; first += 32) {
-      const u32 i = first + threadIdx.x % 32, row = i / kHeldRuns,
-                run = at.first_run() * kGrowth + i % kHeldRuns;
-      if (row < P::rows(p))
-        fetch_run<typename P::Left>(p, left + left_offset(row, i % kHeldRuns), 0, row, run,
+    const u32 own_row = threadIdx.x % 32 / kHeldRuns, own_run = threadIdx.x % kHeldRuns,
+              run = at.first_run() * kGrowth + own_run;
+    char* const own = left + left_offset(own_row, own_run);
+#pragma unroll 4
+    for (int first = 0; first < P::kMostRows; first += 32 / kHeldRuns) {
+      if (first + own_row < P::rows(p))
+        fetch_run<typename P::Left>(p, own + first * kLeftPitch, 0, first + own_row, run,
                                     !kIsRagged || run < kLeftRuns);
     }
   }
@@ -265,8 +269,10 @@ class SkinnyContraction {
     for (int n = 0; n < kRuns * kGrowth * kRowGroups; ++n) {
       const int i = n / kRowGroups / kGrowth, part = n / kRowGroups % kGrowth,
                 group = n % kRowGroups;
-      const int row = minimum<Index>(group * 8 + threadIdx.x % 32 / 4, P::rows(p) - 1);
-      const char* run = step + left_offset(row, (i * 4 + threadIdx.x % 4) * kGrowth + part);
+      // Spelled so that addresses differ by constants, and need few registers.
+      const int row = minimum<Index>(threadIdx.x % 32 / 4, P::rows(p) - 1 - group * 8);
+      const char* run = step + group * 8 * kLeftPitch + i * kGrowth * 64 +
+                        left_offset(row, threadIdx.x % 4 * kGrowth + (part ^ i * (kGrowth / 2)));
       runs[i * kGrowth + part][group] = load<4>(reinterpret_cast<const u32*>(run), at.has_run(i));
     }
     if constexpr (!P::kLeftIsResident) {
@@ -278,6 +284,7 @@ class SkinnyContraction {
   static FLY_INLINE void multiply(TileSums& sums, const Ring& ring, u32 slot,
                                   const Decoder<P>* decoders, const Columns& columns,
                                   const LeftRuns& runs, const Cursor& at) {
+    TileSums unscaled = {};
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
       Pack<u32, 4> codes[2];
@@ -290,7 +297,6 @@ class SkinnyContraction {
           decoder[half] = decoders[columns.own[half] * kGroupPitch +
                                    (kIsRagged ? minimum<u32>(group, P::kGroups - 1) : group)];
       }
-      TileSums unscaled = {};
       TileSums& into = kScalesSums ? unscaled : sums;
 #pragma unroll
       for (int part = 0; part < kGrowth; ++part) {
@@ -307,10 +313,13 @@ class SkinnyContraction {
         }
       }
       if constexpr (kScalesSums) {
+        if (kScalesOnce && i + 1 < kRuns) continue;
 #pragma unroll
-        for (int n = 0; n < kRowGroups * 4; ++n)
-          sums[n / 4][n % 4] =
-              multiply_add(unscaled[n / 4][n % 4], decoder[n % 4 / 2].scale(), sums[n / 4][n % 4]);
+        for (int n = 0; n < kRowGroups * 4; ++n) {
+          Sum &own = unscaled[n / 4][n % 4], &total = sums[n / 4][n % 4];
+          total = multiply_add(own, decoder[n % 4 / 2].scale_of_sums(), total);
+          own = 0;
+        }
       }
     }
   }
