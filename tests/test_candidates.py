@@ -129,6 +129,7 @@ def test_skinny_products(scheme, rows):
     "spelling, rows, dtype, arch",
     [
         ("nibbles with zero points", 5, F16, None),
+        ("nibbles with zero points", 16, BF16, None),
         ("nibbles with zero points", 13, BF16, "sm_80"),
         ("int8pack", 12, BF16, None),
     ],
@@ -141,11 +142,30 @@ def test_skinny_products_of_other_codes(spelling, rows, dtype, arch):
 
 
 @pytest.mark.parametrize(
+    "rows, depth, group, dtype, arch",
+    [
+        (2, 2304, 256, BF16, None),
+        (3, 2176, 2176, F16, None),
+        (8, 9216, 512, BF16, "sm_80"),
+        (16, 4608, 384, BF16, None),
+        (13, 2304, 64, BF16, None),
+    ],
+    ids=str,
+)
+def test_skinny_products_of_quantized_rows(rows, depth, group, dtype, arch):
+    layer = linears.Int8ActInt4Weight(depth, 4504, group).to("cuda", dtype)
+    x = randn(rows, depth, dtype=dtype)
+    x[0], x[1] = x[0].abs(), -x[1].abs()  # Their zeros are at the ends of the range.
+    assert_every_candidate_agrees(layer, x, family="skinny", freeze=True, arch=arch)
+
+
+@pytest.mark.parametrize(
     "spelling, rows, group, arch",
     [
         ("8da4w", 1, 256, None),
-        ("8da4w", 2, 128, "sm_80"),
-        ("8da4w by channel", 2, 256, None),
+        ("8da4w", 1, 128, "sm_80"),
+        ("8da4w by channel", 1, 256, None),
+        ("nibbles", 2, 128, "sm_80"),
         ("nibbles", 1, 256, "sm_80"),
         ("nibbles with zero points", 2, 128, None),
         ("int4pack", 1, 128, None),

@@ -47,6 +47,81 @@ def test_spellings_reach_one_kernel_that_streams_packed_weights(spelling, tmp_pa
     assert kernel["bytes"] < (1.2 if "int8" in spelling else 0.7) * 512 * 96
 
 
+def cuda_stages(model, args, folder, arch="sm_90"):
+    target = "--device", "cuda", "--arch", arch, "--no-tune"
+    source = saved(model, args, folder / "m.pt2")
+    done = command("compile", source, "-o", folder / "m.fly", *target, "--stages")
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+class QuantizedByHand(torch.nn.Module):
+    """8da4w, in which `restore` makes numbers of the activations' codes."""
+
+    def __init__(self, restore):
+        super().__init__()
+        self.restore = restore
+        self.codes = torch.nn.Buffer(torch.randint(16, (96, 4, 128)).to(torch.int8))
+        self.scales = torch.nn.Buffer((0.5 + torch.rand(96, 4, 1)) / 100)
+
+    def forward(self, x):
+        low, high = x.float().aminmax(dim=-1, keepdim=True)
+        scale = (high - low) / 255
+        zero = (-128 - low / scale).round()
+        codes = (x / scale + zero).round().clamp(-128, 127).to(torch.int8)
+        weight = ((self.codes - 3) * self.scales).flatten(1)
+        return F.linear(self.restore(codes, zero, scale).to(x.dtype), weight.to(x.dtype))
+
+
+# Each with whether it is int8 values less a zero, times a scale, for each row.
+RESTORINGS = {
+    "subtracted": (lambda q, zero, scale: (q - zero) * scale, True),
+    "added in int32": (lambda q, zero, scale: scale * (q.int() + -zero.char().int()), True),
+    "symmetric": (lambda q, zero, scale: q * scale, True),
+    "one scale for all": (lambda q, zero, scale: (q - 5.0) * 0.02, True),
+    "wrapping": (lambda q, zero, scale: (q - zero.to(torch.int8)) * scale, True),
+    "through float8": (lambda q, zero, scale: q.to(torch.float8_e5m2).float() * scale, False),
+    "scaled by column": (lambda q, zero, scale: q * torch.ones_like(q).cumsum(-1) / 512, False),
+}
+
+
+@pytest.mark.parametrize("name", RESTORINGS)
+def test_quantized_rows_are_correct(name, device):
+    layer = QuantizedByHand(RESTORINGS[name][0]).to(device)
+    x = torch.randn(5, 512, dtype=BF16, device=device)
+    x[0] = x[0].abs()
+    x[0, 7] = 5000  # Nearly all of its codes equal its zero.
+    got, want = compiled(layer, freeze=True)(x), layer(x)
+    assert max(map(distance, got, want)) < 0.01
+
+
+@pytest.mark.parametrize("name", RESTORINGS)
+def test_quantized_rows_meet_nibbles_as_integers(name, tmp_path):
+    restore, as_integers = RESTORINGS[name]
+    stages = cuda_stages(QuantizedByHand(restore), (torch.randn(5, 512, dtype=BF16),), tmp_path)
+    assert "Packing::Nibbles" in stages
+    assert ("using Element = i8" in stages) == as_integers
+
+
+def test_weights_that_pass_through_float8_are_rounded(device):
+    codes, x = torch.randint(-99, 99, (96, 512), dtype=torch.int8), torch.randn(2, 512, dtype=BF16)
+
+    def scaled(x, codes):
+        return F.linear(x, codes.to(torch.float8_e5m2).to(BF16) * 2)
+
+    args = x.to(device), codes.to(device)
+    assert distance(compiled(scaled)(*args), scaled(*args)) < 0.01
+
+
+def test_a_short_product_fetches_the_weights_of_a_long_one(device, tmp_path):
+    sizes = [(512, 512), (512, 4096), (4096, 512)]
+    model = torch.nn.Sequential(*(SPELLINGS["nibbles"](*size, 128) for size in sizes)).to(device)
+    x = torch.randn(2, 512, dtype=BF16, device=device)
+    assert distance(compiled(model, freeze=True)(x), model(x)) < 0.01
+    stages = cuda_stages(model.cpu(), (x.cpu(),), tmp_path)
+    assert re.findall(r"prefetch_pieces<(\d+)>\(.*, (\d+), warp", stages) == [("6", "1048576")]
+
+
 def test_codes_that_do_not_fit_four_bits_are_stored_wider(device):
     layer, x = spelled("8da4w", 128, device)
     layer.weight[5, 7], layer.weight[90, 500] = 100, -77
@@ -176,17 +251,11 @@ def test_heads_that_share_their_keys_read_them_once(tmp_path):
         )
 
     args = torch.randn(3, 8, 1, 64, dtype=BF16), *torch.randn(2, 3, 2, 50, 64, dtype=BF16)
-    target = "--device", "cuda", "--arch", "sm_90", "--no-tune"
-    source = saved(attend, tuple(t.clone() for t in args), tmp_path / "m.pt2")
-    stages = command("compile", source, "-o", tmp_path / "m.fly", *target, "--stages").stdout
+    stages = cuda_stages(attend, tuple(t.clone() for t in args), tmp_path)
     assert re.findall("^attention .*", stages, re.MULTILINE) == ["attention 6 x 4 x 64"]
 
 
 @pytest.mark.parametrize("rows, group, decodes", [(16, 32, False), (1, 32, False), (16, 256, True)])
 def test_scales_that_shared_memory_cannot_hold_still_compile(rows, group, decodes, tmp_path):
     layer, x = SPELLINGS["nibbles"](28672, 16, group), torch.randn(rows, 28672, dtype=BF16)
-    target = "--device", "cuda", "--arch", "sm_89", "--no-tune"
-    source = saved(layer, (x,), tmp_path / "m.pt2")
-    done = command("compile", source, "-o", tmp_path / "m.fly", *target, "--stages")
-    assert done.returncode == 0, done.stderr
-    assert ("Packing::Nibbles" in done.stdout) == decodes
+    assert ("Packing::Nibbles" in cuda_stages(layer, (x,), tmp_path, "sm_89")) == decodes

@@ -119,10 +119,12 @@ enum class Packing : uint8_t {
   Nibbles,  ///< Each int32 holds eight codes, less `base`: numbers 0, 2, 4, 6, 1, 3, 5, 7 from bit
             ///< 0.
 };
+inline int codes_per_element(Packing packing) { return packing == Packing::Nibbles ? 8 : 1; }
 /// Left [batch, m, k] and right [batch, n, k]. Gives [batch, m, n] in the accumulator's dtype.
 /// Two float8 operands may be of different types.
 /// A packed right operand is followed by zeros, scales and offsets [batch, n, k / kCodeRun], and
-/// stands for `(code - zero) * scale + offset` in the left operand's dtype.
+/// stands for `(code - zero) * scale + offset` in the zeros' dtype. That is the left operand's too,
+/// but int8 may meet nibbles whose factors change only every `kWholeRun` codes, and gives float32.
 /// A banded product is followed by int32 firsts and ends [batch, m, 1], and sums only over the
 /// depths between them. Both count in steps of `kBand`, and change only every `kBand` rows.
 struct Contraction {
@@ -137,6 +139,7 @@ struct Contraction {
 inline constexpr int kBand = 128;
 /// How many consecutive codes share a zero, a scale and an offset, at least.
 inline constexpr int kCodeRun = 32;
+inline constexpr int kWholeRun = 128;
 /// Queries [b, h, q, d], keys [b, h, k, d], values [b, h, k, e], and optionally a bias
 /// [b, h, q, k]. Gives [b, h, q, e]. A query that sees no key gives zeros.
 struct Attention {

@@ -42,9 +42,8 @@ bool is_well_formed(const Node& node) {
                  [&](const Sort&) { return in[0].rank() == 2 && node.results.size() == 2; },
                  [&](const Rank&) { return in[0].rank() == 2 && !is_float(in[0].dtype()); },
                  [&](const Contraction& p) {
-                   const int per_element = p.packing == Packing::Nibbles ? 8 : 1;
                    return all_ranked(in, 3) && in[0].size(0) == in[1].size(0) &&
-                          in[0].size(2) == in[1].size(2) * per_element &&
+                          in[0].size(2) == in[1].size(2) * codes_per_element(p.packing) &&
                           out.shape == Shape{in[0].size(0), in[0].size(1), in[1].size(1)};
                  },
                  [&](const Attention&) {

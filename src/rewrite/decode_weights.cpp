@@ -1,5 +1,4 @@
 #include <array>
-#include <cmath>
 
 #include "base/text.h"
 #include "base/util.h"
@@ -7,180 +6,13 @@
 #include "graph/indexing.h"
 #include "graph/rebuild.h"
 #include "graph/reducing.h"
-#include "rewrite/passes.h"
+#include "rewrite/dequantized.h"
 
 namespace flyback::rewrite {
 
 using namespace graph;
 
 namespace {
-
-/// One elementwise step, seen through any view that was taken of its result.
-struct Step {
-  Op op;
-  std::vector<Value> operands;
-};
-
-std::optional<Step> last_step(Value value) {
-  if (const auto* step = value.as<Map>()) return Step{step->op, value.node->operands};
-  const auto* view = value.as<Reindex>();
-  if (view == nullptr || !view->extents.empty() || view->map.guard != 1) return std::nullopt;
-  std::optional<Step> step = last_step(value.operand(0));
-  if (step)
-    step->operands =
-        mapped(step->operands, [&](Value v) { return reindex(v, {value.shape(), view->map}); });
-  return step;
-}
-
-/// What an element is at the start of each run of codes, if it stays that throughout the run.
-Value per_run(Value value, int length = kCodeRun) {
-  const Shape shape = with_size(value.shape(), -1, value.size(-1) / length);
-  if (const std::optional<Step> step = last_step(value)) {
-    const std::vector<Value> operands =
-        mapped(step->operands, [&](Value operand) { return per_run(operand, length); });
-    return contains(operands, Value())
-               ? Value()
-               : value.graph().add(Map{step->op}, operands, {{value.dtype(), shape}});
-  }
-  const Runs runs(axes_of(value.shape()).back(), length);
-  const auto* view = value.as<Reindex>();
-  const bool is_uniform =
-      value.as<Fill>() != nullptr ||
-      (view != nullptr && view->extents.empty() && view->map.guard == 1 &&
-       std::ranges::all_of(view->map.indices, [&](Expr index) { return runs.is_uniform(index); }));
-  return is_uniform ? slice(value, -1, 0, shape.back(), length) : Value();
-}
-
-class Ranges {
- public:
-  explicit Ranges(const Context& context) : context_(context) {}
-
-  ValueRange of(Value value, int budget = 12) const {
-    const ValueRange all{as_real(lowest(value.dtype())), as_real(highest(value.dtype())),
-                         !is_float(value.dtype())};
-    const ValueRange found = budget > 0 ? unclamped(value, budget - 1).value_or(all) : all;
-    // Anything that does not fit may have wrapped.
-    return found.low >= all.low && found.high <= all.high
-               ? ValueRange{found.low, found.high, found.whole || all.whole}
-               : all;
-  }
-
- private:
-  std::optional<ValueRange> unclamped(Value value, int budget) const {
-    const auto at = [&](size_t i) { return of(value.operand(i), budget); };
-    const auto around = [](ValueRange a, ValueRange b) {
-      return ValueRange{std::min(a.low, b.low), std::max(a.high, b.high), a.whole && b.whole};
-    };
-    if (const std::optional<Number> number = uniform_number(value)) {
-      const double real = as_real(*number);
-      return ValueRange{real, real, real == std::floor(real)};
-    }
-    if (const auto* input = value.as<Input>();
-        input != nullptr && value.is_constant() && context_.range_of && !is_float8(value.dtype())) {
-      return context_.range_of(value.graph().signature.parameters[input->parameter]);
-    }
-    if (const auto* view = value.as<Reindex>())
-      return view->map.guard == 1 ? at(0) : around(at(0), {0, 0, true});
-    if (value.is(Op::Select)) return around(at(1), at(2));
-    if (value.is(Op::Cast) && at(0).whole) return at(0);
-    if (is_float(value.dtype()) && !value.is(Op::Neg)) return std::nullopt;
-    if (value.is(Op::Neg)) return ValueRange{-at(0).high, -at(0).low, at(0).whole};
-    if (value.is(Op::Add)) return ValueRange{at(0).low + at(1).low, at(0).high + at(1).high, true};
-    if (value.is(Op::Sub)) return ValueRange{at(0).low - at(1).high, at(0).high - at(1).low, true};
-    if (value.is(Op::And) && at(1).low >= 0) return ValueRange{0, at(1).high, true};
-    if (value.is(Op::ShiftRight) && at(1).low == at(1).high && at(1).low >= 0) {
-      const double divisor = std::exp2(at(1).low);
-      return ValueRange{std::floor(at(0).low / divisor), std::floor(at(0).high / divisor), true};
-    }
-    return std::nullopt;
-  }
-
-  const Context& context_;
-};
-
-/// `(codes - zero) * scale + offset`. All but the codes have one element for each run.
-struct Dequantized {
-  Value codes, zero, scale, offset;
-};
-
-/// Takes steps off a weight, from the last to the first.
-class Peeler {
- public:
-  Peeler(Value weight, const Ranges& ranges)
-      : rest_(weight), dtype_(weight.dtype()), ranges_(ranges) {}
-
-  std::optional<Dequantized> match() {
-    const Value whole = rest_;
-    Value offset = peel(Op::Add);
-    const Value scale = peel(Op::Mul);
-    if (!scale) std::tie(rest_, offset) = std::pair(whole, Value());
-    Value zero = peel(Op::Sub);
-    if (const Value added = zero ? Value() : peel(Op::Add)) zero = -cast(added, DType::F32);
-    skip_casts();
-    const bool is_wide = !is_exact(scale);
-    if (is_float(rest_.dtype()) || !is_exact(offset) ||
-        (is_wide && (offset || scale.dtype() != DType::F32)))
-      return std::nullopt;
-    const Shape runs = with_size(rest_.shape(), -1, rest_.size(-1) / kCodeRun);
-    const auto or_else = [&](Value given, int otherwise) {
-      return given ? given : fill(rest_.graph(), otherwise, dtype_, runs);
-    };
-    const Dequantized found{rest_, or_else(zero, 0),
-                            is_wide ? scale : cast(or_else(scale, 1), dtype_), or_else(offset, 0)};
-    return is_exact(zero) ? std::optional(found) : std::nullopt;
-  }
-
- private:
-  /// Passes the casts that only round as the product's own dtype does, or keep the value.
-  void skip_casts() {
-    for (auto step = last_step(rest_); step && step->op == Op::Cast; step = last_step(rest_)) {
-      const Value from = step->operands[0];
-      const bool keeps = is_float(rest_.dtype())
-                             ? !is_half(rest_.dtype()) || rest_.dtype() == dtype_
-                             : promote(rest_.dtype(), from.dtype()) == rest_.dtype();
-      if (!keeps) return;
-      rest_ = from;
-    }
-  }
-
-  /// Takes off one step with a number for each run, and returns that number.
-  Value peel(Op op) {
-    skip_casts();
-    const std::optional<Step> step = last_step(rest_);
-    if (!step || step->op != op) return {};
-    for (size_t i = op == Op::Sub ? 1 : 0; i < 2; ++i) {
-      const Value number = per_run(step->operands[i]), other = step->operands[1 - i];
-      if (!number || (!is_float(rest_.dtype()) && (op == Op::Mul || may_wrap(other, number))))
-        continue;
-      rest_ = other;
-      return number;
-    }
-    return {};
-  }
-
-  bool may_wrap(Value codes, Value number) const {
-    const ValueRange a = ranges_.of(codes), b = ranges_.of(number);
-    const double reach = std::max(-b.low, b.high);
-    return a.low - reach < as_real(lowest(codes.dtype())) ||
-           a.high + reach > as_real(highest(codes.dtype()));
-  }
-
-  /// Whether the product's dtype holds it without rounding.
-  bool is_exact(Value number) const {
-    if (!number || number.dtype() == dtype_ || bytes_of(number.dtype()) == 1) return true;
-    if (number.is(Op::Neg) ||
-        (number.is(Op::Cast) && bytes_of(number.dtype()) >= 4 && is_float(number.dtype()))) {
-      return is_exact(number.operand(0));
-    }
-    const ValueRange range = ranges_.of(number);
-    if (range.low == range.high) return as_real(convert(range.low, dtype_)) == range.low;
-    return range.whole && range.low >= -256 && range.high <= 256;
-  }
-
-  Value rest_;
-  DType dtype_;
-  const Ranges& ranges_;
-};
 
 /// The place in a word of its `code`-th code, in bits.
 Expr nibble_shift(Expr code) { return (code / 2 + code % 2 * 4) * 4; }
@@ -195,13 +27,15 @@ Value pack_nibbles(Value codes, int base) {
   return stage(words);
 }
 
+Value spread(Value per_run, int run) {
+  return reindex(per_run, with_size(per_run.shape(), -1, per_run.size(-1) * run),
+                 [&](const Indices& at) { return with_size(at, -1, at.back() / run); });
+}
+
 /// The weight again, from its packed codes, for products that have no decoding kernel.
 Value unpacked(const Dequantized& weight, Value words, int base, DType dtype) {
   const Shape& shape = weight.codes.shape();
   const Indices at = axes_of(shape);
-  const auto spread = [&](Value value, int run) {
-    return reindex(value, {shape, {with_size(at, -1, at.back() / run)}});
-  };
   const Value codes =
       ((spread(words, 8) >> iota(words.graph(), nibble_shift(at.back() % 8), DType::I32, shape)) &
        15) +
@@ -210,6 +44,13 @@ Value unpacked(const Dequantized& weight, Value words, int base, DType dtype) {
   const Value scale = spread(weight.scale, kCodeRun);
   if (uniform_number(weight.offset) == Number(0.0)) return cast(steps * scale, dtype);
   return map(Op::Fma, {steps, scale, spread(cast(weight.offset, dtype), kCodeRun)});
+}
+
+/// Whether its factors change only every so many runs.
+bool has_groups_of(const Dequantized& weight, int runs) {
+  return symbolic::divides(runs, weight.scale.size(-1)) &&
+         std::ranges::all_of(std::array{weight.zero, weight.scale, weight.offset},
+                             [&](Value factor) { return runs == 1 || per_run(factor, runs); });
 }
 
 /// Whether a GPU's block has room for one tile's factors, beside its left operand and its weights.
@@ -221,11 +62,34 @@ bool factors_fit(const Dequantized& weight, Value left, const Target& target) {
                        (whole_left <= kMostLeftBytes ? whole_left : kStreamedLeftBytes),
                 runs = weight.scale.size(-1)->value;
   const auto fits_with = [&](int length) {
-    const auto is_uniform = [&](Value factor) { return length == 1 || per_run(factor, length); };
-    return runs % length == 0 && runs / length * kGroupBytes <= room &&
-           std::ranges::all_of(std::array{weight.zero, weight.scale, weight.offset}, is_uniform);
+    return runs / length * kGroupBytes <= room && has_groups_of(weight, length);
   };
   return !target.is_cuda() || std::ranges::any_of(std::array{1, 2, 4, 8, 16}, fits_with);
+}
+
+/// The left operand's own codes, if the integer tensor cores should take those. A single row
+/// gains nothing by it.
+std::optional<Dequantized> left_codes(Value left, const Dequantized& weight,
+                                      const Context& context) {
+  const bool is_frozen = std::ranges::all_of(std::array{weight.zero, weight.scale, weight.offset},
+                                             &Value::is_constant);
+  if (!context.target.is_cuda() || left.size(1)->high == 1 || !is_frozen ||
+      !has_groups_of(weight, kWholeRun / kCodeRun))
+    return std::nullopt;
+  return dequantized_in_rows(left, context);
+}
+
+/// Each column's sum, [1, 1, n]. Most of it may cancel against the product, so a wide scale counts
+/// as the two numbers of `dtype` that stand for it there.
+Value column_totals(const Dequantized& weight, DType dtype) {
+  const auto wide = [](Value factor) { return spread(cast(factor, DType::F32), kCodeRun); };
+  Value scale = wide(weight.scale);
+  if (weight.scale.dtype() != dtype) {
+    const Value first = widen(pin(cast(scale, dtype)));
+    scale = first + pin(cast(scale - first, dtype));
+  }
+  return transpose(
+      sum((cast(weight.codes, DType::F32) - wide(weight.zero)) * scale + wide(weight.offset)));
 }
 
 /// Whether each element comes from one of a matrix of integers that the model holds or is given.
@@ -241,7 +105,6 @@ bool has_codes(Value weight, int budget = 12) {
 }  // namespace
 
 GraphPtr decode_weights(const Graph& graph, const Context& context) {
-  const Ranges ranges(context);
   return rebuild(graph, [&](const Node& old, const std::vector<Value>& in) -> std::vector<Value> {
     if (!std::holds_alternative<Contraction>(old.primitive) || !is_float(in[1].dtype())) return {};
     const auto unrecognised = [&](std::string_view why) {
@@ -254,7 +117,7 @@ GraphPtr decode_weights(const Graph& graph, const Context& context) {
       return unrecognised(text("it is in {}", in[1].dtype()));
     if (!is_static(in[1].shape()) || !symbolic::divides(kCodeRun, in[1].size(2)))
       return unrecognised("its depth is not a fixed multiple of 32");
-    const std::optional<Dequantized> weight = Peeler(in[1], ranges).match();
+    const std::optional<Dequantized> weight = dequantized_in_runs(in[1], context);
     if (!weight)
       return unrecognised(
           "its weights are not (code - zero) * scale + offset, in groups of 32n and in its own "
@@ -262,7 +125,8 @@ GraphPtr decode_weights(const Graph& graph, const Context& context) {
 
     Graph& into = in[0].graph();
     const DType dtype = in[0].dtype();
-    const ValueRange codes = ranges.of(weight->codes), zeros = ranges.of(weight->zero);
+    const ValueRange codes = range_of(weight->codes, context),
+                     zeros = range_of(weight->zero, context);
     if (codes.low < -128 || codes.high > 127) return unrecognised("its codes do not fit int8");
     const bool packs = weight->codes.is_constant() && codes.high - codes.low <= 15;
     // The usual bases come first, so that weights of one scheme share their kernels.
@@ -281,9 +145,15 @@ GraphPtr decode_weights(const Graph& graph, const Context& context) {
         .packing = packs ? Packing::Nibbles : Packing::Bytes,
         .base = base,
         .small_whole_zeros = zeros.whole && zeros.low >= base - 100 && zeros.high <= base + 100};
-    return {into.add(
-        how, {in[0], stored, cast(weight->zero, dtype), weight->scale, cast(weight->offset, dtype)},
-        old.results)};
+    const std::optional<Dequantized> left =
+        packs ? left_codes(in[0], *weight, context) : std::nullopt;
+    const Value product = into.add(how,
+                                   {left ? left->codes : in[0], stored, cast(weight->zero, dtype),
+                                    weight->scale, cast(weight->offset, dtype)},
+                                   old.results);
+    if (!left) return {product};
+    return {(left->zero ? product - left->zero * column_totals(*weight, dtype) : product) *
+            left->scale};
   });
 }
 

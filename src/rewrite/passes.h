@@ -48,6 +48,7 @@ graph::GraphPtr share_keys(const graph::Graph& graph, const Context& context);
 /// Splits long reductions and scans in two levels, so that many processors share them.
 graph::GraphPtr split_long_rows(const graph::Graph& graph, const Context& context);
 /// Finds dequantized weights, packs frozen ones in the fewest bits, and lets products decode them.
+/// Few rows that are dequantized too stay codes.
 graph::GraphPtr decode_weights(const graph::Graph& graph, const Context& context);
 /// Fixes the rounding points: a value between two arithmetic steps stays wide if it has no other
 /// use.

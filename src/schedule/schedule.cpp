@@ -46,9 +46,8 @@ bool can_share_kernel(const loops::Module& module, const Kernel& a, const Kernel
     Scalar weights = product->operands[1];
     if (weights->kind == loops::Kind::Apply && weights->op() == Op::Cast)
       weights = weights->operands[0];
-    const bool is_packed =
-        std::get<graph::Contraction>(product->what).packing == graph::Packing::Nibbles;
-    const Runs runs(Expr::index(loops::kDepth, product->index / (is_packed ? 8 : 1)),
+    const int codes = codes_per_element(std::get<graph::Contraction>(product->what).packing);
+    const Runs runs(Expr::index(loops::kDepth, product->index / codes),
                     kVectorBytes / bytes_of(weights->dtype));
     const Expr columns = kernel.parts[0].columns;
     return weights->kind == loops::Kind::Load && weights->guard == 1 && weights->inputs.empty() &&
@@ -105,6 +104,7 @@ Schedule schedule(loops::Module module, const Options& options) {
   if (options.target.is_cuda()) merge_contractions(module, kernels);
   fuse_prologues(module, kernels, options.target);
   if (options.target.is_cuda()) join_checks(module, kernels);
+  if (options.target.sm == 90) read_ahead(module, kernels, options.target);
   Memory memory = plan_memory(module, kernels, options.reuse_memory);
   return {std::move(module), std::move(kernels), std::move(memory)};
 }

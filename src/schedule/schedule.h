@@ -28,6 +28,12 @@ struct Part {
   std::vector<Store> stores = {};
 };
 
+/// The weights of a later kernel, of which one piece in `every` is to be fetched into the cache.
+struct ReadAhead {
+  std::vector<BufferId> buffers = {};
+  int64_t every = 1;
+};
+
 /// Loops that run as one launch. Its scalars are written in `loops::Coordinate`s.
 struct Kernel {
   Kind kind = Kind::Rows;
@@ -37,6 +43,7 @@ struct Kernel {
   /// The stores of a `Rows` kernel that a contraction runs first, to make its left operand. The
   /// first is that operand. Those to `Nowhere` stay on the chip.
   std::vector<Store> prologue = {};
+  ReadAhead reads_ahead = {};
   loops::HostStep host = {};
   Expr condition = 1;
   std::vector<OriginRef> origins = {};
@@ -96,6 +103,9 @@ void merge_contractions(const loops::Module& module, std::vector<Kernel>& kernel
 void fuse_prologues(loops::Module& module, std::vector<Kernel>& kernels, const Target& target);
 /// Moves a kernel that only checks one value into the row kernel that follows it.
 void join_checks(const loops::Module& module, std::vector<Kernel>& kernels);
+/// A short product of few rows has its weights before it starts, and would leave memory idle. This
+/// lets it fetch about as much of the next one's.
+void read_ahead(const loops::Module& module, std::vector<Kernel>& kernels, const Target& target);
 /// Lets temporaries whose lifetimes do not overlap share memory.
 Memory plan_memory(const loops::Module& module, const std::vector<Kernel>& kernels, bool reuse);
 

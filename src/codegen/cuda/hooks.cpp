@@ -43,9 +43,8 @@ Scalar run_of(loops::Pool& pool, Scalar value, Expr inner) {
 }  // namespace
 
 Expr depth_variable(Scalar product, size_t operand) {
-  const bool is_packed = operand == 1 && std::get<graph::Contraction>(product->what).packing ==
-                                             graph::Packing::Nibbles;
-  return Expr::index(kDepth, product->index / (is_packed ? 8 : 1));
+  const int codes = codes_per_element(std::get<graph::Contraction>(product->what).packing);
+  return Expr::index(kDepth, product->index / (operand == 1 ? codes : 1));
 }
 
 Heavy::Heavy(const Job& job) : job(job), rows(job.kernel.rows) {
@@ -87,7 +86,7 @@ bool Heavy::is_always(size_t operand, double number) const {
 }
 
 bool Heavy::has_wide_scales() const {
-  return first->operands.size() > 3 && first->operands[3]->dtype != element;
+  return first->operands.size() > 3 && first->operands[3]->dtype != first->operands[2]->dtype;
 }
 
 int64_t Heavy::factor_groups() const {
@@ -270,6 +269,7 @@ void Hooks::factors() {
            groups == 0                            ? "None"
            : how.packing == graph::Packing::Bytes ? "Bytes"
                                                   : "Nibbles");
+  out.line("using Weight = {};", stored_type(heavy_.first->operands[groups == 0 ? 0 : 2]->dtype));
   constant("kGroups", groups);
   constant("kBase", how.base);
   constant("kHasSmallWholeZeros", how.small_whole_zeros);

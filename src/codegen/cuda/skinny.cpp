@@ -35,7 +35,10 @@ class SkinnyFamily {
         left_runs_(heavy_.depth->value * bytes_of(heavy_.element) / kVectorBytes),
         all_tiles_(ceil_div(heavy_.columns, 16)) {
     const graph::Packing packing = std::get<graph::Contraction>(heavy_.first->what).packing;
-    growth_ = packing == graph::Packing::Nibbles ? 4 : packing == graph::Packing::Bytes ? 2 : 1;
+    has_nibbles_ = packing == graph::Packing::Nibbles;
+    growth_ = has_nibbles_                       ? 2 * bytes_of(heavy_.element)
+              : packing == graph::Packing::Bytes ? 2
+                                                 : 1;
   }
 
   bool has_boxes() const { return heavy_.job.target.sm == 90 && kBoxes.fit(heavy_); }
@@ -46,8 +49,8 @@ class SkinnyFamily {
            (heavy_.job.kernel.prologue.empty() || prologue_width(heavy_.job) == 8);
   }
 
-  /// Whether a step's left operand takes half the registers that each of 512 threads has.
-  bool is_short_of_registers() const { return growth_ == 4 && most_rows_ > 8; }
+  /// Whether what a step needs of the left operand takes half the registers of 512 threads.
+  bool is_short_of_registers() const { return has_nibbles_ && most_rows_ > 8; }
 
   /// One block for each multiprocessor, unless it would then have more tiles than it has room for.
   bool fit(Plan& plan) const {
@@ -94,6 +97,7 @@ class SkinnyFamily {
     hooks.prologue({prologue_width(heavy_.job),
                     plan.threads / static_cast<int64_t>(std::bit_ceil<uint64_t>(most_rows_))});
     hooks.epilogue(most_rows_ * plan.tiles * 16 <= 2 * plan.threads ? 2 : 4);
+    read_ahead(hooks);
     return hooks.finish(
         "cuda_skinny.h", "SkinnyContraction",
         {.blocks = ceil_div(all_tiles_, plan.tiles),
@@ -107,6 +111,17 @@ class SkinnyFamily {
   }
 
  private:
+  void read_ahead(Hooks& hooks) const {
+    const auto& [buffers, every] = heavy_.job.kernel.reads_ahead;
+    hooks.out.open("static FLY_INLINE void read_ahead(const Params& p, u32 warp)");
+    for (const BufferId buffer : buffers) {
+      const loops::Buffer& held = heavy_.job.module.buffers[buffer];
+      hooks.out.line("prefetch_pieces<{}>({}, {}, warp);", every, hooks.out.buffer(buffer),
+                     held.elements.hint() * bytes_of(held.dtype));
+    }
+    hooks.out.close();
+  }
+
   int64_t partial_bytes(const Plan& plan) const {
     return plan.depth_warps * most_rows_ * (plan.tiles * 16 + 4) * 4;
   }
@@ -167,6 +182,7 @@ class SkinnyFamily {
   Heavy heavy_;
   int64_t most_rows_, groups_, left_runs_;
   int64_t growth_;  ///< How many runs of the left operand meet one of the right.
+  bool has_nibbles_;
   Expr all_tiles_;
 };
 

@@ -81,7 +81,7 @@ struct Factors {
 /// The factors of one group of weights, in the form that decoding wants.
 template <class P>
 class Decoder {
-  using Element = typename P::Element;
+  using Element = typename P::Weight;
   using Two = Pairs<Element>;
   static constexpr bool kIsNibbles = P::kPacking == Packing::Nibbles;
   static constexpr f32 kExcess = Two::kPower - P::kBase;

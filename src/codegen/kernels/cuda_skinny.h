@@ -12,6 +12,7 @@
 #pragma once
 
 #include "cuda_digits.h"
+#include "cuda_left_codes.h"
 
 namespace fly {
 
@@ -23,7 +24,7 @@ class SkinnyContraction {
   using Ring = WeightRing<P>;
 
   /// How many 16-byte runs of the left operand meet one of the right.
-  static constexpr int kGrowth = P::kPacking == Packing::Nibbles ? 4
+  static constexpr int kGrowth = P::kPacking == Packing::Nibbles ? 2 * sizeof(Element)
                                  : P::kPacking == Packing::Bytes ? 2
                                                                  : 1;
   static constexpr int kLeftRuns = P::kDepth * sizeof(Element) / 16,
@@ -48,8 +49,11 @@ class SkinnyContraction {
   static constexpr bool kScalesOnce =
       kGroupRuns % kStepRuns == 0 && P::kThreads > 256 && kRowGroups > 1;
 
+  static constexpr bool kLeftIsCodes = P::kPacking == Packing::Nibbles && kSame<Element, i8>;
+
   using TileSums = Sum[kRowGroups][4];
   using LeftRuns = Pack<u32, 4>[kRuns * kGrowth][kRowGroups];
+  using StepCodes = LeftCodes<kRowGroups, kGroupRuns % kStepRuns == 0 ? 1 : 2>;
 
   /// Of the block's, those that a thread has in one tile.
   struct Columns {
@@ -111,6 +115,7 @@ class SkinnyContraction {
     epilogue.load_first_batch();
     __syncthreads();
 
+    P::read_ahead(p, warp);
     Turn<P::kAhead> turn;
     for (Cursor at = start; at.tile < tiles; at.tile += kTileWarps * kAtOnce) {
       const auto columns = [&](int n) {
@@ -124,12 +129,14 @@ class SkinnyContraction {
       for (at.step = 0; at.step < kStepsPerTile; ++at.step) {
         LeftRuns runs;
         if constexpr (!P::kUsesDigits) take_left(p, runs, left, at);
+        const auto& operand = arranged(runs);
 #pragma unroll 1
         for (int n = 0; n < kAtOnce; ++n, turn.take()) {
           TileSums own = {};
           ring.wait(turn);
           if constexpr (!P::kUsesDigits) {
-            multiply(kAtOnce > 1 ? own : sums[0], ring, turn.slot, decoders, columns(n), runs, at);
+            multiply(kAtOnce > 1 ? own : sums[0], ring, turn.slot, decoders, columns(n), operand,
+                     at);
           } else if (at.has_run(0)) {
             Digits<P>(left).multiply(by_digits, ring, turn.slot, at.first_run() / kStepRuns,
                                      {decoders + columns(0).own[0] * kGroupPitch,
@@ -281,6 +288,32 @@ class SkinnyContraction {
     }
   }
 
+  static FLY_INLINE decltype(auto) arranged(const LeftRuns& runs) {
+    if constexpr (kLeftIsCodes) {
+      return StepCodes(runs);
+    } else {
+      return runs;
+    }
+  }
+
+  /// For the thread's i-th run of a step.
+  static FLY_INLINE Decoder<P> decoder_of(const Decoder<P>* decoders, int column, const Cursor& at,
+                                          int i) {
+    const u32 group = (kGroupRuns % kStepRuns == 0 ? at.first_run() : at.run(i)) / kGroupRuns;
+    return decoders[column * kGroupPitch +
+                    (kIsRagged ? minimum<u32>(group, P::kGroups - 1) : group)];
+  }
+
+  static FLY_INLINE void multiply(TileSums& sums, const Ring& ring, u32 slot,
+                                  const Decoder<P>* decoders, const Columns& columns,
+                                  const StepCodes& left, const Cursor& at) {
+    left.template multiply<P::kHasOffsets>(
+        sums, [&](int half, int i) { return ring.run(slot, half, i); },
+        [&](int half, int i) {
+          return decoder_of(decoders, columns.own[half], at, i).of_stored_codes();
+        });
+  }
+
   static FLY_INLINE void multiply(TileSums& sums, const Ring& ring, u32 slot,
                                   const Decoder<P>* decoders, const Columns& columns,
                                   const LeftRuns& runs, const Cursor& at) {
@@ -291,11 +324,9 @@ class SkinnyContraction {
       Decoder<P> decoder[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        codes[half] = load<4>(reinterpret_cast<const u32*>(ring.place(slot, half, i)));
-        const u32 group = (kGroupRuns % kStepRuns == 0 ? at.first_run() : at.run(i)) / kGroupRuns;
+        codes[half] = ring.run(slot, half, i);
         if constexpr (P::kGroups > 0)
-          decoder[half] = decoders[columns.own[half] * kGroupPitch +
-                                   (kIsRagged ? minimum<u32>(group, P::kGroups - 1) : group)];
+          decoder[half] = decoder_of(decoders, columns.own[half], at, i);
       }
       TileSums& into = kScalesSums ? unscaled : sums;
 #pragma unroll

@@ -9,6 +9,22 @@
 
 namespace fly {
 
+/// All warps of a grid ask the L2 cache for one piece in `Every`, so that each block of the kernel
+/// that reads them finds the same share there.
+template <int Every>
+FLY_INLINE void prefetch_pieces(const void* start, u64 bytes, u32 warp) {
+  constexpr u64 kPiece = 2048, kPitch = Every * kPiece;
+  const u64 first = ceil_div<u64>(reinterpret_cast<u64>(start), 16) * 16;
+  if (is_elected()) {
+#pragma unroll 1
+    for (u32 i = warp * gridDim.x + blockIdx.x; i < bytes / kPitch;
+         i += blockDim.x / 32 * gridDim.x)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first + i * kPitch),
+                   "n"(int(kPiece)));
+  }
+  __syncwarp();
+}
+
 template <class P>
 class WeightRing {
   using Params = typename P::Params;
@@ -72,8 +88,8 @@ class WeightRing {
   }
 
   /// This thread's first or second run of a line.
-  FLY_INLINE char* place(u32 slot, int half, int i) const {
-    return start_of(slot) + line(half) * 128 + ((i * 4 + threadIdx.x % 4) ^ line(0)) * 16;
+  FLY_INLINE Pack<u32, 4> run(u32 slot, int half, int i) const {
+    return load<4>(reinterpret_cast<const u32*>(place(slot, half, i)));
   }
 
   /// What this thread names to `ldmatrix`, for the warp to get a pair of runs of each line.
@@ -86,6 +102,10 @@ class WeightRing {
   /// Neighbouring groups of four threads take lines that the swizzle puts in different banks.
   static FLY_INLINE u32 line(int half, u32 group = threadIdx.x % 32 / 4) {
     return half * 8 + group / 2 + group % 2 * 4;
+  }
+
+  FLY_INLINE char* place(u32 slot, int half, int i) const {
+    return start_of(slot) + line(half) * 128 + ((i * 4 + threadIdx.x % 4) ^ line(0)) * 16;
   }
 
   FLY_INLINE char* start_of(u32 slot) const {

@@ -1,0 +1,216 @@
+#include "rewrite/dequantized.h"
+
+#include <cmath>
+
+#include "base/util.h"
+#include "graph/arithmetic.h"
+#include "graph/indexing.h"
+
+namespace flyback::rewrite {
+
+using namespace graph;
+
+namespace {
+
+/// One elementwise step, seen through any view that was taken of its result.
+struct Step {
+  Op op;
+  std::vector<Value> operands;
+};
+
+std::optional<Step> last_step(Value value) {
+  if (const auto* step = value.as<Map>()) return Step{step->op, value.node->operands};
+  const auto* view = value.as<Reindex>();
+  if (view == nullptr || !view->extents.empty() || view->map.guard != 1) return std::nullopt;
+  std::optional<Step> step = last_step(value.operand(0));
+  if (step)
+    step->operands =
+        mapped(step->operands, [&](Value v) { return reindex(v, {value.shape(), view->map}); });
+  return step;
+}
+
+/// The first element of each run, if the value is a view that repeats it throughout the run.
+Value repeated(Value value, int length) {
+  const Runs runs(axes_of(value.shape()).back(), length);
+  const auto* view = value.as<Reindex>();
+  const bool is_uniform =
+      value.as<Fill>() != nullptr ||
+      (view != nullptr && view->extents.empty() && view->map.guard == 1 &&
+       std::ranges::all_of(view->map.indices, [&](Expr index) { return runs.is_uniform(index); }));
+  return is_uniform ? slice(value, -1, 0, value.size(-1) / length, length) : Value();
+}
+
+/// The value's last step, on what `change` makes of its operands. None if any of those is none.
+Value redone(Value value, const std::function<Value(Value)>& change) {
+  const std::optional<Step> step = last_step(value);
+  if (!step) return {};
+  std::vector<Value> operands;
+  for (const Value operand : step->operands) {
+    if (!operands.emplace_back(change(operand))) return {};
+  }
+  return value.graph().add(Map{step->op}, operands, {{value.dtype(), operands[0].shape()}});
+}
+
+/// Unlike `per_run`, it takes a number that the graph already has, and does not compute it again.
+Value per_row(Value value) {
+  const Value own = repeated(value, static_cast<int>(value.size(-1)->value));
+  return own ? own : redone(value, per_row);
+}
+
+class Ranges {
+ public:
+  explicit Ranges(const Context& context) : context_(context) {}
+
+  ValueRange of(Value value, int budget = 12) const {
+    const ValueRange all{as_real(lowest(value.dtype())), as_real(highest(value.dtype())),
+                         !is_float(value.dtype())};
+    const ValueRange found = budget > 0 ? unclamped(value, budget - 1).value_or(all) : all;
+    // Anything that does not fit may have wrapped.
+    return found.low >= all.low && found.high <= all.high
+               ? ValueRange{found.low, found.high, found.whole || all.whole}
+               : all;
+  }
+
+ private:
+  std::optional<ValueRange> unclamped(Value value, int budget) const {
+    const auto at = [&](size_t i) { return of(value.operand(i), budget); };
+    const auto around = [](ValueRange a, ValueRange b) {
+      return ValueRange{std::min(a.low, b.low), std::max(a.high, b.high), a.whole && b.whole};
+    };
+    if (const std::optional<Number> number = uniform_number(value)) {
+      const double real = as_real(*number);
+      return ValueRange{real, real, real == std::floor(real)};
+    }
+    if (const auto* input = value.as<Input>();
+        input != nullptr && value.is_constant() && context_.range_of && !is_float8(value.dtype())) {
+      return context_.range_of(value.graph().signature.parameters[input->parameter]);
+    }
+    if (const auto* view = value.as<Reindex>())
+      return view->map.guard == 1 ? at(0) : around(at(0), {0, 0, true});
+    if (value.is(Op::Select)) return around(at(1), at(2));
+    if (value.is(Op::Cast) && at(0).whole) return at(0);
+    if (is_float(value.dtype()) && !value.is(Op::Neg)) return std::nullopt;
+    if (value.is(Op::Neg)) return ValueRange{-at(0).high, -at(0).low, at(0).whole};
+    if (value.is(Op::Add)) return ValueRange{at(0).low + at(1).low, at(0).high + at(1).high, true};
+    if (value.is(Op::Sub)) return ValueRange{at(0).low - at(1).high, at(0).high - at(1).low, true};
+    if (value.is(Op::And) && at(1).low >= 0) return ValueRange{0, at(1).high, true};
+    if (value.is(Op::ShiftRight) && at(1).low == at(1).high && at(1).low >= 0) {
+      const double divisor = std::exp2(at(1).low);
+      return ValueRange{std::floor(at(0).low / divisor), std::floor(at(0).high / divisor), true};
+    }
+    return std::nullopt;
+  }
+
+  const Context& context_;
+};
+
+/// Takes steps off a tensor, from the last to the first.
+class Peeler {
+ public:
+  /// `number_of` gives a step's other operand as one number for each run, if it is that.
+  Peeler(Value whole, const Context& context, Value (*number_of)(Value))
+      : rest_(whole), dtype_(whole.dtype()), ranges_(context), number_of_(number_of) {}
+
+  std::optional<Dequantized> match_rows() {
+    const Value scale = peel(Op::Mul), zero = peel_zero();
+    if (!scale || rest_.dtype() != DType::I8) return std::nullopt;
+    return Dequantized{rest_, zero ? cast(zero, DType::F32) : zero, cast(scale, DType::F32), {}};
+  }
+
+  std::optional<Dequantized> match_runs() {
+    const Value whole = rest_;
+    Value offset = peel(Op::Add);
+    const Value scale = peel(Op::Mul);
+    if (!scale) std::tie(rest_, offset) = std::pair(whole, Value());
+    const Value zero = peel_zero();
+    const bool is_wide = !is_exact(scale);
+    if (is_float(rest_.dtype()) || !is_exact(offset) ||
+        (is_wide && (offset || scale.dtype() != DType::F32)))
+      return std::nullopt;
+    const Shape runs = with_size(rest_.shape(), -1, rest_.size(-1) / kCodeRun);
+    const auto or_else = [&](Value given, int otherwise) {
+      return given ? given : fill(rest_.graph(), otherwise, dtype_, runs);
+    };
+    const Dequantized found{rest_, or_else(zero, 0),
+                            is_wide ? scale : cast(or_else(scale, 1), dtype_), or_else(offset, 0)};
+    return is_exact(zero) ? std::optional(found) : std::nullopt;
+  }
+
+ private:
+  /// Passes the casts that only round as the product's own dtype does, or keep the value.
+  void skip_casts() {
+    for (auto step = last_step(rest_); step && step->op == Op::Cast; step = last_step(rest_)) {
+      const Value from = step->operands[0];
+      const bool keeps = is_float(rest_.dtype())
+                             ? bytes_of(rest_.dtype()) >= 4 || rest_.dtype() == dtype_
+                             : promote(rest_.dtype(), from.dtype()) == rest_.dtype();
+      if (!keeps) return;
+      rest_ = from;
+    }
+  }
+
+  /// Takes off one step with a number for each run, and returns that number.
+  Value peel(Op op) {
+    skip_casts();
+    const std::optional<Step> step = last_step(rest_);
+    if (!step || step->op != op) return {};
+    for (size_t i = op == Op::Sub ? 1 : 0; i < 2; ++i) {
+      const Value number = number_of_(step->operands[i]), other = step->operands[1 - i];
+      if (!number || (!is_float(rest_.dtype()) && (op == Op::Mul || may_wrap(other, number))))
+        continue;
+      rest_ = other;
+      return number;
+    }
+    return {};
+  }
+
+  Value peel_zero() {
+    Value zero = peel(Op::Sub);
+    if (const Value added = zero ? Value() : peel(Op::Add)) zero = -cast(added, DType::F32);
+    skip_casts();
+    return zero;
+  }
+
+  bool may_wrap(Value codes, Value number) const {
+    const ValueRange a = ranges_.of(codes), b = ranges_.of(number);
+    const double reach = std::max(-b.low, b.high);
+    return a.low - reach < as_real(lowest(codes.dtype())) ||
+           a.high + reach > as_real(highest(codes.dtype()));
+  }
+
+  /// Whether the product's dtype holds it without rounding.
+  bool is_exact(Value number) const {
+    if (!number || number.dtype() == dtype_ || bytes_of(number.dtype()) == 1) return true;
+    if (number.is(Op::Neg) ||
+        (number.is(Op::Cast) && bytes_of(number.dtype()) >= 4 && is_float(number.dtype()))) {
+      return is_exact(number.operand(0));
+    }
+    const ValueRange range = ranges_.of(number);
+    if (range.low == range.high) return as_real(convert(range.low, dtype_)) == range.low;
+    return range.whole && range.low >= -256 && range.high <= 256;
+  }
+
+  Value rest_;
+  DType dtype_;
+  Ranges ranges_;
+  Value (*number_of_)(Value);
+};
+
+}  // namespace
+
+std::optional<Dequantized> dequantized_in_runs(Value weight, const Context& context) {
+  return Peeler(weight, context, [](Value value) { return per_run(value, kCodeRun); }).match_runs();
+}
+
+std::optional<Dequantized> dequantized_in_rows(Value rows, const Context& context) {
+  return Peeler(rows, context, per_row).match_rows();
+}
+
+Value per_run(Value value, int length) {
+  const auto own = [&](Value operand) { return per_run(operand, length); };
+  return last_step(value) ? redone(value, own) : repeated(value, length);
+}
+
+ValueRange range_of(Value value, const Context& context) { return Ranges(context).of(value); }
+
+}  // namespace flyback::rewrite
