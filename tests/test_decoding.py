@@ -103,6 +103,16 @@ def test_quantized_rows_meet_nibbles_as_integers(name, tmp_path):
     assert ("using Element = i8" in stages) == as_integers
 
 
+def test_frozen_rows_are_multiplied_while_compiling(tmp_path):
+    class Queries(QuantizedByHand):
+        def forward(self, x):
+            return x + super().forward(self.queries)
+
+    layer = Queries(RESTORINGS["subtracted"][0])
+    layer.queries = torch.nn.Buffer(torch.randn(5, 512, dtype=BF16))
+    assert "Nibbles" not in cuda_stages(layer, (torch.randn(5, 96, dtype=BF16),), tmp_path)
+
+
 def test_weights_that_pass_through_float8_are_rounded(device):
     codes, x = torch.randint(-99, 99, (96, 512), dtype=torch.int8), torch.randn(2, 512, dtype=BF16)
 

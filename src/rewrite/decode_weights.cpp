@@ -57,7 +57,8 @@ bool has_groups_of(const Dequantized& weight, int runs) {
 bool factors_fit(const Dequantized& weight, Value left, const Target& target) {
   constexpr int64_t kGroupBytes = 16 * 8, kMostLeftBytes = 66 << 10, kStreamedLeftBytes = 35 << 10,
                     kOtherBytes = 13 << 10;
-  const int64_t whole_left = left.size(1)->high * (left.size(2)->value * 2 + 128),
+  const int64_t whole_left =
+                    left.size(1)->high * (left.size(2)->value * bytes_of(left.dtype()) + 128),
                 room = target.shared_bytes - kOtherBytes -
                        (whole_left <= kMostLeftBytes ? whole_left : kStreamedLeftBytes),
                 runs = weight.scale.size(-1)->value;
@@ -68,15 +69,16 @@ bool factors_fit(const Dequantized& weight, Value left, const Target& target) {
 }
 
 /// The left operand's own codes, if the integer tensor cores should take those. A single row
-/// gains nothing by it.
+/// gains nothing by it, and frozen rows may be multiplied on the CPU.
 std::optional<Dequantized> left_codes(Value left, const Dequantized& weight,
                                       const Context& context) {
   const bool is_frozen = std::ranges::all_of(std::array{weight.zero, weight.scale, weight.offset},
                                              &Value::is_constant);
-  if (!context.target.is_cuda() || left.size(1)->high == 1 || !is_frozen ||
+  if (!context.target.is_cuda() || left.size(1)->high == 1 || left.is_constant() || !is_frozen ||
       !has_groups_of(weight, kWholeRun / kCodeRun))
     return std::nullopt;
-  return dequantized_in_rows(left, context);
+  const std::optional<Dequantized> rows = dequantized_in_rows(left, context);
+  return rows && factors_fit(weight, rows->codes, context.target) ? rows : std::nullopt;
 }
 
 /// Each column's sum, [1, 1, n]. Most of it may cancel against the product, so a wide scale counts
