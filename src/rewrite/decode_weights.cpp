@@ -27,8 +27,8 @@ Value pack_nibbles(Value codes, int base) {
   return stage(words);
 }
 
-Value spread(Value per_run, int run) {
-  return reindex(per_run, with_size(per_run.shape(), -1, per_run.size(-1) * run),
+Value spread(Value value, int run) {
+  return reindex(value, with_size(value.shape(), -1, value.size(-1) * run),
                  [&](const Indices& at) { return with_size(at, -1, at.back() / run); });
 }
 

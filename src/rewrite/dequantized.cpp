@@ -57,59 +57,42 @@ Value per_row(Value value) {
   return own ? own : redone(value, per_row);
 }
 
-class Ranges {
- public:
-  explicit Ranges(const Context& context) : context_(context) {}
-
-  ValueRange of(Value value, int budget = 12) const {
-    const ValueRange all{as_real(lowest(value.dtype())), as_real(highest(value.dtype())),
-                         !is_float(value.dtype())};
-    const ValueRange found = budget > 0 ? unclamped(value, budget - 1).value_or(all) : all;
-    // Anything that does not fit may have wrapped.
-    return found.low >= all.low && found.high <= all.high
-               ? ValueRange{found.low, found.high, found.whole || all.whole}
-               : all;
+/// Its range if no step wraps.
+std::optional<ValueRange> unclamped(Value value, const Context& context, int budget) {
+  const auto at = [&](size_t i) { return range_of(value.operand(i), context, budget); };
+  const auto around = [](ValueRange a, ValueRange b) {
+    return ValueRange{std::min(a.low, b.low), std::max(a.high, b.high), a.whole && b.whole};
+  };
+  if (const std::optional<Number> number = uniform_number(value)) {
+    const double real = as_real(*number);
+    return ValueRange{real, real, real == std::floor(real)};
   }
-
- private:
-  std::optional<ValueRange> unclamped(Value value, int budget) const {
-    const auto at = [&](size_t i) { return of(value.operand(i), budget); };
-    const auto around = [](ValueRange a, ValueRange b) {
-      return ValueRange{std::min(a.low, b.low), std::max(a.high, b.high), a.whole && b.whole};
-    };
-    if (const std::optional<Number> number = uniform_number(value)) {
-      const double real = as_real(*number);
-      return ValueRange{real, real, real == std::floor(real)};
-    }
-    if (const auto* input = value.as<Input>();
-        input != nullptr && value.is_constant() && context_.range_of && !is_float8(value.dtype())) {
-      return context_.range_of(value.graph().signature.parameters[input->parameter]);
-    }
-    if (const auto* view = value.as<Reindex>())
-      return view->map.guard == 1 ? at(0) : around(at(0), {0, 0, true});
-    if (value.is(Op::Select)) return around(at(1), at(2));
-    if (value.is(Op::Cast) && at(0).whole) return at(0);
-    if (is_float(value.dtype()) && !value.is(Op::Neg)) return std::nullopt;
-    if (value.is(Op::Neg)) return ValueRange{-at(0).high, -at(0).low, at(0).whole};
-    if (value.is(Op::Add)) return ValueRange{at(0).low + at(1).low, at(0).high + at(1).high, true};
-    if (value.is(Op::Sub)) return ValueRange{at(0).low - at(1).high, at(0).high - at(1).low, true};
-    if (value.is(Op::And) && at(1).low >= 0) return ValueRange{0, at(1).high, true};
-    if (value.is(Op::ShiftRight) && at(1).low == at(1).high && at(1).low >= 0) {
-      const double divisor = std::exp2(at(1).low);
-      return ValueRange{std::floor(at(0).low / divisor), std::floor(at(0).high / divisor), true};
-    }
-    return std::nullopt;
+  if (const auto* input = value.as<Input>();
+      input != nullptr && value.is_constant() && context.range_of && !is_float8(value.dtype())) {
+    return context.range_of(value.graph().signature.parameters[input->parameter]);
   }
-
-  const Context& context_;
-};
+  if (const auto* view = value.as<Reindex>())
+    return view->map.guard == 1 ? at(0) : around(at(0), {0, 0, true});
+  if (value.is(Op::Select)) return around(at(1), at(2));
+  if (value.is(Op::Cast) && at(0).whole) return at(0);
+  if (is_float(value.dtype()) && !value.is(Op::Neg)) return std::nullopt;
+  if (value.is(Op::Neg)) return ValueRange{-at(0).high, -at(0).low, at(0).whole};
+  if (value.is(Op::Add)) return ValueRange{at(0).low + at(1).low, at(0).high + at(1).high, true};
+  if (value.is(Op::Sub)) return ValueRange{at(0).low - at(1).high, at(0).high - at(1).low, true};
+  if (value.is(Op::And) && at(1).low >= 0) return ValueRange{0, at(1).high, true};
+  if (value.is(Op::ShiftRight) && at(1).low == at(1).high && at(1).low >= 0) {
+    const double divisor = std::exp2(at(1).low);
+    return ValueRange{std::floor(at(0).low / divisor), std::floor(at(0).high / divisor), true};
+  }
+  return std::nullopt;
+}
 
 /// Takes steps off a tensor, from the last to the first.
 class Peeler {
  public:
   /// `number_of` gives a step's other operand as one number for each run, if it is that.
   Peeler(Value whole, const Context& context, Value (*number_of)(Value))
-      : rest_(whole), dtype_(whole.dtype()), ranges_(context), number_of_(number_of) {}
+      : rest_(whole), dtype_(whole.dtype()), context_(context), number_of_(number_of) {}
 
   std::optional<Dequantized> match_rows() {
     const Value scale = peel(Op::Mul), zero = peel_zero();
@@ -172,7 +155,7 @@ class Peeler {
   }
 
   bool may_wrap(Value codes, Value number) const {
-    const ValueRange a = ranges_.of(codes), b = ranges_.of(number);
+    const ValueRange a = range_of(codes, context_), b = range_of(number, context_);
     const double reach = std::max(-b.low, b.high);
     return a.low - reach < as_real(lowest(codes.dtype())) ||
            a.high + reach > as_real(highest(codes.dtype()));
@@ -185,14 +168,14 @@ class Peeler {
         (number.is(Op::Cast) && bytes_of(number.dtype()) >= 4 && is_float(number.dtype()))) {
       return is_exact(number.operand(0));
     }
-    const ValueRange range = ranges_.of(number);
+    const ValueRange range = range_of(number, context_);
     if (range.low == range.high) return as_real(convert(range.low, dtype_)) == range.low;
     return range.whole && range.low >= -256 && range.high <= 256;
   }
 
   Value rest_;
   DType dtype_;
-  Ranges ranges_;
+  const Context& context_;
   Value (*number_of_)(Value);
 };
 
@@ -211,6 +194,14 @@ Value per_run(Value value, int length) {
   return last_step(value) ? redone(value, own) : repeated(value, length);
 }
 
-ValueRange range_of(Value value, const Context& context) { return Ranges(context).of(value); }
+ValueRange range_of(Value value, const Context& context, int budget) {
+  const ValueRange all{as_real(lowest(value.dtype())), as_real(highest(value.dtype())),
+                       !is_float(value.dtype())};
+  const ValueRange found = budget > 0 ? unclamped(value, context, budget - 1).value_or(all) : all;
+  // Anything that does not fit may have wrapped.
+  return found.low >= all.low && found.high <= all.high
+             ? ValueRange{found.low, found.high, found.whole || all.whole}
+             : all;
+}
 
 }  // namespace flyback::rewrite

@@ -19,6 +19,7 @@ std::optional<Dequantized> dequantized_in_rows(graph::Value rows, const Context&
 /// What an element is at the start of each run, if it stays that throughout the run.
 graph::Value per_run(graph::Value value, int length);
 
-ValueRange range_of(graph::Value value, const Context& context);
+/// Looks back through at most `budget` steps.
+ValueRange range_of(graph::Value value, const Context& context, int budget = 12);
 
 }  // namespace flyback::rewrite

@@ -25,11 +25,10 @@ Weights weights_of(const loops::Module& module, const Kernel& kernel) {
       if (load->kind != loops::Kind::Load) return {};
       const loops::Buffer& buffer = module.buffers[load->buffer()];
       if (buffer.place != loops::Buffer::Place::Parameter) return {};
-      const int codes = codes_per_element(std::get<graph::Contraction>(product->what).packing);
-      read = read + part.columns * (product->index / codes) * bytes_of(buffer.dtype);
-      if (!contains(buffers, load->buffer()))
-        held = held + buffer.elements * bytes_of(buffer.dtype);
-      push_unique(buffers, load->buffer());
+      read = read + part.columns * stored_depth(product) * bytes_of(buffer.dtype);
+      if (contains(buffers, load->buffer())) continue;
+      buffers.push_back(load->buffer());
+      held = held + buffer.elements * bytes_of(buffer.dtype);
     }
   }
   return read.is_constant() && read == held ? Weights{buffers, read->value} : Weights();

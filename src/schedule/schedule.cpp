@@ -21,6 +21,10 @@ std::vector<Scalar> heavy_scalars(const loops::Module& module, const Part& part)
   return found;
 }
 
+Expr stored_depth(Scalar product) {
+  return product->index / codes_per_element(std::get<graph::Contraction>(product->what).packing);
+}
+
 bool is_skinny(const loops::Module& module, const Kernel& kernel) {
   if (kernel.kind != Kind::Contraction || kernel.batches != 1 ||
       kernel.rows->high > rewrite::kSkinnyRows)
@@ -46,8 +50,7 @@ bool can_share_kernel(const loops::Module& module, const Kernel& a, const Kernel
     Scalar weights = product->operands[1];
     if (weights->kind == loops::Kind::Apply && weights->op() == Op::Cast)
       weights = weights->operands[0];
-    const int codes = codes_per_element(std::get<graph::Contraction>(product->what).packing);
-    const Runs runs(Expr::index(loops::kDepth, product->index / codes),
+    const Runs runs(Expr::index(loops::kDepth, stored_depth(product)),
                     kVectorBytes / bytes_of(weights->dtype));
     const Expr columns = kernel.parts[0].columns;
     return weights->kind == loops::Kind::Load && weights->guard == 1 && weights->inputs.empty() &&

@@ -53,6 +53,8 @@ struct Kernel {
 
 /// The heavy scalars that a part's stores use.
 std::vector<Scalar> heavy_scalars(const loops::Module& module, const Part& part);
+/// How many elements of a product's right operand hold one column.
+Expr stored_depth(Scalar product);
 /// Whether tensor cores multiply it as it is.
 inline bool is_narrow(DType dtype) {
   return is_half(dtype) || dtype == DType::I8 || dtype == DType::E4M3;

@@ -81,7 +81,7 @@ Generated generate_skinny(const Job& job) {
   Hooks hooks(job, packed, product->dtype);
 
   const int64_t depth = product->index->value, rows = job.kernel.rows->high;
-  const int64_t elements = depth / codes_per_element(packing);
+  const int64_t elements = schedule::stored_depth(product)->value;
   const DType given = product->operands[1]->dtype;
   const bool has_fields =
       packing != Packing::None || given == packed || given == DType::BF16 || given == DType::I8;

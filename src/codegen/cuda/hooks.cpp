@@ -43,8 +43,7 @@ Scalar run_of(loops::Pool& pool, Scalar value, Expr inner) {
 }  // namespace
 
 Expr depth_variable(Scalar product, size_t operand) {
-  const int codes = codes_per_element(std::get<graph::Contraction>(product->what).packing);
-  return Expr::index(kDepth, product->index / (operand == 1 ? codes : 1));
+  return Expr::index(kDepth, operand == 1 ? schedule::stored_depth(product) : product->index);
 }
 
 Heavy::Heavy(const Job& job) : job(job), rows(job.kernel.rows) {
