@@ -53,12 +53,13 @@ target_link_libraries(flyback_compiler PUBLIC flyback_runtime PRIVATE ${ZLIB_LIB
 
 # Kernel templates and the reports' page are real source files, which the compiler carries as text.
 function(embed folder header function)
-  file(GLOB files CONFIGURE_DEPENDS src/${folder}/*)
+  file(GLOB_RECURSE files CONFIGURE_DEPENDS src/${folder}/*)
   string(MAKE_C_IDENTIFIER ${folder} name)
   add_custom_command(
     OUTPUT ${name}.cpp
-    COMMAND ${CMAKE_COMMAND} "-DFILES=${files}" -DOUTPUT=${name}.cpp -DHEADER=${header}
-            -DFUNCTION=flyback::${function} -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+    COMMAND ${CMAKE_COMMAND} "-DFILES=${files}" -DROOT=${PROJECT_SOURCE_DIR}/src/${folder}
+            -DOUTPUT=${name}.cpp -DHEADER=${header} -DFUNCTION=flyback::${function}
+            -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
     DEPENDS ${files} cmake/embed.cmake
     VERBATIM)
   target_sources(flyback_compiler PRIVATE ${name}.cpp)

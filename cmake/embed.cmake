@@ -1,7 +1,8 @@
-# Writes OUTPUT, a C++ file that defines FUNCTION from HEADER: the name and text of each of FILES.
+# Writes OUTPUT, a C++ file that defines FUNCTION from HEADER: the text of each of FILES, named by
+# its path under ROOT.
 set(entries "")
 foreach(path IN LISTS FILES)
-  get_filename_component(name ${path} NAME)
+  file(RELATIVE_PATH name ${ROOT} ${path})
   file(READ ${path} content)
   string(APPEND entries "      {\"${name}\", R\"embedded(${content})embedded\"},\n")
 endforeach()

@@ -156,7 +156,7 @@ def test_written_code_compiles(deep, tmp_path):
     assert command("explain", deep, "--code", tmp_path).returncode == 0
     (source,) = tmp_path.glob("*linear_relu*.cpp")
     assert "self.down(self.up(self.norm(x)).relu())" in source.read_text()
-    subprocess.run(["c++", "-std=c++20", "-fsyntax-only", "-w", source], check=True)
+    subprocess.run(["c++", "-std=c++20", "-fsyntax-only", "-w", "-I", tmp_path, source], check=True)
 
 
 @pytest.mark.filterwarnings("ignore:Flyback")

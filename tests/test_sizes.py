@@ -93,7 +93,7 @@ def test_sizes_with_no_range_get_narrow_and_wide_indices(tmp_path):
     target = "--device", "cuda", "--arch", "sm_90", "--no-tune"
     stages = command("compile", source, "-o", tmp_path / "m.fly", *target, "--stages").stdout
     for index in ("int", "long long"):
-        assert f'Index = {index};\n#include "cuda.h"' in stages
+        assert f'Index = {index};\n#include "cuda/common.h"' in stages
 
 
 def test_each_variant_is_correct_and_the_range_is_checked(device, tmp_path):

@@ -4,7 +4,8 @@
 
 namespace flyback::codegen {
 
-/// The files under `kernels/`, which generated code includes.
+/// The files under `kernels/`, which generated code includes. Names, and the files' own includes,
+/// are paths from that folder.
 EmbeddedFiles kernel_sources();
 
 }  // namespace flyback::codegen

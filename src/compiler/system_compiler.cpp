@@ -104,13 +104,14 @@ class SystemToolchain : public Toolchain {
 
   Built compile(const std::string& source) const override {
     const ScratchFolder folder;
+    std::filesystem::create_directory(folder / "cpu");
     for (const auto& [name, content] : codegen::kernel_sources()) {
-      if (!name.starts_with("cuda")) write_file(folder / name, content);
+      if (!name.starts_with("cuda/")) write_file(folder / name, content);
     }
     write_file(folder / "kernel.cpp", source);
     std::vector<std::string> words = flags_;
-    words.insert(words.end(),
-                 {folder / "kernel.cpp", "-o", folder / "kernel.so", "-lm", "-lc", "-lgcc"});
+    words.insert(words.end(), {"-iquote", folder / "", folder / "kernel.cpp", "-o",
+                               folder / "kernel.so", "-lm", "-lc", "-lgcc"});
     try {
       run_compiler(words, folder);
     } catch (const Error& error) {

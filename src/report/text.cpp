@@ -132,6 +132,12 @@ std::string comment_on(const Group& launches) {
   return comment + "\n";
 }
 
+void make_folder(const std::string& folder) {
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  if (error) fail("cannot make the folder {}: {}", folder, error.message());
+}
+
 /// Adds the templates that `source` includes, and those that they include.
 void add_included(std::string_view source, std::map<std::string, std::string>& files) {
   for (const auto& [name, content] : codegen::kernel_sources()) {
@@ -153,9 +159,7 @@ std::string to_text(const Report& report, bool folded) {
 }
 
 void write_code(const Report& report, const std::string& folder) {
-  std::error_code error;
-  std::filesystem::create_directories(folder, error);
-  if (error) fail("cannot make the folder {}: {}", folder, error.message());
+  make_folder(folder);
   std::map<size_t, Group> launches;
   for (const Kernel& kernel : report.kernels) launches[kernel.code].push_back(&kernel);
   std::map<std::string, std::string> files;
@@ -166,7 +170,11 @@ void write_code(const Report& report, const std::string& folder) {
     files[name + (report.target.is_cuda() ? ".cu" : ".cpp")] = comment_on(group) + code.source;
     add_included(code.source, files);
   }
-  for (const auto& [name, content] : files) write_file(text("{}/{}", folder, name), content);
+  for (const auto& [name, content] : files) {
+    const std::filesystem::path path = std::filesystem::path(folder) / name;
+    make_folder(path.parent_path());
+    write_file(path, content);
+  }
 }
 
 }  // namespace flyback::report

@@ -1,4 +1,4 @@
-// Instantiates `kernels/cpu_attention.h`.
+// Instantiates `kernels/cpu/attention.h`.
 #include "base/util.h"
 #include "codegen/cpu/hooks.h"
 
@@ -65,7 +65,7 @@ Generated generate_attention(const Job& job) {
                                     (is_decoding ? 0 : padded_depth + padded_width + 2 * lanes) +
                                 (block_rows + 1) * (tile_keys + 3 * lanes) + 64;
   Generated generated =
-      hooks.finish(is_decoding ? "Decoding" : "Attention", "cpu_attention.h", 4 * scratch_words);
+      hooks.finish(is_decoding ? "Decoding" : "Attention", "cpu/attention.h", 4 * scratch_words);
   generated.blocks = job.kernel.batches * ceil_div(rows, tile_rows);
   generated.tile = text("{} x {} keys in {}",
                         is_decoding ? "1 query" : text("{} queries", tile_rows), tile_keys, packed);

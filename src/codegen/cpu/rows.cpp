@@ -92,7 +92,7 @@ class RowsEmitter {
     out_.close();
     out_.close();
     Generated generated =
-        assemble(job_, out_, "cpu.h", entry_point(job_, "fly::run(p, task, scratch)"));
+        assemble(job_, out_, "cpu/common.h", entry_point(job_, "fly::run(p, task, scratch)"));
     generated.blocks = ceil_div(pieces, per_task);
     generated.scratch_bytes = scratch_bytes_;
     generated.tile = is_across

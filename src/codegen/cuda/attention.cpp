@@ -1,4 +1,4 @@
-// Chooses tiles for `kernels/cuda_attention.h`, and instantiates it.
+// Chooses tiles for `kernels/cuda/attention.h`, and instantiates it.
 #include "codegen/cuda/attention.h"
 
 #include "base/util.h"
@@ -113,7 +113,7 @@ Generated generate(const Heavy& heavy, const Tile& tile) {
   describe_attention(heavy, hooks);
   hooks.epilogue(heavy.rows->high < 8 ? 2 : 8);
   return hooks.finish(
-      "cuda_attention.h", "Attention",
+      "cuda/attention.h", "Attention",
       {.blocks = blocks_of(heavy, tile),
        .threads = static_cast<int>(tile.threads()),
        .shared_bytes = static_cast<int>(tile.shared_bytes),

@@ -1,4 +1,4 @@
-// Chooses tiles for `kernels/cuda_hopper_attention.h`, and instantiates it.
+// Chooses tiles for `kernels/cuda/hopper_attention.h`, and instantiates it.
 #include <cmath>
 
 #include "base/util.h"
@@ -126,7 +126,7 @@ Generated generate(const Heavy& heavy, const Tile& tile) {
   // Causal tiles differ in length, so the GPU's own scheduler deals them out.
   const Expr tiles = tiles_of(heavy, tile);
   return hooks.finish(
-      "cuda_hopper_attention.h", "HopperAttention",
+      "cuda/hopper_attention.h", "HopperAttention",
       {.blocks = is_causal(heavy)
                      ? tiles
                      : min(tiles, heavy.job.target.processors / tile.cluster * tile.cluster),

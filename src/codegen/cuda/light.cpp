@@ -36,7 +36,7 @@ Launch open_kernel(Printer& out, Expr rows, const RowTeam& team) {
 }
 
 Generated close_kernel(const Job& job, Printer& out, Launch launch,
-                       std::string_view header = "cuda.h") {
+                       std::string_view header = "cuda/common.h") {
   out.close();
   return finish(job, out, header, "fly::run(p)", std::move(launch));
 }
@@ -231,7 +231,7 @@ Generated generate_rank(const Job& job) {
                        .threads = kMostThreads,
                        .cluster = blocks,
                        .tile = text("{} threads a row", blocks * kMostThreads)},
-                      "cuda_rank.h");
+                      "cuda/rank.h");
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 // A panel is `Width` columns wide, and holds one word of each column after another.
 #pragma once
 
-#include "cpu_vector.h"
+#include "cpu/vector.h"
 
 namespace fly {
 

@@ -6,7 +6,7 @@
 //   epilogue               takes a query's results
 #pragma once
 
-#include "cpu_panel.h"
+#include "cpu/panel.h"
 
 namespace fly {
 

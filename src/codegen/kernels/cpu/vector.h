@@ -1,7 +1,7 @@
 // Vectors, and the one multiplying instruction that each processor has for each type.
 #pragma once
 
-#include "cpu.h"
+#include "cpu/common.h"
 
 namespace fly {
 

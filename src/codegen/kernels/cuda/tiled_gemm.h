@@ -8,7 +8,7 @@
 // arithmetic.
 #pragma once
 
-#include "cuda_tile.h"
+#include "cuda/tile.h"
 
 namespace fly {
 

@@ -6,8 +6,8 @@
 // low half meets the other element less that. Zeros and offsets need only each group's total.
 #pragma once
 
-#include "cuda_decode.h"
-#include "cuda_weight_ring.h"
+#include "cuda/dequantize.h"
+#include "cuda/skinny_pipeline.h"
 
 namespace fly {
 

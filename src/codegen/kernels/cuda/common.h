@@ -1,7 +1,7 @@
 // What every CUDA kernel includes: vectors in registers, overlap, and work across threads.
 #pragma once
 
-#include "cuda_math.h"
+#include "cuda/math.h"
 #include "scalar.h"
 
 namespace fly {

@@ -4,7 +4,7 @@
 // are below that bound. So two passes over the row usually do. `P` gives `columns` and `keys`.
 #pragma once
 
-#include "cuda_tile.h"
+#include "cuda/tile.h"
 
 namespace fly {
 

@@ -1,4 +1,4 @@
-// Instantiates `kernels/cpu_contraction.h`.
+// Instantiates `kernels/cpu/tiled_gemm.h`.
 #include "base/util.h"
 #include "codegen/cpu/hooks.h"
 
@@ -109,7 +109,7 @@ Generated generate_contraction(const Job& job) {
   const int64_t scratch_words =
       std::ssize(hooks.heavy) * tile_rows * tile_columns + tile_words * vectors * lanes +
       ((left_in_place ? 1 : stretches * tile_rows) + lanes) * (tile_words + 16) + tile_rows + 32;
-  Generated generated = hooks.finish("Contraction", "cpu_contraction.h", scratch_words * sum_bytes);
+  Generated generated = hooks.finish("Contraction", "cpu/tiled_gemm.h", scratch_words * sum_bytes);
   generated.blocks = tasks();
   generated.tile = text("{}x{}x{} in {}", tile_rows, tile_columns, tile_depth, packed);
   return generated;

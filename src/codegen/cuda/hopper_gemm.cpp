@@ -1,4 +1,4 @@
-// Chooses tiles for `kernels/cuda_hopper_contraction.h`, and instantiates it.
+// Chooses tiles for `kernels/cuda/hopper_gemm.h`, and instantiates it.
 #include "base/util.h"
 #include "codegen/cuda/hopper.h"
 
@@ -115,7 +115,7 @@ class HopperFamily {
     hooks.prologue({});
     hooks.epilogue(8, is_half(staged_));
     const int64_t most_blocks = heavy_.job.target.processors / tile.cluster * tile.cluster;
-    return hooks.finish("cuda_hopper_contraction.h", "HopperContraction",
+    return hooks.finish("cuda/hopper_gemm.h", "HopperContraction",
                         {.blocks = tile.is_persistent ? min(tiles(tile), most_blocks) : tiles(tile),
                          .threads = tile.threads(),
                          .shared_bytes = static_cast<int>(tile.shared_bytes),

@@ -5,7 +5,7 @@
 // runs that it will read.
 #pragma once
 
-#include "cuda_hopper.h"
+#include "cuda/hopper.h"
 
 namespace fly {
 

@@ -1,4 +1,4 @@
-// Chooses the shape of `kernels/cuda_skinny.h`, and instantiates it.
+// Chooses the shape of `kernels/cuda/skinny_gemm.h`, and instantiates it.
 #include <bit>
 
 #include "base/util.h"
@@ -99,7 +99,7 @@ class SkinnyFamily {
     hooks.epilogue(most_rows_ * plan.tiles * 16 <= 2 * plan.threads ? 2 : 4);
     read_ahead(hooks);
     return hooks.finish(
-        "cuda_skinny.h", "SkinnyContraction",
+        "cuda/skinny_gemm.h", "SkinnyContraction",
         {.blocks = ceil_div(all_tiles_, plan.tiles),
          .threads = static_cast<int>(plan.threads),
          .shared_bytes = static_cast<int>(plan.shared_bytes),

@@ -8,8 +8,8 @@
 // A last column of tiles that has no partner goes to them two rows at a time.
 #pragma once
 
-#include "cuda_decode.h"
-#include "cuda_hopper.h"
+#include "cuda/dequantize.h"
+#include "cuda/hopper.h"
 
 namespace fly {
 

@@ -10,7 +10,7 @@
 //   epilogue           takes a row of sums
 #pragma once
 
-#include "cpu_panel.h"
+#include "cpu/panel.h"
 
 namespace fly {
 

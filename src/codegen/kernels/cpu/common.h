@@ -6,7 +6,7 @@
 #pragma GCC optimize("no-tree-pre", "no-thread-jumps")
 #endif
 
-#include "cpu_math.h"
+#include "cpu/math.h"
 #include "scalar.h"
 
 // Precedes a loop whose turns are independent, so that it becomes vector code. Under `omp simd`,

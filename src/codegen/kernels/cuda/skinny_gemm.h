@@ -11,8 +11,8 @@
 // after the prologue.
 #pragma once
 
-#include "cuda_digits.h"
-#include "cuda_left_codes.h"
+#include "cuda/skinny_fixed_point.h"
+#include "cuda/skinny_w4a8.h"
 
 namespace fly {
 

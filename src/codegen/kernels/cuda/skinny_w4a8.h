@@ -5,8 +5,8 @@
 // only each row's total, which is its product with ones.
 #pragma once
 
-#include "cuda_decode.h"
-#include "cuda_tile.h"
+#include "cuda/dequantize.h"
+#include "cuda/tile.h"
 
 namespace fly {
 

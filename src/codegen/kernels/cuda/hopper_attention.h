@@ -8,8 +8,8 @@
 // they stay there for the block's next tile.
 #pragma once
 
-#include "cuda_hopper.h"
-#include "cuda_softmax.h"
+#include "cuda/hopper.h"
+#include "cuda/softmax.h"
 
 namespace fly {
 

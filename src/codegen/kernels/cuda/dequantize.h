@@ -2,7 +2,7 @@
 // small integer in the low bits of the right power of two is that power plus the integer.
 #pragma once
 
-#include "cuda.h"
+#include "cuda/common.h"
 
 namespace fly {
 

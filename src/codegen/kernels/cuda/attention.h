@@ -8,8 +8,8 @@
 // `P` has the operand hooks `Queries`, `Keys` and `Values`, and `bias(p, batch, query, key)`.
 #pragma once
 
-#include "cuda_hopper.h"
-#include "cuda_softmax.h"
+#include "cuda/hopper.h"
+#include "cuda/softmax.h"
 
 namespace fly {
 

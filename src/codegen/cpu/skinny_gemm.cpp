@@ -1,4 +1,4 @@
-// Instantiates `kernels/cpu_skinny.h`.
+// Instantiates `kernels/cpu/skinny_gemm.h`.
 #include <bit>
 
 #include "base/util.h"
@@ -124,7 +124,7 @@ Generated generate_skinny(const Job& job) {
       (held_rows + 1 + columns_at_once) * (round_up(depth, step) * bytes_of(packed) + 128) +
       (held_rows + 2 * tile_columns) * group_bytes +
       std::ssize(hooks.heavy) * held_rows * tile_columns * bytes_of(product->dtype);
-  Generated generated = hooks.finish("Skinny", "cpu_skinny.h", scratch_bytes);
+  Generated generated = hooks.finish("Skinny", "cpu/skinny_gemm.h", scratch_bytes);
   generated.blocks = ceil_div(job.kernel.parts[0].columns, tile_columns);
   generated.tile = text("skinny {} columns, {}-bit weights in {}", tile_columns, bits, packed);
   return generated;

@@ -14,7 +14,7 @@
 //   epilogue    takes a row of sums
 #pragma once
 
-#include "cpu_vector.h"
+#include "cpu/vector.h"
 
 namespace fly {
 

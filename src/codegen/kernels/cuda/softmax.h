@@ -2,7 +2,7 @@
 // cores lay them out.
 #pragma once
 
-#include "cuda_tile.h"
+#include "cuda/tile.h"
 
 namespace fly {
 

@@ -7,7 +7,7 @@
 //                `Pack<Element, 16 / sizeof(Element)> gather(p, batch, outer, run)`
 #pragma once
 
-#include "cuda.h"
+#include "cuda/common.h"
 
 namespace fly {
 

@@ -1,4 +1,4 @@
-// Chooses tiles for `kernels/cuda_contraction.h`, and instantiates it.
+// Chooses tiles for `kernels/cuda/tiled_gemm.h`, and instantiates it.
 #include "base/util.h"
 #include "codegen/cuda/hooks.h"
 
@@ -76,7 +76,7 @@ class TiledFamily {
     hooks.prologue({prologue_width(heavy_.job), row_threads(tile)});
     hooks.epilogue();
     return hooks.finish(
-        "cuda_contraction.h", "TiledContraction",
+        "cuda/tiled_gemm.h", "TiledContraction",
         {.blocks = blocks(tile),
          .threads = static_cast<int>(tile.threads()),
          .shared_bytes = static_cast<int>(tile.shared_bytes),

@@ -4,7 +4,7 @@
 // of lines from the element `start` on. What lies outside the operand arrives as zeros.
 #pragma once
 
-#include "cuda_tile.h"
+#include "cuda/tile.h"
 
 namespace fly {
 
