@@ -12,20 +12,26 @@ namespace {
 constexpr std::array<std::string_view, 4> kCpuLevels = {"portable", "avx2", "avx512",
                                                         "avx512_bf16"};
 
-/// The processor count is that of a typical chip; it only steers the choice of tiles.
-struct Gpu {
-  int sm, processors, shared_kib;
-  std::string str() const { return text("sm_{}", sm); }
-};
-constexpr auto kGpus = std::to_array<Gpu>({{80, 108, 163},
-                                           {86, 84, 99},
-                                           {87, 16, 163},
-                                           {89, 58, 99},
-                                           {90, 132, 227},
-                                           {100, 148, 227},
-                                           {103, 148, 227},
-                                           {120, 170, 99},
-                                           {121, 48, 99}});
+constexpr Chip::Features kAmpere = {}, kAda = {.fp8_mma = true};
+constexpr Chip::Features kBlackwell = {.fp8_mma = true, .pdl = true, .clusters = true, .tma = true};
+constexpr Chip::Features kHopper = {
+    .fp8_mma = true, .pdl = true, .clusters = true, .tma = true, .wgmma = true};
+
+// clang-format off
+constexpr auto kChips = std::to_array<Chip>({
+  // sm  features   KiB  SMs  clock   memory   half  f32  f64
+  {80,  kAmpere,    163, 108, 1.40e9, 1.6e12, {2048, 128, 128}},  // A100
+  {86,  kAmpere,    99,  84,  1.75e9, 4.0e11, {1024, 256, 4}},    // A10, A40
+  {87,  kAmpere,    163, 16,  1.30e9, 1.7e11, {2048, 256, 4}},    // Jetson Orin
+  {89,  kAda,       99,  58,  1.75e9, 4.0e11, {1024, 256, 4}},    // L4, L40
+  {90,  kHopper,    227, 132, 1.75e9, 3.0e12, {4096, 256, 256}},  // H100
+  {100, kBlackwell, 227, 148, 1.85e9, 7.0e12, {8192, 256, 128}},  // B200
+  {103, kBlackwell, 227, 148, 1.85e9, 7.0e12, {8192, 256, 4}},    // B300
+  {110, kBlackwell, 227, 20,  1.55e9, 2.3e11, {8192, 256, 4}},    // Jetson Thor
+  {120, kBlackwell, 99,  170, 2.40e9, 1.6e12, {1024, 256, 4}},    // RTX 5090
+  {121, kBlackwell, 99,  48,  2.40e9, 2.3e11, {1024, 256, 4}},    // GB10
+});
+// clang-format on
 
 CpuLevel best_cpu_level() {
   auto level = static_cast<CpuLevel>(kCpuLevels.size() - 1);
@@ -44,6 +50,14 @@ DeviceKind parse_device(std::string_view name) {
   unsupported("the device '{}' is not supported: use cpu or cuda", name);
 }
 
+std::string Chip::str() const { return text("sm_{}", sm); }
+
+const Chip& Target::chip() const {
+  static constexpr Chip kNone;
+  const auto newer = std::ranges::upper_bound(kChips, sm, {}, &Chip::sm);
+  return newer == kChips.begin() ? kNone : *std::prev(newer);
+}
+
 Target Target::this_cpu() {
   static const CpuLevel level = best_cpu_level();
   return {.level = level};
@@ -57,14 +71,15 @@ Target Target::named(DeviceKind device, std::string_view arch) {
     fail("'{}' is not an architecture of the device cpu: use one of {}{}", arch, join(kCpuLevels),
          arch.starts_with("sm_") ? ", or the device cuda" : "");
   }
-  for (const Gpu& gpu : kGpus) {
+  for (const Chip& gpu : kChips) {
     if (gpu.str() != arch) continue;
     return {.device = device,
             .sm = gpu.sm,
             .processors = gpu.processors,
             .shared_bytes = gpu.shared_kib * 1024};
   }
-  fail("'{}' is not a supported architecture of the device cuda: use one of {}", arch, join(kGpus));
+  fail("'{}' is not a supported architecture of the device cuda: use one of {}", arch,
+       join(kChips));
 }
 
 std::string Target::arch() const {

@@ -14,6 +14,33 @@ DeviceKind parse_device(std::string_view name);
 /// Each level has all the instructions of those before it. `Avx512` includes VNNI.
 enum class CpuLevel : uint8_t { Portable, Avx2, Avx512, Avx512Bf16 };
 
+/// A GPU architecture's features and rates. No other code tells chips apart by their numbers.
+struct Chip {
+  struct Features {
+    bool fp8_mma = false;   ///< Tensor cores take e4m3.
+    bool pdl = false;       ///< Programmatic dependent launch.
+    bool clusters = false;  ///< Thread block clusters, with distributed shared memory.
+    bool tma = false;       ///< Bulk tensor copies, and bulk prefetches into L2.
+    bool wgmma = false;     ///< Only the `a` variant of an architecture has it, so no PTX ships.
+  };
+  /// Dense operations in one multiprocessor and cycle, as NVIDIA publishes them.
+  struct Flops {
+    double half = 0, f32 = 0, f64 = 0;
+  };
+
+  int sm = 0;  ///< The compute capability, such as 90.
+  Features has = {};
+  int shared_kib = 0;  ///< The most shared memory that a block can have.
+  // The rest is of a typical card, and only steers the choice of kernels.
+  int processors = 0;
+  double clock_hz = 0, memory_bytes_per_second = 0;
+  Flops flops = {};
+
+  /// From one kernel's end to the next one's first load, within a CUDA graph.
+  double launch_seconds() const { return has.pdl ? 1.1e-6 : 1.5e-6; }
+  std::string str() const;
+};
+
 struct Target {
   DeviceKind device = DeviceKind::Cpu;
   CpuLevel level = CpuLevel::Portable;
@@ -27,7 +54,8 @@ struct Target {
 
   std::string arch() const;
   bool is_cuda() const { return device == DeviceKind::Cuda; }
-  bool has_dependent_launch() const { return sm >= 90; }
+  /// The newest known architecture up to `sm`. A CPU's has no features.
+  const Chip& chip() const;
 };
 
 /// Every buffer that a kernel sees starts at a multiple of this many bytes.

@@ -83,8 +83,8 @@ Options Options::for_device(DeviceKind device, std::string_view arch, bool tune,
   try {
     runtime::Device* gpu = tune ? &runtime::cuda_device(ordinal) : nullptr;
     const Target here = gpu != nullptr ? gpu->target() : Target();
-    const bool runs_here =
-        here.sm == options.target.sm || (here.sm > options.target.sm && options.target.sm != 90);
+    const bool has_ptx = !options.target.chip().has.wgmma;
+    const bool runs_here = here.sm == options.target.sm || (here.sm > options.target.sm && has_ptx);
     if (runs_here && here.shared_bytes >= options.target.shared_bytes) {
       options.tuning_device = gpu;
       options.target.processors = here.processors;

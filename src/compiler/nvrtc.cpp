@@ -125,7 +125,7 @@ std::string warnings_in(const std::string& log) {
 class NvrtcToolchain : public Toolchain {
  public:
   explicit NvrtcToolchain(const Target& target)
-      : is_portable_(target.sm != 90),
+      : is_portable_(!target.chip().has.wgmma),
         // Where to fuse a product and a sum is decided on the graph, once for all kernels.
         options_{text("--gpu-architecture={}{}", target.arch(), is_portable_ ? "" : "a"),
                  "--std=c++20",

@@ -64,15 +64,12 @@ again:
 }
 )";
 
-/// NVIDIA's dense rates, for one multiprocessor and cycle.
-double gpu_flops_per_cycle(int sm, DType operands, bool tf32) {
-  const bool is_for_servers = sm == 80 || sm == 90 || sm == 100;
-  const double halves = sm / 10 == 10 ? 8192 : sm == 90 ? 4096 : sm == 80 || sm == 87 ? 2048 : 1024;
-  if (is_half(operands)) return halves;
-  if (bytes_of(operands) == 1) return 2 * halves;
-  if (operands == DType::F32) return tf32 ? halves / 2 : sm == 80 ? 128 : 256;
-  if (operands == DType::F64) return !is_for_servers ? 4 : sm == 90 ? 256 : 128;
-  return 128;
+/// For one multiprocessor and cycle.
+double gpu_flops_per_cycle(const Chip::Flops& flops, DType operands, bool tf32) {
+  if (is_half(operands)) return flops.half;
+  if (bytes_of(operands) == 1) return 2 * flops.half;
+  if (operands == DType::F32) return tf32 ? flops.half / 2 : flops.f32;
+  return operands == DType::F64 ? flops.f64 : 128;
 }
 
 constexpr int kCpuTasks = 1024, kRounds = 4096, kChains = 12;
@@ -175,7 +172,7 @@ double Instruments::flops_per_second(DType operands, bool tf32) {
   const Target target = device_.target();
   if (target.is_cuda()) {
     const double clock = kClockCycles / best_time(spin(kClockCycles));
-    return clock * target.processors * gpu_flops_per_cycle(target.sm, operands, tf32);
+    return clock * target.processors * gpu_flops_per_cycle(target.chip().flops, operands, tf32);
   }
   const CpuProbe probe = cpu_probe(target.level, operands);
   const double flops = 1.0 * kCpuTasks * kRounds * kChains * probe.flops;

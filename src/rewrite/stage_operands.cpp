@@ -91,7 +91,8 @@ class Stager {
     if (source.as<Map>() == nullptr && source.as<Reindex>() == nullptr) return operand;
     if (may_be_transposed && (!is_shared || !target_.is_cuda()) && is_decoded_weight(source))
       return operand;
-    if (may_be_transposed && target_.sm == 90 && is_widened_in_registers(operand)) return operand;
+    if (may_be_transposed && target_.chip().has.wgmma && is_widened_in_registers(operand))
+      return operand;
     if (source.count().hint() > 4 * operand.count().hint()) return stage(operand, last, true);
 
     // The source's axis that runs along the operand's last becomes contiguous.

@@ -22,7 +22,8 @@ GraphPtr widen_float8(const Graph& graph, const Context& context) {
   const auto must_widen = [&](const Node& node) {
     if (!std::holds_alternative<Contraction>(node.primitive)) return false;
     const DType left = node.operands[0].dtype(), right = node.operands[1].dtype();
-    return is_float8(left) && (context.target.sm < 89 || left != DType::E4M3 || right != left);
+    return is_float8(left) &&
+           (!context.target.chip().has.fp8_mma || left != DType::E4M3 || right != left);
   };
   if (!needs_any(graph, must_widen)) return nullptr;
   return rebuild(graph, [&](const Node& old, const std::vector<Value>& in) -> std::vector<Value> {

@@ -149,8 +149,8 @@ class CudaDevice : public Device {
 
   std::unique_ptr<Replay> make_replay(const Target& compiled_for,
                                       const LaunchOptions& options) override {
-    return cuda::make_replay(
-        context_, {options.overlap && compiled_for.has_dependent_launch(), options.graphs});
+    return cuda::make_replay(context_,
+                             {options.overlap && compiled_for.chip().has.pdl, options.graphs});
   }
 
   void encode(const program::TensorMap& map, uint64_t address,

@@ -107,7 +107,7 @@ Schedule schedule(loops::Module module, const Options& options) {
   if (options.target.is_cuda()) merge_contractions(module, kernels);
   fuse_prologues(module, kernels, options.target);
   if (options.target.is_cuda()) join_checks(module, kernels);
-  if (options.target.sm == 90) read_ahead(module, kernels, options.target);
+  if (options.target.chip().has.tma) read_ahead(module, kernels, options.target);
   Memory memory = plan_memory(module, kernels, options.reuse_memory);
   return {std::move(module), std::move(kernels), std::move(memory)};
 }

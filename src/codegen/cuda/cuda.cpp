@@ -5,11 +5,9 @@
 namespace flyback::codegen::cuda {
 
 Rates::Rates(const Target& target)
-    : clock(target.sm == 80 ? 1.4e9 : 1.75e9),
-      memory_bytes(target.sm >= 90   ? 3e12
-                   : target.sm == 80 ? 1.6e12
-                                     : 4e11),
-      launch_seconds(target.has_dependent_launch() ? 1.1e-6 : 1.5e-6),
+    : clock(target.chip().clock_hz),
+      memory_bytes(target.chip().memory_bytes_per_second),
+      launch_seconds(target.chip().launch_seconds()),
       cache_bytes_per_cycle(28) {}
 
 std::vector<Candidate> candidates(const Job& job) {
