@@ -24,6 +24,8 @@ def value_range(weight: Tensor) -> ValueRange:
     """Bounds on its values, and whether all are whole."""
     if weight.numel() == 0 or weight.dtype == torch.bool:
         return 0, 1, True
+    if weight.dtype in (torch.uint16, torch.uint32, torch.uint64):  # They have no aminmax.
+        weight = weight.double()
     low, high = torch.stack(weight.aminmax()).tolist()
     return low, high, not weight.is_floating_point() or torch.equal(weight, weight.floor())
 

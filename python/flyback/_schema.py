@@ -27,8 +27,11 @@ DTYPE_CODES = {
         "float64": 8,
         "bool": 12,
         "bfloat16": 13,
+        "uint16": 28,
         "float8_e4m3fn": 29,
         "float8_e5m2": 30,
+        "uint32": 34,
+        "uint64": 35,
     }.items()
 }
 SYMBOLIC_KINDS = {torch.SymInt: "sym_int", torch.SymBool: "sym_bool", torch.SymFloat: "sym_float"}

@@ -8,7 +8,11 @@
 
 namespace flyback {
 
-enum class DType : uint8_t { Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64, E4M3, E5M2 };
+// clang-format off
+enum class DType : uint8_t {
+  Bool, U8, I8, U16, I16, U32, I32, U64, I64, F16, BF16, F32, F64, E4M3, E5M2
+};
+// clang-format on
 
 /// What an element type is called in each format that Flyback reads or writes.
 struct DTypeTraits {
@@ -36,6 +40,10 @@ std::optional<DType> find_dtype(Field DTypeTraits::* field, const Key& key) {
 }
 
 constexpr bool is_float(DType dtype) { return dtype >= DType::F16; }
+/// Bool counts as unsigned.
+constexpr bool is_unsigned(DType dtype) {
+  return dtype <= DType::U8 || dtype == DType::U16 || dtype == DType::U32 || dtype == DType::U64;
+}
 constexpr bool is_half(DType dtype) { return dtype == DType::F16 || dtype == DType::BF16; }
 constexpr bool is_float8(DType dtype) { return dtype >= DType::E4M3; }
 /// The type that arithmetic on `dtype` is done in.
@@ -43,10 +51,10 @@ constexpr DType widened(DType dtype) {
   return is_half(dtype) || is_float8(dtype) ? DType::F32 : dtype;
 }
 /// PyTorch's promotion of two tensors of equal standing. It has none for float8, which here yields
-/// to any wider float.
+/// to any wider float, or for unsigned types above uint8, which here follow NumPy.
 DType promote(DType a, DType b);
 
-/// The value of an integer or bool element in host memory.
+/// The value of an integer or bool element in host memory. A uint64 keeps its bits.
 int64_t read_integer(const void* element, DType dtype);
 
 }  // namespace flyback

@@ -39,8 +39,11 @@ ValueRange range_of(std::string_view bytes, DType dtype) {
     case DType::Bool:
     case DType::U8: return plain(uint8_t());
     case DType::I8: return plain(int8_t());
+    case DType::U16: return plain(uint16_t());
     case DType::I16: return plain(int16_t());
+    case DType::U32: return plain(uint32_t());
     case DType::I32: return plain(int32_t());
+    case DType::U64: return plain(uint64_t());
     case DType::I64: return plain(int64_t());
     case DType::F32: return plain(0.0F);
     case DType::F64: return plain(0.0);

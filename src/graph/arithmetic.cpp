@@ -86,7 +86,9 @@ Value cast(Value value, DType dtype) {
   if (value.dtype() == dtype) return value;
   if (dtype == DType::E4M3 && value.graph().e4m3_overflows) value = with_overflow_as_nan(value);
   if (const std::optional<Number> number = uniform_number(value)) {
-    return fill(value.graph(), *number, dtype, value.shape());
+    const bool is_wide = value.dtype() == DType::U64 && is_float(dtype);
+    return fill(value.graph(), is_wide ? as_real(*number, DType::U64) : *number, dtype,
+                value.shape());
   }
   // A round trip through a wider type is still a rounding point, so half types keep it.
   if (value.is(Op::Cast) && holds_exactly(value.dtype(), value.operand(0).dtype()) &&

@@ -54,7 +54,9 @@ Op joining_op(Combiner combiner) {
   return ops[static_cast<size_t>(combiner)];
 }
 
-double as_real(const Number& number) {
+double as_real(const Number& number, DType dtype) {
+  if (dtype == DType::U64)
+    return static_cast<double>(static_cast<uint64_t>(std::get<int64_t>(number)));
   return std::visit([](auto value) { return static_cast<double>(value); }, number);
 }
 
@@ -67,11 +69,15 @@ Number convert(const Number& number, DType dtype) {
     whole = *integer;
   } else if (std::abs(real) < 0x1p63) {
     whole = static_cast<int64_t>(real);
+  } else if (dtype == DType::U64 && real > 0 && real < 0x1p64) {
+    whole = static_cast<int64_t>(static_cast<uint64_t>(real));
   }
   switch (dtype) {
     case DType::U8: return int64_t{static_cast<uint8_t>(whole)};
     case DType::I8: return int64_t{static_cast<int8_t>(whole)};
+    case DType::U16: return int64_t{static_cast<uint16_t>(whole)};
     case DType::I16: return int64_t{static_cast<int16_t>(whole)};
+    case DType::U32: return int64_t{static_cast<uint32_t>(whole)};
     case DType::I32: return int64_t{static_cast<int32_t>(whole)};
     default: return whole;
   }
@@ -79,13 +85,13 @@ Number convert(const Number& number, DType dtype) {
 
 Number highest(DType dtype) {
   if (is_float(dtype)) return std::numeric_limits<double>::infinity();
-  if (dtype <= DType::U8) return int64_t{dtype == DType::Bool ? 1 : 255};
+  if (is_unsigned(dtype)) return convert(int64_t{-1}, dtype);
   return std::numeric_limits<int64_t>::max() >> (64 - 8 * bytes_of(dtype));
 }
 
 Number lowest(DType dtype) {
   if (is_float(dtype)) return -std::numeric_limits<double>::infinity();
-  return dtype <= DType::U8 ? 0 : -std::get<int64_t>(highest(dtype)) - 1;
+  return is_unsigned(dtype) ? 0 : -std::get<int64_t>(highest(dtype)) - 1;
 }
 
 Number neutral(Combiner combiner, DType dtype) {

@@ -97,9 +97,9 @@ inline bool finds_index(Combiner combiner) { return combiner >= Combiner::ArgMin
 /// The operation that joins two values.
 Op joining_op(Combiner combiner);
 
-/// A constant element: an integer or bool, or a float.
+/// A constant element: an integer or bool, or a float. A uint64 is held by its bits.
 using Number = std::variant<int64_t, double>;
-double as_real(const Number& number);
+double as_real(const Number& number, DType dtype = DType::I64);
 /// The value that `number` has after a cast to `dtype`.
 Number convert(const Number& number, DType dtype);
 /// The smallest and largest value of a type. Floats give infinities.

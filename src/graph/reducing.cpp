@@ -128,7 +128,7 @@ Value bits_through(Value words, const Shape& shape, Expr last) {
 }
 
 DType accumulator_of(DType dtype) {
-  return is_float(dtype) ? widened(dtype) : promote(dtype, DType::I32);
+  return is_float(dtype) ? widened(dtype) : bytes_of(dtype) < 4 ? DType::I32 : dtype;
 }
 
 Value contract(Value left, Value right, Contraction how) {

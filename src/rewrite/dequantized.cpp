@@ -158,7 +158,7 @@ class Peeler {
     const ValueRange a = range_of(codes, context_), b = range_of(number, context_);
     const double reach = std::max(-b.low, b.high);
     return a.low - reach < as_real(lowest(codes.dtype())) ||
-           a.high + reach > as_real(highest(codes.dtype()));
+           a.high + reach > as_real(highest(codes.dtype()), codes.dtype());
   }
 
   /// Whether the product's dtype holds it without rounding.
@@ -195,8 +195,8 @@ Value per_run(Value value, int length) {
 }
 
 ValueRange range_of(Value value, const Context& context, int budget) {
-  const ValueRange all{as_real(lowest(value.dtype())), as_real(highest(value.dtype())),
-                       !is_float(value.dtype())};
+  const ValueRange all{as_real(lowest(value.dtype())),
+                       as_real(highest(value.dtype()), value.dtype()), !is_float(value.dtype())};
   const ValueRange found = budget > 0 ? unclamped(value, context, budget - 1).value_or(all) : all;
   // Anything that does not fit may have wrapped.
   return found.low >= all.low && found.high <= all.high

@@ -12,11 +12,17 @@ using namespace graph;
 /// Runs up to this long are ranked by comparing all pairs. Longer rows merge such runs.
 constexpr int64_t kRunLength = 512;
 
+/// Turns the order of unsigned integers into that of signed ones of their width, and back.
+Value flip_sign(Value keys, DType dtype) {
+  if (dtype != DType::U32 && dtype != DType::U64) return keys;
+  return keys ^ fill(keys.graph(), lowest(keys.dtype()), keys.dtype());
+}
+
 /// Integers that ascend in the order asked for. All NaNs are equal, as are both zeros.
 Value sort_keys(Value value, bool descending) {
   value = widen(value);
   const DType key_type = bytes_of(value.dtype()) == 8 ? DType::I64 : DType::I32;
-  Value keys = cast(value, key_type);
+  Value keys = flip_sign(cast(value, key_type), value.dtype());
   if (is_float(value.dtype())) {
     const Value largest = fill(value.graph(), highest(key_type), key_type);
     const Value magnitude = map(Op::Bitcast, {value}, key_type) & largest;
@@ -99,7 +105,7 @@ Value smallest_positions(Value keys, Expr count) {
 /// The inverse of `sort_keys`.
 Value from_keys(Value keys, DType dtype, bool descending) {
   if (descending) keys = ~keys;
-  if (!is_float(dtype)) return cast(keys, dtype);
+  if (!is_float(dtype)) return cast(flip_sign(keys, dtype), dtype);
   const Value magnitude = map(Op::Bitcast, {abs(keys)}, widened(dtype));
   return cast(where(keys < 0, -magnitude, magnitude), dtype);
 }

@@ -31,16 +31,21 @@ FLY_INLINE T absolute(T a) {
   return a < 0 ? negate(a) : a;
 }
 
+template <class T>
+FLY_INLINE bool is_minus_one(T a) {
+  return a < 0 && a == T(-1);
+}
+
 // Integer division by zero gives 0, and never traps.
 template <class T>
 FLY_INLINE T divide(T a, T b) {
   if constexpr (kIsFloat<T>) return a / b;
-  return b == 0 ? T(0) : i64(b) == -1 ? negate(a) : T(a / b);
+  return b == 0 ? T(0) : is_minus_one(b) ? negate(a) : T(a / b);
 }
 
 template <class T>
 FLY_INLINE T truncated_rest(T a, T b) {
-  return b == 0 || i64(b) == -1 ? T(0) : T(a % b);
+  return b == 0 || is_minus_one(b) ? T(0) : T(a % b);
 }
 
 template <class T>
@@ -73,7 +78,7 @@ FLY_INLINE T maximum(T a, T b) {
 template <class T>
 FLY_INLINE T power(T base, T exponent) {
   if (exponent < 0)
-    return base == 1 ? T(1) : i64(base) == -1 ? T((exponent & 1) != 0 ? -1 : 1) : T(0);
+    return base == 1 ? T(1) : is_minus_one(base) ? T((exponent & 1) != 0 ? -1 : 1) : T(0);
   T result = 1;
   for (u64 rest = exponent; rest != 0; rest >>= 1) {
     if ((rest & 1) != 0) result = mul(result, base);
