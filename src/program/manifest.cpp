@@ -81,7 +81,7 @@ void fields(Is<Program>, auto& x, auto field) {
 }
 
 std::vector<std::string_view> names(Role) {
-  return {"tensor", "host_scalar", "integer", "seed", "constant", "state"};
+  return {"tensor", "host_scalar", "integer", "seed", "seed_tensor", "constant", "state"};
 }
 std::vector<std::string_view> names(Result::Kind) {
   return {"output", "argument", "integer", "boolean", "real", "literal"};

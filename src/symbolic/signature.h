@@ -19,6 +19,7 @@ enum class Role : uint8_t {
   HostScalar,  ///< The caller passes one element in host memory, which kernels get by value.
   Integer,     ///< The caller passes a size.
   Seed,        ///< A fresh random number for each call, which kernels get by value.
+  SeedTensor,  ///< The same in device memory, where each replay of a CUDA graph can renew it.
   Constant,    ///< A frozen weight.
   State,       ///< A buffer that the program owns and writes.
 };
