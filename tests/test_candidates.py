@@ -172,12 +172,12 @@ def test_skinny_products_of_quantized_rows(rows, depth, group, dtype, arch):
         ("int4pack", 2, 256, None),
     ],
 )
-def test_skinny_products_in_digits(spelling, rows, group, arch):
+def test_skinny_products_in_fixed_point(spelling, rows, group, arch):
     with torch.device("cuda"):
         layer = SPELLINGS[spelling](2304, 4504, group)
     x = randn(rows, 2304) * torch.logspace(-3, 0, 2304, dtype=BF16).cuda() * 1e10
     x[0, 256:512] = 0
-    assert_every_candidate_agrees(layer, x, family="skinny.*digits", freeze=True, arch=arch)
+    assert_every_candidate_agrees(layer, x, family="skinny.*fixed-point", freeze=True, arch=arch)
 
 
 @pytest.mark.parametrize("family", ["mma", "wgmma"])

@@ -43,7 +43,7 @@ def test_spellings_reach_one_kernel_that_streams_packed_weights(spelling, tmp_pa
     layer, x = spelled(spelling, 128, "cpu")
     flyback.export(layer, (x,), tmp_path / "m.fly", device="cuda", arch="sm_90", tune=False)
     (kernel,) = json.loads(command("explain", tmp_path / "m.fly", "--json").stdout)["kernels"]
-    assert re.fullmatch("skinny.*by boxes", kernel["tile"])
+    assert re.fullmatch("skinny.*TMA", kernel["tile"])
     assert kernel["bytes"] < (1.2 if "int8" in spelling else 0.7) * 512 * 96
 
 
@@ -99,7 +99,7 @@ def test_quantized_rows_are_correct(name, device):
 def test_quantized_rows_meet_nibbles_as_integers(name, tmp_path):
     restore, as_integers = RESTORINGS[name]
     stages = cuda_stages(QuantizedByHand(restore), (torch.randn(5, 512, dtype=BF16),), tmp_path)
-    assert "Packing::Nibbles" in stages
+    assert "Format::Int4" in stages
     assert ("using Element = i8" in stages) == as_integers
 
 
@@ -110,7 +110,7 @@ def test_frozen_rows_are_multiplied_while_compiling(tmp_path):
 
     layer = Queries(RESTORINGS["subtracted"][0])
     layer.queries = torch.nn.Buffer(torch.randn(5, 512, dtype=BF16))
-    assert "Nibbles" not in cuda_stages(layer, (torch.randn(5, 96, dtype=BF16),), tmp_path)
+    assert "Format::Int4" not in cuda_stages(layer, (torch.randn(5, 96, dtype=BF16),), tmp_path)
 
 
 def test_weights_that_pass_through_float8_are_rounded(device):
@@ -129,7 +129,7 @@ def test_a_short_product_fetches_the_weights_of_a_long_one(device, tmp_path):
     x = torch.randn(2, 512, dtype=BF16, device=device)
     assert distance(compiled(model, freeze=True)(x), model(x)) < 0.01
     stages = cuda_stages(model.cpu(), (x.cpu(),), tmp_path)
-    assert re.findall(r"prefetch_pieces<(\d+)>\(.*, (\d+), warp", stages) == [("6", "1048576")]
+    assert re.findall(r"prefetch_slices<(\d+)>\(.*, (\d+), warp", stages) == [("6", "1048576")]
 
 
 def test_codes_that_do_not_fit_four_bits_are_stored_wider(device):
@@ -268,4 +268,4 @@ def test_heads_that_share_their_keys_read_them_once(tmp_path):
 @pytest.mark.parametrize("rows, group, decodes", [(16, 32, False), (1, 32, False), (16, 256, True)])
 def test_scales_that_shared_memory_cannot_hold_still_compile(rows, group, decodes, tmp_path):
     layer, x = SPELLINGS["nibbles"](28672, 16, group), torch.randn(rows, 28672, dtype=BF16)
-    assert ("Packing::Nibbles" in cuda_stages(layer, (x,), tmp_path, "sm_89")) == decodes
+    assert ("Format::Int4" in cuda_stages(layer, (x,), tmp_path, "sm_89")) == decodes

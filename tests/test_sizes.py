@@ -82,7 +82,7 @@ def test_a_declared_range_gets_a_variant_for_each_doubling(tmp_path):
     target = "--device", "cuda", "--arch", "sm_90", "--no-tune"
     stages = command("compile", source, "-o", tmp_path / "m.fly", *target, "--stages").stdout
     assert stages.count("== program\n") == 4  # Up to 16, 32, 64 and 128 rows.
-    assert "SkinnyContraction" in stages
+    assert "SkinnyGemm" in stages
     assert 'Index = long long;\n#include "cuda' not in stages
 
 

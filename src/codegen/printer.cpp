@@ -118,12 +118,12 @@ std::string Printer::atom(Expr atom) {
     const Expr reciprocal = ((int64_t{1} << 62) - 1) / operands[1] + 1;
     push_unique(reciprocals_, reciprocal);
     const std::string a = index(operands[0]), b = index(operands[1]);
-    return text("{}({}, {}, {})", atom->kind == Kind::Div ? "quotient" : "rest", a, b,
+    return text("{}({}, {}, {})", atom->kind == Kind::Div ? "quotient" : "remainder", a, b,
                 argument(reciprocal));
   }
   switch (atom->kind) {
     case Kind::Div: return call(is_plain ? "quotient" : "floor_divide<Index>");
-    case Kind::Mod: return call(is_plain ? "rest" : "floored_rest<Index>");
+    case Kind::Mod: return call(is_plain ? "remainder" : "floored_rest<Index>");
     case Kind::Min: return call("minimum<Index>");
     case Kind::Max: return call("maximum<Index>");
     case Kind::NonNegative: return text("Index({})", condition(atom));
@@ -186,13 +186,13 @@ std::string Printer::application(Scalar scalar, bool rounds) {
   if (op == Op::Random) return text("{}<{}>({})", op, type, join(in));
   if (op == Op::Assert)
     return text("{}<{}>({}, {})", op, register_type(from), in[0], argument(std::monostate()));
-  const bool is_coarse = op == Op::Div && scalar->dtype == DType::BF16 &&
-                         scalar->operands[0]->dtype == DType::BF16 && from == DType::BF16;
+  const bool is_approximate = op == Op::Div && scalar->dtype == DType::BF16 &&
+                              scalar->operands[0]->dtype == DType::BF16 && from == DType::BF16;
   const std::string exact =
       op == Op::Cast     ? in[0]
       : op == Op::Select ? text("{} ? {} : {}", in[0], in[1], in[2])
       : !infix.empty()   ? text("{} {} {}", in[0], infix, in[1])
-                         : text("{}({})", is_coarse ? "divide_coarsely" : name_of(op), join(in));
+                         : text("{}({})", is_approximate ? "divide_approx" : name_of(op), join(in));
   const bool converts =
       op == Op::Cast ? widened(from) != scalar->dtype : widened(scalar->dtype) != scalar->dtype;
   return rounds && converts && !needs_no_rounding(scalar) ? text("cast<{}>({})", type, exact)

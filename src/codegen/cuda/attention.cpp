@@ -1,4 +1,4 @@
-// Chooses tiles for `kernels/cuda/attention.h`, and instantiates it.
+// Chooses configurations of `kernels/cuda/attention.h`, and instantiates it.
 #include "codegen/cuda/attention.h"
 
 #include "base/util.h"
@@ -6,157 +6,191 @@
 namespace flyback::codegen::cuda {
 namespace {
 
-using loops::kKey;
-
+/// Static shared memory, and the driver's own.
 constexpr int64_t kReservedBytes = 2 << 10;
+/// Above this estimate, a thread is likely to spill.
+constexpr int64_t kMaxRegisters = 240;
 
-struct Tile {
-  int64_t row_warps, warp_rows, key_warps, warp_keys, split;
-  int64_t ahead = 1, slots = 2, shared_bytes = 0;
+// The cost model, fitted on an H100. Times are in cycles of one SM.
 
-  int64_t rows() const { return row_warps * warp_rows; }
-  int64_t keys() const { return key_warps * warp_keys; }
-  int64_t threads() const { return 32 * row_warps * key_warps; }
+/// A warp's MMAs do this many multiply-adds in a cycle.
+constexpr double kWarpMacsPerCycle = 256;
+/// A warp's softmax for each score, and its fixed work in a step.
+constexpr double kSoftmaxCycles = 0.45, kStepCycles = 150;
+/// How much longer a warp takes if no other hides its stalls.
+constexpr double kLoneWarpPenalty = 1.4;
+constexpr double kLoadLatency = 800;
+/// Starting and ending a block, and the exchange within a cluster.
+constexpr double kBlockCycles = 1200, kSplitKvCycles = 1000;
+/// Loading Q and combining the partial results, in elements of both.
+constexpr double kElementsPerCycle = 40;
+
+/// See `AttentionProblem` in the template.
+struct Config {
+  int64_t warps_m, warps_n;
+  int64_t warp_m, warp_n;  ///< One warp's queries, and its keys in a step.
+  int64_t split_kv;
+  int64_t prefetch = 0, stages = 0, shared_bytes = 0;
+
+  int64_t tile_m() const { return warps_m * warp_m; }
+  int64_t tile_n() const { return warps_n * warp_n; }
+  int64_t threads() const { return 32 * warps_m * warps_n; }
 };
 
-Expr blocks_of(const Heavy& heavy, const Tile& tile) {
-  return heavy.job.kernel.batches * ceil_div(heavy.rows, tile.rows()) * tile.split;
-}
+class Attention {
+ public:
+  explicit Attention(const Job& job) : problem_(job) {}
 
-/// A cluster lies within one group of multiprocessors, whose sizes leave some over.
-int64_t usable_processors(const Heavy& heavy, const Tile& tile) {
-  return heavy.job.target.processors * (tile.split > 2 ? 7 : 8) / 8;
-}
-
-int64_t registers_of(const Heavy& heavy, const Tile& tile) {
-  return tile.warp_rows * (heavy.columns->value + tile.warp_keys * 3 / 2 + heavy.depth->value / 2) /
-             32 +
-         48;
-}
-
-int64_t resident_blocks(const Heavy& heavy, const Tile& tile) {
-  const int64_t by_memory =
-      (heavy.job.target.shared_bytes + 1024) / (tile.shared_bytes + kReservedBytes);
-  return std::max<int64_t>(
-      std::min(by_memory, 65536 / (registers_of(heavy, tile) * tile.threads())), 1);
-}
-
-int64_t most_rows(const Heavy& heavy, const Tile& tile) {
-  return std::clamp<int64_t>(heavy.rows->high, 1, tile.rows());
-}
-
-/// Where the first block of a cluster receives the results of the others.
-int64_t inbox_bytes(const Heavy& heavy, const Tile& tile) {
-  return (tile.split - 1) * most_rows(heavy, tile) * (heavy.columns->value + 8) * 4;
-}
-
-/// Fetches as far ahead as is useful and fits.
-bool fit(const Heavy& heavy, Tile& tile) {
-  const int64_t key_pitch = round_up(heavy.depth->value, 16) * 2 + 16,
-                value_pitch = round_up(heavy.columns->value, 16) * 2 + 16;
-  const int64_t steps =
-      std::max<int64_t>(ceil_div(heavy.first->guard, tile.split * tile.keys())->high, 1);
-  // All blocks of a small problem run at once, and share what room there is.
-  const int64_t together = ceil_div(blocks_of(heavy, tile).hint(), usable_processors(heavy, tile));
-  for (tile.ahead = std::min<int64_t>(steps, together <= 3 ? 3 : 1); tile.ahead > 0; --tile.ahead) {
-    tile.slots = std::min(tile.ahead + 1, steps);
-    tile.shared_bytes =
-        std::max(tile.rows() * key_pitch + tile.slots * tile.keys() * (key_pitch + value_pitch),
-                 tile.key_warps * tile.rows() * (heavy.columns->value + 8) * 4) +
-        inbox_bytes(heavy, tile);
-    if (tile.shared_bytes + kReservedBytes <=
-        heavy.job.target.shared_bytes / (tile.ahead > 1 ? std::max<int64_t>(together, 1) : 1))
-      return true;
+  /// Loads as far ahead as is useful and fits.
+  bool fit(Config& config) const {
+    const Target& target = problem_.job.target;
+    const bool may_split =
+        target.chip().has.clusters && blocks(config).hint() <= 2 * target.processors;
+    if ((config.split_kv > 1 && !may_split) ||
+        (registers(config) > kMaxRegisters && config.warp_n > 16))
+      return false;
+    const int64_t steps =
+        std::max<int64_t>(ceil_div(problem_.keys(), config.split_kv * config.tile_n())->high, 1);
+    // All blocks of a small problem should be resident at once, so they share an SM's memory.
+    const int64_t sharing = std::max<int64_t>(blocks_on_sm(config), 1);
+    for (config.prefetch = std::min<int64_t>(steps, sharing <= 3 ? 3 : 1); config.prefetch > 0;
+         --config.prefetch) {
+      config.stages = std::min(config.prefetch + 1, steps);
+      config.shared_bytes = shared_bytes(config);
+      if (config.shared_bytes + kReservedBytes <=
+          target.shared_bytes / (config.prefetch > 1 ? sharing : 1))
+        return true;
+    }
+    return false;
   }
-  return false;
-}
 
-double estimate(const Heavy& heavy, const Tile& tile) {
-  const Rates rates(heavy.job.target);
-  const auto real = [](int64_t number) { return static_cast<double>(number); };
-  const double widths = real(heavy.depth->value + heavy.columns->value),
-               warps = real(tile.threads() / 32);
-  const double steps = real(ceil_div(ceil_div(heavy.first->guard.hint(), tile.split), tile.keys()));
-  const double warp_scores = real(tile.warp_rows * tile.warp_keys);
-  // Cycles of one step of one block.
-  const double per_warp = warp_scores * (widths / 256 + 0.45) + 150;
-  const double shared = real(tile.keys()) * widths / 64 * real(tile.row_warps + 1);
-  const double cache = real(tile.keys()) * widths * 2 / rates.cache_bytes_per_cycle;
-  const double turns =
-      real(ceil_div(blocks_of(heavy, tile).hint(), usable_processors(heavy, tile)));
-  const double together = std::min(real(resident_blocks(heavy, tile)), turns);
-  const double step = std::max({per_warp * std::max(warps / 4, 1.4 / together), shared, cache,
-                                800 / real(tile.ahead) / together});
-  const double ends =
-      1200 + real(tile.rows() * tile.key_warps) * widths / 40 + (tile.split > 1 ? 1000 : 0);
-  return rates.launch_seconds + turns * (steps * step + ends / together) / rates.clock;
-}
-
-Generated generate(const Heavy& heavy, const Tile& tile) {
-  Hooks hooks(heavy);
-  for (const auto& [name, value] : {std::pair("kTileRows", tile.rows()),
-                                    {"kTileKeys", tile.keys()},
-                                    {"kRowWarps", tile.row_warps},
-                                    {"kKeyWarps", tile.key_warps},
-                                    {"kSplit", tile.split},
-                                    {"kAhead", tile.ahead},
-                                    {"kSlots", tile.slots},
-                                    {"kMostRows", most_rows(heavy, tile)},
-                                    {"kInbox", tile.shared_bytes - inbox_bytes(heavy, tile)}}) {
-    hooks.constant(name, value);
+  double estimate(const Config& config) const {
+    const Rates rates(problem_.job.target);
+    const double dims = real(problem_.head_dim() + problem_.head_dim_v()),
+                 warps = real(config.threads() / 32);
+    const double steps =
+        real(ceil_div(ceil_div(problem_.keys().hint(), config.split_kv), config.tile_n()));
+    // Cycles of one step of one block.
+    const double per_warp =
+        real(config.warp_m * config.warp_n) * (dims / kWarpMacsPerCycle + kSoftmaxCycles) +
+        kStepCycles;
+    // K and V are written once and read by each warp along M, at 64 elements a cycle.
+    const double shared = real(config.tile_n()) * dims / 64 * real(config.warps_m + 1);
+    const double l2 = real(config.tile_n()) * dims * 2 / rates.l2_bytes_per_cycle;
+    const double on_sm = real(blocks_on_sm(config)),
+                 resident = std::min(real(occupancy(config)), on_sm);
+    const double step = std::max({per_warp * std::max(warps / 4, kLoneWarpPenalty / resident),
+                                  shared, l2, kLoadLatency / real(config.prefetch) / resident});
+    const double ends = kBlockCycles +
+                        real(config.tile_m() * config.warps_n) * dims / kElementsPerCycle +
+                        (config.split_kv > 1 ? kSplitKvCycles : 0);
+    return rates.launch_seconds + on_sm * (steps * step + ends / resident) / rates.clock;
   }
-  const std::vector<Scalar>& operands = heavy.first->operands;
-  const Expr depth = Expr::index(loops::kDepth, heavy.depth);
-  hooks.operand("Queries", operands[0], loops::kRow, depth);
-  hooks.operand("Keys", operands[1], kKey, depth);
-  hooks.operand("Values", operands[2], kKey, Expr::index(loops::kColumn, heavy.columns));
-  describe_attention(heavy, hooks);
-  hooks.epilogue(heavy.rows->high < 8 ? 2 : 8);
-  return hooks.finish(
-      "cuda/attention.h", "Attention",
-      {.blocks = blocks_of(heavy, tile),
-       .threads = static_cast<int>(tile.threads()),
-       .shared_bytes = static_cast<int>(tile.shared_bytes),
-       .blocks_per_processor = static_cast<int>(std::min<int64_t>(resident_blocks(heavy, tile), 2)),
-       .cluster = static_cast<int>(tile.split),
-       .tile = text("mma {} queries x {} keys, warps {}x{}, {} ahead{}", tile.rows(), tile.keys(),
-                    tile.row_warps, tile.key_warps, tile.ahead,
-                    tile.split > 1 ? text(", keys in {}", tile.split) : "")});
-}
+
+  Generated generate(const Config& config) const {
+    Hooks hooks(problem_);
+    hooks.constant("kTileM", config.tile_m());
+    hooks.constant("kTileN", config.tile_n());
+    hooks.constant("kWarpsM", config.warps_m);
+    hooks.constant("kWarpsN", config.warps_n);
+    hooks.constant("kSplitKv", config.split_kv);
+    hooks.constant("kPrefetch", config.prefetch);
+    hooks.constant("kStages", config.stages);
+    hooks.constant("kMaxM", max_m(config));
+    for (const auto& [operand, name] : kAttentionOperands) {
+      write_operand(hooks, name,
+                    {.value = problem_.op->operands[operand],
+                     .line = AttentionProblem::line_of(operand),
+                     .inner = problem_.inner_of(operand)});
+    }
+    problem_.write_scores(hooks);
+    // Short runs give more threads a share of a few queries.
+    write_epilogue(hooks, {.max_width = problem_.queries()->high < 8 ? 2 : 8});
+    return hooks.finish(
+        "cuda/attention.h", "Attention",
+        {.blocks = blocks(config),
+         .threads = static_cast<int>(config.threads()),
+         .shared_bytes = static_cast<int>(config.shared_bytes),
+         .min_blocks_per_sm = static_cast<int>(std::min<int64_t>(occupancy(config), 2)),
+         .cluster = static_cast<int>(config.split_kv),
+         .tile = text("mma {} queries x {} keys, warps {}x{}, prefetch {}{}", config.tile_m(),
+                      config.tile_n(), config.warps_m, config.warps_n, config.prefetch,
+                      config.split_kv > 1 ? text(", split-KV {}", config.split_kv) : "")});
+  }
+
+ private:
+  Expr blocks(const Config& config) const {
+    return problem_.job.kernel.batches * ceil_div(problem_.queries(), config.tile_m()) *
+           config.split_kv;
+  }
+
+  /// A cluster lies within one GPC, so large clusters leave about one SM in eight unused.
+  int64_t blocks_on_sm(const Config& config) const {
+    const int64_t usable = problem_.job.target.processors * (config.split_kv > 2 ? 7 : 8) / 8;
+    return ceil_div(blocks(config).hint(), usable);
+  }
+
+  /// A thread's share of O and S in floats, and of P and Q in pairs, and 48 for everything else.
+  int64_t registers(const Config& config) const {
+    const int64_t per_row = problem_.head_dim_v() + config.warp_n * 3 / 2 + problem_.head_dim() / 2;
+    return config.warp_m * per_row / 32 + 48;
+  }
+
+  int64_t occupancy(const Config& config) const {
+    return blocks_per_sm(problem_.job.target, config.shared_bytes + kReservedBytes,
+                         registers(config) * config.threads());
+  }
+
+  int64_t max_m(const Config& config) const {
+    return std::clamp<int64_t>(problem_.queries()->high, 1, config.tile_m());
+  }
+
+  /// Mirrors `Attention::kSharedBytes`.
+  int64_t shared_bytes(const Config& config) const {
+    const int64_t pitch_qk = round_up(problem_.head_dim(), 16) * 2 + 16,
+                  pitch_v = round_up(problem_.head_dim_v(), 16) * 2 + 16,
+                  pitch_o = (problem_.head_dim_v() + 8) * 4;
+    const int64_t main_loop = config.tile_m() * pitch_qk +
+                              config.stages * config.tile_n() * (pitch_qk + pitch_v),
+                  partials = config.warps_n * config.tile_m() * pitch_o,
+                  inbox = (config.split_kv - 1) * max_m(config) * pitch_o;
+    return std::max(main_loop, partials) + inbox;
+  }
+
+  AttentionProblem problem_;
+};
 
 }  // namespace
 
-void describe_attention(const Heavy& heavy, Hooks& hooks) {
-  const auto& how = std::get<graph::Attention>(heavy.first->what);
-  const Scalar bias = heavy.first->operands.size() > 3 ? heavy.first->operands[3] : nullptr;
-  hooks.constant("kDepth", heavy.depth->value);
-  hooks.constant("kColumns", heavy.columns->value);
-  hooks.constant("kCausal", how.causal);
-  hooks.constant("kHasBias", bias != nullptr);
-  hooks.constant("kBiasIsPerKey", bias != nullptr && !bias->uses(loops::kRow));
-  hooks.out.line("static constexpr f32 kScale = {};", literal(how.scale, DType::F32));
-  hooks.size("keys", heavy.first->guard);
-  hooks.out.open("static FLY_INLINE f32 bias(const Params& p, Index batch, Index row, Index key)");
-  hooks.out.line("return {};", bias != nullptr ? hooks.out.value(bias) : "0");
-  hooks.out.close();
-  hooks.prologue({});
+void AttentionProblem::write_scores(Hooks& hooks) const {
+  Printer& out = hooks.out;
+  hooks.constant("kHeadDim", head_dim());
+  hooks.constant("kHeadDimV", head_dim_v());
+  hooks.constant("kCausal", attention().causal);
+  hooks.constant("kHasBias", bias() != nullptr);
+  hooks.constant("kBiasIsPerKey", bias() != nullptr && !has_bias_per_score());
+  out.line("static constexpr f32 kScale = {};", literal(attention().scale, DType::F32));
+  hooks.size("keys", keys());
+  out.open("static FLY_INLINE f32 bias(const Params& p, Index batch, Index row, Index key)");
+  out.line("return {};", bias() != nullptr ? out.value(bias()) : "0");
+  out.close();
 }
 
 std::vector<Candidate> attention_candidates(const Job& job) {
-  const auto heavy = std::make_shared<Heavy>(job);
+  const auto family = std::make_shared<Attention>(job);
   std::vector<Candidate> found;
-  for (const auto& [row_warps, key_warps] :
+  for (const auto& [warps_m, warps_n] :
        {std::pair(1, 2), {1, 4}, {1, 8}, {2, 2}, {2, 4}, {4, 1}, {4, 2}, {8, 1}}) {
-    for (const auto& [warp_rows, warp_keys] :
+    for (const auto& [warp_m, warp_n] :
          {std::pair(16, 16), {16, 32}, {16, 64}, {32, 32}, {32, 64}}) {
-      for (const int split : {1, 2, 3, 4, 6, 8}) {
-        Tile tile{row_warps, warp_rows, key_warps, warp_keys, split};
-        const bool may_split =
-            job.target.sm >= 90 && blocks_of(*heavy, tile).hint() <= 2 * job.target.processors;
-        if ((split > 1 && !may_split) || (registers_of(*heavy, tile) > 240 && warp_keys > 16) ||
-            !fit(*heavy, tile))
-          continue;
-        found.push_back({estimate(*heavy, tile), [=] { return generate(*heavy, tile); }});
+      for (const int split_kv : {1, 2, 3, 4, 6, 8}) {
+        Config config{.warps_m = warps_m,
+                      .warps_n = warps_n,
+                      .warp_m = warp_m,
+                      .warp_n = warp_n,
+                      .split_kv = split_kv};
+        if (family->fit(config))
+          found.push_back({family->estimate(config), [=] { return family->generate(config); }});
       }
     }
   }

@@ -9,10 +9,10 @@ std::vector<Candidate> candidates(const Job& job);
 
 // One for each family of kernels. A family that cannot run the job offers nothing.
 std::vector<Candidate> light_candidates(const Job& job);
-std::vector<Candidate> skinny_candidates(const Job& job);
-std::vector<Candidate> tiled_candidates(const Job& job);
+std::vector<Candidate> skinny_gemm_candidates(const Job& job);
+std::vector<Candidate> tiled_gemm_candidates(const Job& job);
 std::vector<Candidate> attention_candidates(const Job& job);
-std::vector<Candidate> hopper_contraction_candidates(const Job& job);
+std::vector<Candidate> hopper_gemm_candidates(const Job& job);
 std::vector<Candidate> hopper_attention_candidates(const Job& job);
 
 /// Rough rates for the models that rank candidates.
@@ -20,18 +20,27 @@ struct Rates {
   explicit Rates(const Target& target);
 
   double clock, memory_bytes, launch_seconds;  ///< Per second, but for the last.
-  double cache_bytes_per_cycle;  ///< From L2 into one multiprocessor, with all of them busy.
+  double l2_bytes_per_cycle;                   ///< Into one SM, with all of them busy.
 };
+
+inline double real(int64_t number) { return static_cast<double>(number); }
+
+/// The occupancy of blocks that each take this much shared memory and these many registers.
+int64_t blocks_per_sm(const Target& target, int64_t shared_bytes, int64_t registers);
 
 struct Launch {
   Expr blocks;
   int threads;
   int shared_bytes = 0;
-  int blocks_per_processor = 1;  ///< How many must fit, which limits registers.
+  int min_blocks_per_sm = 1;  ///< For `__launch_bounds__`, which limits registers.
   int cluster = 1;
-  std::string tile = {};
+  std::string tile = {};  ///< The configuration, as `explain` prints it.
   std::vector<MappedBuffer> maps = {};
 };
+
+inline std::string stages_text(int64_t stages) {
+  return text("{} stage{}", stages, stages == 1 ? "" : "s");
+}
 
 /// Finishes a kernel whose body is the statement `call`.
 Generated finish(const Job& job, Printer& printer, std::string_view header, std::string_view call,

@@ -1,51 +1,54 @@
-// What the hooks of the kernels for sm_90 have in common: tensor maps and `wgmma` instructions.
+// The hooks for TMA loads with their tensor maps, and for `wgmma` instructions.
 #pragma once
 
 #include "codegen/cuda/hooks.h"
 
 namespace flyback::codegen::cuda {
 
-/// A load as the copy engine sees it: contiguous lines, evenly spaced, in up to two levels of
-/// batches.
-struct Strided {
-  /// Nothing if the load is not that regular in each run of `lines` values of `outer`.
-  static std::optional<Strided> of(const loops::Module& module, Scalar load, Expr outer, Expr inner,
-                                   int64_t lines);
+/// Static shared memory, which holds the mbarriers, padded to the alignment of the dynamic part.
+inline constexpr int64_t kStaticSharedBytes = 1 << 10;
+
+/// A load as TMA sees it: contiguous lines, evenly spaced, in up to two levels of batches.
+struct TmaSource {
+  /// `line` picks a line, and `inner` runs along it. Gives nothing if the load is not that regular
+  /// within each box of `box_lines`.
+  static std::optional<TmaSource> of(const loops::Module& module, Scalar load, Expr line,
+                                     Expr inner, int64_t box_lines);
 
   MappedBuffer mapped;
   Indices coordinates;  ///< Of each axis but the innermost.
 };
 
-/// Writes the statement that copies a box of `lines` by `bytes`, from the element `start` of each.
-void copy_box(Printer& out, std::vector<MappedBuffer>& maps, const Strided& source, int64_t lines,
-              int64_t bytes, std::string_view transfer, std::string_view start);
-/// Opens an operand hook's `copy`.
-void open_copy(Printer& out);
+/// The swizzle is as wide as a line.
+struct TmaBox {
+  int64_t lines, line_bytes;
+};
 
-/// The weights of all of a kernel's products, as boxes for the copy engine. A box holds the columns
-/// of a part's two products one after the other.
-struct WeightBoxes {
+/// Writes a `TmaLoaded` operand, whose lines the variable `line` picks, and adds its map to `maps`.
+void write_tma_operand(Printer& out, std::vector<MappedBuffer>& maps, std::string_view name,
+                       const TmaSource& source, int line, TmaBox box);
+
+/// The B of all of a kernel's GEMMs, in boxes of `lines` columns. See `TmaLoadedB`.
+struct TmaB {
   int64_t lines = 0, line_bytes = 0;
-  bool before_cast = false;  ///< It holds them as they are stored, and the kernel widens them.
-  bool transposed = false;
+  bool before_cast = false;  ///< B is a cast. TMA loads what is cast, and the kernel converts it.
+  bool is_transposed = false;
 
-  bool fit(const Heavy& heavy) const;
-  /// Writes the operand hook `Right`.
-  void describe(const Heavy& heavy, Hooks& hooks, std::vector<MappedBuffer>& maps) const;
+  bool fits(const Problem& problem) const;
+  void write(Hooks& hooks, std::vector<MappedBuffer>& maps) const;
 
  private:
-  std::optional<Strided> source(const Heavy& heavy, const Heavy::Span& span, Scalar product) const;
+  std::optional<TmaSource> source(const Problem& problem, const Problem::Span& span,
+                                  Scalar gemm) const;
 };
 
-struct GroupProduct {
+/// d += a b, with 64 rows, `n` columns and 32 bytes of K. These are the instruction's a and b.
+struct Wgmma {
   DType element;
-  int64_t columns;
-  bool left_in_registers = false, left_transposed = false, right_transposed = false;
+  int64_t n;
+  bool a_in_registers = false, a_is_transposed = false, b_is_transposed = false;
 };
-/// Writes `name(sums, left, right, adds)`, a product of 64 rows over 32 bytes of depth.
-void define_product(Printer& out, std::string_view name, const GroupProduct& product);
-
-/// Static shared memory, padded to the alignment of the dynamic part.
-inline constexpr int64_t kBarrierBytes = 1 << 10;
+/// Writes the function `name(d, a, b, accumulates)`. Operands in shared memory are descriptors.
+void write_wgmma(Printer& out, std::string_view name, const Wgmma& wgmma);
 
 }  // namespace flyback::codegen::cuda

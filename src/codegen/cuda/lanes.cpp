@@ -10,7 +10,7 @@ namespace {
 
 constexpr uint64_t kLaneBit = symbolic::index_bit(kLane);
 /// With shorter lines, most warps would have a run that crosses the end of one.
-constexpr int64_t kFewestRunsInLine = 64;
+constexpr int64_t kMinRunsInLine = 64;
 
 std::string both(const std::string& a, const std::string& b) {
   if (a.empty() || a == "true") return b == "true" ? "" : b;
@@ -48,7 +48,7 @@ Expr within_lines(Expr formula, Expr lane, Expr& holds) {
              line = formula->operands[1], width = lane->operands[0];
   if (line.uses(kLaneBit) || line->low <= 0) return formula;
   if (!position.uses(kLaneBit)) return is_quotient ? position / line : position % line;
-  if (first.uses(kLaneBit) || line.hint() < kFewestRunsInLine * width->value) return formula;
+  if (first.uses(kLaneBit) || line.hint() < kMinRunsInLine * width->value) return formula;
   holds = holds * non_negative(line - first % line - width);
   return is_quotient ? first / line : first % line + lane;
 }

@@ -1,5 +1,5 @@
-// Code for one thread's run of neighbouring elements: vector loads, a loop over lanes, vector
-// stores.
+// Code for one thread's run of consecutive elements: vector loads, a loop over the run's "lanes",
+// which are its elements and not a warp's threads, and vector stores.
 #pragma once
 
 #include "codegen/printer.h"

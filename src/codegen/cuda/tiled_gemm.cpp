@@ -1,4 +1,4 @@
-// Chooses tiles for `kernels/cuda/tiled_gemm.h`, and instantiates it.
+// Chooses configurations of `kernels/cuda/tiled_gemm.h`, and instantiates it.
 #include "base/util.h"
 #include "codegen/cuda/hooks.h"
 
@@ -7,218 +7,256 @@ namespace {
 
 /// Static shared memory, and the driver's own.
 constexpr int64_t kReservedBytes = 3 << 10;
-/// Weights up to this size are worth asking L2 for ahead of time.
-constexpr int64_t kMostWarmedBytes = 16 << 20;
+/// Weights up to this size are worth prefetching into L2.
+constexpr int64_t kMaxL2PrefetchBytes = 16 << 20;
+// How many steps ahead to load. In a grid of many waves, other blocks hide the latency.
+constexpr int64_t kMaxPrefetch = 3, kMaxPrefetchInOneWave = 6, kMaxPrefetchBeforeWait = 24;
 
-struct Tile {
-  int64_t rows, columns;
-  int64_t row_warps, column_warps, depth_warps;
-  // How many steps are fetched ahead, and how many have room.
-  int64_t left_ahead = 0, right_ahead = 0, left_slots = 0, right_slots = 0;
+// The cost model, fitted on an H100. Times are in cycles of one SM.
+
+/// For each element of C and K tile, on tensor cores and without.
+constexpr double kMmaCycles = 1.0 / 20, kSimtCycles = 0.4;
+/// A gathered line costs as much as this many copied ones.
+constexpr double kGatherCost = 3;
+/// How much of its cost a load saves by coming before the PDL wait.
+constexpr double kEarlyLoadSaving = 0.8;
+/// Fewer than 8 warps do not keep shared memory busy.
+constexpr double kFewWarpsPenalty = 1.15;
+/// From issuing a load to its data, and for a step's barrier.
+constexpr double kLoadLatency = 700, kBarrierCycles = 40;
+/// With 8 warps: for each element of A, for each of C, and more for each split of K.
+constexpr double kPrologueCycles = 0.2, kEpilogueCycles = 0.25, kSplitKCycles = 0.03;
+/// However many warps there are, those take at least this fraction of that.
+constexpr double kMinFraction = 0.8;
+
+/// See `TiledGemmProblem`.
+struct Config {
+  int64_t tile_m, tile_n;
+  int64_t warps_m, warps_n, split_k;
+  int64_t prefetch_a = 0, prefetch_b = 0, stages_a = 0, stages_b = 0;
   int64_t shared_bytes = 0;
 
-  int64_t threads() const { return 32 * row_warps * column_warps * depth_warps; }
+  int64_t threads() const { return 32 * warps_m * warps_n * split_k; }
 };
 
-class TiledFamily {
- public:
-  explicit TiledFamily(const Job& job)
-      : heavy_(job),
-        has_prologue_(!job.kernel.prologue.empty()),
-        uses_tensor_cores_(schedule::is_narrow(heavy_.element) ||
-                           std::get<graph::Contraction>(heavy_.first->what).tf32),
-        left_(has_prologue_ ? OperandPath::Copy : heavy_.path(0, true)),
-        right_(heavy_.path(1, true)),
-        is_constant_(heavy_.is_constant_from(1)) {}
+struct Estimated {
+  double seconds;
+  Config config;
+};
 
-  /// For each tile shape the best arrangement of warps, with room for a second block and without.
-  std::vector<std::pair<double, Tile>> tiles() const {
-    std::vector<std::pair<double, Tile>> found;
-    const int64_t room = heavy_.job.target.shared_bytes;
-    for (const int64_t rows : {16, 32, 48, 64, 96, 128}) {
-      if (!heavy_.allows_rows(rows)) continue;
-      for (const int64_t columns : {16, 32, 48, 64, 96, 128, 192, 256}) {
+class TiledGemm {
+ public:
+  explicit TiledGemm(const Job& job)
+      : problem_(job),
+        uses_tensor_cores_(schedule::is_narrow(problem_.element) || problem_.gemm().tf32),
+        a_(problem_.has_prologue() ? OperandPath::Copy
+                                   : problem_.path(kA, /*may_be_transposed=*/true)),
+        b_(problem_.path(kB, /*may_be_transposed=*/true)),
+        b_is_constant_(problem_.b_is_constant()) {}
+
+  /// For each tile, the best arrangement of warps, with and without room for a second block.
+  std::vector<Estimated> configs() const {
+    std::vector<Estimated> found;
+    const int64_t room = problem_.job.target.shared_bytes;
+    for (const int64_t tile_m : {16, 32, 48, 64, 96, 128}) {
+      if (!problem_.allows_tile_m(tile_m)) continue;
+      for (const int64_t tile_n : {16, 32, 48, 64, 96, 128, 192, 256}) {
         int64_t last_bytes = 0;
         for (const int64_t budget : {room / 2 - kReservedBytes, room - kReservedBytes}) {
-          const auto best = best_arrangement(rows, columns, budget);
-          if (best && best->second.shared_bytes != last_bytes) found.push_back(*best);
-          last_bytes = best ? best->second.shared_bytes : 0;
+          const std::optional<Estimated> best = best_warps(tile_m, tile_n, budget);
+          if (best && best->config.shared_bytes != last_bytes) found.push_back(*best);
+          last_bytes = best ? best->config.shared_bytes : 0;
         }
       }
     }
     return found;
   }
 
-  Generated generate(const Tile& tile) const {
-    Hooks hooks(heavy_);
-    for (const auto& [name, value] : {std::pair("kTileRows", tile.rows),
-                                      {"kTileColumns", tile.columns},
-                                      {"kRowWarps", tile.row_warps},
-                                      {"kColumnWarps", tile.column_warps},
-                                      {"kDepthWarps", tile.depth_warps},
-                                      {"kLeftAhead", tile.left_ahead},
-                                      {"kRightAhead", tile.right_ahead},
-                                      {"kLeftSlots", tile.left_slots},
-                                      {"kRightSlots", tile.right_slots}}) {
-      hooks.constant(name, value);
-    }
-    const int64_t weight_bytes =
-        (heavy_.job.kernel.batches * heavy_.columns * heavy_.depth).hint() *
-        bytes_of(heavy_.element);
+  Generated generate(const Config& config) const {
+    Hooks hooks(problem_);
+    hooks.constant("kTileM", config.tile_m);
+    hooks.constant("kTileN", config.tile_n);
+    hooks.constant("kWarpsM", config.warps_m);
+    hooks.constant("kWarpsN", config.warps_n);
+    hooks.constant("kSplitK", config.split_k);
+    hooks.constant("kStagesA", config.stages_a);
+    hooks.constant("kStagesB", config.stages_b);
+    hooks.constant("kPrefetchA", config.prefetch_a);
+    hooks.constant("kPrefetchB", config.prefetch_b);
     hooks.constant("kUsesTensorCores", uses_tensor_cores_);
-    hooks.constant("kWarmsCache", is_constant_ && right_ == OperandPath::Copy &&
-                                      heavy_.first->operands[1]->guard == 1 &&
-                                      tile.right_ahead < most_steps(tile) &&
-                                      weight_bytes <= kMostWarmedBytes);
-    hooks.depths();
-    hooks.left(left_);
-    hooks.right(right_);
-    hooks.prologue({prologue_width(heavy_.job), row_threads(tile)});
-    hooks.epilogue();
+    hooks.constant("kPrefetchesBToL2", prefetches_b_to_l2(config));
+    write_k_range(hooks);
+    write_a(hooks, a_);
+    write_b(hooks, b_);
+    write_prologue(hooks, threads_per_row(config));
+    write_epilogue(hooks);
     return hooks.finish(
-        "cuda/tiled_gemm.h", "TiledContraction",
-        {.blocks = blocks(tile),
-         .threads = static_cast<int>(tile.threads()),
-         .shared_bytes = static_cast<int>(tile.shared_bytes),
-         .blocks_per_processor = static_cast<int>(std::min<int64_t>(resident_blocks(tile), 2)),
-         .tile = text("mma {}x{}, warps {}x{}x{}, {}+{} steps ahead", tile.rows, tile.columns,
-                      tile.row_warps, tile.column_warps, tile.depth_warps, tile.left_ahead,
-                      tile.right_ahead)});
+        "cuda/tiled_gemm.h", "TiledGemm",
+        {.blocks = blocks(config),
+         .threads = static_cast<int>(config.threads()),
+         .shared_bytes = static_cast<int>(config.shared_bytes),
+         .min_blocks_per_sm = static_cast<int>(std::min<int64_t>(occupancy(config), 2)),
+         .tile = text("mma {}x{}, warps {}x{}, split-K {}, prefetch {}+{}", config.tile_m,
+                      config.tile_n, config.warps_m, config.warps_n, config.split_k,
+                      config.prefetch_a, config.prefetch_b)});
   }
 
  private:
-  Expr blocks(const Tile& tile) const {
-    return heavy_.job.kernel.batches * ceil_div(heavy_.rows, tile.rows) *
-           ceil_div(heavy_.columns, tile.columns);
+  Expr blocks(const Config& config) const {
+    return problem_.job.kernel.batches * ceil_div(problem_.m, config.tile_m) *
+           ceil_div(problem_.n, config.tile_n);
   }
-  Expr steps(const Tile& tile) const {
-    return ceil_div(heavy_.depth, 128 / bytes_of(heavy_.element) * tile.depth_warps);
+  Expr steps(const Config& config) const {
+    return ceil_div(problem_.k, 128 / bytes_of(problem_.element) * config.split_k);
   }
-  int64_t most_steps(const Tile& tile) const { return std::max<int64_t>(steps(tile)->high, 1); }
+  int64_t max_steps(const Config& config) const {
+    return std::max<int64_t>(steps(config)->high, 1);
+  }
 
-  /// The most threads, up to a warp, with which the prologue's turns cover the tile's rows evenly.
-  static int64_t row_threads(const Tile& tile) {
+  bool prefetches_b_to_l2(const Config& config) const {
+    const int64_t bytes =
+        (problem_.job.kernel.batches * problem_.n * problem_.k).hint() * bytes_of(problem_.element);
+    return b_is_constant_ && b_ == OperandPath::Copy && problem_.op->operands[kB]->guard == 1 &&
+           config.prefetch_b < max_steps(config) && bytes <= kMaxL2PrefetchBytes;
+  }
+
+  /// The fewest, up to a warp, with which the prologue's iterations cover the tile's rows evenly.
+  static int64_t threads_per_row(const Config& config) {
     int64_t threads = 1;
-    while (threads < 32 &&
-           (tile.threads() / threads > tile.rows || tile.rows % (tile.threads() / threads) != 0))
-      threads *= 2;
+    while (threads < 32 && config.tile_m % (config.threads() / threads) != 0) threads *= 2;
     return threads;
   }
 
-  int64_t sum_registers(const Tile& tile) const {
-    return tile.rows / tile.row_warps * tile.columns / tile.column_warps / 32 *
-           bytes_of(heavy_.first->dtype) / 4;
+  int64_t accumulator_registers(const Config& config) const {
+    return config.tile_m / config.warps_m * config.tile_n / config.warps_n / 32 *
+           bytes_of(problem_.op->dtype) / 4;
   }
 
-  int64_t resident_blocks(const Tile& tile) const {
-    const int64_t registers = sum_registers(tile) * 5 / 4 + (has_prologue_ ? 96 : 72);
-    return std::max<int64_t>(
-        std::min((heavy_.job.target.shared_bytes + 1024) / (tile.shared_bytes + kReservedBytes),
-                 65536 / (registers * tile.threads())),
-        1);
+  int64_t occupancy(const Config& config) const {
+    // Fragments take about a quarter as many as the accumulators. The rest is a guess at the hooks.
+    const int64_t registers =
+        accumulator_registers(config) * 5 / 4 + (problem_.has_prologue() ? 96 : 72);
+    return blocks_per_sm(problem_.job.target, config.shared_bytes + kReservedBytes,
+                         registers * config.threads());
   }
 
-  /// Fills the rings as far as `budget` allows. Weights that can come early get what is left over.
-  bool fit(Tile& tile, int64_t budget) const {
-    const auto step_bytes = [&](int64_t lines, OperandPath path) {
-      return tile.depth_warps *
-             (path == OperandPath::TransposedCopy ? 64 * (lines * 2 + 16) : lines * 128);
+  /// Mirrors `TiledGemm::kSharedBytes`.
+  int64_t shared_bytes(const Config& config) const {
+    const auto k_tile_bytes = [](int64_t lines, OperandPath path) {
+      return path == OperandPath::TransposedCopy ? 64 * (lines * 2 + 16) : lines * 128;
     };
-    const int64_t all = most_steps(tile);
-    const auto set = [&](int64_t left_ahead, int64_t right_ahead) {
-      Tile next = tile;
-      std::tie(next.left_ahead, next.right_ahead) = std::pair(left_ahead, right_ahead);
-      next.left_slots = has_prologue_ ? all : std::min(left_ahead + 1, all);
-      next.right_slots = std::min(right_ahead + 1, all);
-      next.shared_bytes = std::max(
-          next.left_slots * step_bytes(tile.rows, left_) +
-              next.right_slots * step_bytes(tile.columns, right_),
-          tile.depth_warps * tile.rows * (tile.columns + 8) * bytes_of(heavy_.first->dtype));
-      if (next.shared_bytes > budget) return false;
-      tile = next;
+    return config.split_k *
+           std::max(config.stages_a * k_tile_bytes(config.tile_m, a_) +
+                        config.stages_b * k_tile_bytes(config.tile_n, b_),
+                    config.tile_m * (config.tile_n + 8) * bytes_of(problem_.op->dtype));
+  }
+
+  /// Deepens both pipelines as far as `budget` allows. Constant weights get what is left over.
+  bool fit(Config& config, int64_t budget) const {
+    const int64_t all = max_steps(config);
+    const auto try_prefetch = [&](int64_t a, int64_t b) {
+      Config trial = config;
+      trial.prefetch_a = a;
+      trial.prefetch_b = b;
+      trial.stages_a = problem_.has_prologue() ? all : std::min(a + 1, all);
+      trial.stages_b = std::min(b + 1, all);
+      trial.shared_bytes = shared_bytes(trial);
+      if (trial.shared_bytes > budget) return false;
+      config = trial;
       return true;
     };
-    const bool is_one_wave = blocks(tile).hint() <= 2 * heavy_.job.target.processors;
-    if (!set(1, 1)) return false;
-    for (int64_t ahead = 2;
-         ahead <= std::min<int64_t>(all, is_one_wave ? 6 : 3) && set(ahead, ahead);)
-      ++ahead;
-    while (is_one_wave && is_constant_ && tile.right_ahead < std::min<int64_t>(all, 24) &&
-           set(tile.left_ahead, tile.right_ahead + 1)) {
+    const bool is_one_wave = blocks(config).hint() <= 2 * problem_.job.target.processors;
+    if (!try_prefetch(1, 1)) return false;
+    const int64_t most = std::min(all, is_one_wave ? kMaxPrefetchInOneWave : kMaxPrefetch);
+    for (int64_t both = 2; both <= most && try_prefetch(both, both);) ++both;
+    while (is_one_wave && b_is_constant_ &&
+           config.prefetch_b < std::min(all, kMaxPrefetchBeforeWait) &&
+           try_prefetch(config.prefetch_a, config.prefetch_b + 1)) {
     }
     return true;
   }
 
-  double estimate(const Tile& tile) const {
-    const Rates rates(heavy_.job.target);
-    const auto real = [](int64_t number) { return static_cast<double>(number); };
-    const double step_count = real(steps(tile).hint()), slabs = step_count * real(tile.depth_warps);
-    const double warps = real(tile.threads() / 32), area = real(tile.rows * tile.columns);
-    const double fragment_lines =
-        real(tile.rows * tile.column_warps + tile.columns * tile.row_warps);
-    const auto lines = [&](int64_t count, OperandPath path) {
-      return real(count) * (path == OperandPath::Gather ? 3 : 1);
+  double estimate(const Config& config) const {
+    const Target& target = problem_.job.target;
+    const Rates rates(target);
+    const double step_count = real(steps(config).hint()),
+                 k_tiles = step_count * real(config.split_k);
+    const double warps = real(config.threads() / 32), area = real(config.tile_m * config.tile_n);
+    // For each K tile, the lines of 128 bytes that warps read from shared memory, and that fill it.
+    const double read_lines = real(config.tile_m * config.warps_n + config.tile_n * config.warps_m);
+    const auto lines = [](int64_t count, OperandPath path) {
+      return real(count) * (path == OperandPath::Gather ? kGatherCost : 1);
     };
-    const double early = is_constant_ && blocks(tile).hint() <= heavy_.job.target.processors
-                             ? std::min(real(tile.right_ahead) / step_count, 1.0)
-                             : 0;
-    const double fetched_lines =
-        lines(tile.rows, left_) + lines(tile.columns, right_) * (1 - 0.8 * early);
+    const double early_share = b_is_constant_ && blocks(config).hint() <= target.processors
+                                   ? std::min(real(config.prefetch_b) / step_count, 1.0)
+                                   : 0;
+    const double loaded_lines =
+        lines(config.tile_m, a_) + lines(config.tile_n, b_) * (1 - kEarlyLoadSaving * early_share);
 
-    // Cycles of one block that has a multiprocessor to itself.
-    const double arithmetic = slabs * area * (uses_tensor_cores_ ? 1.0 / 20 : 0.4) *
-                              real(round_up(tile.threads(), 128)) / real(tile.threads());
-    const double shared = slabs * (fragment_lines + fetched_lines) * (warps < 8 ? 1.15 : 1);
-    const double cache = slabs * fetched_lines * 128 / rates.cache_bytes_per_cycle;
-    const double latency = 700 * step_count / real(tile.left_ahead) + 40 * step_count;
+    // Cycles of one block that has an SM to itself. Warps are dealt to four schedulers.
+    const double arithmetic = k_tiles * area * (uses_tensor_cores_ ? kMmaCycles : kSimtCycles) *
+                              real(round_up(config.threads(), 128)) / real(config.threads());
+    const double shared =
+        k_tiles * (read_lines + loaded_lines) * (warps < 8 ? kFewWarpsPenalty : 1);
+    const double l2 = k_tiles * loaded_lines * 128 / rates.l2_bytes_per_cycle;
+    const double latency =
+        kLoadLatency * step_count / real(config.prefetch_a) + kBarrierCycles * step_count;
     // Prologues and epilogues are chains of dependent instructions, which only more warps hide.
-    const double prologue = has_prologue_ ? 0.2 * real(tile.rows * heavy_.depth.hint()) : 0;
+    const double prologue =
+        problem_.has_prologue() ? kPrologueCycles * real(config.tile_m * problem_.k.hint()) : 0;
     const double ends =
-        (area * (0.25 + 0.03 * real(tile.depth_warps)) + prologue) * std::max(8 / warps, 0.8);
+        (area * (kEpilogueCycles + kSplitKCycles * real(config.split_k)) + prologue) *
+        std::max(8 / warps, kMinFraction);
 
-    const double turns = real(ceil_div(blocks(tile).hint(), heavy_.job.target.processors));
-    const double together = std::min(real(resident_blocks(tile)), turns),
-                 busy = std::max({arithmetic, shared, cache});
+    // Blocks that share an SM hide each other's waits, but not each other's work.
+    const double blocks_on_sm = real(ceil_div(blocks(config).hint(), target.processors));
+    const double resident = std::min(real(occupancy(config)), blocks_on_sm),
+                 busy = std::max({arithmetic, shared, l2});
     const double cycles =
-        turns * (busy + ends / together + std::max(latency - busy, 700.0) / together);
+        blocks_on_sm * (busy + ends / resident + std::max(latency - busy, kLoadLatency) / resident);
     return rates.launch_seconds + cycles / rates.clock;
   }
 
-  std::optional<std::pair<double, Tile>> best_arrangement(int64_t rows, int64_t columns,
-                                                          int64_t budget) const {
-    std::optional<std::pair<double, Tile>> best;
-    for (const int64_t row_warps : {1, 2, 3, 4}) {
-      for (const int64_t column_warps : {1, 2, 3, 4, 6, 8}) {
-        for (const int64_t depth_warps : {1, 2, 3, 4}) {
-          Tile tile{rows, columns, row_warps, column_warps, depth_warps};
-          if (rows % (16 * row_warps) != 0 || columns % (16 * column_warps) != 0 ||
-              tile.threads() < 128 || tile.threads() > 512)
-            continue;
-          if (sum_registers(tile) > (uses_tensor_cores_ && tile.threads() <= 256 ? 128 : 64))
-            continue;
-          if ((has_prologue_ && rows % (tile.threads() / row_threads(tile)) != 0) ||
-              !fit(tile, budget))
-            continue;
-          const double seconds = estimate(tile);
-          if (!best || seconds < best->first) best = {seconds, tile};
+  bool is_legal(const Config& config) const {
+    const int64_t threads = config.threads();
+    if (config.tile_m % (16 * config.warps_m) != 0 || config.tile_n % (16 * config.warps_n) != 0 ||
+        threads < 128 || threads > 512)
+      return false;
+    return accumulator_registers(config) <= (uses_tensor_cores_ && threads <= 256 ? 128 : 64) &&
+           (!problem_.has_prologue() || config.tile_m % (threads / threads_per_row(config)) == 0);
+  }
+
+  std::optional<Estimated> best_warps(int64_t tile_m, int64_t tile_n, int64_t budget) const {
+    std::optional<Estimated> best;
+    for (const int64_t warps_m : {1, 2, 3, 4}) {
+      for (const int64_t warps_n : {1, 2, 3, 4, 6, 8}) {
+        for (const int64_t split_k : {1, 2, 3, 4}) {
+          Config config{.tile_m = tile_m,
+                        .tile_n = tile_n,
+                        .warps_m = warps_m,
+                        .warps_n = warps_n,
+                        .split_k = split_k};
+          if (!is_legal(config) || !fit(config, budget)) continue;
+          const double seconds = estimate(config);
+          if (!best || seconds < best->seconds) best = {seconds, config};
         }
       }
     }
     return best;
   }
 
-  Heavy heavy_;
-  bool has_prologue_, uses_tensor_cores_;
-  OperandPath left_, right_;
-  bool is_constant_;
+  Problem problem_;
+  bool uses_tensor_cores_;
+  OperandPath a_, b_;
+  bool b_is_constant_;
 };
 
 }  // namespace
 
-std::vector<Candidate> tiled_candidates(const Job& job) {
-  const auto family = std::make_shared<TiledFamily>(job);
-  return mapped(family->tiles(), [&](const auto& entry) {
-    return Candidate{entry.first, [family, tile = entry.second] { return family->generate(tile); }};
+std::vector<Candidate> tiled_gemm_candidates(const Job& job) {
+  const auto family = std::make_shared<TiledGemm>(job);
+  return mapped(family->configs(), [&](const Estimated& entry) {
+    return Candidate{entry.seconds, [=] { return family->generate(entry.config); }};
   });
 }
 

@@ -22,7 +22,7 @@ namespace fly {
 
 // Index arithmetic, for operands that are known not to be negative.
 FLY_INLINE i64 quotient(u64 a, u64 b) { return i64(a / b); }
-FLY_INLINE i64 rest(u64 a, u64 b) { return i64(a % b); }
+FLY_INLINE i64 remainder(u64 a, u64 b) { return i64(a % b); }
 
 /// How much of `total` lies in the tile that begins at `start`. A constant, wherever it can be.
 FLY_INLINE int part_of(i64 total, i64 start, int tile) {

@@ -93,7 +93,7 @@ template <class T>
 FLY_INLINE T rsqrt(T x) {
   return 1 / sqrt(x);
 }
-FLY_INLINE f32 divide_coarsely(f32 a, f32 b) { return a / b; }
+FLY_INLINE f32 divide_approx(f32 a, f32 b) { return a / b; }
 FLY_INLINE i32 count_bits(i32 x) { return __builtin_popcount(x); }
 
 FLY_INLINE f32 widen(bf16 x) { return reinterpret<f32>(u32(x.bits) << 16); }

@@ -1,11 +1,9 @@
-// Attention for any GPU from sm_80, with an online softmax.
+// Attention for any GPU from sm_80, with an online softmax, `cp.async` and `mma.sync`.
 //
-// Warps split a block's queries, and also its keys, which keeps a few queries from leaving the chip
-// idle. On sm_90 the blocks of a cluster can split the keys again, and send their results to the
-// first. After their first step, they read no key past the last that a causal or per-key mask lets
-// through.
-//
-// `P` has the operand hooks `Queries`, `Keys` and `Values`, and `bias(p, batch, query, key)`.
+// Warps split a block's queries, and also its keys, so that decoding's few queries do not leave the
+// GPU idle. From sm_90 the blocks of a cluster can split the keys again (split-KV), and send their
+// partial results to block 0 through distributed shared memory. After its first step, a block reads
+// no key past the last that a causal or per-key mask lets through.
 #pragma once
 
 #include "cuda/hopper.h"
@@ -14,256 +12,282 @@
 namespace fly {
 
 template <class P>
+concept AttentionProblem =
+    AttentionShape<P> && ThreadLoaded<typename P::Q, typename P::Params> &&
+    ThreadLoaded<typename P::K, typename P::Params> &&
+    ThreadLoaded<typename P::V, typename P::Params> && requires {
+      P::kWarpsM;    // The warps that split a tile's queries, into multiples of 16.
+      P::kWarpsN;    // The warps that split a step's keys, likewise.
+      P::kSplitKv;   // The blocks of a cluster, which take steps in turn.
+      P::kPrefetch;  // How many steps ahead K and V are loaded.
+      P::kMaxM;      // The most queries that a tile has in any call.
+    };
+
+template <AttentionProblem P>
 class Attention {
   using Params = typename P::Params;
   using Element = typename P::Element;
 
-  static constexpr int kRowTiles = P::kTileRows / P::kRowWarps / 16,
-                       kWarpKeys = P::kTileKeys / P::kKeyWarps;
-  static constexpr int kDepthSteps = ceil_div(P::kDepth, 16), kValueTiles = P::kColumns / 8;
-  static constexpr int kKeyPitch = kDepthSteps * 32 + 16,
-                       kValuePitch = ceil_div(P::kColumns, 16) * 32 + 16;
-  static constexpr int kSlotBytes = P::kTileKeys * (kKeyPitch + kValuePitch);
-  static constexpr int kResultPitch = P::kColumns + 8;  // The peak and the total follow each row.
+  static constexpr int kHeadDimV = P::kHeadDimV, kWarpN = P::kTileN / P::kWarpsN;
+  /// A warp's MMAs along its queries, along the head dimension in Q K^T, and along that in P V.
+  static constexpr int kMmasM = P::kTileM / P::kWarpsM / 16, kMmasD = ceil_div(P::kHeadDim, 16),
+                       kMmasV = kHeadDimV / 8;
+  using Scores = f32[kMmasM][kWarpN / 8][4];
+  using Output = f32[kMmasM][kMmasV][4];
+  using FragmentsQ = u32[kMmasM][kMmasD][4];
+
+  // In the main loop, shared memory holds Q and then the stages, each K and then V. Their lines are
+  // padded by a chunk against bank conflicts.
+  static constexpr int kPitchQK = kMmasD * 32 + 16, kPitchV = ceil_div(kHeadDimV, 16) * 32 + 16;
+  static constexpr int kStageBytes = P::kTileN * (kPitchQK + kPitchV);
+  // Then the warps' partial results replace them: rows of floats, each O, the row max and the row
+  // sum. Those of other blocks may arrive at any time, so their inbox follows both.
+  static constexpr int kPitchO = kHeadDimV + 8;
+  static constexpr int kMainLoopBytes = P::kTileM * kPitchQK + P::kStages * kStageBytes,
+                       kPartialBytes = P::kWarpsN * P::kTileM * kPitchO * sizeof(f32);
+  static constexpr int kOffsetInbox = larger(kMainLoopBytes, kPartialBytes);
 
  public:
-  static FLY_INLINE void run(const Params& p) {
-    let_next_start();
-    const Index row_tiles = ceil_div<Index>(P::rows(p), P::kTileRows),
-                tile = blockIdx.x / P::kSplit;
-    // Later queries see more keys under a causal mask, so they go first.
-    const Index batch = quotient(tile, row_tiles),
-                row = (row_tiles - 1 - rest(tile, row_tiles)) * P::kTileRows;
-    const int share = blockIdx.x % P::kSplit, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    const int warp_row = warp % P::kRowWarps * kRowTiles * 16, key_warp = warp / P::kRowWarps;
-    char* queries = dynamic_shared_memory();
-    char* slots = queries + P::kTileRows * kKeyPitch;
+  static constexpr int kSharedBytes =
+      kOffsetInbox + (P::kSplitKv - 1) * P::kMaxM * kPitchO * sizeof(f32);
 
-    const int own_rows = minimum<Index>(P::rows(p) - row, P::kTileRows);
-    __shared__ Barrier received;
-    if constexpr (P::kSplit > 1) {
-      if (threadIdx.x == 0 && share == 0) {
-        received.start(1);
-        received.arrive_expecting((P::kSplit - 1) * own_rows * (P::kColumns + 2) * 4);
+  static FLY_INLINE void run(const Params& p) {
+    pdl_launch_dependents();
+    const Index tiles_m = ceil_div<Index>(P::queries(p), P::kTileM),
+                tile = blockIdx.x / P::kSplitKv;
+    // Later queries see more keys under a causal mask, so they go first.
+    const Index batch = quotient(tile, tiles_m),
+                m0 = (tiles_m - 1 - remainder(tile, tiles_m)) * P::kTileM;
+    const int rank = blockIdx.x % P::kSplitKv, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const int warp_m = warp % P::kWarpsM * kMmasM * 16, key_warp = warp / P::kWarpsM;
+    char* tile_q = dynamic_shared_memory();
+    char* stages = tile_q + P::kTileM * kPitchQK;
+
+    const int rows = minimum<Index>(P::queries(p) - m0, P::kTileM);
+    __shared__ Mbarrier inbox_full;
+    if constexpr (P::kSplitKv > 1) {
+      if (threadIdx.x == 0 && rank == 0) {
+        inbox_full.init(1);
+        inbox_full.arrive_expect_tx((P::kSplitKv - 1) * rows * (kHeadDimV + 2) * 4);
       }
-      announce_barriers();
+      fence_mbarrier_init();
+      cluster_arrive_relaxed();
     }
 
-    Index end_key = keys_in_reach<P>(p, row);
-    const auto first_key = [&](Index step) { return (step * P::kSplit + share) * P::kTileKeys; };
-    const auto fetch = [&](Index step) {
-      const Index key = first_key(step);
-      char* slot = slots + rest(step, P::kSlots) * kSlotBytes;
-      if (key < end_key) {
-        fetch_lines<typename P::Keys, P::kTileKeys, P::kDepth, kKeyPitch>(p, slot, batch, key,
-                                                                          end_key);
-        fetch_lines<typename P::Values, P::kTileKeys, P::kColumns, kValuePitch>(
-            p, slot + P::kTileKeys * kKeyPitch, batch, key, end_key);
+    Index key_end = causal_key_end<P>(p, m0);
+    const auto first_key = [&](Index step) { return (step * P::kSplitKv + rank) * P::kTileN; };
+    const auto load_kv = [&](Index step) {
+      const Index n0 = first_key(step);
+      char* stage = stages + remainder(step, P::kStages) * kStageBytes;
+      if (n0 < key_end) {
+        load_tile<typename P::K, P::kTileN, P::kHeadDim, kPitchQK>(p, stage, batch, n0, key_end);
+        load_tile<typename P::V, P::kTileN, kHeadDimV, kPitchV>(p, stage + P::kTileN * kPitchQK,
+                                                                batch, n0, key_end);
       }
-      commit_copies();
+      cp_async_commit();
     };
-    // A cache comes from memory. L2 is coherent, so the previous kernel may still be writing it.
-    prefetch_lines<typename P::Keys, P::kDepth>(p, batch, first_key(0), end_key);
-    prefetch_lines<typename P::Values, P::kColumns>(p, batch, first_key(0), end_key);
-    wait_for_previous();
-    end_key = keys_seen<P, P::kThreads>(p, batch, row, [&] {
-      fetch_lines<typename P::Queries, P::kTileRows, P::kDepth, kKeyPitch>(p, queries, batch, row,
-                                                                           P::rows(p));
-      fetch(0);
+    // A KV cache comes from DRAM. L2 is coherent, so it may be prefetched there before the PDL
+    // wait, even while the previous kernel writes to it.
+    prefetch_tile<typename P::K, P::kHeadDim>(p, batch, first_key(0), key_end);
+    prefetch_tile<typename P::V, kHeadDimV>(p, batch, first_key(0), key_end);
+    pdl_wait();
+    key_end = unmasked_key_end<P, P::kThreads>(p, batch, m0, [&] {
+      load_tile<typename P::Q, P::kTileM, P::kHeadDim, kPitchQK>(p, tile_q, batch, m0,
+                                                                 P::queries(p));
+      load_kv(0);
     });
 #pragma unroll 1
-    for (int step = 1; step < P::kAhead; ++step) fetch(step);
+    for (int step = 1; step < P::kPrefetch; ++step) load_kv(step);
 
-    u32 own_queries[kRowTiles][kDepthSteps][4];
-    f32 results[kRowTiles][kValueTiles][4] = {};
-    OnlineSoftmax softmax[kRowTiles];
+    FragmentsQ q;
+    Output o = {};
+    OnlineSoftmax softmax[kMmasM];
 #pragma unroll 1
-    for (Index step = 0; first_key(step) < end_key; ++step) {
-      const Index key = first_key(step) + key_warp * kWarpKeys;
-      f32 biases[kWarpKeys / 4];  // Loads return in order, so these go before the next fetch.
+    for (Index step = 0; first_key(step) < key_end; ++step) {
+      const Index n0 = first_key(step) + key_warp * kWarpN;
+      f32 biases[kWarpN / 4];  // Loads return in order, so these go before the next K and V.
 #pragma unroll
-      for (int i = 0; P::kBiasIsPerKey && i < kWarpKeys / 4; ++i)
+      for (int i = 0; P::kBiasIsPerKey && i < kWarpN / 4; ++i)
         biases[i] = P::bias(p, batch, 0,
-                            minimum<Index>(key + i / 2 * 8 + lane % 4 * 2 + i % 2, P::keys(p) - 1));
-      wait_for_copies<P::kAhead - 1>();
+                            minimum<Index>(n0 + i / 2 * 8 + lane % 4 * 2 + i % 2, P::keys(p) - 1));
+      cp_async_wait<P::kPrefetch - 1>();
       __syncthreads();
-      fetch(step + P::kAhead);
+      load_kv(step + P::kPrefetch);
       if (step == 0) {
 #pragma unroll
-        for (int n = 0; n < kRowTiles * kDepthSteps; ++n) {
-          const int i = n / kDepthSteps, k = n % kDepthSteps;
-          load_matrices<false>(
-              own_queries[i][k],
-              queries + (warp_row + i * 16 + lane % 16) * kKeyPitch + k * 32 + lane / 16 * 16);
+        for (int n = 0; n < kMmasM * kMmasD; ++n) {
+          const int i = n / kMmasD, k = n % kMmasD;
+          ldmatrix<false>(
+              q[i][k], tile_q + (warp_m + i * 16 + lane % 16) * kPitchQK + k * 32 + lane / 16 * 16);
         }
       }
-      if (key >= end_key || row + warp_row >= P::rows(p)) continue;
-      const char* slot = slots + rest(step, P::kSlots) * kSlotBytes;
-      f32 scores[kRowTiles][kWarpKeys / 8][4] = {};
-      score(scores, own_queries, slot + key_warp * kWarpKeys * kKeyPitch);
+      if (n0 >= key_end || m0 + warp_m >= P::queries(p)) continue;
+      const char* stage = stages + remainder(step, P::kStages) * kStageBytes;
+      Scores s = {};
+      multiply_qk(s, q, stage + key_warp * kWarpN * kPitchQK);
 #pragma unroll
-      for (int i = 0; i < kRowTiles; ++i) {
+      for (int i = 0; i < kMmasM; ++i) {
         if constexpr (P::kBiasIsPerKey) {
-          scale_scores<P>(scores[i], [&](int, int own) { return biases[own / 8 * 2 + own % 2]; });
+          scale_and_bias<P>(s[i], [&](int, int n) { return biases[n / 8 * 2 + n % 2]; });
         } else {
-          scale_scores<P>(p, scores[i], batch, row + warp_row + i * 16, key);
+          scale_and_bias<P>(p, s[i], batch, m0 + warp_m + i * 16, n0);
         }
-        mask_scores<P>(scores[i], row + warp_row + i * 16, key, end_key);
+        mask_scores<P>(s[i], m0 + warp_m + i * 16, n0, key_end);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const f32 shrink =
-              softmax[i].template update<kScalesFirst<P>>(scores[i], half, kSoftmaxRate<P>);
+          const f32 rescale =
+              softmax[i].template update<kScalesFirst<P>>(s[i], half, kLog2Scale<P>);
 #pragma unroll
-          for (int n = 0; n < 2 * kValueTiles; ++n) results[i][n / 2][2 * half + n % 2] *= shrink;
+          for (int n = 0; n < 2 * kMmasV; ++n) o[i][n / 2][2 * half + n % 2] *= rescale;
         }
       }
-      mix(results, scores, slot + P::kTileKeys * kKeyPitch + key_warp * kWarpKeys * kValuePitch);
+      multiply_pv(o, s, stage + P::kTileN * kPitchQK + key_warp * kWarpN * kPitchV);
     }
 
-    TileEpilogue<P, P::kMostRows, P::kColumns, P::kThreads> epilogue(p, threadIdx.x, batch, row, 0,
-                                                                     P::rows(p), P::kColumns);
-    epilogue.load_first_batch();
-    wait_for_copies<0>();
+    TileEpilogue<P, P::kMaxM, kHeadDimV, P::kThreads> epilogue(p, threadIdx.x, batch, m0, 0,
+                                                               P::queries(p), kHeadDimV);
+    epilogue.prefetch();
+    cp_async_wait<0>();
     __syncthreads();
-    stage(results, softmax, part(key_warp, warp_row));
+    store_partial(o, softmax, partial_row(key_warp, warp_m));
     __syncthreads();
-    if constexpr (P::kSplit > 1) {
-      await_barriers();
-      if (share > 0) return send(own_rows, part(P::kKeyWarps + share - 1, 0), received);
-      received.wait(0);
+    if constexpr (P::kSplitKv > 1) {
+      cluster_wait();
+      if (rank > 0) return send_to_rank_0(rows, partial_row(P::kWarpsN + rank - 1, 0), inbox_full);
+      inbox_full.wait(0);
     }
-    epilogue.finish([&](int r, int c) {
-      Merged<P::kWidth> all = merge<P::kKeyWarps + P::kSplit - 1, P::kWidth>(r, c);
-      const f32 scale = share_of(all.total);
+    epilogue.apply([&](int m, int column) {
+      Combined<P::kEpilogueWidth> all =
+          combine<P::kWarpsN + P::kSplitKv - 1, P::kEpilogueWidth>(m, column);
+      const f32 scale = inverse_row_sum(all.row_sum);
 #pragma unroll
-      for (f32& value : all.sums.values) value = cast<Element>(value * scale);
-      return all.sums;
+      for (f32& value : all.o.values) value = cast<Element>(value * scale);
+      return all.o;
     });
   }
 
  private:
-  /// A row of the i-th partial result: those of this block's warps, then those of other blocks.
-  static FLY_INLINE f32* part(int i, int row) {
+  /// Row `m` of the i-th partial result: first those of this block's warps, then the inbox.
+  static FLY_INLINE f32* partial_row(int i, int m) {
     f32* start = reinterpret_cast<f32*>(dynamic_shared_memory());
-    return start + row * kResultPitch +
-           (i < P::kKeyWarps ? i * P::kTileRows * kResultPitch
-                             : P::kInbox / 4 + (i - P::kKeyWarps) * P::kMostRows * kResultPitch);
+    return start + m * kPitchO +
+           (i < P::kWarpsN ? i * P::kTileM * kPitchO
+                           : kOffsetInbox / 4 + (i - P::kWarpsN) * P::kMaxM * kPitchO);
   }
 
-  template <class Operand, int Lines, int Width, int Pitch>
-  static FLY_INLINE void fetch_lines(const Params& p, char* to, Index batch, Index first,
-                                     Index end) {
-    constexpr int kRuns = Pitch / 16 - 1;
+  /// Starts loading `Lines` lines from `first` on. What lies past `end` or `HeadDim` becomes zeros.
+  template <class Operand, int Lines, int HeadDim, int Pitch>
+  static FLY_INLINE void load_tile(const Params& p, char* to, Index batch, Index first, Index end) {
+    constexpr int kLineChunks = Pitch / 16 - 1;
 #pragma unroll
-    for (int base = 0; base < Lines * kRuns; base += P::kThreads) {
+    for (int base = 0; base < Lines * kLineChunks; base += P::kThreads) {
       const u32 i = base + threadIdx.x;
-      const int line = i / kRuns, run = i % kRuns;
+      const int line = i / kLineChunks, chunk = i % kLineChunks;
       if (line < Lines)
-        fetch_run<Operand>(p, to + line * Pitch + run * 16, batch, first + line, run,
-                           first + line < end && run * 8 < Width);
+        load_chunk<Operand>(p, to + line * Pitch + chunk * 16, batch, first + line, chunk,
+                            first + line < end && chunk * 8 < HeadDim);
     }
   }
 
-  template <class Operand, int Width>
-  static FLY_INLINE void prefetch_lines(const Params& p, Index batch, Index first, Index end) {
+  /// One step of K or V into L2, by one request for every 128 bytes.
+  template <class Operand, int HeadDim>
+  static FLY_INLINE void prefetch_tile(const Params& p, Index batch, Index first, Index end) {
     if constexpr (Operand::kCopies) {
-      constexpr int kPieces = ceil_div(Width, 64);
+      constexpr int kPerKey = ceil_div(HeadDim, 64);
 #pragma unroll 1
-      for (u32 i = threadIdx.x; i < P::kTileKeys * kPieces; i += P::kThreads) {
-        if (first + i / kPieces < end)
-          prefetch_to_l2(Operand::source(p, batch, first + i / kPieces, i % kPieces * 8).address);
+      for (u32 i = threadIdx.x; i < P::kTileN * kPerKey; i += P::kThreads) {
+        if (first + i / kPerKey < end)
+          prefetch_to_l2(Operand::source(p, batch, first + i / kPerKey, i % kPerKey * 8).address);
       }
     }
   }
 
-  static FLY_INLINE void score(f32 (&scores)[kRowTiles][kWarpKeys / 8][4],
-                               const u32 (&queries)[kRowTiles][kDepthSteps][4], const char* keys) {
-    keys += threadIdx.x % 16 * kKeyPitch + threadIdx.x % 32 / 16 * 16;
+  static FLY_INLINE void multiply_qk(Scores& s, const FragmentsQ& q, const char* tile_k) {
+    tile_k += threadIdx.x % 16 * kPitchQK + threadIdx.x % 32 / 16 * 16;
 #pragma unroll
-    for (int n = 0; n < kDepthSteps * kWarpKeys / 16; ++n) {
-      const int k = n / (kWarpKeys / 16), j = n % (kWarpKeys / 16);
+    for (int n = 0; n < kMmasD * kWarpN / 16; ++n) {
+      const int k = n / (kWarpN / 16), j = n % (kWarpN / 16);
       u32 b[4];
-      load_matrices<false>(b, keys + j * 16 * kKeyPitch + k * 32);
+      ldmatrix<false>(b, tile_k + j * 16 * kPitchQK + k * 32);
 #pragma unroll
-      for (int i = 0; i < kRowTiles; ++i) {
-        multiply_tiles<Element>(scores[i][2 * j], queries[i][k], b[0], b[2]);
-        multiply_tiles<Element>(scores[i][2 * j + 1], queries[i][k], b[1], b[3]);
+      for (int i = 0; i < kMmasM; ++i) {
+        mma<Element>(s[i][2 * j], q[i][k], b[0], b[2]);
+        mma<Element>(s[i][2 * j + 1], q[i][k], b[1], b[3]);
       }
     }
   }
 
-  static FLY_INLINE void mix(f32 (&results)[kRowTiles][kValueTiles][4],
-                             const f32 (&weights)[kRowTiles][kWarpKeys / 8][4],
-                             const char* values) {
-    values += threadIdx.x % 16 * kValuePitch + threadIdx.x % 32 / 16 * 16;
+  static FLY_INLINE void multiply_pv(Output& o, const Scores& probabilities, const char* tile_v) {
+    tile_v += threadIdx.x % 16 * kPitchV + threadIdx.x % 32 / 16 * 16;
 #pragma unroll
-    for (int k = 0; k < kWarpKeys / 16; ++k) {
-      u32 a[kRowTiles][4];
+    for (int k = 0; k < kWarpN / 16; ++k) {
+      u32 a[kMmasM][4];
 #pragma unroll
-      for (int i = 0; i < kRowTiles; ++i) to_operand<Element>(a[i], weights[i], k);
+      for (int i = 0; i < kMmasM; ++i) to_fragment<Element>(a[i], probabilities[i], k);
 #pragma unroll
-      for (int j = 0; j < kValueTiles; j += 2) {
+      for (int j = 0; j < kMmasV; j += 2) {
         u32 b[4];
-        load_matrices<true>(b, values + k * 16 * kValuePitch + j * 16);
+        ldmatrix<true>(b, tile_v + k * 16 * kPitchV + j * 16);
 #pragma unroll
-        for (int i = 0; i < kRowTiles; ++i) {
-          multiply_tiles<Element>(results[i][j], a[i], b[0], b[1]);
-          if (j + 1 < kValueTiles) multiply_tiles<Element>(results[i][j + 1], a[i], b[2], b[3]);
+        for (int i = 0; i < kMmasM; ++i) {
+          mma<Element>(o[i][j], a[i], b[0], b[1]);
+          if (j + 1 < kMmasV) mma<Element>(o[i][j + 1], a[i], b[2], b[3]);
         }
       }
     }
   }
 
-  static FLY_INLINE void stage(const f32 (&results)[kRowTiles][kValueTiles][4],
-                               const OnlineSoftmax (&softmax)[kRowTiles], f32* corner) {
+  static FLY_INLINE void store_partial(const Output& o, const OnlineSoftmax (&softmax)[kMmasM],
+                                       f32* first_row) {
 #pragma unroll
-    for (int n = 0; n < kRowTiles * 2 && n * 8 < P::kMostRows; ++n) {
+    for (int n = 0; n < kMmasM * 2 && n * 8 < P::kMaxM; ++n) {
       const int i = n / 2, half = n % 2;
-      f32* line = corner + (n * 8 + threadIdx.x % 32 / 4) * kResultPitch;
+      f32* row = first_row + (n * 8 + threadIdx.x % 32 / 4) * kPitchO;
 #pragma unroll
-      for (int j = 0; j < kValueTiles; ++j)
-        store(line + j * 8 + threadIdx.x % 4 * 2,
-              pack<f32, 2>({results[i][j][2 * half], results[i][j][2 * half + 1]}));
-      const f32 total = softmax[i].row_total(half);
+      for (int j = 0; j < kMmasV; ++j)
+        store(row + j * 8 + threadIdx.x % 4 * 2,
+              pack<f32, 2>({o[i][j][2 * half], o[i][j][2 * half + 1]}));
+      const f32 row_sum = softmax[i].full_row_sum(half);
       if (threadIdx.x % 4 == 0)
-        store(line + P::kColumns, pack<f32, 2>({softmax[i].peak[half], total}));
+        store(row + kHeadDimV, pack<f32, 2>({softmax[i].row_max[half], row_sum}));
     }
   }
 
   template <int Width>
-  struct Merged {
-    Sums<f32, Width> sums = {};
-    f32 peak = -infinity(), total = 0;
+  struct Combined {
+    AccRun<f32, Width> o = {};
+    f32 row_max = -infinity(), row_sum = 0;
   };
 
-  /// One run of a query's result, from the first `Parts` partial ones.
-  template <int Parts, int Width>
-  static FLY_INLINE Merged<Width> merge(int row, int column) {
-    Merged<Width> all;
+  /// One run of a row, from the first `Partials` partial results, rescaled to their common max.
+  template <int Partials, int Width>
+  static FLY_INLINE Combined<Width> combine(int m, int column) {
+    Combined<Width> all;
 #pragma unroll
-    for (int i = 0; i < Parts; ++i) all.peak = fmaxf(all.peak, part(i, row)[P::kColumns]);
+    for (int i = 0; i < Partials; ++i)
+      all.row_max = fmaxf(all.row_max, partial_row(i, m)[kHeadDimV]);
 #pragma unroll
-    for (int i = 0; i < Parts; ++i) {
-      const Pack<f32, 2> statistics = load<2>(part(i, row) + P::kColumns);
-      const Pack<f32, Width> values = load<Width>(part(i, row) + column);
-      const f32 weight = Parts == 1 || all.peak == -infinity()
-                             ? 1
-                             : quick_exp2((statistics[0] - all.peak) * kSoftmaxRate<P>);
-      all.total = multiply_add(statistics[1], weight, all.total);
+    for (int i = 0; i < Partials; ++i) {
+      const Pack<f32, 2> max_and_sum = load<2>(partial_row(i, m) + kHeadDimV);
+      const Pack<f32, Width> o = load<Width>(partial_row(i, m) + column);
+      const f32 rescale = Partials == 1 || all.row_max == -infinity()
+                              ? 1
+                              : fast_exp2((max_and_sum[0] - all.row_max) * kLog2Scale<P>);
+      all.row_sum = multiply_add(max_and_sum[1], rescale, all.row_sum);
 #pragma unroll
-      for (int c = 0; c < Width; ++c)
-        all.sums.values[c] = multiply_add(values[c], weight, all.sums[c]);
+      for (int c = 0; c < Width; ++c) all.o.values[c] = multiply_add(o[c], rescale, all.o[c]);
     }
     return all;
   }
 
-  static FLY_INLINE void send(u32 rows, f32* to, const Barrier& received) {
-    for (u32 i = threadIdx.x; i < rows * (P::kColumns / 2); i += P::kThreads) {
-      const u32 row = i / (P::kColumns / 2), column = i % (P::kColumns / 2) * 2;
-      const Merged<2> own = merge<P::kKeyWarps, 2>(row, column);
-      f32* line = to + row * kResultPitch;
-      send_to_first_block(line + column, own.sums[0], own.sums[1], received);
-      if (column == 0) send_to_first_block(line + P::kColumns, own.peak, own.total, received);
+  /// Combines the partial results of this block's warps into its place `to` in block 0's inbox.
+  static FLY_INLINE void send_to_rank_0(u32 rows, f32* to, const Mbarrier& inbox_full) {
+    for (u32 i = threadIdx.x; i < rows * (kHeadDimV / 2); i += P::kThreads) {
+      const u32 m = i / (kHeadDimV / 2), column = i % (kHeadDimV / 2) * 2;
+      const Combined<2> own = combine<P::kWarpsN, 2>(m, column);
+      f32* row = to + m * kPitchO;
+      st_async_to_rank_0(row + column, own.o[0], own.o[1], inbox_full);
+      if (column == 0) st_async_to_rank_0(row + kHeadDimV, own.row_max, own.row_sum, inbox_full);
     }
   }
 };

@@ -1,4 +1,7 @@
-// What every CUDA kernel includes: vectors in registers, overlap, and work across threads.
+// What every CUDA kernel includes: PDL, vector loads and stores, and reductions across threads.
+//
+// A "run" is a few consecutive elements that one thread handles as a vector. In this file its
+// "lanes" are those elements.
 #pragma once
 
 #include "cuda/math.h"
@@ -8,26 +11,27 @@ namespace fly {
 
 // Index arithmetic, for operands that are known not to be negative.
 FLY_INLINE Index quotient(Wrapping<Index> a, Wrapping<Index> b) { return Index(a / b); }
-FLY_INLINE Index rest(Wrapping<Index> a, Wrapping<Index> b) { return Index(a % b); }
+FLY_INLINE Index remainder(Wrapping<Index> a, Wrapping<Index> b) { return Index(a % b); }
 
-/// The same, given 2^62 / b rounded up.
+/// The same without a division: a / b = (a * reciprocal) >> 62 for a, b < 2^31, where the host
+/// gives reciprocal = ceil(2^62 / b).
 FLY_INLINE Index quotient(Wrapping<Index> a, Wrapping<Index> b, u64 reciprocal) {
   if constexpr (sizeof(Index) == 8) return quotient(a, b);
   return Index((u64(a) * u32(reciprocal >> 32) + __umulhi(a, u32(reciprocal))) >> 30);
 }
-FLY_INLINE Index rest(Wrapping<Index> a, Wrapping<Index> b, u64 reciprocal) {
+FLY_INLINE Index remainder(Wrapping<Index> a, Wrapping<Index> b, u64 reciprocal) {
   return Index(a - quotient(a, b, reciprocal) * b);
 }
 
-// A kernel may start while the one ahead still runs. Until it has waited, it writes nothing, and
-// reads only memory that the program never writes.
-FLY_INLINE void let_next_start() {
+// Programmatic dependent launch (PDL) starts a kernel while the previous one still runs. Every path
+// must call `pdl_wait`. Until then it writes nothing, and reads only what the program never writes.
+FLY_INLINE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-FLY_INLINE void wait_for_previous() {
+FLY_INLINE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
@@ -42,7 +46,7 @@ FLY_INLINE void write(T* to, Index offset, Wide<T> value) {
   to[offset] = narrow<T>(value);
 }
 
-/// Neighbouring elements as they lie in memory. Positions must be known after unrolling.
+/// A run in registers, packed as it is in memory. Indices must be constants after unrolling.
 template <class T, int N>
 struct Pack {
   static constexpr int kBytes = sizeof(T) * N;
@@ -90,7 +94,8 @@ FLY_INLINE Pack<T, N> pack(const Wide<T> (&values)[N]) {
   return packed;
 }
 
-/// Zeros unless `wanted`. The address is a multiple of the pack's size, or of 16.
+/// A predicated vector load, which gives zeros unless `wanted`. `from` is aligned to the pack's
+/// size, or to 16 bytes if the pack is larger.
 template <int N, class T>
 FLY_INLINE Pack<T, N> load(const T* from, bool wanted = true) {
   constexpr int kBytes = Pack<T, N>::kBytes;
@@ -127,7 +132,7 @@ FLY_INLINE void store(void* to, const Pack<T, N>& packed) {
   }
 }
 
-// The same for a run whose wanted lanes lie together, but may not be all of them.
+/// Loads the lanes for which `wanted(lane)` holds, which must be consecutive, and zeros the others.
 template <int N, class T, class Wanted>
 FLY_INLINE Pack<T, N> load_ragged(const T* from, Wanted wanted) {
   if (wanted(0) && wanted(N - 1)) return load<N>(from);
@@ -137,12 +142,13 @@ FLY_INLINE Pack<T, N> load_ragged(const T* from, Wanted wanted) {
   return pack<T>(values);
 }
 
-/// If `is_straight`, the lanes' offsets count up from `start`, which may be anywhere in a word.
+/// Loads lane i from `offset(i)`. If `is_contiguous`, that is `start + i`, so whole words are
+/// loaded and funnel-shifted into place, wherever in a word `start` lies.
 template <int N, class T, class Wanted, class Offset>
-FLY_INLINE Pack<T, N> load_unaligned(const T* from, Index start, bool is_straight, Wanted wanted,
+FLY_INLINE Pack<T, N> load_unaligned(const T* from, Index start, bool is_contiguous, Wanted wanted,
                                      Offset offset) {
   constexpr int kWords = Pack<T, N>::kBytes / 4, kPerWord = 4 / sizeof(T);
-  if (is_straight && wanted(0) && wanted(N - 1)) {
+  if (is_contiguous && wanted(0) && wanted(N - 1)) {
     const u32* words = reinterpret_cast<const u32*>(from) + quotient(start, kPerWord);
     Pack<T, N> packed;
 #pragma unroll
@@ -165,30 +171,32 @@ FLY_INLINE void store_ragged(T* to, const Pack<T, N>& packed, Wanted wanted) {
   }
 }
 
-constexpr u32 kWholeWarp = 0xffffffff;
+constexpr u32 kFullMask = 0xffffffff;
 
-/// The value of the thread `source` of this warp.
+/// The value that lane `source` of this warp holds.
 template <class T>
-FLY_INLINE T exchange(T value, int source) {
-  return T(__shfl_sync(kWholeWarp, Choose<sizeof(T) < 4, i32, T>(value), source));
+FLY_INLINE T shuffle(T value, int source) {
+  return T(__shfl_sync(kFullMask, Choose<sizeof(T) < 4, i32, T>(value), source));
 }
 template <class T>
-FLY_INLINE Found<T> exchange(Found<T> found, int source) {
-  return {exchange(found.value, source), exchange(found.index, source)};
+FLY_INLINE Found<T> shuffle(Found<T> found, int source) {
+  return {shuffle(found.value, source), shuffle(found.index, source)};
 }
 
-/// Joins the values of a team of `Threads`, and gives all of them the same result. They are
-/// neighbours, or a warp apart. Every thread of the block calls `post`, and then `collect`, with a
-/// barrier between unless the team lies in one warp. Each `Slot` has shared memory of its own.
-template <class T, int Threads, bool AcrossWarps, int Slot>
-struct Team {
+/// An all-reduce within each team of `Threads`: consecutive threads, or with `AcrossWarps` the same
+/// lane of consecutive warps. Every thread of the block calls `begin` and then `end`, with a
+/// `__syncthreads` between them unless a team lies in one warp. Reductions that share that barrier
+/// need different `Id`s, which give them different shared memory.
+template <class T, int Threads, bool AcrossWarps, int Id>
+struct AllReduce {
   static constexpr int kWarps = AcrossWarps ? Threads : Threads / 32;
 
-  template <class Join>
-  static FLY_INLINE T post(T value, Join join) {
+  /// Reduces within the warp, and writes the warp's result to shared memory.
+  template <class Combine>
+  static FLY_INLINE T begin(T value, Combine combine) {
 #pragma unroll
     for (int step = 1; !AcrossWarps && step < (Threads < 32 ? Threads : 32); step *= 2)
-      value = join(value, exchange(value, threadIdx.x % 32 ^ step));
+      value = combine(value, shuffle(value, threadIdx.x % 32 ^ step));
     if constexpr (kWarps > 1) {
       if (AcrossWarps || threadIdx.x % 32 == 0)
         partial()[threadIdx.x / (AcrossWarps ? 1 : 32)] = value;
@@ -196,17 +204,17 @@ struct Team {
     return value;
   }
 
-  template <class Join>
-  static FLY_INLINE T collect(T value, Join join) {
+  /// Combines the results of the team's warps.
+  template <class Combine>
+  static FLY_INLINE T end(T value, Combine combine) {
     if constexpr (kWarps > 1) {
       const T* own = partial() + (AcrossWarps ? threadIdx.x % 32 : threadIdx.x / Threads * kWarps);
-      T values[2 * kWarps - 1];  // A tree, level by level.
+      T tree[2 * kWarps - 1];  // The leaves first, and the root last.
 #pragma unroll
-      for (int i = 0; i < kWarps; ++i) values[i] = own[i * (AcrossWarps ? 32 : 1)];
+      for (int i = 0; i < kWarps; ++i) tree[i] = own[i * (AcrossWarps ? 32 : 1)];
 #pragma unroll
-      for (int i = 0; i < kWarps - 1; ++i)
-        values[kWarps + i] = join(values[2 * i], values[2 * i + 1]);
-      value = values[2 * kWarps - 2];
+      for (int i = 0; i < kWarps - 1; ++i) tree[kWarps + i] = combine(tree[2 * i], tree[2 * i + 1]);
+      value = tree[2 * kWarps - 2];
     }
     return value;
   }
@@ -218,27 +226,28 @@ struct Team {
   }
 };
 
-template <int Threads, int Slot, class T, class Join>
-FLY_INLINE T join_neighbours(T value, Join join) {
-  using Own = Team<T, Threads, false, Slot>;
-  value = Own::post(value, join);
+/// Both halves of an `AllReduce` over each `Threads` consecutive threads.
+template <int Threads, class T, class Combine>
+FLY_INLINE T all_reduce(T value, Combine combine) {
+  using Reduction = AllReduce<T, Threads, false, 0>;
+  value = Reduction::begin(value, combine);
   if constexpr (Threads > 32) __syncthreads();
-  return Own::collect(value, join);
+  return Reduction::end(value, combine);
 }
 
-/// One step of a scan by each `Threads` neighbours: a warp or a whole block. `carry` joins all
-/// earlier steps, before and after.
-template <int Threads, class T, class Join>
-FLY_INLINE T scan_neighbours(T value, T& carry, Join join) {
+/// Scans one element per thread over a warp (`Threads` = 32) or over the whole block. `carry` is
+/// the total of earlier calls, and grows by this call's elements.
+template <int Threads, class T, class Combine>
+FLY_INLINE T inclusive_scan(T value, T& carry, Combine combine) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
 #pragma unroll
   for (int step = 1; step < 32; step *= 2) {
-    const T before = exchange(value, lane - step);
-    if (lane >= step) value = join(before, value);
+    const T before = shuffle(value, lane - step);
+    if (lane >= step) value = combine(before, value);
   }
   if constexpr (Threads == 32) {
-    value = join(carry, value);
-    carry = exchange(value, 31);
+    value = combine(carry, value);
+    carry = shuffle(value, 31);
   } else {
     __shared__ T totals[Threads / 32];
     __syncthreads();
@@ -246,8 +255,8 @@ FLY_INLINE T scan_neighbours(T value, T& carry, Join join) {
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < Threads / 32; ++i) {
-      if (i == warp) value = join(carry, value);
-      carry = join(carry, totals[i]);
+      if (i == warp) value = combine(carry, value);
+      carry = combine(carry, totals[i]);
     }
   }
   return value;

@@ -1,29 +1,40 @@
-// Turns integer codes into pairs of half-precision numbers, without conversion instructions: a
-// small integer in the low bits of the right power of two is that power plus the integer.
+// Dequantizes int4 and int8 weights to f16 or bf16, two at a time and without `cvt` instructions.
+//
+// A "code" is a quantized weight's integer. An int4 code is stored as nibble = code - kCodeBase.
+// A word holds its eight in the order 0, 2, 4, 6, 1, 3, 5, 7, so one mask takes two neighbours.
 #pragma once
 
 #include "cuda/common.h"
 
 namespace fly {
 
-enum class Packing { None, Bytes, Nibbles };
+enum class Format { Unquantized, Int8, Int4 };
 
+/// Arithmetic on an f16x2 or bf16x2 register. There are two ways to turn an integer i into a float:
+///
+///   magic number  `kMagic` is the power of two whose ulp is 1, so bits(kMagic) | i = kMagic + i.
+///   subnormal     Taken as bits, i < 256 is the float i * 2^-24 in f16, and i * 2^-133 in bf16.
+///                 Times the type's largest power of two, that is i / 2^kSubnormalShift.
 template <class Half>
-struct Pairs {
-  static constexpr bool kIsBrain = kSame<Half, bf16>;
-  static constexpr u32 kOnes = kIsBrain ? 0x3f803f80 : 0x3c003c00;
-  static constexpr u32 kPowers = kIsBrain ? 0x43004300 : 0x64006400;
-  static constexpr f32 kPower = kIsBrain ? 128 : 1024;
+struct Half2 {
+  static constexpr bool kIsBf16 = kSame<Half, bf16>;
+  static constexpr u32 kOnes = kIsBf16 ? 0x3f803f80 : 0x3c003c00;
+  static constexpr f32 kMagic = kIsBf16 ? 128 : 1024;
+  static constexpr u32 kMagicBits = kIsBf16 ? 0x43004300 : 0x64006400;
+  static constexpr int kMaxExponent = kIsBf16 ? 127 : 15;
+  static constexpr int kSubnormalShift = (kIsBf16 ? 133 : 24) - kMaxExponent;
 
-  static FLY_INLINE u32 twice(f32 x) { return pair_of<Half>(x, x); }
+  static FLY_INLINE u32 broadcast(f32 x) { return pair_of<Half>(x, x); }
+  static FLY_INLINE u32 broadcast_low(u32 pair) { return __byte_perm(pair, 0, 0x1010); }
+  static FLY_INLINE u32 broadcast_high(u32 pair) { return __byte_perm(pair, 0, 0x3232); }
 
-  /// Unlike `twice`, this is a constant to the compiler.
-  static constexpr u32 powers_of_two(int exponent) {
-    return kOnes + exponent * (kIsBrain ? 0x00800080 : 0x04000400);
+  /// `broadcast(2^exponent)`, as a compile-time constant.
+  static constexpr u32 power_of_two(int exponent) {
+    return kOnes + exponent * (kIsBf16 ? 0x00800080 : 0x04000400);
   }
 
-  static FLY_INLINE u32 multiply_add(u32 a, u32 b, u32 c) {
-    if constexpr (kIsBrain) {
+  static FLY_INLINE u32 fma(u32 a, u32 b, u32 c) {
+    if constexpr (kIsBf16) {
       asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     } else {
       asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
@@ -31,114 +42,138 @@ struct Pairs {
     return a;
   }
 
-  static FLY_INLINE u32 add(u32 a, u32 b) { return multiply_add(a, kOnes, b); }
+  static FLY_INLINE u32 add(u32 a, u32 b) { return fma(a, kOnes, b); }
 
-  /// `(bits & mask) | set`, in one instruction.
-  static FLY_INLINE u32 masked(u32 bits, u32 mask, u32 set) {
+  /// `(bits & mask) | set`, in one LOP3.
+  static FLY_INLINE u32 and_or(u32 bits, u32 mask, u32 set) {
     asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(set));
     return bits;
   }
 
-  /// The `pair`-th two codes of a word, each plus `kPower`.
-  static FLY_INLINE u32 raised_nibbles(u32 word, int pair) {
-    return masked(word >> (4 * pair), 0x000f000f, kPowers);
+  // These convert the `pair`-th two integers of a word.
+
+  /// kMagic + nibble.
+  static FLY_INLINE u32 from_int4_plus_magic(u32 word, int pair) {
+    return and_or(word >> (4 * pair), 0x000f000f, kMagicBits);
   }
 
-  /// The low byte of a `Half` counts in equal steps, so both its nibbles can be taken where they
-  /// are. The largest power of two raises the lower one's step to `2^-kNibbleShift`.
-  static constexpr int kLargestExponent = kIsBrain ? 127 : 15, kNibbleShift = kIsBrain ? 6 : 9;
-  /// The `pair`-th two codes of a word, divided by `2^kNibbleShift`, plus `addend`.
-  static FLY_INLINE u32 shrunk_nibbles(u32 word, int pair, u32 addend) {
+  /// nibble / 2^kSubnormalShift + addend. A byte's high nibble needs no shift, since a factor that
+  /// is 16 times smaller makes up for its place.
+  static FLY_INLINE u32 from_int4_divided(u32 word, int pair, u32 addend) {
     const int place = pair % 2 * 4;
-    return multiply_add((word >> (pair / 2 * 8)) & (0x000f000f << place),
-                        powers_of_two(kLargestExponent - place), addend);
+    return fma((word >> (pair / 2 * 8)) & (0x000f000f << place), power_of_two(kMaxExponent - place),
+               addend);
   }
 
-  static FLY_INLINE u32 bytes(u32 word, int pair) {
+  /// The signed byte itself.
+  static FLY_INLINE u32 from_int8(u32 word, int pair) {
     const u32 spread = __byte_perm(word, 0, pair == 0 ? 0x4140 : 0x4342);
-    // bf16 has room for seven bits. The sign bit then chooses between taking off 128 and 256.
-    if constexpr (kIsBrain)
-      return add(masked(spread, 0x007f007f, kPowers),
-                 masked(spread, 0x00800080, kPowers | 0x80008000));
-    return add(spread ^ (kPowers | 0x00800080), twice(-kPower - 128));
+    // bf16 has 7 bits of mantissa: (128 + the low 7 bits) - (the sign bit ? 256 : 128).
+    if constexpr (kIsBf16)
+      return add(and_or(spread, 0x007f007f, kMagicBits),
+                 and_or(spread, 0x00800080, kMagicBits | 0x80008000));
+    // Flipping the sign bit adds 128: (kMagic + 128 + byte) - (kMagic + 128).
+    return add(spread ^ (kMagicBits | 0x00800080), broadcast(-kMagic - 128));
   }
 
-  /// The same, divided by `kShrinking`, in one instruction fewer. The low byte of a bf16 counts in
-  /// steps of 2^-133, which one product can raise only to 2^-6.
-  static constexpr f32 kShrinking = kIsBrain ? 64 : 1;
-  static FLY_INLINE u32 shrunk_bytes(u32 word, int pair) {
-    if constexpr (!kIsBrain) return bytes(word, pair);
-    return multiply_add(__byte_perm(word ^ 0x80808080, 0, pair == 0 ? 0x4140 : 0x4342),
-                        twice(0x1p127F), twice(-128 / kShrinking));
+  /// byte / kInt8Divisor. In bf16 that takes one instruction fewer than `from_int8`.
+  static constexpr f32 kInt8Divisor = kIsBf16 ? 1 << kSubnormalShift : 1;
+  static FLY_INLINE u32 from_int8_divided(u32 word, int pair) {
+    if constexpr (!kIsBf16) return from_int8(word, pair);
+    return fma(__byte_perm(word ^ 0x80808080, 0, pair == 0 ? 0x4140 : 0x4342), broadcast(0x1p127F),
+               broadcast(-128 / kInt8Divisor));
   }
 };
 
-/// What makes a code a weight: `(code - zero) * scale + offset`.
-struct Factors {
-  f32 zero, scale, offset;
+/// weight = (code - zero_point) * scale + offset
+struct QuantParams {
+  f32 zero_point, scale, offset;
 };
 
-/// The factors of one group of weights, in the form that decoding wants.
+/// How B is quantized.
 template <class P>
-class Decoder {
-  using Element = typename P::Weight;
-  using Two = Pairs<Element>;
-  static constexpr bool kIsNibbles = P::kPacking == Packing::Nibbles;
-  static constexpr f32 kExcess = Two::kPower - P::kBase;
-  static constexpr bool kSubtractsOnce = kIsNibbles && P::kHasSmallWholeZeros;
-  /// The second holds the offset, or what rounding took from a wider scale.
+concept WithQuantizedB = requires(const typename P::Params& p, Index column, Index group) {
+  typename P::Dequantized;  // The type of the weights that the codes stand for.
+  P::kFormat;               // A `Format`.
+  P::kGroups;               // Quantization groups in a column, or 0 if it is unquantized.
+  P::kCodeBase;             // What was subtracted from int4 codes to make them unsigned.
+  P::kHasZeroPoints;        // Otherwise all are 0.
+  P::kHasSmallZeroPoints;   // All are integers within 100 of `kCodeBase`.
+  P::kHasScales;            // Otherwise all are 1, and there are no offsets.
+  P::kHasWideScales;        // They have more bits than `Dequantized`. Never with offsets.
+  P::kHasOffsets;           // Otherwise all are 0.
+  // A group's `QuantParams` in two parts, so that many loads can be in flight: the loads, which
+  // give a `QuantInputs`, and the arithmetic on them.
+  requires P::kGroups == 0 ||
+                   requires { P::quant_params(p, P::load_quant_inputs(p, column, group)); };
+};
+
+/// One group's quantization parameters, in one or two words.
+template <WithQuantizedB P>
+class Dequantizer {
+  using Half = typename P::Dequantized;
+  using H2 = Half2<Half>;
+  static constexpr bool kIsInt4 = P::kFormat == Format::Int4;
+  /// kMagic + nibble = code + kBias
+  static constexpr f32 kBias = H2::kMagic - P::kCodeBase;
+  /// If zero_point + kBias is exact in `Half`, one subtraction takes off both.
+  static constexpr bool kFoldsBias = kIsInt4 && P::kHasSmallZeroPoints;
   static constexpr int kWords = P::kHasOffsets || P::kHasWideScales ? 2 : 1;
 
  public:
-  Decoder() = default;
-  FLY_INLINE explicit Decoder(Factors factors) {
-    words_[0] = pair_of<Element>(-factors.zero - (kSubtractsOnce ? kExcess : 0), factors.scale);
-    if constexpr (P::kHasOffsets) words_[1] = Two::twice(factors.offset);
+  Dequantizer() = default;
+  FLY_INLINE explicit Dequantizer(QuantParams params) {
+    words_[0] = pair_of<Half>(-params.zero_point - (kFoldsBias ? kBias : 0), params.scale);
+    if constexpr (P::kHasOffsets) words_[1] = H2::broadcast(params.offset);
     if constexpr (P::kHasWideScales)
-      words_[1] = Two::twice(factors.scale - cast<Element>(factors.scale));
+      words_[1] = H2::broadcast(params.scale - cast<Half>(params.scale));
   }
 
-  FLY_INLINE f32 scale() const {
-    const Pack<Element, 2 * kWords> halves = reinterpret<Pack<Element, 2 * kWords>>(*this);
-    return P::kHasWideScales ? halves[1] + halves[2 * kWords - 1] : halves[1];
+  /// The parameters that apply to the stored nibbles, in place of the codes.
+  FLY_INLINE QuantParams for_nibbles() const {
+    const Pack<Half, 2 * kWords> halves = reinterpret<Pack<Half, 2 * kWords>>(*this);
+    return {.zero_point = -halves[0] - (kFoldsBias ? H2::kMagic : P::kCodeBase),
+            .scale = scale(),
+            .offset = halves[2 * kWords - 1]};
   }
 
-  /// For nibbles as they are stored, less `P::kBase`.
-  FLY_INLINE Factors of_stored_codes() const {
-    const Pack<Element, 2 * kWords> halves = reinterpret<Pack<Element, 2 * kWords>>(*this);
-    return {-halves[0] - (kSubtractsOnce ? Two::kPower : P::kBase), scale(),
-            halves[2 * kWords - 1]};
-  }
-
-  FLY_INLINE f32 scale_of_sums() const {
-    return scale() * (kSubtractsOnce ? 1 << Two::kNibbleShift : 1);
-  }
-
-  /// The `pair`-th two weights of 16 bytes of codes. Unless `Scaled`, the caller multiplies its
-  /// sums by `scale_of_sums`.
+  /// The `pair`-th two weights of a chunk. Unless they are `Scaled`, the caller multiplies its
+  /// accumulators by `accumulator_scale`.
   template <bool Scaled>
-  FLY_INLINE u32 weights(const u32 (&codes)[4], int pair) const {
-    if constexpr (P::kPacking == Packing::None) {
-      return codes[pair];
-    } else if constexpr (kSubtractsOnce && !Scaled) {
-      const u32 addend = Two::multiply_add(__byte_perm(words_[0], 0, 0x1010),
-                                           Two::powers_of_two(-Two::kNibbleShift),
-                                           Two::powers_of_two(1));  // Takes `kPower` back out.
-      return Two::shrunk_nibbles(codes[pair / 4], pair % 4, addend);
+  FLY_INLINE u32 weights(const u32 (&chunk)[4], int pair) const {
+    if constexpr (P::kFormat == Format::Unquantized) {
+      return chunk[pair];
+    } else if constexpr (kFoldsBias && !Scaled) {
+      // With s = kSubnormalShift, kMagic / 2^s = 2 in both types. So
+      // addend = -(zero_point + kBias) / 2^s + 2 = (kCodeBase - zero_point) / 2^s.
+      const u32 addend = H2::fma(H2::broadcast_low(words_[0]),
+                                 H2::power_of_two(-H2::kSubnormalShift), H2::power_of_two(1));
+      return H2::from_int4_divided(chunk[pair / 4], pair % 4, addend);
     } else {
-      u32 two = kIsNibbles ? Two::raised_nibbles(codes[pair / 4], pair % 4)
-                           : Two::bytes(codes[pair / 2], pair % 2);
-      if constexpr (kIsNibbles && !kSubtractsOnce) two = Two::add(two, Two::twice(-kExcess));
-      if constexpr (kSubtractsOnce || P::kHasZeros)
-        two = Two::add(two, __byte_perm(words_[0], 0, 0x1010));
+      u32 two = kIsInt4 ? H2::from_int4_plus_magic(chunk[pair / 4], pair % 4)
+                        : H2::from_int8(chunk[pair / 2], pair % 2);
+      if constexpr (kIsInt4 && !kFoldsBias) two = H2::add(two, H2::broadcast(-kBias));
+      if constexpr (kFoldsBias || P::kHasZeroPoints)
+        two = H2::add(two, H2::broadcast_low(words_[0]));
       if constexpr (!Scaled || !P::kHasScales) return two;
       const u32 second = kWords == 1 ? 0 : words_[kWords - 1];
-      return Two::multiply_add(two, __byte_perm(words_[0], 0, 0x3232),
-                               P::kHasWideScales ? Two::multiply_add(two, second, 0) : second);
+      return H2::fma(two, H2::broadcast_high(words_[0]),
+                     P::kHasWideScales ? H2::fma(two, second, 0) : second);
     }
   }
 
+  FLY_INLINE f32 accumulator_scale() const {
+    return scale() * (kFoldsBias ? 1 << H2::kSubnormalShift : 1);
+  }
+
  private:
+  FLY_INLINE f32 scale() const {
+    const Pack<Half, 2 * kWords> halves = reinterpret<Pack<Half, 2 * kWords>>(*this);
+    return P::kHasWideScales ? halves[1] + halves[2 * kWords - 1] : halves[1];
+  }
+
+  /// The first holds the negated zero point and the scale. The second holds, twice, the offset or
+  /// what a wide scale lost by rounding.
   u32 words_[kWords];
 };
 

@@ -1,34 +1,32 @@
-// What the kernels for sm_90 share: the copy engine, barriers in shared memory, and `wgmma`.
-//
-// An operand hook has `copy(p, transfer, batch, line, start)`, which asks the copy engine for a box
-// of lines from the element `start` on. What lies outside the operand arrives as zeros.
+// The building blocks that sm_90 added: TMA, mbarrier pipelines, clusters and `wgmma`.
 #pragma once
 
 #include "cuda/tile.h"
 
 namespace fly {
 
-constexpr int kGroupThreads = 128;
+constexpr int kWarpgroupThreads = 128;
 
+/// A `CUtensorMap`, which the runtime encodes for each launch.
 struct alignas(64) TensorMap {
   u64 words[16];
 };
 
-/// It opens each time that all arrivals, and all bytes that they announced, have come.
-class Barrier {
+/// A phase completes once all arrivals have come, and all bytes that they said to expect.
+class Mbarrier {
  public:
-  FLY_INLINE void start(int arrivals) {
+  FLY_INLINE void init(int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
   }
   FLY_INLINE void arrive() {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
   }
-  FLY_INLINE void arrive_expecting(int bytes) {
+  FLY_INLINE void arrive_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
   }
 
-  /// Arrives once for this warp, here or in each block of a cluster of `Blocks`.
+  /// One arrival for the whole warp, at this mbarrier in each block of a cluster of `Blocks`.
   template <int Blocks = 1>
   FLY_INLINE void arrive_as_warp() {
     const u32 lane = threadIdx.x % 32;
@@ -41,12 +39,12 @@ class Barrier {
         : "memory");
   }
 
-  /// Waits for an even or an odd opening. At first, an odd one counts as past.
-  FLY_INLINE void wait(u32 parity) {
+  /// Waits until the phase of this parity has completed. After `init`, phase 1 counts as completed.
+  FLY_INLINE void wait(u32 phase) {
     asm volatile(
-        "{.reg .pred open; again: mbarrier.try_wait.parity.shared.b64 open, [%0], %1;"
-        "@!open bra again;}" ::"r"(address()),
-        "r"(parity)
+        "{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
+        "@!done bra again;}" ::"r"(address()),
+        "r"(phase)
         : "memory");
   }
 
@@ -56,166 +54,188 @@ class Barrier {
   u64 state_;
 };
 
-/// A place in a ring of `Slots`.
-template <int Slots>
-struct Turn {
-  u32 slot = 0, parity = 0;
+/// A position in a circular pipeline. The phase flips each time that it wraps around.
+template <int Stages>
+struct PipelineState {
+  u32 stage = 0, phase = 0;
 
-  /// Moves on, and returns where it was.
-  FLY_INLINE Turn take() {
-    const Turn before = *this;
-    if (++slot == Slots) slot = 0, parity ^= 1;
+  FLY_INLINE PipelineState operator++(int) {
+    const PipelineState before = *this;
+    if (++stage == Stages) stage = 0, phase ^= 1;
     return before;
   }
 };
 
-/// Where the copy engine puts a box, and whom it tells.
-struct Transfer {
-  u32 to, barrier;
-  bool to_both = false;  ///< Blocks of a cluster of two.
-  bool is_read_once = false;
+/// Where a TMA load puts its box, and the mbarrier that counts its bytes.
+struct TmaDestination {
+  u32 address, mbarrier;
+  bool multicast = false;    ///< To both blocks of a cluster of 2.
+  bool evict_first = false;  ///< For what is read once, and should not displace anything from L2.
 
-  FLY_INLINE Transfer after(u32 bytes) const {
-    return {to + bytes, barrier, to_both, is_read_once};
+  FLY_INLINE TmaDestination after(u32 bytes) const {
+    return {address + bytes, mbarrier, multicast, evict_first};
   }
 };
 
-/// The barriers of a ring that one thread fills, and that warps drain.
-template <int Slots>
+/// An operand that TMA brings into shared memory.
+template <class Operand, class Params>
+concept TmaLoaded =
+    requires(const Params& p, TmaDestination to, Index batch, Index line, Index element) {
+      // Loads the box that starts at that element of that line, with zeros where out of bounds.
+      Operand::tma_load(p, to, batch, line, element);
+    };
+
+/// The B of a GEMM, by TMA. Two GEMMs that an epilogue combines (gate and up) alternate column by
+/// column in N, but a box holds the columns of one and then those of the other.
+template <class B, class Params>
+concept TmaLoadedB = TmaLoaded<B, Params> && requires(const Params& p, Index n0, int line) {
+  B::kConstant;               // The program never writes it, so it may be read before `pdl_wait`.
+  B::kTransposed;             // It is N-major.
+  B::column_of(p, n0, line);  // The column, less `n0`, in that line of the box that starts at `n0`.
+};
+
+/// The full and empty mbarriers between one producer thread and some consumer warps.
+template <int Stages>
 struct Pipeline {
-  Barrier full[Slots], empty[Slots];
+  using State = PipelineState<Stages>;
 
-  FLY_INLINE void start(int warps) {
-    for (int slot = 0; slot < Slots; ++slot) full[slot].start(1), empty[slot].start(warps);
+  Mbarrier full[Stages], empty[Stages];
+
+  /// The count includes the consumers of other blocks that this one multicasts to.
+  FLY_INLINE void init(int consumer_warps) {
+    for (int stage = 0; stage < Stages; ++stage)
+      full[stage].init(1), empty[stage].init(consumer_warps);
   }
 
-  /// Waits until the slot is free for these many bytes. The ring starts at `memory`.
-  FLY_INLINE Transfer claim(Turn<Slots> turn, const char* memory, int bytes) {
-    wait_until_empty(turn);
-    full[turn.slot].arrive_expecting(bytes);
-    return {shared_address(memory) + turn.slot * bytes, full[turn.slot].address()};
+  FLY_INLINE void producer_wait(State state) { empty[state.stage].wait(state.phase ^ 1); }
+  /// Waits until the stage is empty, and expects it to be filled. Stage 0 is at `memory`.
+  FLY_INLINE TmaDestination producer_acquire(State state, const char* memory, int stage_bytes) {
+    producer_wait(state);
+    full[state.stage].arrive_expect_tx(stage_bytes);
+    return {shared_address(memory) + state.stage * stage_bytes, full[state.stage].address()};
   }
-  FLY_INLINE void wait_until_full(Turn<Slots> turn) { full[turn.slot].wait(turn.parity); }
-  FLY_INLINE void wait_until_empty(Turn<Slots> turn) { empty[turn.slot].wait(turn.parity ^ 1); }
+  /// Keeps the block alive while consumers of another block may still arrive at its mbarriers.
+  FLY_INLINE void producer_tail(State next) {
+    for (int i = 0; i < Stages; ++i) producer_wait(next++);
+  }
 
-  /// A block must not end while another of its cluster may still arrive at its barriers.
-  FLY_INLINE void outlive_arrivals(Turn<Slots> next) {
-    for (int i = 0; i < Slots; ++i) wait_until_empty(next.take());
+  FLY_INLINE void consumer_wait(State state) { full[state.stage].wait(state.phase); }
+  /// Tells the producers of a cluster of `Blocks` that this warp has finished with the stage.
+  template <int Blocks = 1>
+  FLY_INLINE void consumer_release(u32 stage) {
+    empty[stage].template arrive_as_warp<Blocks>();
   }
 };
 
-FLY_INLINE void fence_barriers() {
+FLY_INLINE void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-/// Ends the start of all barriers, in a cluster of `Blocks`. Every thread calls it.
-template <int Blocks, class Params>
-FLY_INLINE void publish_barriers(const Params& p) {
+template <class Params>
+FLY_INLINE void prefetch_tensor_maps(const Params& p) {
   if (threadIdx.x < sizeof(p.maps) / sizeof(TensorMap))
     asm volatile("prefetch.tensormap [%0];" ::"l"(&p.maps[threadIdx.x]));
-  fence_barriers();
-  meet<Blocks>();
 }
 
-// The same in two halves, with other work between them.
-FLY_INLINE void announce_barriers() {
-  fence_barriers();
+// `cluster_sync` in two halves, with other work between them.
+FLY_INLINE void cluster_arrive_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
-FLY_INLINE void await_barriers() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+FLY_INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-/// Stores two numbers in the shared memory of a cluster's first block, and tells its barrier.
-FLY_INLINE void send_to_first_block(f32* to, f32 a, f32 b, const Barrier& barrier) {
+/// Stores two floats at `to` in the cluster's block 0, and counts their bytes on its `mbarrier`.
+FLY_INLINE void st_async_to_rank_0(f32* to, f32 a, f32 b, const Mbarrier& mbarrier) {
   asm volatile(
       "{.reg .b32 to, at; mapa.shared::cluster.u32 to, %0, 0; mapa.shared::cluster.u32 at, %1, 0;"
       "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [to], {%2, %3}, [at];}" ::"r"(
           shared_address(to)),
-      "r"(barrier.address()), "f"(a), "f"(b)
+      "r"(mbarrier.address()), "f"(a), "f"(b)
       : "memory");
 }
 
-/// The policy for what is read once. It then pushes neither activations nor code out of L2.
-FLY_INLINE u64 evict_first() {
+FLY_INLINE u64 evict_first_policy() {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
 
-FLY_INLINE void copy_box(const TensorMap& map, Transfer how, i32 x, i32 y, i32 z, i32 w) {
-#define FLY_COPY "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-#define FLY_BOX "r"(how.to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(how.barrier)
-  if (how.to_both) {
-    asm volatile(FLY_COPY ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::FLY_BOX,
-                 "h"(u16(3))
+FLY_INLINE void tma_load_4d(const TensorMap& map, TmaDestination to, i32 x, i32 y, i32 z, i32 w) {
+#define FLY_TMA "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define FLY_BOX "r"(to.address), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(to.mbarrier)
+  if (to.multicast) {
+    constexpr u16 kBothBlocks = 0b11;
+    asm volatile(FLY_TMA ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::FLY_BOX,
+                 "h"(kBothBlocks)
                  : "memory");
-  } else if (how.is_read_once) {
-    asm volatile(FLY_COPY ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::FLY_BOX,
-                 "l"(evict_first())
+  } else if (to.evict_first) {
+    asm volatile(FLY_TMA ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::FLY_BOX,
+                 "l"(evict_first_policy())
                  : "memory");
   } else {
-    asm volatile(FLY_COPY " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::FLY_BOX : "memory");
+    asm volatile(FLY_TMA " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::FLY_BOX : "memory");
   }
 #undef FLY_BOX
-#undef FLY_COPY
+#undef FLY_TMA
 }
 
-/// The index of this thread's group of four warps, in a form that is known to be the warp's own.
-FLY_INLINE int warp_group() { return exchange(int(threadIdx.x / kGroupThreads), 0); }
+// The shuffle tells the compiler that these are warp-uniform, so it can use uniform registers.
+FLY_INLINE int warpgroup_index() { return shuffle(int(threadIdx.x / kWarpgroupThreads), 0); }
+FLY_INLINE u32 warp_index() { return shuffle(threadIdx.x / 32, 0); }
 
-/// The same for this thread's warp.
-FLY_INLINE u32 own_warp() { return exchange(threadIdx.x / 32, 0); }
-
-/// Whether it holds in all threads of a group, which meet at this numbered barrier.
-FLY_INLINE bool all_in_group(int barrier, bool holds) {
+/// A vote of a whole warpgroup, which synchronises at this named barrier.
+FLY_INLINE bool warpgroup_all(int barrier, bool holds) {
   u32 all = holds;
   asm volatile(
       "{.reg .pred p; setp.ne.u32 p, %0, 0; bar.red.and.pred p, %1, 128, p; selp.u32 %0, 1, 0, p;}"
       : "+r"(all)
       : "r"(barrier)
       : "memory");
-  return __all_sync(kWholeWarp, all);  // So that it is known to be the same in the whole warp.
+  return __all_sync(kFullMask, all);  // Tells the compiler that it is warp-uniform.
 }
 
-/// True in one thread of the warp, whose operands can then stay in the warp's own registers.
-FLY_INLINE bool is_elected() {
+/// True in one lane. Unlike a test of the lane's index, it lets operands stay in uniform registers.
+FLY_INLINE bool elect_one() {
   u32 elected;
   asm volatile("{.reg .pred one; elect.sync _|one, 0xffffffff; selp.b32 %0, 1, 0, one;}"
                : "=r"(elected)::"memory");
   return elected != 0;
 }
 
-template <int Count>
-FLY_INLINE void take_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+template <int Registers>
+FLY_INLINE void setmaxnreg_inc() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
-template <int Count>
-FLY_INLINE void give_up_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+template <int Registers>
+FLY_INLINE void setmaxnreg_dec() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
-/// How `wgmma` finds a matrix whose lines of `LineBytes` the copy engine has swizzled. A transposed
-/// matrix that is wider than a line goes on `ChunkBytes` further.
-template <int LineBytes, int ChunkBytes = 16>
-struct Matrix {
+/// Makes `wgmma`'s descriptors for a tile whose lines of `SwizzleBytes` (128 or 64) TMA has
+/// swizzled. `LeadingBytes` matters only to an MN-major tile that is wider than a line: it is the
+/// distance between its boxes.
+template <int SwizzleBytes, int LeadingBytes = 16>
+struct SmemDescriptor {
   u32 address;
 
+  /// From bit 0: the address, from 16: the leading offset, from 32: the stride between groups of 8
+  /// lines, all in units of 16 bytes. From 62: the swizzle mode.
   FLY_INLINE u64 at(int bytes) const {
-    constexpr u32 kHigh = 8 * LineBytes / 16 | (LineBytes == 128 ? 1U : 2U) << 30;
-    return u64(kHigh) << 32 | (address % (1 << 18) / 16 + (bytes / 16 | ChunkBytes / 16 << 16));
+    constexpr u32 kHigh = 8 * SwizzleBytes / 16 | (SwizzleBytes == 128 ? 1U : 2U) << 30;
+    return u64(kHigh) << 32 | (address % (1 << 18) / 16 + (bytes / 16 | LeadingBytes / 16 << 16));
   }
 };
 
-// Products run behind the thread's back, in batches, from `begin_products` to `end_products`.
-FLY_INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-FLY_INLINE void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int StillRunning>
-FLY_INLINE void wait_for_products() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(StillRunning) : "memory");
+// The `wgmma` instructions themselves are generated hooks, since their operand lists depend on N.
+FLY_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+FLY_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int Pending>
+FLY_INLINE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-/// Keeps the compiler from moving work on these registers past this point.
+/// Emits nothing, but keeps the compiler from moving uses of these registers across this point.
 template <class T, int N>
-FLY_INLINE void hold(T (&registers)[N][4]) {
+FLY_INLINE void fence_registers(T (&registers)[N][4]) {
 #pragma unroll
   for (int n = 0; n < 4 * N; ++n) {
     if constexpr (kSame<T, f32>) {
@@ -226,13 +246,13 @@ FLY_INLINE void hold(T (&registers)[N][4]) {
   }
 }
 
-/// The inverse of `load_matrices`.
+/// `stmatrix.x4`, the inverse of `ldmatrix`.
 template <bool Transposed>
-FLY_INLINE void store_matrices(char* line, const u32 (&from)[4]) {
-#define FLY_STORE(form)                                                                            \
-  asm volatile("stmatrix.sync.aligned.m8n8.x4" form ".shared.b16 [%0], {%1, %2, %3, %4};"          \
-               :                                                                                   \
-               : "r"(shared_address(line)), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) \
+FLY_INLINE void stmatrix(char* row, const u32 (&from)[4]) {
+#define FLY_STORE(form)                                                                           \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" form ".shared.b16 [%0], {%1, %2, %3, %4};"         \
+               :                                                                                  \
+               : "r"(shared_address(row)), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) \
                : "memory")
   if constexpr (Transposed) {
     FLY_STORE(".trans");

@@ -1,11 +1,10 @@
-// Attention for sm_90: persistent blocks, in which one thread has the copy engine fetch queries,
-// keys and values, and each group of four warps owns 64 queries.
+// Hopper attention: persistent, warp-specialised blocks, with TMA and `wgmma`. One producer warp
+// loads Q, K and V, and each of up to three consumer warpgroups owns 64 queries.
 //
-// The softmax takes about as long as the products, so the groups take turns at the tensor cores.
-// With three slots, a group also weighs its next keys while it mixes the values of the last.
-// Widths are padded only to 16 for the scores, and to 8 for the values. The two blocks of a cluster
-// have queries of one head, and share the fetch of its keys. If the ring holds all keys of a head,
-// they stay there for the block's next tile.
+// The softmax takes about as long as the two GEMMs, so the consumers take turns at the tensor cores
+// (ping-pong). With `kOverlapsSoftmax`, each also runs one step's softmax during the previous
+// step's PV. Head dimensions are padded only to 16 in QK, and to 8 in PV. The blocks of a cluster
+// of 2 have queries of one head, and each multicasts half of K and V.
 #pragma once
 
 #include "cuda/hopper.h"
@@ -14,324 +13,370 @@
 namespace fly {
 
 template <class P>
+concept HopperAttentionProblem =
+    AttentionShape<P> && TmaLoaded<typename P::Q, typename P::Params> &&  // Boxes of kTileM lines.
+    TmaLoaded<typename P::K, typename P::Params> &&  // Boxes of kTileN / kCluster lines.
+    TmaLoaded<typename P::V, typename P::Params> &&  // Likewise.
+    requires(f32 (&s)[P::kTileN / 8][4], f32 (&o)[P::kHeadDimV / 8][4], u32 (&probabilities)[4],
+             Choose<P::kQInRegisters, u32[4], u64>& q, u64 k, u64 v, bool accumulates) {
+      P::kCluster;          // 1 or 2 blocks.
+      P::kBoxWidth;         // The elements in a line of a TMA box: 64 or 32.
+      P::kOverlapsSoftmax;  // See above.
+      P::kQInRegisters;     // Then the next tile's Q can be loaded meanwhile.
+      P::kKvIsResident;  // The stages hold all of a head's keys, and keep them for its next tile.
+      P::wgmma_qk(s, q, k, accumulates);              // Over 16 of the head dimension.
+      P::wgmma_pv(o, probabilities, v, accumulates);  // Over 16 keys.
+    };
+
+template <HopperAttentionProblem P>
 class HopperAttention {
   using Params = typename P::Params;
   using Element = typename P::Element;
+  using State = PipelineState<P::kStages>;
 
-  static constexpr int kKeys = P::kTileKeys, kGroups = P::kTileRows / 64;
-  /// A tile lies in shared memory as chunks of its width, one after another.
-  static constexpr int kLineBytes = P::kChunk * 2;
-  static constexpr int kDepthChunks = ceil_div(P::kDepth, P::kChunk),
-                       kValueChunks = ceil_div(P::kColumns, P::kChunk);
-  static constexpr int kQueryBytes = kDepthChunks * P::kTileRows * kLineBytes,
-                       kKeyBytes = kDepthChunks * kKeys * kLineBytes,
-                       kValueBytes = kValueChunks * kKeys * kLineBytes;
-  static constexpr int kResultPitch = ceil_div(P::kColumns, 16) * 32 + 16;
-  using Scores = f32[kKeys / 8][4];
-  using Weights = u32[kKeys / 16][4];
-  using Results = f32[P::kColumns / 8][4];
-  /// If registers hold the queries, the next tile's can come meanwhile.
-  using HeldQueries = u32[ceil_div(P::kDepth, 16)][4];
+  static constexpr int kTileN = P::kTileN, kHeadDimV = P::kHeadDimV, kConsumers = P::kTileM / 64;
+  /// The 512 registers that a thread of each warpgroup has in all, shared out in multiples of 8.
+  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160,
+                       kProducerRegisters = kConsumers == 2 ? 40 : 32;
+  /// Named barriers, to which a consumer adds its index: for its turn, and for its votes.
+  static constexpr int kTurnBarrier = 1, kVoteBarrier = kTurnBarrier + kConsumers;
 
-  struct Barriers {
-    Pipeline<1> queries;
-    Pipeline<P::kSlots> keys, values;
-    Index end_key;  ///< It comes with the queries.
+  using Scores = f32[kTileN / 8][4];
+  using FragmentsP = u32[kTileN / 16][4];
+  using FragmentsQ = u32[ceil_div(P::kHeadDim, 16)][4];
+  using Output = f32[kHeadDimV / 8][4];
+
+  /// A tile of Q, K or V is a sequence of TMA boxes along the head dimension.
+  static constexpr int kLineBytes = P::kBoxWidth * 2;
+  static constexpr int kBoxesQK = ceil_div(P::kHeadDim, P::kBoxWidth),
+                       kBoxesV = ceil_div(kHeadDimV, P::kBoxWidth);
+  static constexpr int kBytesQ = kBoxesQK * P::kTileM * kLineBytes,
+                       kBytesK = kBoxesQK * kTileN * kLineBytes,
+                       kBytesV = kBoxesV * kTileN * kLineBytes;
+  static constexpr int kPitchO = ceil_div(kHeadDimV, 16) * 32 + 16;  ///< Against bank conflicts.
+  static constexpr int kOffsetK = kBytesQ, kOffsetV = kOffsetK + P::kStages * kBytesK,
+                       kOffsetO = kOffsetV + P::kStages * kBytesV,
+                       kOffsetBiases = kOffsetO + P::kTileM * kPitchO;
+
+  static FLY_INLINE char* tile_q() { return dynamic_shared_memory(); }
+  static FLY_INLINE char* stages_k() { return dynamic_shared_memory() + kOffsetK; }
+  static FLY_INLINE char* stages_v() { return dynamic_shared_memory() + kOffsetV; }
+  static FLY_INLINE char* tile_o() { return dynamic_shared_memory() + kOffsetO; }
+  /// A per-key bias travels with K's stage, and is -inf past the last key.
+  static FLY_INLINE f32* biases(u32 stage) {
+    return reinterpret_cast<f32*>(dynamic_shared_memory() + kOffsetBiases) + stage * kTileN;
+  }
+
+  struct Pipelines {
+    Pipeline<1> q;
+    Pipeline<P::kStages> k, v;
+    Index key_end;  ///< It travels with Q.
   };
 
   struct Tile {
-    Index batch, row;
+    Index batch, m0;
   };
 
-  static FLY_INLINE char* queries() { return dynamic_shared_memory(); }
-  static FLY_INLINE char* keys() { return queries() + kQueryBytes; }
-  static FLY_INLINE char* values() { return keys() + P::kSlots * kKeyBytes; }
-  static FLY_INLINE char* staged() { return values() + P::kSlots * kValueBytes; }
-  /// A bias that all queries share comes with the keys, and masks those past the end.
-  static FLY_INLINE f32* biases(u32 slot) {
-    return reinterpret_cast<f32*>(staged() + P::kTileRows * kResultPitch) + slot * kKeys;
-  }
-
  public:
+  static constexpr int kSharedBytes = kOffsetBiases + P::kStages * kTileN * sizeof(f32);
+
   static FLY_INLINE void run(const Params& p) {
-    let_next_start();
-    __shared__ Barriers barriers;
+    pdl_launch_dependents();
+    __shared__ Pipelines pipelines;
     if (threadIdx.x == 0) {
-      barriers.queries.start(4 * kGroups);
-      barriers.keys.start(4 * kGroups * P::kCluster);
-      barriers.values.start(4 * kGroups * P::kCluster);
+      pipelines.q.init(4 * kConsumers);
+      pipelines.k.init(4 * kConsumers * P::kCluster);
+      pipelines.v.init(4 * kConsumers * P::kCluster);
     }
-    publish_barriers<P::kCluster>(p);
-    wait_for_previous();
-    if (const int group = warp_group(); group < kGroups) {
-      if constexpr (kGroups > 1) take_registers<kGroups == 2 ? 232 : 160>();
-      attend(p, barriers, group);
+    prefetch_tensor_maps(p);
+    fence_mbarrier_init();
+    cluster_sync<P::kCluster>();
+    pdl_wait();
+    if (const int warpgroup = warpgroup_index(); warpgroup < kConsumers) {
+      if constexpr (kConsumers > 1) setmaxnreg_inc<kConsumerRegisters>();
+      consumer(p, pipelines, warpgroup);
     } else {
-      if constexpr (kGroups > 1) give_up_registers<kGroups == 2 ? 40 : 32>();
-      if (threadIdx.x % kGroupThreads < 32) fetch(p, barriers);
+      if constexpr (kConsumers > 1) setmaxnreg_dec<kProducerRegisters>();
+      if (threadIdx.x % kWarpgroupThreads < 32) producer(p, pipelines);
     }
   }
 
  private:
-  /// Under a causal mask later queries see more keys, so they go first, a few heads at a time.
+  /// The tile scheduler. With resident KV a block takes consecutive tiles, which mostly share a
+  /// head. Under a causal mask later queries see more keys, so they go first, in groups of 8 heads.
   template <class Visit>
-  static FLY_INLINE void for_own_tiles(const Params& p, Visit visit) {
-    const Index down = ceil_div<Index>(P::rows(p), P::kTileRows * P::kCluster);
-    const Index count = P::batches(p) * down, clusters = gridDim.x / P::kCluster,
+  static FLY_INLINE void for_each_tile(const Params& p, Visit visit) {
+    const Index per_head = ceil_div<Index>(P::queries(p), P::kTileM * P::kCluster);
+    const Index count = P::batches(p) * per_head, clusters = gridDim.x / P::kCluster,
                 own = blockIdx.x / P::kCluster;
-    const auto share = [&](Index i) { return count / clusters * i + minimum(i, count % clusters); };
-    const Index end = P::kKeepsKeys ? share(own + 1) : count;
+    const auto first_of = [&](Index i) {
+      return count / clusters * i + minimum(i, count % clusters);
+    };
+    const Index end = P::kKvIsResident ? first_of(own + 1) : count;
 #pragma unroll 1
-    for (Index i = P::kKeepsKeys ? share(own) : own; i < end; i += P::kKeepsKeys ? 1 : clusters) {
-      const Place at = P::kCausal ? place_in_bands(i, P::batches(p), down)
-                                  : Place{quotient(i, down), rest(i, down)};
-      visit(Tile{at.row, ((down - 1 - at.column) * P::kCluster + Index(blockIdx.x % P::kCluster)) *
-                             P::kTileRows});
+    for (Index i = P::kKvIsResident ? first_of(own) : own; i < end;
+         i += P::kKvIsResident ? 1 : clusters) {
+      const auto [batch, from_last] = P::kCausal
+                                          ? rasterise(i, P::batches(p), per_head)
+                                          : Coord{quotient(i, per_head), remainder(i, per_head)};
+      visit(
+          Tile{.batch = batch,
+               .m0 = ((per_head - 1 - from_last) * P::kCluster + Index(blockIdx.x % P::kCluster)) *
+                     P::kTileM});
     }
   }
 
-  /// Of a box that `Blocks` share, each fetches its part for all.
-  template <class Operand, int Chunks, int Lines, int Blocks, int Slots>
-  static FLY_INLINE void fetch_lines(const Params& p, Pipeline<Slots>& ring, Turn<Slots> turn,
-                                     const char* memory, Index batch, Index first,
-                                     bool are_there = false) {
+  /// Fills a stage with `Lines` lines from `first` on. Each of `Blocks` blocks multicasts its share
+  /// of them. A stage that `is_resident` is handed to the consumers as it is.
+  template <class Operand, int Boxes, int Lines, int Blocks, int Stages>
+  static FLY_INLINE void load_tile(const Params& p, Pipeline<Stages>& pipeline,
+                                   PipelineState<Stages> state, const char* memory, Index batch,
+                                   Index first, bool is_resident = false) {
     if (threadIdx.x % 32 == 0) {
-      Transfer slot = ring.claim(turn, memory, are_there ? 0 : Chunks * Lines * kLineBytes);
-      slot.to_both = Blocks > 1;
+      TmaDestination stage =
+          pipeline.producer_acquire(state, memory, is_resident ? 0 : Boxes * Lines * kLineBytes);
+      stage.multicast = Blocks > 1;
       const int own = blockIdx.x % Blocks * (Lines / Blocks);
 #pragma unroll
-      for (int chunk = 0; !are_there && chunk < Chunks; ++chunk)
-        Operand::copy(p, slot.after((chunk * Lines + own) * kLineBytes), batch, first + own,
-                      chunk * P::kChunk);
+      for (int box = 0; !is_resident && box < Boxes; ++box)
+        Operand::tma_load(p, stage.after((box * Lines + own) * kLineBytes), batch, first + own,
+                          box * P::kBoxWidth);
     }
     __syncwarp();
   }
 
-  static FLY_INLINE void fetch_biases(const Params& p, Barriers& barriers, Turn<P::kSlots> turn,
-                                      Index batch, Index first) {
-    f32 own[ceil_div(kKeys, 32)];
+  static FLY_INLINE void load_biases(const Params& p, Pipelines& pipelines, State state,
+                                     Index batch, Index n0) {
+    f32 own[ceil_div(kTileN, 32)];
 #pragma unroll
-    for (int i = 0; i < ceil_div(kKeys, 32); ++i)
-      own[i] =
-          P::bias(p, batch, 0, minimum<Index>(first + i * 32 + threadIdx.x % 32, P::keys(p) - 1));
-    barriers.keys.wait_until_empty(turn);
+    for (int i = 0; i < ceil_div(kTileN, 32); ++i)
+      own[i] = P::bias(p, batch, 0, minimum<Index>(n0 + i * 32 + threadIdx.x % 32, P::keys(p) - 1));
+    pipelines.k.producer_wait(state);
 #pragma unroll
-    for (int i = 0; i < ceil_div(kKeys, 32); ++i) {
-      const int key = i * 32 + threadIdx.x % 32;
-      if (key < kKeys) biases(turn.slot)[key] = first + key < P::keys(p) ? own[i] : -infinity();
+    for (int i = 0; i < ceil_div(kTileN, 32); ++i) {
+      const int n = i * 32 + threadIdx.x % 32;
+      if (n < kTileN) biases(state.stage)[n] = n0 + n < P::keys(p) ? own[i] : -infinity();
     }
     __syncwarp();
   }
 
-  static FLY_INLINE void fetch(const Params& p, Barriers& barriers) {
-    Turn<1> query_turn;
-    Turn<P::kSlots> turn;
+  static FLY_INLINE void producer(const Params& p, Pipelines& pipelines) {
+    PipelineState<1> q_state;
+    State state;
     Index last_batch = -1;
-    for_own_tiles(p, [&](const Tile& tile) {
-      const Index end_key =
-          P::kKeepsKeys ? P::keys(p) : keys_seen<P, 32>(p, tile.batch, tile.row, [] {});
-      const bool are_there = P::kKeepsKeys && tile.batch == last_batch;
+    for_each_tile(p, [&](const Tile& tile) {
+      const Index key_end =
+          P::kKvIsResident ? P::keys(p) : unmasked_key_end<P, 32>(p, tile.batch, tile.m0, [] {});
+      const bool is_resident = P::kKvIsResident && tile.batch == last_batch;
       last_batch = tile.batch;
-      Index key = 0;
+      Index n0 = 0;
 #pragma unroll 1
       do {
-        if (P::kBiasIsPerKey && !are_there) fetch_biases(p, barriers, turn, tile.batch, key);
-        fetch_lines<typename P::Keys, kDepthChunks, kKeys, P::kCluster>(
-            p, barriers.keys, turn, keys(), tile.batch, key, are_there);
-        if (key == 0) {
-          barriers.queries.wait_until_empty(query_turn);
-          if (threadIdx.x % 32 == 0) barriers.end_key = end_key;
-          fetch_lines<typename P::Queries, kDepthChunks, P::kTileRows, 1>(
-              p, barriers.queries, query_turn.take(), queries(), tile.batch, tile.row);
+        if (P::kBiasIsPerKey && !is_resident) load_biases(p, pipelines, state, tile.batch, n0);
+        load_tile<typename P::K, kBoxesQK, kTileN, P::kCluster>(p, pipelines.k, state, stages_k(),
+                                                                tile.batch, n0, is_resident);
+        if (n0 == 0) {
+          pipelines.q.producer_wait(q_state);
+          if (threadIdx.x % 32 == 0) pipelines.key_end = key_end;
+          load_tile<typename P::Q, kBoxesQK, P::kTileM, 1>(p, pipelines.q, q_state++, tile_q(),
+                                                           tile.batch, tile.m0);
         }
-        fetch_lines<typename P::Values, kValueChunks, kKeys, P::kCluster>(
-            p, barriers.values, turn.take(), values(), tile.batch, key, are_there);
-      } while ((key += kKeys) < end_key);
+        load_tile<typename P::V, kBoxesV, kTileN, P::kCluster>(p, pipelines.v, state++, stages_v(),
+                                                               tile.batch, n0, is_resident);
+      } while ((n0 += kTileN) < key_end);
     });
     if constexpr (P::kCluster > 1) {
-      barriers.keys.outlive_arrivals(turn);
-      barriers.values.outlive_arrivals(turn);
+      pipelines.k.producer_tail(state);
+      pipelines.v.producer_tail(state);
     }
   }
 
-  static FLY_INLINE void attend(const Params& p, Barriers& barriers, int group) {
-    Turn<1> query_turn;
-    Turn<P::kSlots> turn;
-    if (kGroups > 1 && group == kGroups - 1) arrive_at(1, 2 * kGroupThreads);
-    for_own_tiles(p, [&](const Tile& tile) {
-      const Index row = tile.row + threadIdx.x / 32 * 16;
-      barriers.queries.wait_until_full(query_turn.take());
-      const Index end_key =
-          P::kBiasIsPerKey ? exchange(barriers.end_key, 0) : keys_in_reach<P>(p, tile.row);
-      HeldQueries held;
-      if constexpr (P::kHoldsQueries) {
-        take_queries(held);
-        barriers.queries.empty[0].arrive_as_warp();
+  static FLY_INLINE void consumer(const Params& p, Pipelines& pipelines, int warpgroup) {
+    constexpr int kTurnThreads = 2 * kWarpgroupThreads;  // One consumer hands over to the next.
+    PipelineState<1> q_state;
+    State state;
+    if (kConsumers > 1 && warpgroup == kConsumers - 1)
+      named_barrier_arrive(kTurnBarrier, kTurnThreads);
+    for_each_tile(p, [&](const Tile& tile) {
+      const Index warp_m0 = tile.m0 + threadIdx.x / 32 * 16;
+      pipelines.q.consumer_wait(q_state++);
+      const Index key_end =
+          P::kBiasIsPerKey ? shuffle(pipelines.key_end, 0) : causal_key_end<P>(p, tile.m0);
+      FragmentsQ q;
+      if constexpr (P::kQInRegisters) {
+        read_q(q);
+        pipelines.q.consumer_release(0);
       }
-      Scores scores;
-      Weights weights;
-      Results results = {};
+      Scores s;
+      FragmentsP probabilities;
+      Output o = {};
       OnlineSoftmax softmax;
-      const auto free_keys = [&](Index key) {
+      const auto release_k = [&](Index n0) {
         __syncwarp();
-        if (!P::kHoldsQueries && key + kKeys >= end_key) barriers.queries.empty[0].arrive_as_warp();
-        barriers.keys.empty[turn.slot].template arrive_as_warp<P::kCluster>();
+        if (!P::kQInRegisters && n0 + kTileN >= key_end) pipelines.q.consumer_release(0);
+        pipelines.k.template consumer_release<P::kCluster>(state.stage);
       };
-      const auto adjust = [&](Index key) {
-        hold(scores);
+      const auto bias_and_mask = [&](Index n0) {
+        fence_registers(s);
         if constexpr (P::kBiasIsPerKey) {
-          scale_scores<P>(scores, [&](int, int own) {
-            return load<2>(biases(turn.slot) + threadIdx.x % 4 * 2 + own / 8 * 8)[own % 2];
+          scale_and_bias<P>(s, [&](int, int n) {
+            return load<2>(biases(state.stage) + threadIdx.x % 4 * 2 + n / 8 * 8)[n % 2];
           });
-          hold(scores);
+          fence_registers(s);
         } else {
-          scale_scores<P>(p, scores, tile.batch, row, key);
+          scale_and_bias<P>(p, s, tile.batch, warp_m0, n0);
         }
-        if constexpr (P::kCausal || !P::kBiasIsPerKey) mask_scores<P>(scores, row, key, end_key);
+        if constexpr (P::kCausal || !P::kBiasIsPerKey) mask_scores<P>(s, warp_m0, n0, key_end);
       };
-      const auto round_weights = [&] {
+      const auto round_probabilities = [&] {
 #pragma unroll
-        for (int k = 0; k < kKeys / 16; ++k) to_operand<Element>(weights[k], scores, k);
+        for (int k = 0; k < kTileN / 16; ++k) to_fragment<Element>(probabilities[k], s, k);
       };
-      const auto weigh_anew = [&] {
-        f32 shrink[2];
+      const auto softmax_with_new_max = [&] {
+        f32 factors[2];
 #pragma unroll
         for (int half = 0; half < 2; ++half)
-          shrink[half] = softmax.template update<kScalesFirst<P>>(scores, half, kSoftmaxRate<P>);
-        round_weights();
-        rescale(results, shrink);
+          factors[half] = softmax.template update<kScalesFirst<P>>(s, half, kLog2Scale<P>);
+        round_probabilities();
+        rescale(o, factors);
       };
-      const auto end_mixing = [&](Turn<P::kSlots> mixed) {
-        wait_for_products<0>();
-        hold(results);
-        barriers.values.empty[mixed.slot].template arrive_as_warp<P::kCluster>();
+      const auto finish_pv = [&](State of_v) {
+        wgmma_wait<0>();
+        fence_registers(o);
+        pipelines.v.template consumer_release<P::kCluster>(of_v.stage);
+      };
+      // QK and the softmax of one step, overlapped with nothing.
+      const auto serial_step = [&](Index n0) {
+        issue_qk(s, q, warpgroup, state.stage);
+        wgmma_wait<0>();
+        bias_and_mask(n0);
+        release_k(n0);
+        softmax_with_new_max();
       };
 
-      const auto score_alone = [&](Index key) {
-        score(scores, held, group, turn.slot);
-        wait_for_products<0>();
-        adjust(key);
-        free_keys(key);
-        weigh_anew();
-      };
-
-      barriers.keys.wait_until_full(turn);
-      score_alone(0);
+      pipelines.k.consumer_wait(state);
+      serial_step(0);
+      // Each iteration has its own step's QK and softmax, and the previous step's PV.
 #pragma unroll 1
-      for (Index key = kKeys; key < end_key; key += kKeys) {
-        const Turn<P::kSlots> before = turn.take();
-        barriers.keys.wait_until_full(turn);
-        barriers.values.wait_until_full(before);
-        if constexpr (kGroups > 1) meet_at(1 + group, 2 * kGroupThreads);
-        if constexpr (!P::kOverlaps) mix(results, weights, before.slot);
-        score(scores, held, group, turn.slot);
-        if constexpr (P::kOverlaps) mix(results, weights, before.slot);
-        if constexpr (kGroups > 1) arrive_at(1 + (group + 1) % kGroups, 2 * kGroupThreads);
-        if constexpr (P::kOverlaps) {
-          wait_for_products<1>();
-          adjust(key);
-          // The weights take the scores' place, so the rare step that fails must score again.
-          const auto added = softmax.weigh(scores, kSoftmaxRate<P>, [&](int n, f32 a, f32 b) {
-            scores[n / 2][n % 2 * 2] = a, scores[n / 2][n % 2 * 2 + 1] = b;
+      for (Index n0 = kTileN; n0 < key_end; n0 += kTileN) {
+        const State previous = state++;
+        pipelines.k.consumer_wait(state);
+        pipelines.v.consumer_wait(previous);
+        if constexpr (kConsumers > 1) named_barrier_sync(kTurnBarrier + warpgroup, kTurnThreads);
+        if constexpr (!P::kOverlapsSoftmax) issue_pv(o, probabilities, previous.stage);
+        issue_qk(s, q, warpgroup, state.stage);
+        if constexpr (P::kOverlapsSoftmax) issue_pv(o, probabilities, previous.stage);
+        if constexpr (kConsumers > 1)
+          named_barrier_arrive(kTurnBarrier + (warpgroup + 1) % kConsumers, kTurnThreads);
+        if constexpr (P::kOverlapsSoftmax) {
+          wgmma_wait<1>();
+          bias_and_mask(n0);
+          // PV still reads `probabilities`, so P overwrites S. The rare step whose speculation
+          // fails must repeat QK, which takes the whole warpgroup.
+          const auto speculation = softmax.speculate(s, kLog2Scale<P>, [&](int n, f32 a, f32 b) {
+            s[n / 2][n % 2 * 2] = a, s[n / 2][n % 2 * 2 + 1] = b;
           });
-          const bool fits = all_in_group(kGroups + 1 + group, added.fits);
-          end_mixing(before);
-          if (fits) {
-            free_keys(key);
-            softmax.accept(added);
-            round_weights();
+          const bool is_safe = warpgroup_all(kVoteBarrier + warpgroup, speculation.is_safe);
+          finish_pv(previous);
+          if (is_safe) {
+            release_k(n0);
+            softmax.commit(speculation);
+            round_probabilities();
           } else {
-            score_alone(key);
+            serial_step(n0);
           }
         } else {
-          end_mixing(before);
-          adjust(key);
-          free_keys(key);
-          const auto added = softmax.weigh(scores, kSoftmaxRate<P>, [&](int n, f32 a, f32 b) {
-            weights[n / 4][n % 4] = pair_of<Element>(a, b);
+          finish_pv(previous);
+          bias_and_mask(n0);
+          release_k(n0);
+          const auto speculation = softmax.speculate(s, kLog2Scale<P>, [&](int n, f32 a, f32 b) {
+            probabilities[n / 4][n % 4] = pair_of<Element>(a, b);
           });
-          __all_sync(kWholeWarp, added.fits) ? softmax.accept(added) : weigh_anew();
+          __all_sync(kFullMask, speculation.is_safe) ? softmax.commit(speculation)
+                                                     : softmax_with_new_max();
         }
       }
-      barriers.values.wait_until_full(turn);
-      mix(results, weights, turn.slot);
-      TileEpilogue<P, 16, P::kColumns, 32> epilogue(p, threadIdx.x % 32, tile.batch, row, 0,
-                                                    P::rows(p), P::kColumns);
-      epilogue.load_first_batch();
-      const f32 shares[2] = {share_of(softmax.row_total(0)), share_of(softmax.row_total(1))};
-      end_mixing(turn.take());
-      rescale(results, shares);
-      finish(epilogue, results);
+      pipelines.v.consumer_wait(state);
+      issue_pv(o, probabilities, state.stage);
+      TileEpilogue<P, 16, kHeadDimV, 32> epilogue(p, threadIdx.x % 32, tile.batch, warp_m0, 0,
+                                                  P::queries(p), kHeadDimV);
+      epilogue.prefetch();
+      const f32 inverses[2] = {inverse_row_sum(softmax.full_row_sum(0)),
+                               inverse_row_sum(softmax.full_row_sum(1))};
+      finish_pv(state++);
+      rescale(o, inverses);
+      apply_epilogue(epilogue, o);
     });
   }
 
-  static FLY_INLINE void take_queries(HeldQueries& held) {
+  static FLY_INLINE void read_q(FragmentsQ& q) {
+    // TMA's swizzle XORs a chunk's index in its line with the low bits of its address / 128.
     const u32 line = threadIdx.x / 32 * 16 + threadIdx.x % 16,
               swizzle = line * kLineBytes / 128 % (kLineBytes / 16) * 16;
 #pragma unroll
-    for (int byte = 0; byte < P::kDepth * 2; byte += 32) {
-      load_matrices<false>(held[byte / 32],
-                           queries() + (byte / kLineBytes * P::kTileRows + line) * kLineBytes +
-                               ((byte % kLineBytes + (threadIdx.x & 16)) ^ swizzle));
+    for (int byte = 0; byte < P::kHeadDim * 2; byte += 32) {
+      ldmatrix<false>(q[byte / 32], tile_q() + (byte / kLineBytes * P::kTileM + line) * kLineBytes +
+                                        ((byte % kLineBytes + (threadIdx.x & 16)) ^ swizzle));
     }
-    hold(held);
+    fence_registers(q);
     __syncwarp();
   }
 
-  static FLY_INLINE void score(Scores& scores, const HeldQueries& held, int group, u32 slot) {
-    const Matrix<kLineBytes> left{shared_address(queries()) + group * 64 * kLineBytes},
-        right{shared_address(keys()) + slot * kKeyBytes};
-    begin_products();
+  static FLY_INLINE void issue_qk(Scores& s, const FragmentsQ& q, int warpgroup, u32 stage) {
+    const SmemDescriptor<kLineBytes> shared_q{shared_address(tile_q()) +
+                                              warpgroup * 64 * kLineBytes},
+        shared_k{shared_address(stages_k()) + stage * kBytesK};
+    wgmma_fence();
 #pragma unroll
-    for (int byte = 0; byte < P::kDepth * 2; byte += 32) {
-      const int chunk = byte / kLineBytes * kLineBytes, inside = byte % kLineBytes;
-      const u64 own_keys = right.at(chunk * kKeys + inside);
-      if constexpr (P::kHoldsQueries) {
-        P::score(scores, held[byte / 32], own_keys, byte > 0);
+    for (int byte = 0; byte < P::kHeadDim * 2; byte += 32) {
+      const int box = byte / kLineBytes, in_line = byte % kLineBytes;
+      const u64 k = shared_k.at(box * kTileN * kLineBytes + in_line);
+      if constexpr (P::kQInRegisters) {
+        P::wgmma_qk(s, q[byte / 32], k, byte > 0);
       } else {
-        P::score(scores, left.at(chunk * P::kTileRows + inside), own_keys, byte > 0);
+        P::wgmma_qk(s, shared_q.at(box * P::kTileM * kLineBytes + in_line), k, byte > 0);
       }
     }
-    end_products();
+    wgmma_commit();
   }
 
-  static FLY_INLINE void rescale(Results& results, const f32 (&factors)[2]) {
+  static FLY_INLINE void issue_pv(Output& o, FragmentsP& probabilities, u32 stage) {
+    const SmemDescriptor<kLineBytes, kTileN * kLineBytes> v{shared_address(stages_v()) +
+                                                            stage * kBytesV};
+    fence_registers(o);
+    fence_registers(probabilities);
+    wgmma_fence();
 #pragma unroll
-    for (int n = 0; n < P::kColumns / 2; ++n) results[n / 4][n % 4] *= factors[n % 4 / 2];
+    for (int k = 0; k < kTileN / 16; ++k)
+      P::wgmma_pv(o, probabilities[k], v.at(k * 16 * kLineBytes), true);
+    wgmma_commit();
   }
 
-  static FLY_INLINE void mix(Results& results, Weights& weights, u32 slot) {
-    const Matrix<kLineBytes, kKeys * kLineBytes> right{shared_address(values()) +
-                                                       slot * kValueBytes};
-    hold(results);
-    hold(weights);
-    begin_products();
+  static FLY_INLINE void rescale(Output& o, const f32 (&factors)[2]) {
 #pragma unroll
-    for (int k = 0; k < kKeys / 16; ++k)
-      P::mix(results, weights[k], right.at(k * 16 * kLineBytes), true);
-    end_products();
+    for (int n = 0; n < kHeadDimV / 2; ++n) o[n / 4][n % 4] *= factors[n % 4 / 2];
   }
 
-  /// Each warp turns its results into whole runs, through shared memory of its own.
+  /// Each warp rounds its 16 rows of O into its own part of shared memory, and reads them as runs.
   template <class Epilogue>
-  static FLY_INLINE void finish(Epilogue& epilogue, const Results& results) {
-    char* own = staged() + threadIdx.x / 32 * 16 * kResultPitch;
+  static FLY_INLINE void apply_epilogue(Epilogue& epilogue, const Output& o) {
+    char* own = tile_o() + threadIdx.x / 32 * 16 * kPitchO;
     __syncwarp();
 #pragma unroll
-    for (int block = 0; block < ceil_div(P::kColumns, 16); ++block) {
+    for (int j = 0; j < ceil_div(kHeadDimV, 16); ++j) {
       u32 pairs[4];
-      to_operand<Element>(pairs, results, block);
-      store_matrices<false>(
-          own + threadIdx.x % 16 * kResultPitch + block * 32 + threadIdx.x % 32 / 16 * 16, pairs);
+      to_fragment<Element>(pairs, o, j);
+      stmatrix<false>(own + threadIdx.x % 16 * kPitchO + j * 32 + threadIdx.x % 32 / 16 * 16,
+                      pairs);
     }
     __syncwarp();
-    epilogue.finish([&](int r, int c) {
-      const auto run =
-          load<P::kWidth>(reinterpret_cast<const Element*>(own + r * kResultPitch) + c);
-      Sums<f32, P::kWidth> sums;
+    epilogue.apply([&](int m, int column) {
+      constexpr int kWidth = P::kEpilogueWidth;
+      const auto run = load<kWidth>(reinterpret_cast<const Element*>(own + m * kPitchO) + column);
+      AccRun<f32, kWidth> acc;
 #pragma unroll
-      for (int i = 0; i < P::kWidth; ++i) sums.values[i] = run[i];
-      return sums;
+      for (int i = 0; i < kWidth; ++i) acc.values[i] = run[i];
+      return acc;
     });
   }
 };

@@ -1,283 +1,343 @@
-// The tiled contraction for sm_90: persistent blocks, whose warps each have one job.
+// The Hopper GEMM: persistent, warp-specialised blocks, with TMA and `wgmma`.
 //
-// One thread has the copy engine fill a ring. Two groups of four warps multiply, each 64 of the
-// tile's 128 columns, and leave their sums in shared memory. The other warps run the epilogue from
-// there, while the next tile is being multiplied. The product is taken transposed: weights are the
-// operand that `wgmma` can take from registers, so narrow ones are widened on the way, and a tile
-// can have any multiple of 16 rows. The two blocks of a cluster share the fetch of their rows.
-// A last column of tiles that has no partner goes to them two rows at a time.
+//   consumers       Two warpgroups. Each multiplies 64 of the tile's 128 columns, and leaves its
+//                   accumulators in a C tile in shared memory.
+//   epilogue warps  Apply the epilogue to the C tile, while the consumers are on the next tile.
+//   producer        One thread of the last warp, which issues the TMA loads.
+//
+// It computes C^T = B A^T. That makes the weights `wgmma`'s first operand, which may come from
+// registers, so int8 weights are converted on the way (W8A16). It also lets a tile have any
+// multiple of 16 rows. The blocks of a cluster of 2 take tiles side by side in N, and each
+// multicasts half of their common A.
 #pragma once
 
 #include "cuda/dequantize.h"
+#include "cuda/epilogue.h"
 #include "cuda/hopper.h"
 
 namespace fly {
 
 template <class P>
-class HopperContraction {
+concept HopperGemmProblem =
+    GemmShape<P> && WithEpilogue<P> &&
+    TmaLoaded<typename P::A, typename P::Params> &&   // In boxes of kTileM / kCluster rows.
+    TmaLoadedB<typename P::B, typename P::Params> &&  // In boxes of 64 columns.
+    requires(const typename P::Params& p, Index batch, Index m0, Index column,
+             typename P::Acc (&acc)[P::kTileM / 8][4], Choose<P::kConvertsB, u32[4], u64>& b, u64 a,
+             bool accumulates) {
+      // The C tile's type: `Acc`, or f16 or bf16 if the epilogue starts by rounding to that.
+      typename P::ElementC;
+      P::bias(p, batch, column);  // Added before that rounding.
+      P::kTileM;                  // A tile's rows. It has 128 columns.
+      P::kStages;                 // Each holds 128 bytes of K.
+      P::kCluster;                // 1 or 2 blocks.
+      P::kHasOddTileN;            // In a cluster of 2, the last column of tiles has no partner.
+      P::kPersistent;             // Otherwise a block has one tile, and C replaces the stages.
+      P::kLeadSteps;              // How far the first consumer starts ahead of the second.
+      P::kEpiloguePrefetch;       // How many runs' inputs an epilogue thread has in flight.
+      P::kConvertsB;              // B is int8, and becomes `Element` in registers.
+      P::kPromotes;               // Each step's fp8 result is added to accumulators of its own.
+      P::k_range(p, batch, m0);   // The `KRange` of the tile that starts at row `m0`.
+      P::wgmma(acc, b, a, accumulates);  // 64 columns by kTileM rows, over 32 bytes of K.
+    };
+
+template <HopperGemmProblem P>
+class HopperGemm {
   using Params = typename P::Params;
   using Element = typename P::Element;
-  using Sum = typename P::Sum;
-  /// If the epilogue starts by rounding `sum + P::addend`, that is what shared memory holds.
-  using Staged = typename P::Staged;
+  using Acc = typename P::Acc;
+  using ElementC = typename P::ElementC;
+  using State = PipelineState<P::kStages>;
 
-  static constexpr int kRows = P::kTileRows, kColumns = 128, kStepDepth = 128 / sizeof(Element);
-  static constexpr int kLeftBytes = kRows * 128, kGroupBytes = 64 * (P::kWidens ? 64 : 128),
-                       kSlotBytes = kLeftBytes + 2 * kGroupBytes;
-  static constexpr int kMultipliers = 2 * kGroupThreads,
-                       kFinishers = P::kThreads - kMultipliers - 32;
-  static constexpr f32 kShrinking = P::kWidens ? Pairs<Element>::kShrinking : 1;
-  using GroupSums = Sum[kRows / 8][4];
+  static constexpr int kTileM = P::kTileM, kTileN = 128, kStepK = 128 / sizeof(Element);
+  /// A stage holds A, and then each consumer's half of B.
+  static constexpr int kBytesA = kTileM * 128, kHalfBytesB = 64 * (P::kConvertsB ? 64 : 128),
+                       kStageBytes = kBytesA + 2 * kHalfBytesB;
+  static constexpr int kOffsetC = P::kPersistent ? P::kStages * kStageBytes : 0;
+  static constexpr int kConsumerThreads = 2 * kWarpgroupThreads,
+                       kEpilogueThreads = P::kThreads - kConsumerThreads - 32;
+  /// 512 threads start with 128 registers each, and share them out anew. 384 start with 168.
+  static constexpr bool kMovesRegisters = P::kThreads > 384;
+  static constexpr int kConsumerRegisters = 168, kOtherRegisters = 2 * 128 - kConsumerRegisters;
+  static constexpr int kConsumerPrefetch = (kMovesRegisters ? 2 : 1) * P::kEpiloguePrefetch;
+  /// Named barriers.
+  static constexpr int kMainLoopDone = 1, kLeadTaken = 2;
+  /// Undoes the scaling of converted weights.
+  static constexpr f32 kAccScale = P::kConvertsB ? Half2<Element>::kInt8Divisor : 1;
+  /// acc[j][i] is in row j * 8 + lane % 4 * 2 + i % 2, and in the thread's column i / 2.
+  using ConsumerAcc = Acc[kTileM / 8][4];
 
   struct Barriers {
-    Pipeline<P::kSlots> ring;
-    Barrier staged, finished;
+    Pipeline<P::kStages> pipeline;
+    Mbarrier c_full, c_empty;
   };
 
   struct Tile {
-    Index batch, row, column;
-    bool shares_rows;
-    bool is_last;  ///< Of this block.
+    Index batch, m0, n0;
+    bool multicasts;  ///< The cluster's other block has the same rows.
+    bool is_last;     ///< Of this block.
   };
 
  public:
+  static constexpr int kSharedBytes =
+      larger(P::kStages * kStageBytes, kOffsetC + kTileM * kTileN * sizeof(ElementC));
+
   static FLY_INLINE void run(const Params& p) {
-    let_next_start();
+    pdl_launch_dependents();
     __shared__ Barriers barriers;
     if (threadIdx.x == 0) {
-      barriers.ring.start(kMultipliers / 32 * P::kCluster);
-      barriers.staged.start(kMultipliers / 32);
-      barriers.finished.start(kFinishers / 32);
+      barriers.pipeline.init(kConsumerThreads / 32 * P::kCluster);
+      barriers.c_full.init(kConsumerThreads / 32);
+      barriers.c_empty.init(kEpilogueThreads / 32);
     }
-    publish_barriers<P::kCluster>(p);
-    wait_for_previous();
-    if (const int group = warp_group(); group < 2) {
-      if constexpr (P::kThreads > 384) take_registers<168>();
-      multiply_tiles(p, barriers, group);
+    prefetch_tensor_maps(p);
+    fence_mbarrier_init();
+    cluster_sync<P::kCluster>();
+    pdl_wait();
+    if (const int warpgroup = warpgroup_index(); warpgroup < 2) {
+      if constexpr (kMovesRegisters) setmaxnreg_inc<kConsumerRegisters>();
+      consumer(p, barriers, warpgroup);
     } else {
-      if constexpr (P::kThreads > 384) give_up_registers<88>();
-      if (threadIdx.x < kMultipliers + kFinishers) {
-        finish_tiles(p, barriers);
+      if constexpr (kMovesRegisters) setmaxnreg_dec<kOtherRegisters>();
+      if (threadIdx.x < kConsumerThreads + kEpilogueThreads) {
+        epilogue_warps(p, barriers);
       } else if (threadIdx.x % 32 == 0) {
-        fetch_tiles(p, barriers);
+        producer(p, barriers);
       }
     }
   }
 
  private:
+  /// The tile scheduler. Calls `visit(tile, phase)` for each of this block's tiles, with the phase
+  /// of the C tile's mbarriers.
+  ///
+  /// With `kHasOddTileN`, clusters go over a grid of cells that are two tiles high and one wide.
+  /// Cells 2i and 2i + 1 of a row stand for the upper and the lower pair of tiles in those two
+  /// columns. In the last column the blocks take the cell's own two tiles, and do not multicast.
   template <class Visit>
-  static FLY_INLINE void for_own_tiles(const Params& p, Visit visit) {
-    const Index down = ceil_div<Index>(P::rows(p), kRows * (P::kHasOddColumn ? 2 : 1)),
-                across =
-                    ceil_div<Index>(P::columns(p), kColumns * (P::kHasOddColumn ? 1 : P::kCluster)),
-                own = blockIdx.x % P::kCluster;
-    const Index count = P::batches(p) * down * across, clusters = gridDim.x / P::kCluster;
-    Turn<1> turn;
+  static FLY_INLINE void for_each_tile(const Params& p, Visit visit) {
+    const Index cells_m = ceil_div<Index>(P::m(p), kTileM * (P::kHasOddTileN ? 2 : 1)),
+                cells_n = ceil_div<Index>(P::n(p), kTileN * (P::kHasOddTileN ? 1 : P::kCluster)),
+                rank = blockIdx.x % P::kCluster;
+    const Index cells = P::batches(p) * cells_m * cells_n, clusters = gridDim.x / P::kCluster;
+    PipelineState<1> c_state;
 #pragma unroll 1
-    for (Index i = blockIdx.x / P::kCluster; i < count; i += clusters) {
-      Place at = place_in_bands(rest(i, down * across), down, across);
-      const bool shares_rows = P::kCluster > 1 && !(P::kHasOddColumn && at.column == across - 1);
-      if constexpr (P::kHasOddColumn) {
-        at = shares_rows ? Place{at.row * 2 + rest(at.column, 2), quotient(at.column, 2) * 2 + own}
-                         : Place{at.row * 2 + own, at.column};
+    for (Index i = blockIdx.x / P::kCluster; i < cells; i += clusters) {
+      Coord at = rasterise(remainder(i, cells_m * cells_n), cells_m, cells_n);
+      const bool multicasts = P::kCluster > 1 && !(P::kHasOddTileN && at.n == cells_n - 1);
+      if constexpr (P::kHasOddTileN) {
+        at = multicasts ? Coord{at.m * 2 + remainder(at.n, 2), quotient(at.n, 2) * 2 + rank}
+                        : Coord{at.m * 2 + rank, at.n};
       } else {
-        at.column = at.column * P::kCluster + own;
+        at.n = at.n * P::kCluster + rank;
       }
-      visit(Tile{quotient(i, down * across), at.row * kRows, at.column * kColumns, shares_rows,
-                 i + clusters >= count},
-            turn.take().parity);
+      visit(Tile{.batch = quotient(i, cells_m * cells_n),
+                 .m0 = at.m * kTileM,
+                 .n0 = at.n * kTileN,
+                 .multicasts = multicasts,
+                 .is_last = i + clusters >= cells},
+            (c_state++).phase);
     }
   }
 
-  static FLY_INLINE void fetch_tiles(const Params& p, Barriers& barriers) {
-    constexpr int kOwnRows = kRows / P::kCluster;
-    Turn<P::kSlots> turn;
-    for_own_tiles(p, [&](const Tile& tile, u32) {
-      const Depths depths = P::depths(p, tile.batch, tile.row);
+  static FLY_INLINE void producer(const Params& p, Barriers& barriers) {
+    constexpr int kBoxM = kTileM / P::kCluster;
+    State state;
+    for_each_tile(p, [&](const Tile& tile, u32) {
+      const KRange range = P::k_range(p, tile.batch, tile.m0);
 #pragma unroll 1
-      for (Index depth = depths.first; depth < depths.end; depth += kStepDepth) {
-        const Transfer slot = barriers.ring.claim(turn.take(), dynamic_shared_memory(), kSlotBytes);
+      for (Index k = range.begin; k < range.end; k += kStepK) {
+        const TmaDestination stage =
+            barriers.pipeline.producer_acquire(state++, dynamic_shared_memory(), kStageBytes);
 #pragma unroll
-        for (int part = 0; part < P::kCluster; ++part) {
-          if (!tile.shares_rows || part == blockIdx.x % P::kCluster)
-            P::Left::copy(p, {slot.to + part * kOwnRows * 128, slot.barrier, tile.shares_rows},
-                          tile.batch, tile.row + part * kOwnRows, depth);
+        for (int box = 0; box < P::kCluster; ++box) {
+          if (!tile.multicasts || box == blockIdx.x % P::kCluster)
+            P::A::tma_load(p,
+                           {.address = stage.address + box * kBoxM * 128,
+                            .mbarrier = stage.mbarrier,
+                            .multicast = tile.multicasts},
+                           tile.batch, tile.m0 + box * kBoxM, k);
         }
 #pragma unroll
-        for (int group = 0; group < 2; ++group)
-          P::Right::copy(p, slot.after(kLeftBytes + group * kGroupBytes), tile.batch,
-                         tile.column + group * 64, depth);
+        for (int half = 0; half < 2; ++half)
+          P::B::tma_load(p, stage.after(kBytesA + half * kHalfBytesB), tile.batch,
+                         tile.n0 + half * 64, k);
       }
     });
-    if constexpr (P::kCluster > 1) barriers.ring.outlive_arrivals(turn);
+    if constexpr (P::kCluster > 1) barriers.pipeline.producer_tail(state);
   }
 
-  static FLY_INLINE void multiply_tiles(const Params& p, Barriers& barriers, int group) {
-    Turn<P::kSlots> turn;
-    // One group stays ahead, so that each has the tensor cores while the other stages its sums.
-    bool is_awaited = P::kLeadSteps > 0 && group == 0;
-    if (P::kLeadSteps > 0 && group == 1) meet_at(2, kMultipliers);
-    for_own_tiles(p, [&](const Tile& tile, u32 parity) {
-      GroupSums sums;
+  static FLY_INLINE void consumer(const Params& p, Barriers& barriers, int warpgroup) {
+    State state;
+    // With one consumer ahead, each has the tensor cores to itself while the other stores its C.
+    bool is_taking_lead = P::kLeadSteps > 0 && warpgroup == 0;
+    if (P::kLeadSteps > 0 && warpgroup == 1) named_barrier_sync(kLeadTaken, kConsumerThreads);
+    for_each_tile(p, [&](const Tile& tile, u32 c_phase) {
+      ConsumerAcc acc;  // Unless it is promoted into, the first `wgmma` overwrites it.
 #pragma unroll
-      for (int n = 0; P::kSumsEachStep && n < kRows / 2; ++n) sums[n / 4][n % 4] = 0;
-      u32 previous = 0;
-      const auto free_previous = [&] {
-        barriers.ring.empty[previous].template arrive_as_warp<P::kCluster>();
+      for (int i = 0; P::kPromotes && i < kTileM / 2; ++i) acc[i / 4][i % 4] = 0;
+      u32 previous_stage = 0;
+      const auto release_previous = [&] {
+        barriers.pipeline.template consumer_release<P::kCluster>(previous_stage);
       };
-      const Depths depths = P::depths(p, tile.batch, tile.row);
-      Index depth = depths.first;
+      const KRange range = P::k_range(p, tile.batch, tile.m0);
+      Index k = range.begin;
 #pragma unroll 1
       do {
-        barriers.ring.wait_until_full(turn);
-        const char* left = dynamic_shared_memory() + turn.slot * kSlotBytes;
-        multiply(sums, left, left + kLeftBytes + group * kGroupBytes, depth > depths.first, [&] {
-          if (depth > depths.first) free_previous();
+        barriers.pipeline.consumer_wait(state);
+        const char* a = dynamic_shared_memory() + state.stage * kStageBytes;
+        multiply(acc, a, a + kBytesA + warpgroup * kHalfBytesB, k > range.begin, [&] {
+          if (k > range.begin) release_previous();
         });
-        previous = turn.take().slot;
-        if (is_awaited && (turn.slot == P::kLeadSteps || depth + kStepDepth >= depths.end)) {
-          arrive_at(2, kMultipliers);
-          is_awaited = false;
+        previous_stage = (state++).stage;
+        if (is_taking_lead && (state.stage == P::kLeadSteps || k + kStepK >= range.end)) {
+          named_barrier_arrive(kLeadTaken, kConsumerThreads);
+          is_taking_lead = false;
         }
-      } while ((depth += kStepDepth) < depths.end);
+      } while ((k += kStepK) < range.end);
 
-      const int line = threadIdx.x % kGroupThreads / 32 * 16 + threadIdx.x % 32 / 4;
+      const int line = threadIdx.x % kWarpgroupThreads / 32 * 16 + threadIdx.x % 32 / 4;
       int columns[2];
-      f32 addends[2];
+      f32 biases[2];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        columns[half] =
-            group * 64 + P::Right::column_of(p, tile.column + group * 64, line + half * 8);
-        addends[half] = P::addend(p, tile.batch,
-                                  minimum<Index>(tile.column + columns[half], P::columns(p) - 1));
+      for (int i = 0; i < 2; ++i) {
+        columns[i] = warpgroup * 64 + P::B::column_of(p, tile.n0 + warpgroup * 64, line + i * 8);
+        biases[i] = P::bias(p, tile.batch, minimum<Index>(tile.n0 + columns[i], P::n(p) - 1));
       }
-      wait_for_products<0>();
-      hold(sums);
-      free_previous();
-      if constexpr (P::kStagesInRing) meet_at(1, kMultipliers);
-      barriers.finished.wait(parity ^ 1);
-      stage(sums, columns, addends);
+      wgmma_wait<0>();
+      fence_registers(acc);
+      release_previous();
+      if constexpr (!P::kPersistent) named_barrier_sync(kMainLoopDone, kConsumerThreads);
+      barriers.c_empty.wait(c_phase ^ 1);
+      store_c(acc, columns, biases);
       __syncwarp();
-      barriers.staged.arrive_as_warp();
+      barriers.c_full.arrive_as_warp();
+      // With nothing left to multiply, the consumers take the lower half of the last epilogue.
       if (tile.is_last)
-        finish<kMultipliers, P::kThreads == 384 ? P::kBatch : 2 * P::kBatch>(
-            p, barriers, tile, parity, kRows / 2, kRows);
+        apply_epilogue<kConsumerThreads, kConsumerPrefetch>(p, barriers, tile, c_phase, kTileM / 2,
+                                                            kTileM);
     });
   }
 
-  /// One step. It calls `after_previous` once the step before has ended.
-  template <class Done>
-  static FLY_INLINE void multiply(GroupSums& sums, const char* left, const char* right, bool adds,
-                                  Done after_previous) {
-    const Matrix<128> rows{shared_address(left)};
-    if constexpr (P::kWidens) {
+  /// One step. Calls `previous_done` as soon as the `wgmma`s of the step before have completed.
+  template <class PreviousDone>
+  static FLY_INLINE void multiply(ConsumerAcc& acc, const char* tile_a, const char* tile_b,
+                                  bool accumulates, PreviousDone previous_done) {
+    const SmemDescriptor<128> a{shared_address(tile_a)};
+    if constexpr (P::kConvertsB) {
+      // In two halves, so that one is converted while the other's `wgmma`s run.
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        u32 weights[2][4];
+        u32 b[2][4];
 #pragma unroll
-        for (int n = 0; n < 8; ++n) weights[n / 4][n % 4] = widened(right, half * 2 + n / 4, n % 4);
-        hold(weights);
-        begin_products();
+        for (int i = 0; i < 8; ++i) b[i / 4][i % 4] = convert_b(tile_b, half * 2 + i / 4, i % 4);
+        fence_registers(b);
+        wgmma_fence();
 #pragma unroll
         for (int k = 0; k < 2; ++k)
-          P::multiply(sums, weights[k], rows.at((half * 2 + k) * 32), adds || half + k > 0);
-        end_products();
-        wait_for_products<1>();
-        if (half == 0) after_previous();
+          P::wgmma(acc, b[k], a.at((half * 2 + k) * 32), accumulates || half + k > 0);
+        wgmma_commit();
+        wgmma_wait<1>();
+        if (half == 0) previous_done();
       }
-    } else if constexpr (P::kSumsEachStep) {
-      GroupSums own;
-      multiply_plainly(own, rows, right, false);
-      after_previous();
-      wait_for_products<0>();
-      hold(own);
+    } else if constexpr (P::kPromotes) {
+      ConsumerAcc partial;
+      issue_wgmmas(partial, a, tile_b, false);
+      previous_done();
+      wgmma_wait<0>();
+      fence_registers(partial);
 #pragma unroll
-      for (int n = 0; n < kRows / 2; ++n) sums[n / 4][n % 4] += own[n / 4][n % 4];
+      for (int i = 0; i < kTileM / 2; ++i) acc[i / 4][i % 4] += partial[i / 4][i % 4];
     } else {
-      multiply_plainly(sums, rows, right, adds);
-      wait_for_products<1>();
-      after_previous();
+      issue_wgmmas(acc, a, tile_b, accumulates);
+      wgmma_wait<1>();
+      previous_done();
     }
   }
 
-  static FLY_INLINE void multiply_plainly(GroupSums& sums, Matrix<128> rows, const char* right,
-                                          bool adds) {
-    const Matrix<128> weights{shared_address(right)};
-    begin_products();
+  /// One step with both operands in shared memory.
+  static FLY_INLINE void issue_wgmmas(ConsumerAcc& acc, SmemDescriptor<128> a, const char* tile_b,
+                                      bool accumulates) {
+    constexpr int kAdvanceB = P::B::kTransposed ? 16 * 128 : 32;  // 16 lines, or 32 bytes of each.
+    const SmemDescriptor<128> b{shared_address(tile_b)};
+    wgmma_fence();
 #pragma unroll
     for (int k = 0; k < 4; ++k)
-      P::multiply(sums, weights.at(k * (P::Right::kTransposed ? 2048 : 32)), rows.at(k * 32),
-                  adds || k > 0);
-    end_products();
+      P::wgmma(acc, b.at(k * kAdvanceB), a.at(k * 32), accumulates || k > 0);
+    wgmma_commit();
   }
 
-  /// The i-th register of this thread's share of the `run`-th 16 codes of each line.
-  static FLY_INLINE u32 widened(const char* codes, int run, int i) {
-    const u32 lane = threadIdx.x % 32, line = threadIdx.x % kGroupThreads / 32 * 16 + lane / 4;
+  /// Register `i` of this thread's fragment of the `k`-th 16 int8 weights of each column. Their
+  /// lines have 64 bytes, and so TMA's 64-byte swizzle.
+  static FLY_INLINE u32 convert_b(const char* tile_b, int k, int i) {
+    const u32 lane = threadIdx.x % 32, line = threadIdx.x % kWarpgroupThreads / 32 * 16 + lane / 4;
     const char* word =
-        codes + (line + i % 2 * 8) * 64 + (run ^ line / 2 % 4) * 16 + i / 2 * 8 + lane % 4 / 2 * 4;
-    return Pairs<Element>::shrunk_bytes(*reinterpret_cast<const u32*>(word), lane % 2);
+        tile_b + (line + i % 2 * 8) * 64 + (k ^ line / 2 % 4) * 16 + i / 2 * 8 + lane % 4 / 2 * 4;
+    return Half2<Element>::from_int8_divided(*reinterpret_cast<const u32*>(word), lane % 2);
   }
 
-  /// Swizzled, so that neither rows nor columns meet in one bank.
-  static FLY_INLINE char* staged_at(u32 row, u32 column) {
-    const u32 byte = column * sizeof(Staged);
-    return dynamic_shared_memory() + (P::kStagesInRing ? 0 : P::kSlots * kSlotBytes) +
-           row * kColumns * sizeof(Staged) + (byte ^ row % 8 * 16);
+  /// The C tile is row-major, and swizzled against bank conflicts down a column.
+  static FLY_INLINE char* c_address(u32 m, u32 n) {
+    const u32 byte = n * sizeof(ElementC);
+    return dynamic_shared_memory() + kOffsetC + m * kTileN * sizeof(ElementC) + (byte ^ m % 8 * 16);
   }
 
-  static FLY_INLINE void stage(const GroupSums& sums, const int (&columns)[2],
-                               const f32 (&addends)[2]) {
+  /// Transposes this thread's accumulators, which are of these two columns, into the C tile.
+  static FLY_INLINE void store_c(const ConsumerAcc& acc, const int (&columns)[2],
+                                 const f32 (&biases)[2]) {
     const u32 lane = threadIdx.x % 32;
-    if constexpr (kIsHalf<Staged>) {
-      char* line = staged_at(lane / 16 * 8 + lane % 8, columns[0] / 16 * 16 + (lane & 8));
+    if constexpr (kIsHalf<ElementC>) {
+      char* row = c_address(lane / 16 * 8 + lane % 8, columns[0] / 16 * 16 + (lane & 8));
 #pragma unroll
-      for (int j = 0; j < kRows / 16; ++j) {
+      for (int j = 0; j < kTileM / 16; ++j) {
         u32 pairs[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const f32* two = &sums[2 * j + i / 2][i % 2 * 2];
-          pairs[i] = pair_of<Staged>(multiply_add(two[0], kShrinking, addends[i % 2]),
-                                     multiply_add(two[1], kShrinking, addends[i % 2]));
+          const f32* two = &acc[2 * j + i / 2][i % 2 * 2];
+          pairs[i] = pair_of<ElementC>(multiply_add(two[0], kAccScale, biases[i % 2]),
+                                       multiply_add(two[1], kAccScale, biases[i % 2]));
         }
-        store_matrices<true>(line + j * 16 * kColumns * sizeof(Staged), pairs);
+        stmatrix<true>(row + j * 16 * kTileN * sizeof(ElementC), pairs);
       }
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        Sum* first = reinterpret_cast<Sum*>(staged_at(lane % 4 * 2 + i % 2, columns[i / 2]));
+        Acc* first = reinterpret_cast<Acc*>(c_address(lane % 4 * 2 + i % 2, columns[i / 2]));
 #pragma unroll
-        for (int j = 0; j < kRows / 8; ++j) first[j * 8 * kColumns] = sums[j][i] * Sum(kShrinking);
+        for (int j = 0; j < kTileM / 8; ++j) first[j * 8 * kTileN] = acc[j][i] * Acc(kAccScale);
       }
     }
   }
 
-  static FLY_INLINE void finish_tiles(const Params& p, Barriers& barriers) {
-    for_own_tiles(p, [&](const Tile& tile, u32 parity) {
-      // With nothing left to multiply, the other warps take half of the last tile.
-      finish<kFinishers, P::kBatch>(p, barriers, tile, parity, 0, tile.is_last ? kRows / 2 : kRows);
+  static FLY_INLINE void epilogue_warps(const Params& p, Barriers& barriers) {
+    for_each_tile(p, [&](const Tile& tile, u32 c_phase) {
+      apply_epilogue<kEpilogueThreads, P::kEpiloguePrefetch>(p, barriers, tile, c_phase, 0,
+                                                             tile.is_last ? kTileM / 2 : kTileM);
       __syncwarp();
-      barriers.finished.arrive_as_warp();
+      barriers.c_empty.arrive_as_warp();
     });
   }
 
-  template <int Threads, int Batch>
-  static FLY_INLINE void finish(const Params& p, Barriers& barriers, const Tile& tile, u32 parity,
-                                int first, int end) {
-    TileEpilogue<P, kRows, kColumns, Threads, Batch> epilogue(
-        p, threadIdx.x % kMultipliers, tile.batch, tile.row + first, tile.column,
-        minimum<Index>(tile.row + end, P::rows(p)), P::columns(p));
-    epilogue.load_first_batch();
-    barriers.staged.wait(parity);
-    epilogue.finish([&](int r, int c) {
-      constexpr int kAtOnce = P::kWidth * sizeof(Staged) <= 16 ? P::kWidth : 16 / sizeof(Staged);
-      Sums<Sum, P::kWidth> sums;
+  /// To the rows from `begin` to `end` of the C tile, once that is full.
+  template <int Threads, int Prefetch>
+  static FLY_INLINE void apply_epilogue(const Params& p, Barriers& barriers, const Tile& tile,
+                                        u32 c_phase, int begin, int end) {
+    TileEpilogue<P, kTileM, kTileN, Threads, Prefetch> epilogue(
+        p, threadIdx.x % kConsumerThreads, tile.batch, tile.m0 + begin, tile.n0,
+        minimum<Index>(tile.m0 + end, P::m(p)), P::n(p));
+    epilogue.prefetch();
+    barriers.c_full.wait(c_phase);
+    epilogue.apply([&](int m, int n) {
+      constexpr int kWidth = P::kEpilogueWidth;
+      // The swizzle keeps only 16 bytes together.
+      constexpr int kPerLoad = kWidth * sizeof(ElementC) <= 16 ? kWidth : 16 / sizeof(ElementC);
+      AccRun<Acc, kWidth> acc;
 #pragma unroll
-      for (int i = 0; i < P::kWidth; ++i) {
-        const char* from = staged_at(first + r, c + i / kAtOnce * kAtOnce);
-        sums.values[i] = load<kAtOnce>(reinterpret_cast<const Staged*>(from))[i % kAtOnce];
+      for (int i = 0; i < kWidth; ++i) {
+        const char* from = c_address(begin + m, n + i / kPerLoad * kPerLoad);
+        acc.values[i] = load<kPerLoad>(reinterpret_cast<const ElementC*>(from))[i % kPerLoad];
       }
-      return sums;
+      return acc;
     });
   }
 };

@@ -22,23 +22,23 @@ FLY_INLINE f32 multiply_add(f32 a, f32 b, f32 c) { return ::fmaf(a, b, c); }
 FLY_INLINE f64 multiply_add(f64 a, f64 b, f64 c) { return ::fma(a, b, c); }
 FLY_INLINE i32 count_bits(i32 x) { return __popc(x); }
 
-/// Results too small to be normal become 0.
-FLY_INLINE f32 quick_exp2(f32 x) {
+/// Flushes subnormal results to 0.
+FLY_INLINE f32 fast_exp2(f32 x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-FLY_INLINE f32 quick_reciprocal(f32 x) {
+FLY_INLINE f32 fast_reciprocal(f32 x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
 constexpr f32 kLog2E = 1.44269504F;
-FLY_INLINE f32 sigmoid(f32 x) { return quick_reciprocal(1.0F + quick_exp2(x * -kLog2E)); }
+FLY_INLINE f32 sigmoid(f32 x) { return fast_reciprocal(1.0F + fast_exp2(x * -kLog2E)); }
 FLY_INLINE f64 sigmoid(f64 x) { return 1 / (1 + exp(-x)); }
 
-/// Within two last places. That never changes how a quotient of two bf16 numbers rounds to bf16.
-FLY_INLINE f32 divide_coarsely(f32 a, f32 b) {
+/// Within 2 ulp. That never changes how a quotient of two bf16 numbers rounds to bf16.
+FLY_INLINE f32 divide_approx(f32 a, f32 b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
@@ -53,7 +53,7 @@ FLY_INLINE f32 maximum(f32 a, f32 b) {
   return a;
 }
 
-/// Two floats, rounded, in one register.
+/// Rounds two floats into one f16x2 or bf16x2 register.
 template <class Half>
 FLY_INLINE u32 pair_of(f32 low, f32 high) {
   u32 pair;
@@ -65,7 +65,8 @@ FLY_INLINE u32 pair_of(f32 low, f32 high) {
   return pair;
 }
 
-/// Converting from 32 bits is four times as fast as from fewer, so the compiler must not narrow it.
+/// I2F from 32 bits has four times the throughput of I2F from 8 or 16. Inline PTX keeps the
+/// compiler from choosing a narrower one.
 FLY_INLINE f32 to_f32(i32 x) {
   f32 real;
   asm("cvt.rn.f32.s32 %0, %1;" : "=f"(real) : "r"(x));

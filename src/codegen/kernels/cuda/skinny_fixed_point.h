@@ -1,124 +1,194 @@
-// One or two rows times 4-bit weights on the integer tensor cores, with next to no decoding.
+// The skinny GEMM's engine for W4A16 with M <= 2. It turns A into block fixed point, once, so that
+// the integer tensor cores can take the packed weights with next to no unpacking.
 //
-// Each step of a row, 256 elements, becomes whole numbers of 22 bits with one exponent. Their three
-// bytes take three of a tensor core's eight columns, which so few rows would leave empty. A byte of
-// codes is `low + 16 * high`. So it meets a sixteenth of the high code's element as it is, and its
-// low half meets the other element less that. Zeros and offsets need only each group's total.
+// A block is one step of a row: 256 elements. With a power of two `unit` such that all |a| < 2^21
+// unit, the two elements that go with the low and the high nibble of a byte of B become
+//
+//   q_lo = round(a_lo / unit),  q_hi = round(a_hi / (16 unit)),
+//
+// which are off by at most 2^-17 of the block's largest element. As byte = c_lo + 16 c_hi,
+//
+//   (c_lo a_lo + c_hi a_hi) / unit = byte * q_hi + c_lo * (q_lo - q_hi),
+//
+// so one MMA takes the bytes as they are, and another takes them masked. Both factors are split
+// into three int8 limbs, l0 + 2^8 l1 + 2^16 l2. Those take the MMA's columns 0 to 2 for the first
+// row and 4 to 6 for the second, which so small an M would leave empty. Zero points and offsets
+// need only sum(a), as in skinny_w4a8.h.
 #pragma once
 
-#include "cuda/dequantize.h"
 #include "cuda/skinny_pipeline.h"
 
 namespace fly {
 
+/// A in shared memory: a plane of K bytes for each row and limb, and then the blocks' `Scaling`s.
+/// In a plane, a block is 128 limbs of q_hi and then 128 of q_lo - q_hi, in the order of B's bytes.
 template <class P>
-class Digits {
-  static constexpr int kPlanePitch = P::kDepth + 16;
-  /// Parts of a step that have factors of their own.
-  static constexpr int kParts = P::kDepth / P::kGroups % 256 == 0 ? 1 : 2,
-                       kPartsInRow = P::kDepth / 256 * kParts;
-
-  /// A thread has the two low digits of a row's sums, or the high one.
-  struct Share {
-    f32 unit, total;
-  };
+class FixedPointA {
+  using Params = typename P::Params;
+  using Chunk = Pack<typename P::Element, 8>;
+  static constexpr int kPlanePitch = P::kK + 16;  ///< Padded against bank conflicts.
 
  public:
-  FLY_INLINE explicit Digits(char* memory) : memory_(memory) {}
+  static constexpr int kBlockK = 256, kLimbs = 3;
+  /// The parts of a block that lie in different quantization groups.
+  static constexpr int kMaxParts = 2, kParts = P::kK / P::kGroups % kBlockK == 0 ? 1 : kMaxParts;
+  static constexpr int kRowParts = P::kK / kBlockK * kParts;
 
-  /// A whole warp calls it, with one step of a row.
-  FLY_INLINE void put(int row, u32 column, const Pack<typename P::Element, 8>& values) const {
-    f32 largest = 0x1p-95F;
+  /// Each part has two. Even lanes accumulate limbs 0 and 1, and take {unit, sum(a)}. Odd lanes
+  /// accumulate limb 2, and take {2^16 unit, 0}.
+  struct Scaling {
+    f32 unit, sum;
+  };
+
+  /// It reserves `kMaxParts`, so that the size does not depend on the groups.
+  static constexpr int kBytes =
+      P::kMaxM * (kLimbs * kPlanePitch + P::kK / kBlockK * kMaxParts * 2 * sizeof(Scaling));
+
+  FLY_INLINE FixedPointA(char* memory, u32 /*warp*/) : memory_(memory) {}
+
+  /// Converts one block. A whole warp calls it, each lane with the 8 elements from `k` on.
+  FLY_INLINE void put(int m, u32 k, const Chunk& values) const {
+    f32 largest = 0x1p-95F;  // A floor, which keeps `unit` and its inverse normal numbers.
 #pragma unroll
     for (int i = 0; i < 8; ++i) largest = maximum(largest, ::fabsf(values[i]));
-    const u32 exponent = __reduce_max_sync(kWholeWarp, __float_as_uint(largest)) >> 23;
-    const f32 steps = __uint_as_float((274 - exponent) << 23),
-              unit = __uint_as_float(exponent == 255 ? 0x7fc00000 : (exponent - 20) << 23);
+    // With the biased exponent e, all |a| < 2^(e - 126), so unit = 2^(e - 126 - 21). An infinity or
+    // a NaN in the block makes it NaN.
+    constexpr u32 kExponentBias = 127, kUnitShift = 20;
+    const u32 e = __reduce_max_sync(kFullMask, __float_as_uint(largest)) >> 23;
+    const f32 inverse = __uint_as_float((2 * kExponentBias + kUnitShift - e) << 23),
+              unit = __uint_as_float(e == 255 ? 0x7fc00000 : (e - kUnitShift) << 23);
 
-    // Adding this leaves the number in the low bytes, which are then each too large by a constant.
-    constexpr u32 kBias = 0x4b408080;
-    u32 numbers[2][4], total = 0 - 68 * kBias;
+    // The float with these bits has an ulp of 1, so bits(x + that) = kMagic + round(x). The low
+    // three bytes of kMagic + q are l0 + 0x80, l1 + 0x80 and l2 + 0x40.
+    constexpr u32 kMagic = 0x4b408080;
+    u32 biased[2][4];                     // kMagic + q_hi, and kMagic + q_lo - q_hi.
+    u32 sum = 0 - 4 * (1 + 16) * kMagic;  // Ends as the sum of q_lo + 16 q_hi over four bytes.
 #pragma unroll
     for (int byte = 0; byte < 4; ++byte) {
-      const int element = byte % 2 * 4 + byte / 2;
-      const u32 low = __float_as_uint(multiply_add(values[element], steps, __uint_as_float(kBias))),
+      const int element = byte % 2 * 4 + byte / 2;  // A word's nibbles are 0, 2, 4, 6, 1, 3, 5, 7.
+      const u32 low = __float_as_uint(
+                    multiply_add(values[element], inverse, __uint_as_float(kMagic))),
                 high = __float_as_uint(
-                    multiply_add(values[element + 2], steps * 0.0625F, __uint_as_float(kBias)));
-      numbers[0][byte] = high, numbers[1][byte] = low - high + kBias;
-      total += low + 16 * high;
+                    multiply_add(values[element + 2], inverse * 0.0625F, __uint_as_float(kMagic)));
+      biased[0][byte] = high, biased[1][byte] = low - high + kMagic;
+      sum += low + 16 * high;
     }
 #pragma unroll
-    for (int kind = 0; kind < 2; ++kind) {
-      const u32* n = numbers[kind];
-      const u32 first = __byte_perm(n[0], n[1], 0x5140), second = __byte_perm(n[2], n[3], 0x5140);
-      const u32 digits[3] = {
+    for (int term = 0; term < 2; ++term) {
+      // Transposes four numbers into a word for each limb, all of whose bytes are 0x80 too large.
+      const u32* q = biased[term];
+      const u32 first = __byte_perm(q[0], q[1], 0x5140), second = __byte_perm(q[2], q[3], 0x5140);
+      const u32 limbs[kLimbs] = {
           __byte_perm(first, second, 0x5410), __byte_perm(first, second, 0x7632),
-          __byte_perm(__byte_perm(n[0], n[1], 0x62), __byte_perm(n[2], n[3], 0x62), 0x5410) +
+          __byte_perm(__byte_perm(q[0], q[1], 0x62), __byte_perm(q[2], q[3], 0x62), 0x5410) +
               0x40404040};
 #pragma unroll
-      for (int digit = 0; digit < 3; ++digit)
-        *reinterpret_cast<u32*>(plane(row, digit) + column / 256 * 256 + kind * 128 +
-                                threadIdx.x % 32 * 4) = digits[digit] ^ 0x80808080;
+      for (int limb = 0; limb < kLimbs; ++limb)
+        *reinterpret_cast<u32*>(plane(m, limb) + k / kBlockK * kBlockK + term * 128 +
+                                threadIdx.x % 32 * 4) = limbs[limb] ^ 0x80808080;
     }
-    const u32 part = kParts == 1 ? kWholeWarp : 0xffff << (threadIdx.x & 16);
-    const f32 sum = to_f32(i32(__reduce_add_sync(part, total))) * unit;
+    const u32 lanes_of_part = kParts == 1 ? kFullMask : 0xffff << (threadIdx.x & 16);
+    const f32 part_sum = to_f32(i32(__reduce_add_sync(lanes_of_part, sum))) * unit;
     if (threadIdx.x % (32 / kParts) == 0)
-      store(shares(row, column / (256 / kParts)), pack<f32, 4>({unit, sum, unit * 65536, 0}));
+      store(scalings(m, k / (kBlockK / kParts)), pack<f32, 4>({unit, part_sum, unit * 65536, 0}));
   }
 
-  /// Adds one step to the thread's sums for its two columns, whose decoders are given.
-  FLY_INLINE void multiply(f32 (&sums)[2], const WeightRing<P>& ring, u32 slot, u32 step,
-                           const Decoder<P>* const (&decoders)[2]) const {
+  /// Loads and converts all of A, and calls `overlap` while the loads are in flight.
+  template <class Overlap>
+  FLY_INLINE void load_from_global(const Params& p, const SkinnyCursor<P>&, Overlap overlap) const {
+    constexpr int kRowChunks = SkinnyShape<P>::kChunksA;
+    Chunk chunks[ceil_div(P::kMaxM * kRowChunks, P::kThreads)];
+    const auto for_own_chunks = [&](auto visit) {
+#pragma unroll
+      for (u32 first = 0; first < P::kMaxM * kRowChunks; first += P::kThreads) {
+        const u32 i = first + threadIdx.x;
+        if (i < P::m(p) * kRowChunks)
+          visit(chunks[first / P::kThreads], i / kRowChunks, i % kRowChunks);
+      }
+    };
+    for_own_chunks([&](Chunk& own, u32 m, u32 chunk) { own = P::A::gather(p, 0, m, chunk); });
+    overlap();
+    for_own_chunks([&](Chunk& own, u32 m, u32 chunk) { put(m, chunk * 8, own); });
+  }
+
+  FLY_INLINE char* plane(int m, int limb) const {
+    return memory_ + (m * kLimbs + limb) * kPlanePitch;
+  }
+  FLY_INLINE Scaling* scalings(int m, u32 part) const {
+    return reinterpret_cast<Scaling*>(plane(P::kMaxM, 0)) + (m * kRowParts + part) * 2;
+  }
+
+ private:
+  char* memory_;
+};
+
+/// Until `finish`, acc[0][0] and acc[0][2] hold this lane's limbs of its two columns' results, for
+/// the row lane / 2 % 2.
+template <class P>
+class FixedPointEngine {
+  using TileAcc = typename SkinnyShape<P>::TileAcc;
+
+ public:
+  using StorageA = FixedPointA<P>;
+
+  FLY_INLINE FixedPointEngine(const typename P::Params&, const StorageA& a, const SkinnyCursor<P>&)
+      : a_(a) {}
+
+  FLY_INLINE void multiply(TileAcc& acc, const WarpPipeline<P>& b, u32 stage,
+                           const DequantizerTable<P>& table, const ThreadColumns& columns,
+                           const SkinnyCursor<P>& at) const {
+    if (!at.has_chunk(0)) return;
+    constexpr int kParts = StorageA::kParts, kPartsPerGroup = StorageA::kRowParts / P::kGroups;
+    const u32 block = at.first_chunk() / SkinnyShape<P>::kStepChunks;
+    const Dequantizer<P>* const groups[2] = {table.of_column(columns.n[0]),
+                                             table.of_column(columns.n[1])};
     const u32 lane = threadIdx.x % 32;
-    const char* digits = plane(lane / 4 % P::kMostRows, minimum<u32>(lane % 4, 2)) + step * 256 +
-                         lane / 16 * 128 + lane / 8 % 2 * 16;
+    // One `ldmatrix` takes 32 bytes of both terms. The MMA's columns 3 and 7 repeat limb 2.
+    const char* limbs = a_.plane(lane / 4 % P::kMaxM, minimum<u32>(lane % 4, 2)) +
+                        block * StorageA::kBlockK + lane / 16 * 128 + lane / 8 % 2 * 16;
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      i32 whole[2][4] = {};
+      i32 terms[2][4] = {};
 #pragma unroll
-      for (int pair = part * 4 / kParts; pair < (part + 1) * 4 / kParts; ++pair) {
-        u32 codes[4], left[4];
-        load_matrices<false>(codes, ring.line_of_pair(slot, pair));
-        load_matrices<false>(left, digits + pair * 32);
-        multiply_tiles<u8>(whole[0], codes, left[0], left[1]);
+      for (int k = part * 4 / kParts; k < (part + 1) * 4 / kParts; ++k) {
+        u32 bytes[4], a[4];
+        ldmatrix<false>(bytes, b.ldmatrix_address(stage, k));
+        ldmatrix<false>(a, limbs + k * 32);
+        mma<u8>(terms[0], bytes, a[0], a[1]);
 #pragma unroll
-        for (u32& word : codes) word &= 0x0f0f0f0f;
-        multiply_tiles<u8>(whole[1], codes, left[2], left[3]);
+        for (u32& word : bytes) word &= 0x0f0f0f0f;
+        mma<u8>(terms[1], bytes, a[2], a[3]);
       }
-      const u32 own = step * kParts + part;
-      const Pack<f32, 2> share = load<2>(&shares(lane / 2 % P::kMostRows, own)[lane % 2].unit);
+      const u32 row_part = block * kParts + part;
+      const Pack<f32, 2> scaling =
+          load<2>(&a_.scalings(lane / 2 % P::kMaxM, row_part)[lane % 2].unit);
+      const f32 unit = scaling[0], row_sum = scaling[1];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const Factors factors = decoders[half][own / (kPartsInRow / P::kGroups)].of_stored_codes();
-        const i32 both =
-            whole[0][2 * half] + whole[1][2 * half] +
-            (whole[0][2 * half + 1] + whole[1][2 * half + 1]) * (lane % 2 == 0 ? 256 : 0);
-        sums[half] = multiply_add(multiply_add(-factors.zero, share[1], to_f32(both) * share[0]),
-                                  factors.scale, sums[half]);
-        if constexpr (P::kHasOffsets)
-          sums[half] = multiply_add(factors.offset, share[1], sums[half]);
+        const QuantParams params = groups[half][row_part / kPartsPerGroup].for_nibbles();
+        const i32 dot =
+            terms[0][2 * half] + terms[1][2 * half] +
+            (terms[0][2 * half + 1] + terms[1][2 * half + 1]) * (lane % 2 == 0 ? 256 : 0);
+        f32& total = acc[0][2 * half];
+        total = multiply_add(multiply_add(-params.zero_point, row_sum, to_f32(dot) * unit),
+                             params.scale, total);
+        if constexpr (P::kHasOffsets) total = multiply_add(params.offset, row_sum, total);
       }
     }
   }
 
-  /// Brings the sums to where a tensor core would have left them.
-  static FLY_INLINE void collect(f32 (&to)[4], const f32 (&sums)[2]) {
+  /// Adds up the limbs, and moves both rows to the quad's first lane, as `TileAcc` has them.
+  static FLY_INLINE void finish(TileAcc& acc) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      to[2 * half] = sums[half] + __shfl_xor_sync(kWholeWarp, sums[half], 1);
-      if (P::kMostRows > 1) to[2 * half + 1] = __shfl_xor_sync(kWholeWarp, to[2 * half], 2);
+      f32* rows = &acc[0][2 * half];
+      rows[0] += __shfl_xor_sync(kFullMask, rows[0], 1);
+      if (P::kMaxM > 1) rows[1] = __shfl_xor_sync(kFullMask, rows[0], 2);
     }
   }
 
  private:
-  FLY_INLINE char* plane(int row, int digit) const {
-    return memory_ + (row * 3 + digit) * kPlanePitch;
-  }
-  FLY_INLINE Share* shares(int row, u32 part) const {
-    return reinterpret_cast<Share*>(plane(P::kMostRows, 0)) + (row * kPartsInRow + part) * 2;
-  }
-
-  char* memory_;
+  StorageA a_;
 };
 
 }  // namespace fly

@@ -1,120 +1,127 @@
-// The ring in shared memory through which one warp streams weights, with no barrier between warps.
+// The skinny GEMM's pipeline for B. Each warp has its own, and is both its producer and its
+// consumer, so warps never wait for each other.
 //
-// A slot holds one step: 128 bytes of each of 16 columns, swizzled. On sm_90 the copy engine fills
-// it, which leaves the warp free and its other loads undelayed. Otherwise each thread copies the
-// runs that it will read.
+// A stage holds one step: 128 bytes of each of 16 columns, with the 128-byte swizzle. TMA fills it
+// if it can, which keeps the weights from delaying the warp's other loads. With `cp.async`, each
+// thread copies the chunks that `chunk` later gives it.
 #pragma once
 
-#include "cuda/hopper.h"
+#include "cuda/skinny_problem.h"
 
 namespace fly {
 
-/// All warps of a grid ask the L2 cache for one piece in `Every`, so that each block of the kernel
-/// that reads them finds the same share there.
+/// The grid's warps together prefetch one 2 KiB slice in `Every` into L2. The slices are spread
+/// over the whole buffer, so that each block of the kernel that reads it gains alike.
 template <int Every>
-FLY_INLINE void prefetch_pieces(const void* start, u64 bytes, u32 warp) {
-  constexpr u64 kPiece = 2048, kPitch = Every * kPiece;
-  const u64 first = ceil_div<u64>(reinterpret_cast<u64>(start), 16) * 16;
-  if (is_elected()) {
+FLY_INLINE void prefetch_slices(const void* buffer, u64 bytes, u32 warp) {
+  constexpr u64 kSliceBytes = 2048, kPitch = Every * kSliceBytes;
+  const u64 first = ceil_div<u64>(reinterpret_cast<u64>(buffer), 16) * 16;
+  if (elect_one()) {
 #pragma unroll 1
     for (u32 i = warp * gridDim.x + blockIdx.x; i < bytes / kPitch;
          i += blockDim.x / 32 * gridDim.x)
       asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first + i * kPitch),
-                   "n"(int(kPiece)));
+                   "n"(int(kSliceBytes)));
   }
   __syncwarp();
 }
 
+/// It lies at the start of dynamic shared memory.
 template <class P>
-class WeightRing {
+class WarpPipeline {
   using Params = typename P::Params;
-  using Right = typename P::Right;
-  static constexpr int kSlotBytes = 16 * 128;
+  using B = typename P::B;
+  using Shape = SkinnyShape<P>;
+  static constexpr int kStageBytes = 16 * 128;
+  /// `ldmatrix` reads chunks that other lanes copied.
+  static constexpr bool kReadsAcrossLanes = P::kUsesFixedPoint;
 
  public:
-  static constexpr int kBytes = P::kThreads / 32 * P::kAhead * kSlotBytes;
+  /// For all warps.
+  static constexpr int kBytes = Shape::kWarps * P::kStages * kStageBytes;
 
-  FLY_INLINE explicit WeightRing(u32 warp) : warp_(warp) {
-    if constexpr (P::kUsesCopyEngine) {
-      if (threadIdx.x % 32 < P::kAhead) full(threadIdx.x % 32).start(1);
-      fence_barriers();
+  FLY_INLINE explicit WarpPipeline(u32 warp) : warp_(warp) {
+    if constexpr (P::kUsesTma) {
+      if (threadIdx.x % 32 < P::kStages) full(threadIdx.x % 32).init(1);
+      fence_mbarrier_init();
     }
   }
 
-  /// Which of the tile's columns this thread has in the first or second half of a tensor core's
-  /// rows.
-  static FLY_INLINE int column(const Params& p, Index tile, int half) {
-    if constexpr (P::kUsesCopyEngine) return Right::column_of(p, tile, line(half));
+  /// This thread's first or second column, within the tile that starts at `n0`.
+  static FLY_INLINE int column(const Params& p, Index n0, int half) {
+    if constexpr (P::kUsesTma) return B::column_of(p, n0, line(half));
     return line(half);
   }
 
-  /// The tile starts at the column `tile`, and the step at the run `run` of `runs`.
-  FLY_INLINE void fill(const Params& p, u32 slot, Index tile, u32 run, u32 runs, bool exists) {
-    if constexpr (P::kUsesCopyEngine || P::kUsesDigits) __syncwarp();
-    if constexpr (P::kUsesCopyEngine) {
-      if (!exists || !is_elected()) return;
-      full(slot).arrive_expecting(kSlotBytes);
-      Right::copy(p,
-                  {.to = shared_address(start_of(slot)),
-                   .barrier = full(slot).address(),
-                   .is_read_once = true},
-                  0, tile, run * P::kCodesPerRun);
+  /// Starts loading the step from `first_chunk` on, of the tile at `n0`. If the warp has no such
+  /// tile, it still commits a `cp.async` group, so that `wait` can count them.
+  FLY_INLINE void fill(const Params& p, u32 stage, Index n0, u32 first_chunk, bool has_tile) {
+    if constexpr (P::kUsesTma || kReadsAcrossLanes) __syncwarp();
+    if constexpr (P::kUsesTma) {
+      if (!has_tile || !elect_one()) return;
+      full(stage).arrive_expect_tx(kStageBytes);
+      B::tma_load(p,
+                  {.address = shared_address(start_of(stage)),
+                   .mbarrier = full(stage).address(),
+                   .evict_first = true},
+                  0, n0, first_chunk * P::kElementsPerChunkB);
     } else {
 #pragma unroll
-      for (int n = 0; exists && n < 4; ++n) {
-        const u32 own = run + n % 2 * 4 + threadIdx.x % 4;
-        fetch_run<Right>(p, place(slot, n / 2, n % 2), 0,
-                         minimum<Index>(tile + line(n / 2), P::columns(p) - 1), own, own < runs);
+      for (int i = 0; has_tile && i < 4; ++i) {
+        const u32 own = first_chunk + i % 2 * 4 + threadIdx.x % 4;
+        load_chunk<B>(p, address(stage, i / 2, i % 2), 0,
+                      minimum<Index>(n0 + line(i / 2), P::n(p) - 1), own, own < Shape::kChunksB);
       }
-      commit_copies();
+      cp_async_commit();
     }
   }
 
-  FLY_INLINE void wait(Turn<P::kAhead> turn) {
-    if constexpr (P::kUsesCopyEngine) {
-      full(turn.slot).wait(turn.parity);
+  FLY_INLINE void wait(PipelineState<P::kStages> state) {
+    if constexpr (P::kUsesTma) {
+      full(state.stage).wait(state.phase);
     } else {
-      wait_for_copies<P::kAhead - 1>();
-      if constexpr (P::kUsesDigits) __syncwarp();
+      cp_async_wait<P::kStages - 1>();
+      if constexpr (kReadsAcrossLanes) __syncwarp();
     }
   }
 
-  /// Waits for the copies that the warp's threads asked for before the last `Fills` fills.
+  /// Waits for the warp's other `cp.async` copies, which were issued before the last `Fills` fills.
   template <int Fills>
-  static FLY_INLINE void wait_for_others() {
-    if constexpr (P::kUsesCopyEngine) commit_copies();
-    wait_for_copies<P::kUsesCopyEngine ? 0 : Fills - 1>();
+  static FLY_INLINE void wait_for_other_copies() {
+    if constexpr (P::kUsesTma) cp_async_commit();
+    cp_async_wait<P::kUsesTma ? 0 : Fills - 1>();
     __syncwarp();
   }
 
-  /// This thread's first or second run of a line.
-  FLY_INLINE Pack<u32, 4> run(u32 slot, int half, int i) const {
-    return load<4>(reinterpret_cast<const u32*>(place(slot, half, i)));
+  /// This thread's i-th chunk of its first or second column.
+  FLY_INLINE Pack<u32, 4> chunk(u32 stage, int half, int i) const {
+    return load<4>(reinterpret_cast<const u32*>(address(stage, half, i)));
   }
 
-  /// What this thread names to `ldmatrix`, for the warp to get a pair of runs of each line.
-  FLY_INLINE char* line_of_pair(u32 slot, int pair) const {
+  /// This lane's address for an `ldmatrix` of the `k`-th 32 bytes of all 16 columns.
+  FLY_INLINE char* ldmatrix_address(u32 stage, int k) const {
     const u32 lane = threadIdx.x % 32, own = line(lane / 8 % 2, lane % 8);
-    return start_of(slot) + own * 128 + ((pair * 2 + lane / 16) ^ own % 8) * 16;
+    return start_of(stage) + own * 128 + ((k * 2 + lane / 16) ^ own % 8) * 16;
   }
 
  private:
-  /// Neighbouring groups of four threads take lines that the swizzle puts in different banks.
-  static FLY_INLINE u32 line(int half, u32 group = threadIdx.x % 32 / 4) {
-    return half * 8 + group / 2 + group % 2 * 4;
+  /// The line of a stage that is row `half * 8 + quad` of the MMA. Neighbouring quads, which load
+  /// together, are four lines apart, where the swizzle puts their chunks in different banks.
+  static FLY_INLINE u32 line(int half, u32 quad = threadIdx.x % 32 / 4) {
+    return half * 8 + quad / 2 + quad % 2 * 4;
   }
 
-  FLY_INLINE char* place(u32 slot, int half, int i) const {
-    return start_of(slot) + line(half) * 128 + ((i * 4 + threadIdx.x % 4) ^ line(0)) * 16;
+  FLY_INLINE char* address(u32 stage, int half, int i) const {
+    return start_of(stage) + line(half) * 128 + ((i * 4 + threadIdx.x % 4) ^ line(0)) * 16;
   }
 
-  FLY_INLINE char* start_of(u32 slot) const {
-    return dynamic_shared_memory() + (warp_ * P::kAhead + slot) * kSlotBytes;
+  FLY_INLINE char* start_of(u32 stage) const {
+    return dynamic_shared_memory() + (warp_ * P::kStages + stage) * kStageBytes;
   }
 
-  FLY_INLINE Barrier& full(u32 slot) const {
-    __shared__ Barrier barriers[P::kThreads / 32][P::kAhead];
-    return barriers[warp_][slot];
+  FLY_INLINE Mbarrier& full(u32 stage) const {
+    __shared__ Mbarrier mbarriers[Shape::kWarps][P::kStages];
+    return mbarriers[warp_][stage];
   }
 
   u32 warp_;

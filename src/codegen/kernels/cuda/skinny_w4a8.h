@@ -1,73 +1,86 @@
-// Rows of int8 codes times 4-bit weights on the integer tensor cores.
+// The skinny GEMM's engine for int4 weights and int8 activations (W4A8), on integer tensor cores.
 //
-// A thread holds what meets its two runs of weights in one step, for all the tiles that take it.
-// Sums stay whole for as long as the weights' factors stay the same. Their zeros and offsets need
-// only each row's total, which is its product with ones.
+// Over a stretch of K within one quantization group, with the stored nibbles c,
+//
+//   sum(a * weight) = (sum(a * c) - zero_point * sum(a)) * scale + offset * sum(a).
+//
+// Both sums are exact in int32. sum(a) is an MMA with ones, and serves all tiles of a step.
 #pragma once
 
-#include "cuda/dequantize.h"
-#include "cuda/tile.h"
+#include "cuda/skinny_shared_a.h"
 
 namespace fly {
 
-/// `Parts` of the step have factors of their own.
-template <int RowGroups, int Parts>
-class LeftCodes {
-  static constexpr int kRuns = 2 / Parts;
+template <class P>
+class W4A8Engine {
+  using Shape = SkinnyShape<P>;
+  using TileAcc = typename Shape::TileAcc;
+  static constexpr int kMmasM = Shape::kMmasM;
+  /// The parts of a step that lie in different groups, and a thread's chunks of B in each.
+  static constexpr int kParts = Shape::kStepIsInOneGroup ? 1 : 2,
+                       kPartChunks = Shape::kThreadChunks / kParts;
 
  public:
-  FLY_INLINE explicit LeftCodes(const Pack<u32, 4> (&runs)[4][RowGroups]) {
+  using StorageA = SharedA<P>;
+
+  FLY_INLINE W4A8Engine(const typename P::Params& p, const StorageA& a, const SkinnyCursor<P>& at) {
     constexpr u32 kOnes = 0x01010101;
+    typename StorageA::Fragments chunks;
+    a.read_step(p, chunks, at);
 #pragma unroll
-    for (int n = 0; n < Parts * RowGroups; ++n) {
-      const int part = n / RowGroups, group = n % RowGroups;
-      i32 total[4] = {};
+    for (int n = 0; n < kParts * kMmasM; ++n) {
+      const int part = n / kMmasM, j = n % kMmasM;
+      i32 sum[4] = {};
 #pragma unroll
-      for (int word = part * kRuns * 4; word < (part + 1) * kRuns * 4; ++word) {
-        const u32* eight = runs[word / 2][group].words + word % 2 * 2;
-        u32(&own)[2] = by_nibble_[word][group];
-        own[0] = __byte_perm(eight[0], eight[1], 0x5140);
-        own[1] = __byte_perm(eight[0], eight[1], 0x7362);
-        multiply_tiles<u8>(total, {kOnes, kOnes, kOnes, kOnes}, own[0], own[1]);
+      for (int word = part * kPartChunks * 4; word < (part + 1) * kPartChunks * 4; ++word) {
+        const u32* eight = chunks[word / 2][j].words + word % 2 * 2;
+        u32(&own)[2] = a_[word][j];
+        own[0] = __byte_perm(eight[0], eight[1], 0x5140);  // Elements 0, 4, 1, 5.
+        own[1] = __byte_perm(eight[0], eight[1], 0x7362);  // Elements 2, 6, 3, 7.
+        mma<u8>(sum, {kOnes, kOnes, kOnes, kOnes}, own[0], own[1]);
       }
-      totals_[part][group][0] = to_f32(total[0]), totals_[part][group][1] = to_f32(total[1]);
+      row_sums_[part][j][0] = to_f32(sum[0]), row_sums_[part][j][1] = to_f32(sum[1]);
     }
   }
 
-  /// `codes(half, run)` and `factors(half, run)` are those of the thread's two columns.
-  template <bool HasOffsets, class Codes, class FactorsOf>
-  FLY_INLINE void multiply(f32 (&sums)[RowGroups][4], Codes codes, FactorsOf factors) const {
+  FLY_INLINE void multiply(TileAcc& acc, const WarpPipeline<P>& b, u32 stage,
+                           const DequantizerTable<P>& table, const ThreadColumns& columns,
+                           const SkinnyCursor<P>& at) const {
     constexpr u32 kLow = 0x0f0f0f0f;
 #pragma unroll
-    for (int part = 0; part < Parts; ++part) {
-      i32 whole[RowGroups][4] = {};
+    for (int part = 0; part < kParts; ++part) {
+      i32 dot[kMmasM][4] = {};
 #pragma unroll
-      for (int run = part * kRuns; run < (part + 1) * kRuns; ++run) {
-        const Pack<u32, 4> first = codes(0, run), second = codes(1, run);
+      for (int i = part * kPartChunks; i < (part + 1) * kPartChunks; ++i) {
+        const Pack<u32, 4> first = b.chunk(stage, 0, i), second = b.chunk(stage, 1, i);
 #pragma unroll
-        for (int n = 0; n < 4 * RowGroups; ++n) {
-          const int word = n / RowGroups, group = n % RowGroups;
-          const u32 a = first.words[word], b = second.words[word];
-          const u32(&own)[2] = by_nibble_[run * 4 + word][group];
-          multiply_tiles<u8>(whole[group], {a & kLow, b & kLow, a >> 4 & kLow, b >> 4 & kLow},
-                             own[0], own[1]);
+        for (int n = 0; n < 4 * kMmasM; ++n) {
+          const int word = n / kMmasM, j = n % kMmasM;
+          const u32 x = first.words[word], y = second.words[word];
+          const u32(&own)[2] = a_[i * 4 + word][j];
+          mma<u8>(dot[j], {x & kLow, y & kLow, x >> 4 & kLow, y >> 4 & kLow}, own[0], own[1]);
         }
       }
 #pragma unroll
-      for (int n = 0; n < 4 * RowGroups; ++n) {
-        const int group = n / 4, i = n % 4;
-        const Factors own = factors(i / 2, part * kRuns);
-        const f32 total = totals_[part][group][i % 2];
-        f32& sum = sums[group][i];
-        sum = multiply_add(multiply_add(-own.zero, total, to_f32(whole[group][i])), own.scale, sum);
-        if constexpr (HasOffsets) sum = multiply_add(own.offset, total, sum);
+      for (int n = 0; n < 4 * kMmasM; ++n) {
+        const int j = n / 4, i = n % 4;
+        const QuantParams params =
+            table.of_chunk(columns.n[i / 2], at, part * kPartChunks).for_nibbles();
+        const f32 row_sum = row_sums_[part][j][i % 2];
+        f32& total = acc[j][i];
+        total = multiply_add(multiply_add(-params.zero_point, row_sum, to_f32(dot[j][i])),
+                             params.scale, total);
+        if constexpr (P::kHasOffsets) total = multiply_add(params.offset, row_sum, total);
       }
     }
   }
 
+  static FLY_INLINE void finish(TileAcc&) {}
+
  private:
-  u32 by_nibble_[8][RowGroups][2];  ///< What meets the low and the high nibbles of each word.
-  f32 totals_[Parts][RowGroups][2];
+  /// For each of the thread's words of B, the activations of its low and of its high nibbles.
+  u32 a_[Shape::kThreadChunks * 4][kMmasM][2];
+  f32 row_sums_[kParts][kMmasM][2];
 };
 
 }  // namespace fly

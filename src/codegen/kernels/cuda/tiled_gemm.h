@@ -1,64 +1,81 @@
-// The tiled contraction for any GPU from sm_80: `cp.async` into rings of shared memory, and
-// `mma.sync`.
+// The tiled GEMM, for any GPU from sm_80: a multistage `cp.async` pipeline that feeds `mma.sync`.
 //
-// Depth comes in slabs of 128 bytes. A step of the pipeline has one slab for each of the
-// `kDepthWarps` groups of warps, whose sums meet in the epilogue. Weights have a ring of their own,
-// which fills before the kernel waits for its predecessor. With a row prologue, the whole left
-// operand stays in shared memory. Types without tensor cores take the same path with plain
-// arithmetic.
+// A K tile is 128 bytes of K. Warps split the block's tile in M and N, and also in K: a step has
+// one K tile for each of `kSplitK` groups of warps, whose accumulators the epilogue adds up. A and
+// B have separate pipelines, so constant weights can fill a deeper one before the PDL wait. With a
+// prologue, all of A's tile stays in shared memory. Types without tensor cores use SIMT.
 #pragma once
 
-#include "cuda/tile.h"
+#include "cuda/epilogue.h"
 
 namespace fly {
 
-/// One operand's ring. Lines along the depth are swizzled, and lines across it padded, so that
-/// `ldmatrix` meets no bank conflicts.
-template <class P, class Operand, int Lines, int Slots>
-struct Ring {
-  static constexpr int kPerRun = 16 / sizeof(typename P::Element), kSlabs = P::kDepthWarps;
+template <class P>
+concept TiledGemmProblem =
+    GemmShape<P> && WithPrologue<P> && WithEpilogue<P> &&
+    (P::kHasPrologue || ThreadLoaded<typename P::A, typename P::Params>) &&
+    ThreadLoaded<typename P::B, typename P::Params> &&
+    requires(const typename P::Params& p, Index batch, Index m0) {
+      P::kTileM, P::kTileN;          // A block's tile.
+      P::kWarpsM, P::kWarpsN;        // The warps that split it, into multiples of 16 x 16.
+      P::kSplitK;                    // How many such groups of warps split K.
+      P::kStagesA, P::kStagesB;      // The steps that each pipeline has room for.
+      P::kPrefetchA, P::kPrefetchB;  // How many steps ahead each loads. B's is at least A's.
+      P::kUsesTensorCores;           // Otherwise SIMT.
+      P::kPrefetchesBToL2;           // Also what its pipeline has no room for, before the PDL wait.
+      P::k_range(p, batch, m0);      // The `KRange` of the tile that starts at row `m0`.
+    };
+
+/// One operand's stages in shared memory. `Lines` is its tile's extent in M or N. K-major tiles are
+/// swizzled, and MN-major ones padded, so that `ldmatrix` has no bank conflicts.
+template <class P, class Operand, int Lines, int Stages>
+struct OperandPipeline {
+  static constexpr int kPerChunk = 16 / sizeof(typename P::Element);
+  /// Only 16-bit types can be MN-major, so such a K tile has 64 lines.
   static constexpr int kPitch = Operand::kTransposed ? Lines * 2 + 16 : 128;
-  static constexpr int kSlabBytes = (Operand::kTransposed ? 64 : Lines) * kPitch;
-  static constexpr int kBytes = Slots * kSlabs * kSlabBytes;
+  static constexpr int kTileBytes = (Operand::kTransposed ? 64 : Lines) * kPitch;
+  static constexpr int kBytes = Stages * P::kSplitK * kTileBytes;
 
   char* memory;
-  Depths depths;
+  KRange range;
 
-  FLY_INLINE char* slab(Index step, int which) const {
-    return memory + (rest(step, Slots) * kSlabs + which) * kSlabBytes;
+  FLY_INLINE char* k_tile(Index step, int split) const {
+    return memory + (remainder(step, Stages) * P::kSplitK + split) * kTileBytes;
   }
-  static FLY_INLINE int offset(int line, int run) { return line * 128 + (run ^ (line & 7)) * 16; }
+  static FLY_INLINE int swizzled(int line, int chunk) {
+    return line * 128 + (chunk ^ (line & 7)) * 16;
+  }
 
-  FLY_INLINE void fetch(const typename P::Params& p, Index step, Index batch, Index first_line,
-                        Index end_line) const {
-    constexpr int kRunsPerLine = Operand::kTransposed ? Lines / 8 : 8 * kSlabs,
-                  kRuns = Lines * 8 * kSlabs;
+  /// Starts loading a step of the tile that begins at `mn0`. The matrix ends at `mn_end`.
+  FLY_INLINE void load(const typename P::Params& p, Index step, Index batch, Index mn0,
+                       Index mn_end) const {
+    constexpr int kChunksPerLine = Operand::kTransposed ? Lines / 8 : 8 * P::kSplitK,
+                  kChunks = Lines * 8 * P::kSplitK;
 #pragma unroll
-    for (int first = 0; first < kRuns; first += P::kThreads) {
+    for (int first = 0; first < kChunks; first += P::kThreads) {
       const u32 i = first + threadIdx.x;
-      if (first + P::kThreads > kRuns && i >= kRuns) break;
-      const int outer = i / kRunsPerLine, run = i % kRunsPerLine;
+      if (first + P::kThreads > kChunks && i >= kChunks) break;
+      const int line = i / kChunksPerLine, chunk = i % kChunksPerLine;
       if constexpr (Operand::kTransposed) {
-        const Index depth = depths.first + step * 64 * kSlabs + outer;
-        fetch_run<Operand>(p, slab(step, 0) + outer * kPitch + run * 16, batch, depth,
-                           quotient(first_line, 8) + run,
-                           depth < depths.end && first_line + run * 8 < end_line);
+        const Index k = range.begin + step * 64 * P::kSplitK + line;
+        load_chunk<Operand>(p, k_tile(step, 0) + line * kPitch + chunk * 16, batch, k,
+                            quotient(mn0, 8) + chunk, k < range.end && mn0 + chunk * 8 < mn_end);
       } else {
-        const Index at = quotient(depths.first, kPerRun) + step * kRunsPerLine + run;
-        fetch_run<Operand>(p, slab(step, run / 8) + offset(outer, run % 8), batch,
-                           first_line + outer, at,
-                           first_line + outer < end_line && at * kPerRun < depths.end);
+        const Index k_chunk = quotient(range.begin, kPerChunk) + step * kChunksPerLine + chunk;
+        load_chunk<Operand>(p, k_tile(step, chunk / 8) + swizzled(line, chunk % 8), batch,
+                            mn0 + line, k_chunk,
+                            mn0 + line < mn_end && k_chunk * kPerChunk < range.end);
       }
     }
   }
 
-  /// 16 lines by the `quarter`-th 32 bytes of a slab.
-  static FLY_INLINE void load_fragment(u32 (&to)[4], const char* slab, int line, int quarter) {
+  /// The MMA fragment of 16 rows or columns from `mn` on, over the `k`-th 32 bytes of a K tile.
+  static FLY_INLINE void load_fragment(u32 (&to)[4], const char* tile, int mn, int k) {
     const int lane = threadIdx.x % 32;
-    load_matrices<Operand::kTransposed>(
-        to, slab + (Operand::kTransposed ? (quarter * 16 + lane / 16 * 8 + lane % 8) * kPitch +
-                                               (line + (lane & 8)) * 2
-                                         : offset(line + lane % 16, quarter * 2 + lane / 16)));
+    ldmatrix<Operand::kTransposed>(
+        to, tile + (Operand::kTransposed
+                        ? (k * 16 + lane / 16 * 8 + lane % 8) * kPitch + (mn + (lane & 8)) * 2
+                        : swizzled(mn + lane % 16, k * 2 + lane / 16)));
     if constexpr (kSame<typename P::Element, f32>) {
 #pragma unroll
       for (u32& word : to)
@@ -67,184 +84,186 @@ struct Ring {
   }
 };
 
-template <class P>
-class TiledContraction {
+template <TiledGemmProblem P>
+class TiledGemm {
   using Params = typename P::Params;
   using Element = typename P::Element;
-  using Sum = typename P::Sum;
-  using LeftRing = Ring<P, typename P::Left, P::kTileRows, P::kLeftSlots>;
-  using RightRing = Ring<P, typename P::Right, P::kTileColumns, P::kRightSlots>;
+  using Acc = typename P::Acc;
+  using PipelineA = OperandPipeline<P, typename P::A, P::kTileM, P::kStagesA>;
+  using PipelineB = OperandPipeline<P, typename P::B, P::kTileN, P::kStagesB>;
 
-  static constexpr int kWarpRows = P::kTileRows / P::kRowWarps,
-                       kWarpColumns = P::kTileColumns / P::kColumnWarps;
-  static constexpr int kPerRun = 16 / sizeof(Element), kStepDepth = 8 * kPerRun * P::kDepthWarps;
-  static constexpr int kSumPitch = P::kTileColumns + 8;
-  using WarpSums = Sum[kWarpRows / 16][kWarpColumns / 8][4];
+  static constexpr int kWarpM = P::kTileM / P::kWarpsM, kWarpN = P::kTileN / P::kWarpsN;
+  static constexpr int kPerChunk = 16 / sizeof(Element), kStepK = 8 * kPerChunk * P::kSplitK;
+  static constexpr int kPitchC = P::kTileN + 8;  ///< Padded against bank conflicts.
+  static constexpr int kBytesC = P::kSplitK * P::kTileM * kPitchC * sizeof(Acc);
+  using WarpAcc = Acc[kWarpM / 16][kWarpN / 8][4];
 
  public:
-  static FLY_INLINE void run(const Params& p) {
-    let_next_start();
-    const Index row_tiles = ceil_div<Index>(P::rows(p), P::kTileRows),
-                column_tiles = ceil_div<Index>(P::columns(p), P::kTileColumns);
-    const Place at =
-        place_in_bands(rest(blockIdx.x, row_tiles * column_tiles), row_tiles, column_tiles);
-    const Index batch = quotient(blockIdx.x, row_tiles * column_tiles), row = at.row * P::kTileRows,
-                column = at.column * P::kTileColumns;
-    if constexpr (!P::Right::kConstant) wait_for_previous();
-    const Depths depths = P::depths(p, batch, row);
-    const Index steps = ceil_div<Index>(depths.end - depths.first, kStepDepth);
+  /// A's stages and then B's. After the main loop, one C tile for each split of K replaces them.
+  static constexpr int kSharedBytes = larger(PipelineA::kBytes + PipelineB::kBytes, kBytesC);
 
-    __shared__ typename P::Kept kept[P::kHasPrologue ? P::kTileRows : 1];
-    const LeftRing left{dynamic_shared_memory(), depths};
-    const RightRing right{left.memory + LeftRing::kBytes, depths};
-    const auto fetch_left = [&](Index step) {
+  static FLY_INLINE void run(const Params& p) {
+    pdl_launch_dependents();
+    const Index tiles_m = ceil_div<Index>(P::m(p), P::kTileM),
+                tiles_n = ceil_div<Index>(P::n(p), P::kTileN);
+    const Coord tile = rasterise(remainder(blockIdx.x, tiles_m * tiles_n), tiles_m, tiles_n);
+    const Index batch = quotient(blockIdx.x, tiles_m * tiles_n), m0 = tile.m * P::kTileM,
+                n0 = tile.n * P::kTileN;
+    if constexpr (!P::B::kConstant) pdl_wait();
+    const KRange range = P::k_range(p, batch, m0);
+    const Index steps = ceil_div<Index>(range.end - range.begin, kStepK);
+
+    __shared__ typename P::RowValues row_values[P::kHasPrologue ? P::kTileM : 1];
+    const PipelineA a{dynamic_shared_memory(), range};
+    const PipelineB b{a.memory + PipelineA::kBytes, range};
+    const auto load_a = [&](Index step) {
       if constexpr (!P::kHasPrologue) {
-        if (step < steps) left.fetch(p, step, batch, row, P::rows(p));
+        if (step < steps) a.load(p, step, batch, m0, P::m(p));
       }
     };
-    const auto fetch_right = [&](Index step) {
-      if (step < steps) right.fetch(p, step, batch, column, P::columns(p));
+    const auto load_b = [&](Index step) {
+      if (step < steps) b.load(p, step, batch, n0, P::n(p));
     };
 
+    // B's first loads all join the `cp.async` group of A's first step.
 #pragma unroll 1
-    for (int step = 0; step < P::kRightAhead; ++step) fetch_right(step);
-    if constexpr (P::kWarmsCache) warm_cache(p, batch, column, row / P::kTileRows, row_tiles);
-    if constexpr (P::kHasPrologue) run_prologue(p, left, row, column == 0, kept);
-    wait_for_previous();
+    for (int step = 0; step < P::kPrefetchB; ++step) load_b(step);
+    if constexpr (P::kPrefetchesBToL2) prefetch_b_to_l2(p, batch, n0, m0 / P::kTileM, tiles_m);
+    if constexpr (P::kHasPrologue) compute_a(p, a, m0, /*publishes=*/n0 == 0, row_values);
+    pdl_wait();
 #pragma unroll 1
-    for (int step = 0; step < P::kLeftAhead; ++step) {
-      fetch_left(step);
-      commit_copies();
+    for (int step = 0; step < P::kPrefetchA; ++step) {
+      load_a(step);
+      cp_async_commit();
     }
-    TileEpilogue<P, P::kTileRows, P::kTileColumns, P::kThreads> epilogue(
-        p, threadIdx.x, batch, row, column, P::rows(p), P::columns(p));
-    constexpr bool kLoadsEarly = decltype(epilogue)::kFitsOneBatch;
-    if constexpr (kLoadsEarly) epilogue.load_first_batch();
+    TileEpilogue<P, P::kTileM, P::kTileN, P::kThreads> epilogue(p, threadIdx.x, batch, m0, n0,
+                                                                P::m(p), P::n(p));
+    constexpr bool kPrefetchesEarly = decltype(epilogue)::kPrefetchesAll;
+    if constexpr (kPrefetchesEarly) epilogue.prefetch();
 
-    const int warp = threadIdx.x / 32, depth_warp = warp / (P::kRowWarps * P::kColumnWarps);
-    const int warp_row = warp % P::kRowWarps * kWarpRows,
-              warp_column = warp / P::kRowWarps % P::kColumnWarps * kWarpColumns;
-    WarpSums sums = {};
+    const int warp = threadIdx.x / 32, split = warp / (P::kWarpsM * P::kWarpsN);
+    const int warp_m = warp % P::kWarpsM * kWarpM, warp_n = warp / P::kWarpsM % P::kWarpsN * kWarpN;
+    WarpAcc acc = {};
 #pragma unroll 1
     for (Index step = 0; step < steps; ++step) {
-      wait_for_copies<P::kLeftAhead - 1>();
+      cp_async_wait<P::kPrefetchA - 1>();
       __syncthreads();
-      fetch_left(step + P::kLeftAhead);
-      fetch_right(step + P::kRightAhead);
-      commit_copies();
-      multiply(sums, left.slab(step, depth_warp), warp_row, right.slab(step, depth_warp),
-               warp_column);
+      load_a(step + P::kPrefetchA);
+      load_b(step + P::kPrefetchB);
+      cp_async_commit();
+      multiply(acc, a.k_tile(step, split), warp_m, b.k_tile(step, split), warp_n);
     }
 
-    if constexpr (!kLoadsEarly) epilogue.load_first_batch();
+    if constexpr (!kPrefetchesEarly) epilogue.prefetch();
     __syncthreads();
-    Sum* staged = reinterpret_cast<Sum*>(left.memory);
-    stage(sums, staged + (depth_warp * P::kTileRows + warp_row) * kSumPitch + warp_column);
+    Acc* c = reinterpret_cast<Acc*>(a.memory);
+    store_c(acc, c + (split * P::kTileM + warp_m) * kPitchC + warp_n);
     __syncthreads();
-    epilogue.finish(
-        [&](int r, int c) {
-          return Sums<Sum, P::kWidth>::template of_parts<P::kDepthWarps>(staged + r * kSumPitch + c,
-                                                                         P::kTileRows * kSumPitch);
+    epilogue.apply(
+        [&](int m, int n) {
+          return AccRun<Acc, P::kEpilogueWidth>::template reduce<P::kSplitK>(c + m * kPitchC + n,
+                                                                             P::kTileM * kPitchC);
         },
-        kept);
+        row_values);
   }
 
  private:
-  /// Asks L2 for the weights that the ring has no room for yet. The blocks of a column share the
-  /// work.
-  static FLY_INLINE void warm_cache(const Params& p, Index batch, Index column, Index share,
-                                    Index shares) {
-    constexpr int kFirst = P::kRightAhead * P::kDepthWarps;
-    const Index slabs = ceil_div<Index>(P::depth(p), 8 * kPerRun) - kFirst;
-    for (Index i = share * P::kThreads + threadIdx.x; i < slabs * P::kTileColumns;
-         i += shares * P::kThreads) {
-      const Index line = column + quotient(i, slabs);
-      if (line < P::columns(p))
-        prefetch_to_l2(P::Right::source(p, batch, line, (kFirst + rest(i, slabs)) * 8).address);
+  /// Prefetches the K tiles of B that follow those in the pipeline. The `tiles_m` blocks that read
+  /// the same columns share the work.
+  static FLY_INLINE void prefetch_b_to_l2(const Params& p, Index batch, Index n0, Index tile_m,
+                                          Index tiles_m) {
+    constexpr int kFirst = P::kPrefetchB * P::kSplitK;
+    const Index k_tiles = ceil_div<Index>(P::k(p), 8 * kPerChunk) - kFirst;
+    for (Index i = tile_m * P::kThreads + threadIdx.x; i < k_tiles * P::kTileN;
+         i += tiles_m * P::kThreads) {
+      const Index n = n0 + quotient(i, k_tiles);
+      if (n < P::n(p))
+        prefetch_to_l2(P::B::source(p, batch, n, (kFirst + remainder(i, k_tiles)) * 8).address);
     }
   }
 
-  static FLY_INLINE void run_prologue(const Params& p, const LeftRing& left, Index first_row,
-                                      bool publishes, typename P::Kept* kept) {
-    constexpr int kRowsAtOnce = P::kThreads / P::kRowThreads,
-                  kRuns = P::kLeftSlots * P::kDepthWarps * 8;
-    const int thread = threadIdx.x % P::kRowThreads;
+  /// Fills all of A's stages from the prologue, and with zeros past K.
+  static FLY_INLINE void compute_a(const Params& p, const PipelineA& a, Index m0, bool publishes,
+                                   typename P::RowValues* row_values) {
+    constexpr int kRowsAtOnce = P::kThreads / P::kThreadsPerRow,
+                  kChunks = P::kStagesA * P::kSplitK * 8;
+    const int thread = threadIdx.x % P::kThreadsPerRow;
 #pragma unroll 1
-    for (int r = threadIdx.x / P::kRowThreads; r < P::kTileRows; r += kRowsAtOnce) {
-      const auto place = [&](u32 byte) {
-        return left.memory + byte / 128 * LeftRing::kSlabBytes +
-               LeftRing::offset(r, byte / 16 % 8) + byte % 16;
+    for (int m = threadIdx.x / P::kThreadsPerRow; m < P::kTileM; m += kRowsAtOnce) {
+      const auto address = [&](u32 byte) {
+        return a.memory + byte / 128 * PipelineA::kTileBytes +
+               PipelineA::swizzled(m, byte / 16 % 8) + byte % 16;
       };
-      for (int run = P::depth(p) / kPerRun + thread; run < kRuns; run += P::kRowThreads)
-        store(place(run * 16), Pack<u32, 4>{});
+      for (int chunk = P::k(p) / kPerChunk + thread; chunk < kChunks; chunk += P::kThreadsPerRow)
+        store(address(chunk * 16), Pack<u32, 4>{});
       P::prologue(
-          p, minimum<Index>(first_row + r, P::rows(p) - 1), thread,
-          publishes && first_row + r < P::rows(p), kept[r],
-          [&](Index column, const auto& values) { store(place(column * sizeof(Element)), values); },
-          [] {});
+          p, minimum<Index>(m0 + m, P::m(p) - 1), thread, publishes && m0 + m < P::m(p),
+          row_values[m],
+          [&](Index k, const auto& values) { store(address(k * sizeof(Element)), values); }, [] {});
     }
   }
 
-  static FLY_INLINE void multiply(WarpSums& sums, const char* left, int row, const char* right,
-                                  int column) {
+  /// Adds one K tile to the warp's accumulators, which start at (`m`, `n`) in the block's tile.
+  static FLY_INLINE void multiply(WarpAcc& acc, const char* tile_a, int m, const char* tile_b,
+                                  int n) {
     if constexpr (P::kUsesTensorCores) {
 #pragma unroll
-      for (int quarter = 0; quarter < 4; ++quarter) {
-        u32 a[kWarpRows / 16][4], b[kWarpColumns / 16][4];
+      for (int k = 0; k < 4; ++k) {
+        u32 a[kWarpM / 16][4], b[kWarpN / 16][4];
 #pragma unroll
-        for (int i = 0; i < kWarpRows / 16; ++i)
-          LeftRing::load_fragment(a[i], left, row + i * 16, quarter);
+        for (int i = 0; i < kWarpM / 16; ++i) PipelineA::load_fragment(a[i], tile_a, m + i * 16, k);
 #pragma unroll
-        for (int j = 0; j < kWarpColumns / 16; ++j)
-          RightRing::load_fragment(b[j], right, column + j * 16, quarter);
+        for (int j = 0; j < kWarpN / 16; ++j) PipelineB::load_fragment(b[j], tile_b, n + j * 16, k);
 #pragma unroll
-        for (int i = 0; i < kWarpRows / 16; ++i) {
+        for (int i = 0; i < kWarpM / 16; ++i) {
 #pragma unroll
-          for (int j = 0; j < kWarpColumns / 8; ++j)
-            multiply_tiles<Element>(sums[i][j], a[i], b[j / 2][j % 2], b[j / 2][j % 2 + 2]);
+          for (int j = 0; j < kWarpN / 8; ++j)
+            mma<Element>(acc[i][j], a[i], b[j / 2][j % 2], b[j / 2][j % 2 + 2]);
         }
       }
     } else {
-      multiply_plainly(sums, left, row + threadIdx.x % 32 / 4, right, column + threadIdx.x % 4 * 2);
+      multiply_simt(acc, tile_a, m + threadIdx.x % 32 / 4, tile_b, n + threadIdx.x % 4 * 2);
     }
   }
 
-  /// Each thread makes the same sums that a tensor core would give it.
-  static FLY_INLINE void multiply_plainly(WarpSums& sums, const char* left, int row,
-                                          const char* right, int column) {
-    const auto run_of = [](const char* slab, int line, int run) {
-      return load<kPerRun>(reinterpret_cast<const Element*>(slab + LeftRing::offset(line, run)));
+  /// Keeps the MMA's accumulator layout, in which this thread's first element is at (`m`, `n`).
+  static FLY_INLINE void multiply_simt(WarpAcc& acc, const char* tile_a, int m, const char* tile_b,
+                                       int n) {
+    const auto chunk_of = [](const char* tile, int line, int chunk) {
+      return load<kPerChunk>(
+          reinterpret_cast<const Element*>(tile + PipelineA::swizzled(line, chunk)));
     };
 #pragma unroll 2
-    for (int run = 0; run < 8; ++run) {
-      Pack<Element, kPerRun> a[kWarpRows / 8];
+    for (int chunk = 0; chunk < 8; ++chunk) {
+      Pack<Element, kPerChunk> a[kWarpM / 8];
 #pragma unroll
-      for (int i = 0; i < kWarpRows / 8; ++i) a[i] = run_of(left, row + i * 8, run);
+      for (int i = 0; i < kWarpM / 8; ++i) a[i] = chunk_of(tile_a, m + i * 8, chunk);
 #pragma unroll
-      for (int j = 0; j < kWarpColumns / 4; ++j) {
-        const Pack<Element, kPerRun> b = run_of(right, column + j / 2 * 8 + j % 2, run);
+      for (int j = 0; j < kWarpN / 4; ++j) {
+        const Pack<Element, kPerChunk> b = chunk_of(tile_b, n + j / 2 * 8 + j % 2, chunk);
 #pragma unroll
-        for (int n = 0; n < kWarpRows / 8 * kPerRun; ++n) {
-          const int i = n % (kWarpRows / 8), k = n / (kWarpRows / 8);
-          Sum& sum = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
-          if constexpr (kIsFloat<Sum>) {
-            sum = multiply_add(Sum(a[i][k]), Sum(b[k]), sum);
+        for (int ik = 0; ik < kWarpM / 8 * kPerChunk; ++ik) {
+          const int i = ik % (kWarpM / 8), k = ik / (kWarpM / 8);
+          Acc& sum = acc[i / 2][j / 2][i % 2 * 2 + j % 2];
+          if constexpr (kIsFloat<Acc>) {
+            sum = multiply_add(Acc(a[i][k]), Acc(b[k]), sum);
           } else {
-            sum = add(sum, mul(Sum(a[i][k]), Sum(b[k])));
+            sum = add(sum, mul(Acc(a[i][k]), Acc(b[k])));
           }
         }
       }
     }
   }
 
-  static FLY_INLINE void stage(const WarpSums& sums, Sum* corner) {
-    corner += threadIdx.x % 32 / 4 * kSumPitch + threadIdx.x % 4 * 2;
+  /// Writes the warp's accumulators to its part of the C tile, which starts at `corner`.
+  static FLY_INLINE void store_c(const WarpAcc& acc, Acc* corner) {
+    corner += threadIdx.x % 32 / 4 * kPitchC + threadIdx.x % 4 * 2;
 #pragma unroll
-    for (int i = 0; i < kWarpRows / 8; ++i) {
+    for (int i = 0; i < kWarpM / 8; ++i) {
 #pragma unroll
-      for (int j = 0; j < kWarpColumns / 8; ++j) {
-        store(corner + i * 8 * kSumPitch + j * 8,
-              pack<Sum, 2>({sums[i / 2][j][i % 2 * 2], sums[i / 2][j][i % 2 * 2 + 1]}));
+      for (int j = 0; j < kWarpN / 8; ++j) {
+        store(corner + i * 8 * kPitchC + j * 8,
+              pack<Acc, 2>({acc[i / 2][j][i % 2 * 2], acc[i / 2][j][i % 2 * 2 + 1]}));
       }
     }
   }

@@ -1,0 +1,64 @@
+// Elementwise kernels. Each thread takes one run of the flattened iteration space.
+#include "base/util.h"
+#include "codegen/cuda/lanes.h"
+#include "codegen/cuda/light.h"
+
+namespace flyback::codegen::cuda {
+namespace {
+
+using loops::kColumn;
+using loops::kRow;
+
+/// If the first store's innermost extent may not be a multiple of `width`, pads it so that no run
+/// crosses the end of a line. Returns the stores, which skip the padding, and the padded size.
+std::pair<std::vector<Store>, Expr> padded_to_runs(const Job& job, int64_t width) {
+  const std::vector<Store>& stores = job.kernel.parts[0].stores;
+  const Expr row = Expr::index(kRow, job.kernel.rows);
+  Expr length = job.kernel.rows;
+  walk(stores[0].offset, [&](Expr part) {
+    if (part->kind == symbolic::Kind::Mod && part->operands[0] == row) length = part->operands[1];
+  });
+  const std::optional<Expr> lines = exact_quotient(job.kernel.rows, length);
+  // Zeros in place of loads could fail a check, so there the padding repeats the last element.
+  const bool repeats = has_checks(job);
+  if (!lines || symbolic::divides(width, length) || length->low < 1 || length.hint() < 8 * width)
+    return {stores, job.kernel.rows};
+  const Expr runs = ceil_div(length, width), rows = *lines * runs * width,
+             padded = Expr::index(kRow, rows);
+  const Expr column = padded / width % runs * width + padded % width;
+  // In two steps, since the first simplifies most while its column is known to lie in the line.
+  loops::Substitution in_lines(job.module.pool, kRow,
+                               Expr::index(0, *lines) * length + Expr::index(1, length));
+  const Expr line = padded / width / runs, inside = less(column, length);
+  loops::Substitution placed(job.module.pool, {{0, line}, {1, column}}, inside),
+      clamped(job.module.pool, {{0, line}, {1, min(column, length - 1)}});
+  const auto pad = [&](const Store& whole) {
+    const Store store = in_lines(whole);
+    return Store{store.buffer, placed(store.offset), placed(store.guard) * inside,
+                 (repeats ? clamped : placed)(store.value)};
+  };
+  return {mapped(stores, pad), rows};
+}
+
+}  // namespace
+
+Generated generate_elementwise(const Job& job) {
+  Printer out(job.module, DeviceKind::Cuda);
+  const bool is_small = job.kernel.rows.hint() < threads_to_fill(job.target);
+  const int64_t max_width = is_small ? 4 : 8;
+  auto [stores, count] = padded_to_runs(job, max_width);
+  int64_t width = choose_width(out, stores, Expr::index(kRow, count), max_width);
+  if (width < max_width) {
+    std::tie(stores, count) = std::pair(job.kernel.parts[0].stores, job.kernel.rows);
+    width = choose_width(out, stores, Expr::index(kRow, count), max_width);
+  }
+  const Expr rows = count / width;
+  loops::Substitution folded(out.pool(), kRow,
+                             Expr::index(kRow, rows) * width + Expr::index(kColumn, width));
+  const RowTeam team{.width = width, .threads = 1};
+  const Launch launch = open_kernel(out, rows, team);
+  emit_row(out, mapped(stores, [&](const Store& store) { return folded(store); }), width, team);
+  return close_kernel(job, out, launch);
+}
+
+}  // namespace flyback::codegen::cuda

@@ -1,0 +1,66 @@
+// What the emitters need to know of a GEMM or attention kernel.
+//
+// A template sees one GEMM with one N. A kernel's parts (Q, K and V, say) lie side by side in that
+// N, and the two GEMMs of one part (gate and up) alternate column by column.
+#pragma once
+
+#include "codegen/cuda/cuda.h"
+
+namespace flyback::codegen::cuda {
+
+/// How threads bring an operand into shared memory.
+enum class OperandPath : uint8_t {
+  Copy,            ///< K-major, by `cp.async`.
+  TransposedCopy,  ///< M- or N-major, by `cp.async`, for `ldmatrix.trans`.
+  Gather,          ///< Through registers, by any loads and arithmetic.
+};
+
+/// The positions of a GEMM's operands. A banded GEMM has its K range in place of the last three.
+enum GemmOperand : uint8_t { kA, kB, kZeroPoint, kScale, kOffset, kBandBegin = 2, kBandEnd };
+
+struct Problem {
+  explicit Problem(const Job& job);
+
+  const graph::Contraction& gemm() const { return std::get<graph::Contraction>(op->what); }
+  bool has_prologue() const { return !job.kernel.prologue.empty(); }
+  bool has_one_gemm() const { return spans.size() == 1 && spans[0].ops.size() == 1; }
+  /// Whether all rows of a tile of this height have the same K range.
+  bool allows_tile_m(int64_t rows) const { return !gemm().is_banded || graph::kBand % rows == 0; }
+
+  OperandPath path(GemmOperand operand, bool may_be_transposed) const;
+  /// Whether B, and every operand after it, reads only memory that the program never writes.
+  bool b_is_constant() const;
+
+  /// The quantization groups in a column of B, or 0 if it is not quantized.
+  int64_t quant_groups() const;
+  /// Whether the scales have more bits than the type that B is dequantized to.
+  bool has_wide_scales() const;
+  /// Whether the operand is absent, or is `number` everywhere.
+  bool is_always(GemmOperand operand, double number) const;
+
+  /// One part's range of N.
+  struct Span {
+    const schedule::Part* part;
+    std::vector<Scalar> ops;  ///< Its GEMMs, or its attention.
+    Expr begin;
+
+    Expr end() const { return begin + part->columns * std::ssize(ops); }
+  };
+
+  Job job;
+  std::vector<Span> spans;
+  Scalar op;      ///< The first GEMM, whose A they all share, or the attention.
+  DType element;  ///< Of A or Q.
+  Expr m, n, k;   ///< In attention: the queries, V's head dimension, and Q's.
+};
+
+/// The variable along an operand's K, as it is stored: eight int4 codes are one element.
+Expr k_variable(Scalar gemm, GemmOperand operand);
+
+/// The elements of `value`'s type in a chunk of 16 bytes.
+inline int64_t per_chunk(Scalar value) { return kVectorBytes / bytes_of(value->dtype); }
+
+/// Whether `value` is a plain load whose chunks along `inner` are contiguous and aligned.
+bool is_copyable(const loops::Module& module, Scalar value, Expr inner);
+
+}  // namespace flyback::codegen::cuda

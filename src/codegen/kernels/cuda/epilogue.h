@@ -1,0 +1,119 @@
+// The fused epilogue of GEMM and attention kernels, over accumulators in shared memory.
+#pragma once
+
+#include "cuda/tile.h"
+
+namespace fly {
+
+/// The accumulators of one run of a row.
+template <class Acc, int N>
+struct AccRun {
+  Acc values[N];
+
+  FLY_INLINE Acc operator[](int i) const { return values[i]; }
+
+  /// The split-K reduction, in a fixed order, of partial results that lie `stride` elements apart.
+  template <int SplitK>
+  static FLY_INLINE AccRun reduce(const Acc* first, int stride) {
+    AccRun total;
+#pragma unroll
+    for (int split = 0; split < SplitK; ++split) {
+      const Pack<Acc, N> more = load<N>(first + split * stride);
+#pragma unroll
+      for (int i = 0; i < N; ++i) total.values[i] = split == 0 ? more[i] : add(total[i], more[i]);
+    }
+    return total;
+  }
+};
+
+/// An epilogue's loads are hooks of their own, so that they can be issued long before their use.
+/// `run` is a column divided by `kEpilogueWidth`.
+template <class P>
+concept WithEpilogue =
+    requires(const typename P::Params& p, Index batch, Index row, Index run,
+             typename P::ColumnInputs column_inputs,    // The same in all rows: a bias, a scale.
+             typename P::ElementInputs element_inputs,  // All other loads: a residual.
+             typename P::RowValues row_values,          // From the prologue. Empty without one.
+             AccRun<typename P::Acc, P::kEpilogueWidth> acc) {
+      P::kEpilogueWidth;  // The columns in a run. It divides N.
+      column_inputs = P::load_column_inputs(p, batch, run);
+      element_inputs = P::load_element_inputs(p, batch, row, run);
+      // Computes and stores all outputs of one run.
+      P::epilogue(p, batch, row, run, column_inputs, element_inputs, row_values, acc);
+    };
+
+/// `Threads` threads go over a `TileM` x `TileN` tile, each taking one run in each iteration. Loads
+/// stay `Prefetch` iterations ahead, and the first can be issued while the main loop still runs.
+template <WithEpilogue P, int TileM, int TileN, int Threads, int Prefetch = 4>
+class TileEpilogue {
+  using RowValues = typename P::RowValues;
+  static constexpr int kWidth = P::kEpilogueWidth, kRunsPerRow = TileN / kWidth;
+  static constexpr int kIterations = ceil_div(TileM * kRunsPerRow, Threads);
+  static constexpr int kPrefetch = kIterations < Prefetch ? kIterations : Prefetch;
+  /// Then a thread stays in its columns, and loads their inputs once.
+  static constexpr bool kColumnIsFixed = Threads % kRunsPerRow == 0;
+
+ public:
+  static constexpr bool kPrefetchesAll = kIterations <= Prefetch;
+
+  /// The tile starts at (`m0`, `n0`), and is clipped to `m_end` and `n_end`.
+  FLY_INLINE TileEpilogue(const typename P::Params& p, int thread, Index batch, Index m0, Index n0,
+                          Index m_end, Index n_end)
+      : p_(p), thread_(thread), batch_(batch), m0_(m0), n0_(n0), m_end_(m_end), n_end_(n_end) {}
+
+  /// Must come before `apply`.
+  FLY_INLINE void prefetch() {
+    if constexpr (kColumnIsFixed) column_inputs_[0] = P::load_column_inputs(p_, batch_, run_at(0));
+#pragma unroll
+    for (int i = 0; i < kPrefetch; ++i) load_inputs(i, i);
+  }
+
+  /// `acc_at(m, n)` gives the `AccRun` at that place in the tile. `row_values` has an entry for
+  /// each row of the tile, if there is a prologue.
+  template <class AccAt>
+  FLY_INLINE void apply(AccAt acc_at, const RowValues* row_values = nullptr) {
+#pragma unroll 1
+    for (int first = 0; first < kIterations && m0_ + coord(first).m < m_end_; first += kPrefetch) {
+#pragma unroll
+      for (int i = 0; i < kPrefetch; ++i) {
+        const auto [m, n] = coord(first + i);
+        if (m < TileM && m0_ + m < m_end_ && n0_ + n < n_end_) {
+          P::epilogue(p_, batch_, m0_ + m, quotient(n0_ + n, kWidth),
+                      column_inputs_[kColumnIsFixed ? 0 : i], element_inputs_[i],
+                      __is_empty(RowValues) ? RowValues{} : row_values[m], acc_at(m, n));
+        }
+        if (first + i + kPrefetch < kIterations) load_inputs(first + i + kPrefetch, i);
+      }
+    }
+  }
+
+ private:
+  /// Where this thread's run lies in the tile.
+  FLY_INLINE Coord coord(u32 iteration) const {
+    if constexpr (kColumnIsFixed)
+      return {Index(thread_ / kRunsPerRow + iteration * (Threads / kRunsPerRow)),
+              Index(thread_ % kRunsPerRow * kWidth)};
+    const u32 run = thread_ + iteration * Threads;
+    return {Index(run / kRunsPerRow), Index(run % kRunsPerRow * kWidth)};
+  }
+
+  /// Clamped, so that loads need no predicate.
+  FLY_INLINE Index run_at(int iteration) const {
+    return quotient(minimum<Index>(n0_ + coord(iteration).n, n_end_ - 1), kWidth);
+  }
+
+  FLY_INLINE void load_inputs(int iteration, int into) {
+    if constexpr (!kColumnIsFixed)
+      column_inputs_[into] = P::load_column_inputs(p_, batch_, run_at(iteration));
+    element_inputs_[into] = P::load_element_inputs(
+        p_, batch_, minimum<Index>(m0_ + coord(iteration).m, m_end_ - 1), run_at(iteration));
+  }
+
+  const typename P::Params& p_;
+  u32 thread_;
+  Index batch_, m0_, n0_, m_end_, n_end_;
+  typename P::ColumnInputs column_inputs_[kColumnIsFixed ? 1 : kPrefetch];
+  typename P::ElementInputs element_inputs_[kPrefetch];
+};
+
+}  // namespace fly
