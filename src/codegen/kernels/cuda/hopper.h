@@ -127,6 +127,12 @@ struct Pipeline {
   }
 };
 
+/// TMA and `wgmma` reach shared memory through the async proxy, and ordinary loads through the
+/// generic one. Barriers do not order one against the other, so TMA could overwrite a stage under a
+/// load that is still in flight. Each thread that has loaded from a stage calls this before it lets
+/// the stage be refilled. The other direction needs none: a TMA load's completion implies a fence.
+FLY_INLINE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 FLY_INLINE void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }

@@ -62,7 +62,8 @@ class HopperAttention {
   static FLY_INLINE char* stages_k() { return dynamic_shared_memory() + kOffsetK; }
   static FLY_INLINE char* stages_v() { return dynamic_shared_memory() + kOffsetV; }
   static FLY_INLINE char* tile_o() { return dynamic_shared_memory() + kOffsetO; }
-  /// A per-key bias travels with K's stage, and is -inf past the last key.
+  /// A per-key bias travels with K's stage, and is -inf past the last key. The producer writes it
+  /// with ordinary stores, so it needs no proxy fence.
   static FLY_INLINE f32* biases(u32 stage) {
     return reinterpret_cast<f32*>(dynamic_shared_memory() + kOffsetBiases) + stage * kTileN;
   }
@@ -319,6 +320,7 @@ class HopperAttention {
                                         ((byte % kLineBytes + (threadIdx.x & 16)) ^ swizzle));
     }
     fence_registers(q);
+    fence_proxy_async();  // TMA may now bring the next tile's Q.
     __syncwarp();
   }
 

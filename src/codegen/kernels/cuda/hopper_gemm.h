@@ -269,6 +269,9 @@ class HopperGemm {
 
   /// Register `i` of this thread's fragment of the `k`-th 16 int8 weights of each column. Their
   /// lines have 64 bytes, and so TMA's 64-byte swizzle.
+  ///
+  /// These loads need no `fence_proxy_async`. The stage is released only after the `wgmma`s that
+  /// take their values have completed, so none of them can still be in flight.
   static FLY_INLINE u32 convert_b(const char* tile_b, int k, int i) {
     const u32 lane = threadIdx.x % 32, line = threadIdx.x % kWarpgroupThreads / 32 * 16 + lane / 4;
     const char* word =

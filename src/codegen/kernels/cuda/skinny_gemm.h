@@ -41,6 +41,9 @@ class SkinnyGemm {
   using PipelineB = WarpPipeline<P>;
 
   static constexpr int kLiveTiles = Shape::kLiveTiles, kBlockN = Shape::kBlockN;
+  /// Otherwise all of a warp's steps fit in its pipeline at once.
+  static constexpr bool kReusesStages =
+      ceil_div(P::kTiles, Shape::kWarpsN) * Shape::kSteps > P::kStages;
 
   // Shared memory holds B's stages, a partial C for each split of K, the quantization parameters,
   // and A. With K outermost all tiles end together, so C can replace the rest.
@@ -105,6 +108,7 @@ class SkinnyGemm {
           TileAcc of_step = {};
           b.wait(state);
           engine.multiply(kLiveTiles > 1 ? of_step : acc[0], b, state.stage, table, columns(i), at);
+          if constexpr (kReusesStages) b.release();
           fill_stages(state.stage, state.stage + 1);
           if constexpr (kLiveTiles > 1) add_to_tile<0, kLiveTiles>(acc, i, of_step);
         }

@@ -85,6 +85,11 @@ class WarpPipeline {
     }
   }
 
+  /// Comes between a thread's last read of a stage and the `fill` that reuses it.
+  static FLY_INLINE void release() {
+    if constexpr (P::kUsesTma) fence_proxy_async();
+  }
+
   /// Waits for the warp's other `cp.async` copies, which were issued before the last `Fills` fills.
   template <int Fills>
   static FLY_INLINE void wait_for_other_copies() {
