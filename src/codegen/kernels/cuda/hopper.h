@@ -165,23 +165,35 @@ FLY_INLINE u64 evict_first_policy() {
   return policy;
 }
 
+// For sm_120, ptxas turns a load into `shared::cluster` into a call. `shared::cta` avoids that, but
+// needs CUDA 12.8, which only the later chips are sure to have.
+#if __CUDA_ARCH__ >= 1000
+#define FLY_OWN_BLOCK "cta"
+#else
+#define FLY_OWN_BLOCK "cluster"
+#endif
+
 FLY_INLINE void tma_load_4d(const TensorMap& map, TmaDestination to, i32 x, i32 y, i32 z, i32 w) {
-#define FLY_TMA "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define FLY_TMA(to) "cp.async.bulk.tensor.4d.shared::" to ".global.mbarrier::complete_tx::bytes"
 #define FLY_BOX "r"(to.address), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(to.mbarrier)
   if (to.multicast) {
     constexpr u16 kBothBlocks = 0b11;
-    asm volatile(FLY_TMA ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::FLY_BOX,
-                 "h"(kBothBlocks)
-                 : "memory");
+    asm volatile(
+        FLY_TMA("cluster") ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::FLY_BOX,
+        "h"(kBothBlocks)
+        : "memory");
   } else if (to.evict_first) {
-    asm volatile(FLY_TMA ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::FLY_BOX,
-                 "l"(evict_first_policy())
-                 : "memory");
+    asm volatile(
+        FLY_TMA(FLY_OWN_BLOCK) ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::FLY_BOX,
+        "l"(evict_first_policy())
+        : "memory");
   } else {
-    asm volatile(FLY_TMA " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::FLY_BOX : "memory");
+    asm volatile(FLY_TMA(FLY_OWN_BLOCK) " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::FLY_BOX
+                 : "memory");
   }
 #undef FLY_BOX
 #undef FLY_TMA
+#undef FLY_OWN_BLOCK
 }
 
 // The shuffle tells the compiler that these are warp-uniform, so it can use uniform registers.
