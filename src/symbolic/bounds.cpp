@@ -2,14 +2,10 @@
 #include <array>
 
 #include "base/util.h"
-#include "symbolic/terms.h"
+#include "symbolic/calls.h"
 
 namespace flyback::symbolic {
 namespace {
-
-struct Interval {
-  int64_t low, high;
-};
 
 Interval interval(Expr expr) { return {expr->low, expr->high}; }
 bool is_unbounded(int64_t bound) { return bound == kUnbounded || bound <= -kUnbounded; }
@@ -36,6 +32,31 @@ Interval operator*(Interval a, Interval b) {
   return over_corners(a, b, [](int64_t x, int64_t y) { return saturate(__int128{x} * y); });
 }
 
+/// The divisor has one sign. A missing bound of the dividend stays missing.
+Interval quotients(Interval a, Interval b) {
+  if (b.high < 0) return quotients(a * Interval{-1, -1}, b * Interval{-1, -1});
+  return {a.low <= -kUnbounded ? -kUnbounded : floor_div(a.low, a.low < 0 ? b.low : b.high),
+          a.high == kUnbounded ? kUnbounded : floor_div(a.high, a.high < 0 ? b.high : b.low)};
+}
+
+Interval hull(Interval a, Interval b) { return {std::min(a.low, b.low), std::max(a.high, b.high)}; }
+
+Interval operator/(Interval a, Interval b) {
+  if (b.low > 0 || b.high < 0) return quotients(a, b);
+  Interval total{0, 0};
+  if (b.high > 0) total = hull(total, quotients(a, {1, b.high}));
+  if (b.low < 0) total = hull(total, quotients(a, {b.low, -1}));
+  return total;
+}
+
+/// A remainder has its divisor's sign, and is no further from 0 than a dividend of that sign.
+Interval operator%(Interval a, Interval b) {
+  Interval total = hull({0, 0}, b + Interval{1, -1});
+  if (a.low >= 0) total.high = std::min(total.high, a.high);
+  if (a.high <= 0) total.low = std::max(total.low, a.low);
+  return total;
+}
+
 Interval interval_of(const Node& node) {
   const auto at = [&](size_t i) { return interval(node.operands[i]); };
   Interval total{node.value, node.value};
@@ -53,21 +74,12 @@ Interval interval_of(const Node& node) {
       total = {1, 1};
       for (const Expr factor : node.operands) total = total * interval(factor);
       break;
-    case Kind::Div: {
-      if (at(1).low < 0) return {-kUnbounded, kUnbounded};
-      const auto divide = [](int64_t x, int64_t y) {
-        return is_unbounded(x) ? x : floor_div(x, y);
-      };
-      return over_corners(at(0), at(1), divide);
-    }
-    case Kind::Mod:
-      if (at(1).low < 0) return {-kUnbounded, kUnbounded};
-      total = {0, at(1).high == kUnbounded ? kUnbounded : std::max<int64_t>(at(1).high - 1, 0)};
-      if (at(0).low >= 0) total.high = std::min(total.high, at(0).high);
-      break;
+    case Kind::Div: return at(0) / at(1);
+    case Kind::Mod: return at(0) % at(1);
     case Kind::Min: return {std::min(at(0).low, at(1).low), std::min(at(0).high, at(1).high)};
     case Kind::Max: return {std::max(at(0).low, at(1).low), std::max(at(0).high, at(1).high)};
     case Kind::NonNegative: return {0, 1};
+    case Kind::Call: return interval_of_call(node);
   }
   return total;
 }
@@ -101,11 +113,6 @@ std::vector<Expr> weakenings(Expr sum) {
     if (atom->kind == Kind::Div && atom->operands[1].is_constant() && atom->operands[1]->low > 0) {
       // Scaled by the divisor, which keeps the sign. The slack is there since the sum is whole.
       const Expr divisor = atom->operands[1];
-      const auto may_overflow = [&](const Term& term) {
-        const int64_t room = (int64_t{1} << 52) / divisor->value;
-        return std::abs(term.weight) > room || std::abs(term.expr().hint()) > room;
-      };
-      if (std::ranges::any_of(terms_of(sum), may_overflow)) return {};
       const Expr dividend = atom->operands[0] - (weight > 0 ? divisor - 1 : 0);
       return {rest * divisor + dividend * weight + (divisor - 1)};
     }
@@ -200,11 +207,15 @@ void bound(Node& node) {
 
 bool proves_non_negative(Expr a) {
   if (a->low >= 0) return true;
-  if (a->high < 0 || a.hint() < 0) return false;
-  const std::optional<Expr> lowest = limit(a, false);
-  if (!lowest || lowest->hint() < 0) return false;
-  return counted_from_zero(*lowest)->low >= 0 ||
-         std::ranges::any_of(weakenings(*lowest), proves_non_negative);
+  try {
+    if (a->high < 0 || a.hint() < 0) return false;
+    const std::optional<Expr> lowest = limit(a, false);
+    if (!lowest || lowest->hint() < 0) return false;
+    return counted_from_zero(*lowest)->low >= 0 ||
+           std::ranges::any_of(weakenings(*lowest), proves_non_negative);
+  } catch (const Overflow&) {
+    return false;  // The steps of a proof can be far larger than the formula.
+  }
 }
 
 }  // namespace flyback::symbolic

@@ -1,7 +1,6 @@
 // Division, remainder and comparison: the rules that turn views back into plain strides.
 //
-// A divisor that may be 0 is an extent, whose loop then never runs. So the rules take it as
-// positive, and evaluation gives 0 for it rather than an error.
+// The rules take a divisor that cannot be negative as positive: see `expr.h`.
 #include "base/util.h"
 #include "symbolic/terms.h"
 
@@ -29,14 +28,14 @@ std::vector<Strided> strided_parts(Expr sum) {
 }
 
 std::optional<Expr> term_quotient(const Term& a, const Term& b) {
-  if (a.weight % b.weight != 0) return std::nullopt;
+  if (floor_mod(a.weight, b.weight) != 0) return std::nullopt;
   std::vector<Expr> factors = factors_of(a.product);
   for (const Expr factor : factors_of(b.product)) {
     const auto found = std::ranges::find(factors, factor);
     if (found == factors.end()) return std::nullopt;
     factors.erase(found);
   }
-  return product_of(factors) * (a.weight / b.weight);
+  return product_of(factors) * floor_div(a.weight, b.weight);
 }
 
 /// The first term in an order that multiplication keeps: by degree, then by factors.
@@ -97,7 +96,8 @@ std::optional<Digits> digits(Expr value, Expr radix) {
 
 int64_t content(Expr sum) {
   int64_t common = 0;
-  for (const Term& term : terms_of(sum)) common = std::gcd(common, term.weight);
+  for (const Term& term : terms_of(sum))
+    common = std::gcd(common, checked_mul(term.weight, term.weight < 0 ? -1 : 1));
   return common;
 }
 
@@ -167,7 +167,7 @@ Expr remainder(Expr a, Expr b) {
 }  // namespace
 
 int64_t floor_div(int64_t a, int64_t b) {
-  if (b == 0 || b == -1) return b == 0 ? 0 : static_cast<int64_t>(-static_cast<uint64_t>(a));
+  if (b == 0 || b == -1) return checked_mul(a, b);
   return a / b - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0);
 }
 
@@ -204,6 +204,7 @@ Expr operator%(Expr a, Expr b) {
 }
 
 Expr non_negative(Expr a) {
+  if (a->high < 0) return 0;
   if (proves_non_negative(a)) return 1;
   if (proves_non_negative(-a - 1)) return 0;
   for (const auto [stride, variable] : strided_parts(a)) {

@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "base/util.h"
-#include "symbolic/terms.h"
+#include "symbolic/calls.h"
 
 namespace flyback::symbolic {
 namespace {
@@ -35,17 +35,10 @@ uint64_t hash_of(const Node& node) {
 
 bool precedes(Expr a, Expr b) { return a->hash < b->hash; }
 
-int64_t checked_add(int64_t a, int64_t b) {
-  if (__builtin_add_overflow(a, b, &a)) fail("a size or an index does not fit in 64 bits");
-  return a;
-}
-
-int64_t checked_mul(int64_t a, int64_t b) {
-  if (__builtin_mul_overflow(a, b, &a)) fail("a size or an index does not fit in 64 bits");
-  return a;
-}
-
 Expr extremum(Kind kind, Expr a, Expr b) {
+  // The bounds come first, since a difference with a huge constant can overflow.
+  if (a->high <= b->low) return kind == Kind::Min ? a : b;
+  if (b->high <= a->low) return kind == Kind::Min ? b : a;
   if (proves_non_negative(b - a)) return kind == Kind::Min ? a : b;
   if (proves_non_negative(a - b)) return kind == Kind::Min ? b : a;
   if (a->kind == kind && contains(a->operands, b)) return a;
@@ -77,6 +70,16 @@ Expr make_index(Expr id, Expr extent) {
 }
 
 }  // namespace
+
+int64_t checked_add(int64_t a, int64_t b) {
+  if (__builtin_add_overflow(a, b, &a)) throw Overflow();
+  return a;
+}
+
+int64_t checked_mul(int64_t a, int64_t b) {
+  if (__builtin_mul_overflow(a, b, &a)) throw Overflow();
+  return a;
+}
 
 Budget::Budget(int64_t steps) { steps_left = steps; }
 Budget::~Budget() { steps_left = kUnbounded; }
@@ -212,6 +215,7 @@ Expr substitute(Expr expr, const std::function<Expr(Expr)>& replace) {
     case Kind::Div: return operands[0] / operands[1];
     case Kind::Mod: return operands[0] % operands[1];
     case Kind::NonNegative: return non_negative(operands[0]);
+    case Kind::Call: return call(expr->name, operands);
     default: return extremum(expr->kind, operands[0], operands[1]);
   }
 }
@@ -236,6 +240,7 @@ int64_t evaluate(Expr expr, const std::function<int64_t(Expr)>& value_of) {
     case Kind::Min: return std::min(at(0), at(1));
     case Kind::Max: return std::max(at(0), at(1));
     case Kind::NonNegative: return at(0) >= 0 ? 1 : 0;
+    case Kind::Call: return evaluate_call(expr->name, at(0), expr->operands.size() > 1 ? at(1) : 0);
   }
   return total;
 }

@@ -2,6 +2,10 @@
 //
 // Expressions are immutable, interned and always in normal form (a sum of weighted products of
 // atoms), so `==` is a pointer comparison that says "provably equal". Division rounds down.
+//
+// A division by 0 has no meaning: the rules assume that it does not happen, so `n / n` is 1. Where
+// it does, evaluation gives some value within the expression's bounds, and never traps. Whoever
+// divides by a size that may be 0 either checks it, or divides inside a loop over that size.
 #pragma once
 
 #include <cstdint>
@@ -27,6 +31,7 @@ enum class Kind : uint8_t {
   Min,
   Max,
   NonNegative,  ///< 1 or 0.
+  Call,         ///< The function `name` of `calls.h`. Its operands mention only sizes.
 };
 
 struct Node;

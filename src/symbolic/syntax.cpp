@@ -1,18 +1,92 @@
 #include "symbolic/syntax.h"
 
 #include <array>
-#include <bit>
 #include <cctype>
 #include <charconv>
-#include <cmath>
+#include <map>
 
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/util.h"
-#include "symbolic/terms.h"
+#include "symbolic/calls.h"
+#include "symbolic/numbers.h"
 
 namespace flyback::symbolic {
 namespace {
+
+/// Python's infix operators that group from the left, from the loosest to the tightest.
+struct Infix {
+  int level;
+  std::string_view token, function;
+};
+constexpr int kComparisons = 2, kFactors = 9;
+constexpr auto kInfixes = std::to_array<Infix>({{0, "or ", "or_"},
+                                                {1, "and ", "and_"},
+                                                {2, "==", "eq"},
+                                                {2, "!=", "ne"},
+                                                {2, "<=", "le"},
+                                                {2, ">=", "ge"},
+                                                {2, "<", "lt"},
+                                                {2, ">", "gt"},
+                                                {3, "|", "or_"},
+                                                {4, "^", "xor"},
+                                                {5, "&", "and_"},
+                                                {6, "<<", "lshift"},
+                                                {6, ">>", "rshift"},
+                                                {7, "+", "add"},
+                                                {7, "-", "sub"},
+                                                {8, "*", "mul"},
+                                                {8, "//", "floordiv"},
+                                                {8, "/", "truediv"},
+                                                {8, "%", "mod"}});
+
+/// Python's name for a function that SymPy or PyTorch prints otherwise.
+std::string_view python_name(std::string_view name) {
+  static const std::map<std::string_view, std::string_view> names = {{"Integer", "pos"},
+                                                                     {"Identity", "pos"},
+                                                                     {"Add", "add"},
+                                                                     {"Mul", "mul"},
+                                                                     {"And", "and_"},
+                                                                     {"Or", "or_"},
+                                                                     {"Not", "not_"},
+                                                                     {"Min", "min"},
+                                                                     {"Max", "max"},
+                                                                     {"Abs", "abs"},
+                                                                     {"FloorDiv", "floordiv"},
+                                                                     {"CleanDiv", "floordiv"},
+                                                                     {"Mod", "mod"},
+                                                                     {"PythonMod", "mod"},
+                                                                     {"Pow", "pow"},
+                                                                     {"PowByNatural", "pow"},
+                                                                     {"FloatPow", "pow"},
+                                                                     {"LShift", "lshift"},
+                                                                     {"RShift", "rshift"},
+                                                                     {"bitwise_and", "and_"},
+                                                                     {"bitwise_or", "or_"},
+                                                                     {"bitwise_xor", "xor"},
+                                                                     {"Equality", "eq"},
+                                                                     {"Eq", "eq"},
+                                                                     {"Unequality", "ne"},
+                                                                     {"Ne", "ne"},
+                                                                     {"StrictLessThan", "lt"},
+                                                                     {"StrictGreaterThan", "gt"},
+                                                                     {"LessThan", "le"},
+                                                                     {"GreaterThan", "ge"},
+                                                                     {"ToFloat", "float"},
+                                                                     {"IntTrueDiv", "truediv"},
+                                                                     {"FloatTrueDiv", "truediv"},
+                                                                     {"Rational", "truediv"},
+                                                                     {"FloorToInt", "floor"},
+                                                                     {"CeilToInt", "ceil"},
+                                                                     {"ceiling", "ceil"},
+                                                                     {"TruncToInt", "trunc"},
+                                                                     {"int", "trunc"},
+                                                                     {"RoundToInt", "round"}};
+  for (const std::string_view prefix : {"BitwiseFn_", "OpaqueUnaryFn_"}) {
+    if (name.starts_with(prefix)) name.remove_prefix(prefix.size());
+  }
+  return names.contains(name) ? names.at(name) : name;
+}
 
 class Parser {
  public:
@@ -21,13 +95,18 @@ class Parser {
 
   Expr whole() {
     const Budget budget(limits::kFormulaSteps);
-    const Expr result = bounded(either());
+    const Expr result = bounded(integer(expression()));
     if (!rest_.empty()) malformed();
     return result;
   }
 
  private:
   [[noreturn]] void malformed() const { fail("cannot read the size formula '{:.200}'", source_); }
+
+  Expr integer(const PyNumber& number) const {
+    if (number.is_float) unsupported("the size formula '{:.200}' gives a float", source_);
+    return number.value;
+  }
 
   /// A formula can share its parts, and so be far larger than its text.
   Expr bounded(Expr formula) const {
@@ -45,11 +124,6 @@ class Parser {
     if (!rest_.starts_with(token)) return false;
     rest_.remove_prefix(token.size());
     return true;
-  }
-
-  char take_one_of(std::string_view letters) {
-    const auto* found = std::ranges::find_if(letters, [&](char c) { return take({&c, 1}); });
-    return found == letters.end() ? '\0' : *found;
   }
 
   void skip_arguments() {
@@ -70,117 +144,89 @@ class Parser {
     return found;
   }
 
-  Expr either() {
-    Expr holds = both();
-    while (take("or ")) holds = max(holds, both());
-    return holds;
+  PyNumber apply(std::string_view function, const std::vector<PyNumber>& arguments) const {
+    const std::optional<PyNumber> result = apply_python(function, arguments);
+    if (!result)
+      unsupported("the size formula '{:.200}' uses the unsupported function {}", source_, function);
+    if (function != "add" && function != "sub" && function != "mul") bounded(result->value);
+    return *result;
   }
 
-  Expr both() {
-    Expr holds = comparison();
-    while (take("and ")) holds = holds * comparison();
-    return holds;
+  Expr chosen(const PyNumber& test, const PyNumber& then, const PyNumber& otherwise) const {
+    return integer(test) * integer(then) + (1 - integer(test)) * integer(otherwise);
   }
 
-  Expr comparison() {
-    const bool is_denied = take("not ");
-    Expr a = sum();
-    for (const std::string relation : {"==", "!=", "<=", ">=", "<", ">"}) {
-      if (take(relation)) a = call(relation, {a, sum()});
+  PyNumber expression() {
+    const PyNumber value = infix(0);
+    if (!take("if ")) return value;
+    const PyNumber test = infix(0);
+    expect("else ");
+    return chosen(test, value, infix(0));
+  }
+
+  PyNumber infix(int level) {
+    if (level == kFactors) return factor();
+    const bool is_denied = level == kComparisons && take("not ");
+    PyNumber total = infix(level + 1);
+    const auto is_next = [&](const Infix& op) { return op.level == level && take(op.token); };
+    for (const Infix* op = nullptr;
+         (op = std::ranges::find_if(kInfixes, is_next)) != kInfixes.end();) {
+      total = apply(op->function, {total, infix(level + 1)});
+      if (level == kComparisons) break;  // Python would read another as a chain.
     }
-    return is_denied ? 1 - a : a;
+    return is_denied ? apply("not_", {total}) : total;
   }
 
-  /// A float formula whose arithmetic is exact, so that integers can stand for it.
-  struct Fraction {
-    Expr above, below = 1;
-  };
-
-  [[noreturn]] void inexact() const {
-    unsupported("the size formula '{:.200}' uses floating point that rounds", source_);
-  }
-
-  Fraction decimal() {
-    constexpr int kFinest = 1 << 16;
-    double value = 0;
-    const auto [stop, error] = std::from_chars(rest_.begin(), rest_.end(), value);
-    if (error != std::errc()) malformed();
-    rest_.remove_prefix(stop - rest_.begin());
-    int below = 1;
-    while (value * below != std::floor(value * below) && below <= kFinest) below *= 2;
-    if (below > kFinest || !(std::abs(value) < 0x1p40)) inexact();
-    return {static_cast<int64_t>(value * below), below};
-  }
-
-  /// Any quotient may come last, since its rounding cannot carry it past an integer.
-  static bool is_exact(const Fraction& x) {
-    return x.below.is_constant() && std::has_single_bit(static_cast<uint64_t>(x.below->value));
-  }
-
-  Fraction combined(char op, const Fraction& a, const Fraction& b) const {
-    if (!is_exact(a) || !is_exact(b)) inexact();
-    if (op == '*') return {a.above * b.above, a.below * b.below};
-    if (op == '/') return {a.above * b.below, a.below * b.above};
-    return {a.above * b.below + b.above * a.below * (op == '+' ? 1 : -1), a.below * b.below};
-  }
-
-  Fraction real_sum() {
-    Fraction total = real_product();
-    for (char op = 0; (op = take_one_of("+-")) != 0;) total = combined(op, total, real_product());
-    return total;
-  }
-
-  Fraction real_product() {
-    Fraction total = real_factor();
-    for (char op = 0; (op = take_one_of("*/%")) != 0;) {
-      const bool is_whole = op == '%' || (op == '/' && take("/"));
-      const Fraction other = real_factor();
-      if (is_whole && total.below * other.below != 1) inexact();
-      total = !is_whole   ? combined(op, total, other)
-              : op == '%' ? Fraction{total.above % other.above}
-                          : Fraction{total.above / other.above};
-    }
-    return total;
-  }
-
-  Fraction real_factor() {
-    if (++nesting_ > limits::kFormulaDepth) malformed();
-    const char op = take("Mul(")                                   ? '*'
-                    : take("Add(")                                 ? '+'
-                    : take("FloatTrueDiv(") || take("IntTrueDiv(") ? '/'
-                                                                   : 0;
-    Fraction result;
-    if (op != 0 || take("ToFloat(") || take("float(") || take("torch.sym_float(") || take("(")) {
-      result = real_sum();
-      while (op != 0 && take(",")) result = combined(op, result, real_sum());
-      expect(")");
-    } else if (take("Float('")) {
-      result = decimal();
-      skip_arguments();
-    } else {
-      result = rest_.find_first_of("0123456789") == 0 ? decimal() : Fraction{factor()};
-    }
+  PyNumber factor() {
+    if (++nesting_ > limits::kFormulaDepth)
+      fail("a size formula nests deeper than the limit of {} levels", limits::kFormulaDepth);
+    if (++factors_ > limits::kFormulaParts)
+      fail("a size formula has more parts than the limit of {}", limits::kFormulaParts);
+    PyNumber result = take("-9223372036854775808") ? Expr(-kUnbounded - 1)
+                      : take("-")                  ? apply("neg", {factor()})
+                                                   : primary();
+    if (take("**")) result = apply("pow", {result, factor()});
     --nesting_;
+    bounded(result.value);
     return result;
   }
 
-  /// To the nearest integer, and the even one of two.
-  Expr nearest() {
-    const auto [above, below] = real_sum();
-    expect(")");
-    const Expr twice = 2 * above + below, up = twice / (2 * below);
-    return up - equal(twice % (2 * below), 0) * (up % 2);
+  template <class Number>
+  Number literal() {
+    Number value = 0;
+    const auto [stop, error] = std::from_chars(rest_.begin(), rest_.end(), value);
+    if (error != std::errc()) malformed();
+    rest_.remove_prefix(stop - rest_.begin());
+    return value;
   }
 
-  std::optional<Expr> rounded() {
-    if (take("RoundToInt(") || take("round(")) return nearest();
-    const bool is_down = take("FloorToInt(") || take("math.floor(");
-    const bool is_up = !is_down && (take("CeilToInt(") || take("math.ceil("));
-    if (!is_down && !is_up && !take("TruncToInt(") && !take("math.trunc(")) return std::nullopt;
-    const auto [above, below] = real_sum();
+  PyNumber primary() {
+    if (take("(")) {
+      const PyNumber inner = expression();
+      expect(")");
+      return inner;
+    }
+    if (const size_t digits = std::min(rest_.find_first_not_of("0123456789"), rest_.size())) {
+      const bool is_float = rest_.substr(digits).starts_with('.');
+      return is_float ? PyNumber::real(literal<double>()) : Expr(literal<int64_t>());
+    }
+    if (take("Float('")) {
+      const auto value = literal<double>();
+      skip_arguments();
+      return PyNumber::real(value);
+    }
+    for (const char* module : {"math.", "torch.sym_", "torch._sym_"}) take(module);
+    const std::string name = word();
+    if (std::isdigit(static_cast<unsigned char>(name[0])) != 0) malformed();
+    if (name == "true" || name == "True") return Expr(1);
+    if (name == "false" || name == "False") return Expr(0);
+    if (!take("(")) return size_named_(name);
+    if (name == "Symbol") return symbol();
+    if (name == "Piecewise") return piecewise();
+    std::vector<PyNumber> arguments = {expression()};
+    while (take(",")) arguments.push_back(expression());
     expect(")");
-    const Expr down = above / below, up = -(-above / below);
-    return is_down ? down : is_up ? up : down + less(down, 0) * (up - down);
+    return function(name, arguments);
   }
 
   /// The rest of `Piecewise(ExprCondPair(value, condition), ...)`.
@@ -188,84 +234,15 @@ class Parser {
     Expr total = 0, is_open = 1;
     for (bool more = true; more; more = take(",")) {
       expect("ExprCondPair(");
-      const Expr value = sum();
+      const Expr value = integer(expression());
       expect(",");
-      const Expr holds = sum();
+      const Expr holds = integer(expression());
       expect(")");
       total = total + is_open * holds * value;
       is_open = is_open * (1 - holds);
     }
     expect(")");
     return total;
-  }
-
-  Expr sum() {
-    Expr total = product();
-    while (true) {
-      if (take("+")) {
-        total = total + product();
-      } else if (take("-")) {
-        total = total - product();
-      } else {
-        return total;
-      }
-    }
-  }
-
-  Expr product() {
-    Expr total = factor();
-    while (true) {
-      if (take("*")) {
-        total = total * factor();
-      } else if (take("//")) {
-        total = bounded(total / factor());
-      } else if (take("%")) {
-        total = bounded(total % factor());
-      } else {
-        return total;
-      }
-    }
-  }
-
-  Expr factor() {
-    if (++nesting_ > limits::kFormulaDepth)
-      fail("a size formula nests deeper than the limit of {} levels", limits::kFormulaDepth);
-    if (++factors_ > limits::kFormulaParts)
-      fail("a size formula has more parts than the limit of {}", limits::kFormulaParts);
-    Expr result = take("-") ? -factor() : primary();
-    if (take("**")) result = power(result, factor());
-    --nesting_;
-    return bounded(result);
-  }
-
-  Expr primary() {
-    if (take("(")) {
-      const Expr inner = either();
-      expect(")");
-      return inner;
-    }
-    if (const std::optional<Expr> whole = rounded()) return *whole;
-    take("torch.sym_");  // Later releases print `max` and `min` with it.
-    const std::string name = word();
-    if (std::isdigit(static_cast<unsigned char>(name[0])) != 0) {
-      int64_t value = 0;
-      const char* end = name.data() + name.size();
-      const auto [stop, error] = std::from_chars(name.data(), end, value);
-      if (error != std::errc() || stop != end) malformed();
-      return value;
-    }
-    if (name == "true" || name == "True") return 1;
-    if (name == "false" || name == "False") return 0;
-    if (!take("(")) return size_named_(name);
-    if (name == "Symbol") return symbol();
-    if (name == "Piecewise") return piecewise();
-    if (name.find("Float") != std::string::npos || name == "IntTrueDiv") {
-      unsupported("the size formula '{:.200}' uses floating point", source_);
-    }
-    std::vector<Expr> arguments = {sum()};
-    while (take(",")) arguments.push_back(sum());
-    expect(")");
-    return call(name, arguments);
   }
 
   /// The rest of `Symbol('s0', positive=True)`.
@@ -280,45 +257,20 @@ class Parser {
     return size_named_(name);
   }
 
-  Expr power(Expr base, Expr exponent) const {
-    if (!exponent.is_constant() || exponent->value < 0 || exponent->value > 62) {
-      unsupported("the size formula '{:.200}' has an unsupported power", source_);
-    }
-    Expr result = 1;
-    for (int64_t i = 0; i < exponent->value; ++i) result = result * base;
-    return result;
-  }
-
-  Expr call(const std::string& name, const std::vector<Expr>& arguments) const {
-    const Expr a = arguments.front(), b = arguments.back();
-    const auto fold = [&](auto combine) {
-      return std::accumulate(arguments.begin() + 1, arguments.end(), a, combine);
-    };
-    if (name == "Integer" || name == "Identity") return a;
-    if (name == "Add") return fold(std::plus());
-    if (name == "Mul" || name == "And") return fold(std::multiplies());
-    if (name == "Min" || name == "min") return fold(min);
-    if (name == "Max" || name == "max" || name == "Or") return fold(max);
-    if (name == "Abs" || name == "abs") return max(a, -a);
-    if (name == "Not") return 1 - a;
-    if (name == "NonNegative") return non_negative(a);
-    if (arguments.size() == 3 && name == "ModularIndexing") return a / arguments[1] % b;
-    if (arguments.size() == 3 && name == "Where") return a * arguments[1] + (1 - a) * b;
-    if (arguments.size() == 2) {
-      if (name == "FloorDiv" || name == "CleanDiv") return a / b;
-      if (name == "CeilDiv") return -(-a / b);
-      if (name == "Mod" || name == "PythonMod") return a % b;
-      if (name == "Pow" || name == "PowByNatural") return power(a, b);
-      if (name == "LShift") return a * power(2, b);
-      if (name == "RShift") return a / power(2, b);
-      if (name == "Equality" || name == "Eq" || name == "==") return equal(a, b);
-      if (name == "Unequality" || name == "Ne" || name == "!=") return 1 - equal(a, b);
-      if (name == "StrictLessThan" || name == "<") return less(a, b);
-      if (name == "StrictGreaterThan" || name == ">") return less(b, a);
-      if (name == "LessThan" || name == "<=") return non_negative(b - a);
-      if (name == "GreaterThan" || name == ">=") return non_negative(a - b);
-    }
-    unsupported("the size formula '{:.200}' uses the unsupported function {}", source_, name);
+  PyNumber function(const std::string& name, const std::vector<PyNumber>& arguments) const {
+    const size_t count = arguments.size();
+    const auto at = [&](size_t i) { return integer(arguments[i]); };
+    if (has_call(name, count))
+      return call(name, mapped(arguments, [&](const PyNumber& x) { return integer(x); }));
+    if (count == 1 && name == "NonNegative") return non_negative(at(0));
+    if (count == 1 && name == "TruncToFloat") return apply("float", {apply("trunc", arguments)});
+    if (count == 2 && name == "CeilDiv") return -(-at(0) / at(1));
+    if (count == 3 && name == "ModularIndexing") return at(0) / at(1) % at(2);
+    if (count == 3 && name == "Where") return chosen(at(0), at(1), at(2));
+    if (count == 1) return apply(python_name(name), arguments);
+    PyNumber total = arguments[0];
+    for (size_t i = 1; i < count; ++i) total = apply(python_name(name), {total, arguments[i]});
+    return total;
   }
 
   std::string_view source_, rest_;
@@ -338,6 +290,7 @@ std::string python_atom(Expr atom) {
     case Kind::Mod: return text("({} % {})", tight(operands[0]), tight(operands[1]));
     case Kind::Min: return text("Min({})", join(operands));
     case Kind::Max: return text("Max({})", join(operands));
+    case Kind::Call: return text("{}({})", atom->name, join(operands));
     default: return text("NonNegative({})", operands[0]);
   }
 }

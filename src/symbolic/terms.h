@@ -1,6 +1,7 @@
 // An expression taken apart into weighted products, for the simplifier's own use.
 #pragma once
 
+#include "base/error.h"
 #include "base/util.h"
 #include "symbolic/expr.h"
 
@@ -36,8 +37,19 @@ Expr remembered(Expr a, Expr b) {
   return slot->result;
 }
 
+/// A formula's value, or one of its weights, does not fit in 64 bits.
+struct Overflow : Error {
+  Overflow() : Error("a size or an index does not fit in 64 bits") {}
+};
+int64_t checked_add(int64_t a, int64_t b);
+int64_t checked_mul(int64_t a, int64_t b);
+/// Both give 0 for a divisor of 0.
 int64_t floor_div(int64_t a, int64_t b);
 int64_t floor_mod(int64_t a, int64_t b);
+
+struct Interval {
+  int64_t low, high;
+};
 /// Fills in `low` and `high` from the node's operands.
 void bound(Node& node);
 
