@@ -55,11 +55,37 @@ bool is_long(const Node& node) {
          (std::holds_alternative<Scan>(node.primitive) && length() > kLongestScan);
 }
 
+/// Whether float32 could lose more than eager does: in a row that is short only in the example, or
+/// in a scan on the CPU, which adds one element at a time.
+bool needs_doubles(const Node& node, const Target& target) {
+  const auto* reduction = std::get_if<Reduce>(&node.primitive);
+  const auto* running = std::get_if<Scan>(&node.primitive);
+  if ((reduction == nullptr && running == nullptr) || node.results[0].dtype != DType::F32)
+    return false;
+  const int64_t longest = node.operands[0].size(-1)->high;
+  if (reduction != nullptr)
+    return reduction->combiner == Combiner::Sum && longest > kLongestReduction && !is_long(node);
+  return (running->combiner == Combiner::Sum || running->combiner == Combiner::Product) &&
+         (!target.is_cuda() || (longest > kLongestScan && !is_long(node)));
+}
+
+Value in_doubles(const Node& node, Value rows) {
+  rows = cast(rows, DType::F64);
+  if (const auto* reduction = std::get_if<Reduce>(&node.primitive))
+    return cast(without_unit_axis(reduce(rows, reduction->combiner)), DType::F32);
+  const Combiner combiner = std::get<Scan>(node.primitive).combiner;
+  return cast(is_long(node) ? scan_in_pieces(rows, combiner) : scan(rows, combiner), DType::F32);
+}
+
 }  // namespace
 
-GraphPtr split_long_rows(const Graph& graph, const Context&) {
-  if (!needs_any(graph, is_long)) return nullptr;
-  return rebuild(graph, [](const Node& old, const std::vector<Value>& in) -> std::vector<Value> {
+GraphPtr split_long_rows(const Graph& graph, const Context& context) {
+  const auto changes = [&](const Node& node) {
+    return is_long(node) || needs_doubles(node, context.target);
+  };
+  if (!needs_any(graph, changes)) return nullptr;
+  return rebuild(graph, [&](const Node& old, const std::vector<Value>& in) -> std::vector<Value> {
+    if (needs_doubles(old, context.target)) return {in_doubles(old, in[0])};
     if (!is_long(old)) return {};
     if (const auto* reduction = std::get_if<Reduce>(&old.primitive))
       return reduce_in_pieces(in[0], reduction->combiner);
