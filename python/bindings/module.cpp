@@ -141,6 +141,7 @@ void define_runtime(nb::module_& module) {
              new (self) runtime::Instance(code, addresses, {overlap, graphs});
            })
       .def("__call__", call)
+      .def_prop_ro("executable", &runtime::Instance::executable)
       .def_prop_ro("device",
                    [](const runtime::Instance& self) {
                      return name_of(self.executable().program.target.device);

@@ -12,30 +12,12 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from . import _decompositions
 from ._fallback import compile_around, warn
+from ._literals import lift_literals
 from ._native import Unsupported
 from ._options import Options
 from ._overhead import lighten_calls
 from ._report import as_fallback
 from ._subclasses import with_plain_weights
-
-
-def lift_literals(module: fx.GraphModule) -> dict[str, Tensor]:
-    """Turns the tensors that the graph holds itself into its last inputs."""
-    graph = module.graph
-    literals: dict[str, Tensor] = {}
-    body = next(node for node in graph.nodes if node.op != "placeholder")
-    for node in graph.find_nodes(op="get_attr"):
-        if isinstance(value := getattr(module, node.target), Tensor):
-            with graph.inserting_before(body):
-                lifted = graph.placeholder(f"literal_{len(literals)}")
-            lifted.meta["val"] = node.meta.get("val", value)
-            node.replace_all_uses_with(lifted)
-            literals[lifted.name] = value
-    for node in graph.find_nodes(op="get_attr"):
-        if not node.users:
-            graph.erase_node(node)
-    module.recompile()
-    return literals
 
 
 def return_views_of_written_inputs(module: fx.GraphModule) -> None:

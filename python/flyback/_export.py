@@ -1,6 +1,7 @@
 """From a model to a `.fly` file, by way of `torch.export`."""
 
 import copy
+import functools
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,14 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind, TensorArgument
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
-from torch.utils._pytree import tree_leaves, treespec_dumps
+from torch.utils._pytree import TreeSpec, tree_leaves, treespec_dumps, treespec_leaf
 
 from . import _decompositions, _native, _torch  # noqa: F401 (_torch says where NVRTC is)
 from ._example import Example
+from ._export_guards import Comparison, guards_of, trace
+from ._literals import lift_literals
 from ._options import Options
-from ._schema import write_program
+from ._schema import Json, write_program
 
 
 class _Function(torch.nn.Module):
@@ -44,7 +47,36 @@ def _held_weights(exported: ExportedProgram) -> dict[str, Any]:
     return {**exported.state_dict, **exported.constants}
 
 
-def _as_json(exported: ExportedProgram) -> str:
+def _as_tree(spec: TreeSpec) -> Json:
+    """PyTorch's serialized form. It has none for named tuples, nor for classes without a name."""
+    children = [_as_tree(child) for child in spec.children()]
+    named = spec.context if isinstance(spec.context, type) else spec.type
+    if isinstance(named, type) and issubclass(named, tuple) and hasattr(named, "__match_args__"):
+        fields = {"name": named.__name__, "fields": named.__match_args__}
+        return {"type": "builtins.tuple", "context": "null", "children_spec": children} | fields
+    try:
+        alone = TreeSpec(spec.type, spec.context, [treespec_leaf()] * len(children))
+        tree: Json = json.loads(treespec_dumps(alone))[1]
+    except NotImplementedError as error:
+        raise _native.Unsupported(f"cannot describe an argument or a result: {error}") from None
+    return tree | {"children_spec": children}
+
+
+def _hold_literals_as_constants(exported: ExportedProgram) -> None:
+    """PyTorch leaves those of a branch in the branch."""
+    graph, specs = exported.graph, exported.graph_signature.input_specs
+    literals = lift_literals(exported.graph_module)
+    place = sum(spec.kind != InputKind.USER_INPUT for spec in specs)
+    inputs = graph.find_nodes(op="placeholder")
+    for node in inputs[len(specs) :]:
+        name = f"<{node.name}>"  # No attribute has such a name.
+        exported.constants[name] = literals[node.name]
+        graph.find_nodes(op="placeholder")[place].prepend(node)
+        specs.insert(place, InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(node.name), name))
+    exported.graph_module.recompile()
+
+
+def _as_json(exported: ExportedProgram, comparisons: list[Comparison]) -> str:
     signature = exported.graph_signature
     weights = {
         s.arg.name: s.target
@@ -52,6 +84,12 @@ def _as_json(exported: ExportedProgram) -> str:
         if s.kind != InputKind.USER_INPUT and s.target
     }
     program = write_program(exported.graph_module, weights)
+    program["caller_checks_guards"] = False
+    program["guards_code"] = guards_of(exported, comparisons)
+    # The trace's own ranges start at 2, whatever was declared.
+    for symbol, declared in exported.range_constraints.items():
+        if str(symbol) in program["range_constraints"] and declared.lower == 0:
+            program["range_constraints"][str(symbol)]["min_val"] = 0
     described = program["graph_module"]
     for position, spec in enumerate(signature.output_specs):
         if spec.kind != OutputKind.USER_OUTPUT:
@@ -63,8 +101,8 @@ def _as_json(exported: ExportedProgram) -> str:
     described["module_call_graph"] = [
         {
             "signature": {
-                "in_spec": treespec_dumps(call.in_spec),
-                "out_spec": treespec_dumps(call.out_spec),
+                "in_spec": json.dumps([1, _as_tree(call.in_spec)]),
+                "out_spec": json.dumps([1, _as_tree(call.out_spec)]),
                 "forward_arg_names": call.forward_arg_names or [],
             }
         }
@@ -87,11 +125,13 @@ def _give_buffers_one_name(exported: ExportedProgram) -> None:
     exported.graph_module.recompile()
 
 
-def _readable(exported: ExportedProgram) -> tuple[ExportedProgram, str]:
+def _readable(export: Callable[[], ExportedProgram]) -> tuple[ExportedProgram, str]:
     """The program as it is if Flyback can read that, and decomposed otherwise."""
+    exported, comparisons = trace(export)
+    _hold_literals_as_constants(exported)
     if not any(map(is_traceable_wrapper_subclass, _held_weights(exported).values())):
         try:
-            program = _as_json(exported)
+            program = _as_json(exported, comparisons)
             _native.check(program)
             return exported, program
         except _native.Unsupported:
@@ -104,7 +144,7 @@ def _readable(exported: ExportedProgram) -> tuple[ExportedProgram, str]:
     }
     _give_buffers_one_name(exported)
     exported = exported.run_decompositions(table | _decompositions.table())
-    return exported, _as_json(exported)
+    return exported, _as_json(exported, comparisons)
 
 
 def _in_host_memory(
@@ -134,14 +174,15 @@ def write_package(
 ) -> None:
     package, entries = _native.Package(path), {}
     for name, example in examples.items():
+        export = functools.partial(
+            torch.export.export,
+            _as_module(model, example.method),
+            example.args,
+            dict(example.kwargs or {}),
+            dynamic_shapes=example.dynamic_shapes,
+        )
         with torch.no_grad():
-            traced = torch.export.export(
-                _as_module(model, example.method),
-                example.args,
-                dict(example.kwargs or {}),
-                dynamic_shapes=example.dynamic_shapes,
-            )
-            exported, program = _readable(traced)
+            exported, program = _readable(export)
         entries[name] = program, _held_weights(exported)
     if device is None:
         leaves = tree_leaves((entries, [(e.args, e.kwargs) for e in examples.values()]))

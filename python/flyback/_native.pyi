@@ -47,6 +47,7 @@ class Instance:
     """An executable with the addresses of its constants. It serves one call at a time."""
 
     device: str
+    executable: Executable
     trees: str
     launch_count: int
     def __init__(

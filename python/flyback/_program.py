@@ -1,5 +1,7 @@
 """Loaded `.fly` files."""
 
+import collections
+import functools
 import json
 import os
 import sys
@@ -40,10 +42,17 @@ def _flatten(value: Any, tree: Tree, where: str) -> Iterator[Any]:
         yield from _flatten(value[key], child, f"{where}[{key!r}]")
 
 
+@functools.cache
+def _named_tuple(name: str, *fields: str) -> Any:
+    return collections.namedtuple(name, fields, rename=True)
+
+
 def _nest(leaves: Iterator[Any], tree: Tree) -> Any:
     if tree["type"] is None:
         return next(leaves)
     items = [_nest(leaves, child) for child in tree["children_spec"]]
+    if "fields" in tree:
+        return _named_tuple(tree["name"], *tree["fields"])(*items)
     if (keys := _keys(tree)) is not None:
         return dict(zip(keys, items, strict=True))
     return items if tree["type"] == "builtins.list" else tuple(items)

@@ -113,7 +113,7 @@ class Writer:
                     outputs = [self.argument(result) for result in _results(node)]
                 elif node.op == "get_attr":
                     if isinstance(held := getattr(self.module, node.target), torch.Tensor):
-                        raise Unsupported("a literal tensor inside a branch is not supported")
+                        raise Unsupported("a literal tensor in a nested graph is not supported")
                     nested = Writer(held, self.ranges).graph()
                     self.written[node] = {"as_graph": {"name": node.target, "graph": nested}}
                 elif node.target is operator.getitem:
@@ -229,6 +229,7 @@ def write_program(module: fx.GraphModule, weights: dict[str, str]) -> Json:
     return {
         "graph_module": {"graph": graph, "signature": signature},
         "range_constraints": ranges,
+        "caller_checks_guards": True,
         "schema_version": {"major": 8, "minor": 15},
         "torch_version": str(torch.__version__),
     }

@@ -19,7 +19,7 @@ constexpr int kFailure = 2;
 
 struct Settings {
   std::string model, input, output, device, arch, entry;
-  bool no_tune = false, stages = false;
+  bool no_tune = false, no_arena = false, stages = false;
   uint64_t seed = std::random_device()();
 };
 
@@ -30,6 +30,7 @@ void compile(const Settings& settings) {
   const DeviceKind device = settings.device.empty() ? model.device : parse_device(settings.device);
   compiler::Options options =
       compiler::Options::for_device(device, settings.arch, !settings.no_tune);
+  options.reuse_memory = !settings.no_arena;
   if (settings.stages) {
     options.observe = [](std::string_view stage, const std::string& printed) {
       std::cout << "== " << stage << "\n" << printed;
@@ -68,6 +69,7 @@ int run_command_line(int count, char** words) {
   command->add_flag("--no-tune", settings.no_tune,
                     "Take the model's first choice for each kernel, and time nothing");
   command->add_flag("--stages", settings.stages, "Print the result of each stage");
+  command->add_flag("--no-arena", settings.no_arena)->group("");  // Hidden, for tests.
   command->callback([&] { compile(settings); });
 
   command = app.add_subcommand("run", "Run a .fly file once");

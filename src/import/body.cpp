@@ -209,9 +209,11 @@ void Body::run_node(const Json& node) {
     call.give_argument(
         std::get<Expr>(call.expected()[0]));  // Arithmetic on sizes is in the record.
   } else {
-    Operators::all().run(name, call);
+    run_operator(name, call);
   }
   for (size_t i = 0; i < std::min(outputs.size(), call.results().size()); ++i) {
+    if (const auto* number = call.results()[i].as<Expr>())
+      call.results()[i] = reconcile(*number, outputs[i]);
     if (const auto* tensor = call.results()[i].as<Tensor>()) {
       if (const auto* recorded = std::get_if<Layout>(&call.expected()[i]))
         equate_new_symbols(*recorded, tensor->layout(), context_, sizes_);
@@ -220,6 +222,32 @@ void Body::run_node(const Json& node) {
     }
     if (!call.results()[i].is_none()) named_[name_in_graph(outputs[i])] = call.results()[i];
   }
+}
+
+void Body::run_operator(const std::string& name, Call& call) {
+  const std::deque<graph::Node>& nodes = context_.graph().nodes();
+  const size_t first = nodes.size();
+  Operators::all().run(name, call);
+  for (size_t id = first, end = nodes.size(); id < end; ++id) {
+    const graph::Node& node = nodes[id];
+    const auto* read = std::get_if<graph::Reindex>(&node.primitive);
+    if (read != nullptr && read->extents.empty())
+      context_.assume_inside(node.operands[0].shape(), {node.results[0].shape, read->map});
+    const auto* write = std::get_if<graph::Scatter>(&node.primitive);
+    if (write != nullptr && write->extents.empty())
+      context_.assume_inside(node.results[0].shape, {node.operands[1].shape(), write->map});
+  }
+}
+
+Expr Body::reconcile(Expr own, const Json& output) {
+  const std::string name = name_in_graph(output);
+  if (name.empty() || open_union(output).first != "as_sym_int") return own;
+  const Json& record = graph_.at("sym_int_values").at(name);
+  const Expr recorded = sizes_.read(record);
+  if (recorded == own || sizes_.redefine_rounding(record, own)) return own;
+  if (!context_.undefined_sizes(recorded).empty()) return own;
+  context_.assume(equal(own, recorded), "a number has the formula that it recorded");
+  return recorded;
 }
 
 Arguments Body::run_subgraph(const Json& input, const Arguments& arguments) {

@@ -20,6 +20,9 @@ class Body {
   Argument read(const Json& argument) const;
   Argument read(const std::string& kind, const Json& value) const;
   void run_node(const Json& node);
+  void run_operator(const std::string& name, Call& call);
+  /// The formula by which later nodes know a number that an operator has worked out as `own`.
+  Expr reconcile(Expr own, const Json& output);
   void run_nested(std::string_view name, const Json& inputs, Call& call);
   void run_cond(const Json& inputs, Call& call);
   Arguments run_subgraph(const Json& input, const Arguments& arguments);

@@ -6,12 +6,15 @@
 namespace flyback::import {
 namespace {
 
+constexpr std::string_view kRecordedShape = "a result has the shape that it recorded";
+
 /// Bool, integer or floating.
 int category(DType dtype) { return is_float(dtype) ? 2 : dtype == DType::Bool ? 0 : 1; }
 
 /// `value` with the axes of `shape`, when they differ only in unit axes and in how sizes are
 /// spelled.
-std::optional<Value> relabel(Value value, const Shape& shape) {
+std::optional<Value> relabel(Value value, const Shape& shape, const Context& context) {
+  Expr agrees = 1;
   Indices indices(value.shape().size());
   const Indices axes = axes_of(shape);
   size_t next = 0;
@@ -24,11 +27,39 @@ std::optional<Value> relabel(Value value, const Shape& shape) {
     skip_units();
     if (next == shape.size()) return std::nullopt;
     if (size != shape[next] && size.is_constant() && shape[next].is_constant()) return std::nullopt;
+    agrees = agrees * equal(size, shape[next]);
     indices[axis] = axes[next++];
   }
   skip_units();
   if (next < shape.size()) return std::nullopt;
+  context.assume(agrees, kRecordedShape);
   return graph::reindex(value, {shape, {indices}});
+}
+
+/// The lowest and highest value of an index, if it moves evenly along each axis of `shape`.
+std::optional<std::pair<Expr, Expr>> reach_of(Expr index, const Shape& shape) {
+  const Expr first = at_indices(index, Indices(shape.size()));
+  Expr low = first, high = first, even = first;
+  for (const Expr axis : axes_of(shape)) {
+    if (!index.uses(axis->indices)) continue;
+    const Expr step = at_indices(replaced(index, axis, 1), Indices(shape.size())) - first;
+    even = even + step * axis;
+    low = low + min(step, 0) * (shape[axis->value] - 1);
+    high = high + max(step, 0) * (shape[axis->value] - 1);
+  }
+  return even == index && first->indices == 0 ? std::optional(std::pair(low, high)) : std::nullopt;
+}
+
+/// Assumes that a result of the shape `own` can be broadcast to the one in the record.
+void assume_broadcasts(const Shape& own, const Shape& recorded, const Context& context) {
+  for (size_t back = 1; back <= std::min(own.size(), recorded.size()); ++back) {
+    const Expr size = own[own.size() - back];
+    if (size != 1) context.assume(equal(size, recorded[recorded.size() - back]), kRecordedShape);
+  }
+}
+
+void assume_possible(const Shape& recorded, const Context& context) {
+  for (const Expr size : recorded) context.assume(non_negative(size), "no size is negative");
 }
 
 /// The length and stride of each run of axes that steps evenly through memory. They are numbers, as
@@ -107,6 +138,25 @@ void Context::require(Value condition) const {
 
 void Context::require(Expr condition, std::string message) const {
   if (condition != 1) graph_->add(graph::Require{condition, std::move(message)}, {}, {});
+}
+
+void Context::assume(Expr condition, std::string_view what) const {
+  if (caller_checks_guards || condition.is_constant()) return;
+  // What PyTorch assumes of a size from the data, it asserts in the graph.
+  const std::vector<Expr> given = graph_->signature.sizes();
+  if (std::ranges::all_of(sizes_in(condition), [&](Expr size) { return contains(given, size); }))
+    require(condition, text("the model was traced for larger sizes, for which {}", what));
+}
+
+void Context::assume_inside(const Shape& source, const graph::View& view) const {
+  if (caller_checks_guards || defined_.empty() || view.map.guard != 1) return;
+  for (size_t axis = 0; axis < source.size(); ++axis) {
+    const auto reach = reach_of(view.map.indices.at(axis), view.shape);
+    const Expr fits = reach ? non_negative(reach->first) * less(reach->second, source[axis])
+                            : less(0, source[axis]);
+    if (fits != 1)
+      assume(max(fits, less(element_count(view.shape), 1)), "an operator stays inside its input");
+  }
 }
 
 const Argument& Call::operator[](Name name) const {
@@ -242,9 +292,11 @@ const Layout& Call::layout() const {
 void Call::give(Value value) {
   if (!wants_more() || expected_[results_.size()].index() == 0) return give_argument({});
   value = cast(value, dtype());
+  assume_possible(shape(), context);
   if (element_count(shape()) == 0) value = constant(0, dtype(), shape());
   if (value.shape() != shape()) {
-    const std::optional<Value> relabelled = relabel(value, shape());
+    const std::optional<Value> relabelled = relabel(value, shape(), context);
+    if (!relabelled) assume_broadcasts(value.shape(), shape(), context);
     value = relabelled ? *relabelled : expand(value, shape());
   }
   give_argument(Tensor(value, layout()));
@@ -261,6 +313,9 @@ void Call::give_view(const Tensor& of, const graph::View& view) {
     const Expr place = offset_of(view.map.indices, of.layout().spec.strides);
     own.offset = of.layout().offset + at_indices(place, Indices(view.shape.size()));
   }
+  assume_possible(sizes, context);
+  assume_broadcasts(view.shape, sizes, context);
+  context.assume_inside(of.shape(), view);
   // The record's spelling of the sizes is the one that later operators use.
   const graph::View respelled = graph::expanded(view.shape, sizes);
   const auto at = [&](Expr index) { return at_indices(index, respelled.map.indices); };

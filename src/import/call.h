@@ -5,6 +5,7 @@
 
 #include "graph/arithmetic.h"
 #include "import/tensor.h"
+#include "symbolic/numbers.h"
 
 namespace flyback::import {
 
@@ -13,6 +14,7 @@ using graph::Value;
 /// A Python float that is only known at run time, as a 0-d value.
 struct RuntimeFloat {
   Value value;
+  std::optional<symbolic::PyNumber> formula = {};  ///< If it depends on sizes alone.
 };
 
 struct Argument;
@@ -52,7 +54,14 @@ class Context {
   void require(Value condition) const;
   /// The same for a formula of sizes, which the host checks.
   void require(Expr condition, std::string message) const;
+  /// Checks what the trace took for granted. PyTorch traces as if no dynamic size were 0 or 1, and
+  /// records no guard for what follows from that, such as that `x[:2]` has two elements.
+  void assume(Expr condition, std::string_view what) const;
+  /// Assumes that the view stays inside a tensor of the shape `source`.
+  void assume_inside(const Shape& source, const graph::View& view) const;
 
+  /// As under `torch.compile`, whose guards hold each call to all that the trace assumed.
+  bool caller_checks_guards = false;
   bool tf32_products = false, tf32_convolutions = false;
   bool on_cpu = true;  ///< Where the model's tensors were, which changes a few meanings.
 

@@ -10,8 +10,20 @@ namespace flyback::import {
 namespace {
 
 constexpr size_t kLongestGuard = 4096;
-/// Each open-ended slice compares its size with this, which no size reaches.
-constexpr std::string_view kOpenEnd = "9223372036854775807";
+
+/// Each open-ended slice compares its size with the largest integer. A smaller one that no size
+/// reaches either leaves room for arithmetic.
+std::string without_open_ends(const std::string& guard) {
+  static const std::regex open_end("9223372036854775807");
+  return std::regex_replace(guard, open_end, std::to_string(int64_t{1} << 62));
+}
+
+bool only_compares_with_open_end(const std::string& guard) {
+  static const std::regex alone(
+      R"(.* (!=|<|<=) 9223372036854775807|9223372036854775807 (!=|>|>=) .*)");
+  return guard.find(" and ") == std::string::npos && guard.find("not ") == std::string::npos &&
+         std::regex_match(guard, alone);
+}
 
 /// The leaves by their keys, as in `/batch/ids/0`.
 using Paths = std::map<std::string, size_t>;
@@ -19,8 +31,10 @@ using Paths = std::map<std::string, size_t>;
 void add_paths(const Json& tree, const std::vector<std::string>& names, Paths& paths,
                size_t& leaves) {
   if (tree.at("type").is_null()) {
-    for (const std::string& name : names) paths[name] = leaves;
-    paths[text("/flat_args/{}", leaves)] = leaves;
+    // The first name is the argument's own, and wins over another argument's alias.
+    paths[names[0]] = leaves;
+    for (const std::string& name : names) paths.try_emplace(name, leaves);
+    paths.try_emplace(text("/flat_args/{}", leaves), leaves);
     ++leaves;
     return;
   }
@@ -70,7 +84,6 @@ Expr value_of(const std::smatch& source, const Paths& paths, const Arguments& le
 Expr read_guard(std::string rest, const Paths& paths, const Arguments& leaves) {
   static const std::regex source(
       R"(\bL((?:\[[^\]]*\]|\.\w+\b(?!\())+)(?:\.(\w+)\(\)(?:\[(\d{1,2})\])?)?)");
-  if (rest.size() > kLongestGuard) unsupported("it is too long");
   std::string formula;
   std::map<std::string, Expr> values;
   for (std::smatch found; std::regex_search(rest, found, source); rest = found.suffix()) {
@@ -86,17 +99,23 @@ Expr read_guard(std::string rest, const Paths& paths, const Arguments& leaves) {
 
 }  // namespace
 
-void require_guards(const Json& guards, const Json& call, const Arguments& leaves,
+void require_guards(const Json& guards, const Json& call, const Arguments& leaves, Sizes& sizes,
                     Context& context) {
-  const Paths paths = paths_of(call);
+  const Paths paths = guards.at(0).is_string() ? paths_of(call) : Paths();
   context.graph().origin = std::make_shared<Origin>(Origin{"torch.export", "", ""});
   for (const Json& entry : guards) {
-    const auto& guard = entry.get_ref<const std::string&>();
-    if (guard.find(kOpenEnd) != std::string::npos) continue;
+    const std::string guard = entry.is_string() ? entry : entry.at("text");
     try {
-      const Expr holds = read_guard(guard, paths, leaves);
-      if (context.undefined_sizes(holds).empty())
-        context.require(holds, text("the model was traced for inputs with {}", guard));
+      if (guard.size() > kLongestGuard && entry.is_string()) unsupported("it is too long");
+      if (guard.size() <= kLongestGuard && only_compares_with_open_end(guard)) continue;
+      const Expr holds = entry.is_string() ? read_guard(without_open_ends(guard), paths, leaves)
+                                           : sizes.parse(without_open_ends(entry.at("formula")));
+      if (!context.undefined_sizes(holds).empty()) {
+        // No argument gives a storage offset, and the program does not depend on it.
+        if (guard.find(".storage_offset()") != std::string::npos) continue;
+        unsupported("it cannot be worked out from the sizes of the inputs");
+      }
+      context.require(holds, text("the model was traced for inputs with {:.400}", guard));
     } catch (const Error& error) {
       unsupported("cannot compile the export's guard {:.200}: {}", guard, error.what());
     }

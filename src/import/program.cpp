@@ -56,6 +56,7 @@ class ProgramReader {
         context_(graph_),
         sizes_(program.at("range_constraints")),
         body_(source_, context_, sizes_) {
+    context_.caller_checks_guards = program.value("caller_checks_guards", false);
     context_.tf32_products = settings.tf32_products;
     context_.tf32_convolutions = settings.tf32_convolutions;
     graph_.e4m3_overflows = is_older(program.value("torch_version", ""), kFirstToSaturateE4M3);
@@ -70,7 +71,7 @@ class ProgramReader {
       if (leaves.size() < leaves_.size()) leaves.push_back(inputs.back());
     }
     if (!guards_.empty())
-      require_guards(guards_, module_.at("module_call_graph").at(0).at("signature"), leaves,
+      require_guards(guards_, module_.at("module_call_graph").at(0).at("signature"), leaves, sizes_,
                      context_);
     const Arguments outputs = body_.run(inputs);
     graph_.origin = {};
@@ -94,6 +95,9 @@ class ProgramReader {
   }
 
  private:
+  /// Whether it is an argument's, and the name. A weight may have the same name as an argument.
+  using Name = std::pair<bool, std::string>;
+
   std::string device_of(const Json& argument) const {
     return source_.at("tensor_values").at(name_in_graph(argument)).at("device").at("type");
   }
@@ -122,7 +126,8 @@ class ProgramReader {
     }
     const Value value =
         graph_.add(graph::Input{index}, {}, {{layout.spec.dtype, layout.spec.shape}});
-    return by_name_.insert_or_assign(parameter.name, Tensor(value, layout, index)).first->second;
+    const Name name{parameter.is_argument(), parameter.name};
+    return by_name_.insert_or_assign(name, Tensor(value, layout, index)).first->second;
   }
 
   Argument read_weight(const std::string& name, const Layout& layout) {
@@ -143,7 +148,7 @@ class ProgramReader {
       if (bytes.data() >= held.data() + held.size() || held.data() >= bytes.data() + bytes.size())
         continue;
       if (held.data() == bytes.data() && tensor.layout().spec == layout.spec) {
-        return by_name_.insert_or_assign(name, tensor).first->second;
+        return by_name_.insert_or_assign({false, name}, tensor).first->second;
       }
       overlapping.push_back(&tensor.storage());
     }
@@ -194,14 +199,15 @@ class ProgramReader {
       unsupported("the model has an output of the kind '{}', which is not supported", kind);
     }
     const std::string name = spec.at(kind.substr(0, kind.rfind('_')) + "_name");
-    const auto target = by_name_.find(name);
+    const auto target = by_name_.find({kind == "user_input_mutation", name});
     if (target == by_name_.end()) fail("the model writes '{}', which it does not have", name);
     mutations_.emplace_back(target->second, content.as<Tensor>()->read());
   }
 
   void record_writes() {
     for (const auto& [target, value] : mutations_) target.write(value);
-    for (const auto& [name, tensor] : by_name_) {
+    for (const auto& [key, tensor] : by_name_) {
+      const std::string& name = key.second;
       const Storage& storage = tensor.storage();
       Parameter& parameter = graph_.signature.parameters[storage.parameter];
       if (!storage.written || parameter.written) continue;
@@ -279,7 +285,7 @@ class ProgramReader {
   Sizes sizes_;
   Body body_;
   Json leaves_ = Json::array();
-  std::map<std::string, Tensor> by_name_;
+  std::map<Name, Tensor> by_name_;
   std::multimap<intptr_t, std::pair<std::string_view, Tensor>> weights_;  ///< By address.
   ptrdiff_t longest_weight_ = 0;
   std::vector<std::pair<Tensor, Value>> mutations_;

@@ -11,10 +11,9 @@ namespace flyback::import {
 namespace {
 
 constexpr int kStridedLayout = 7;
-constexpr std::string_view kFloatSymbol = "zuf";
 
-bool has_float_symbol(std::string_view formula) {
-  return formula.find(kFloatSymbol) != std::string_view::npos;
+bool is_float_symbol(std::string_view name) {
+  return name.starts_with("zuf") || name.starts_with("zf");
 }
 
 bool rounds_or_compares(std::string_view formula) {
@@ -53,7 +52,7 @@ Sizes::Sizes(const Json& range_constraints) {
                                                                         : given.get<int64_t>();
     };
     int64_t low = bound("min_val", -symbolic::kUnbounded);
-    // PyTorch traces with sizes of at least 2, and then accepts 1 as well.
+    // PyTorch traces with sizes of at least 2, and then accepts 1 as well: see `Context::assume`.
     if (name.starts_with('s') && low == 2) low = 1;
     ranges_[name] = {low, bound("max_val", symbolic::kUnbounded)};
   }
@@ -62,22 +61,33 @@ Sizes::Sizes(const Json& range_constraints) {
 Expr Sizes::name_rounded(const std::string& formula, int64_t hint) {
   const std::string name = text("rounded{}", rounded_.size());
   const bool is_bool = !formula.substr(0, formula.find('(')).ends_with("ToInt");
-  const bool has_sign = formula.find('-') != std::string::npos || has_float_symbol(formula);
-  ranges_[name] = {!is_bool && has_sign ? -symbolic::kUnbounded : 0,
-                   is_bool ? 1 : symbolic::kUnbounded};
+  ranges_[name] = is_bool ? std::pair<int64_t, int64_t>(0, 1)
+                          : std::pair(-symbolic::kUnbounded, symbolic::kUnbounded);
   rounded_.emplace_back(formula, name);
   return parse(name, hint);
 }
 
+std::string Sizes::abbreviated(std::string formula) const {
+  for (const auto& [part, name] : rounded_) {
+    for (size_t at = 0; (at = formula.find(part, at)) != std::string::npos;)
+      formula.replace(at, part.size(), name);
+  }
+  return formula;
+}
+
+bool Sizes::redefine_rounding(const Json& json, Expr own) {
+  const auto [kind, value] = open_union(json);
+  const std::string formula = kind == "as_expr" ? abbreviated(value.at("expr_str")) : "";
+  if (!rounds_or_compares(formula) || rounded_.size() == limits::kFormulaParts) return false;
+  equate(name_rounded(formula, kDefaultHint), own);
+  return true;
+}
+
 Expr Sizes::parse(const std::string& formula, int64_t hint) {
   if (const auto known = formulas_.find(formula); known != formulas_.end()) return known->second;
-  std::string rest = formula;
-  for (const auto& [part, name] : rounded_) {
-    for (size_t at = 0; (at = rest.find(part, at)) != std::string::npos;)
-      rest.replace(at, part.size(), name);
-  }
+  const std::string rest = abbreviated(formula);
   const auto size_named = [&](const std::string& name) {
-    if (name.starts_with(kFloatSymbol)) unsupported("a size depends on a float from the data");
+    if (is_float_symbol(name)) unsupported("a size depends on a float from the data");
     const auto [low, high] =
         ranges_.try_emplace(name, -symbolic::kUnbounded, symbolic::kUnbounded).first->second;
     return symbols_.try_emplace(name, Expr::size(name, low, high, hint)).first->second;

@@ -26,13 +26,18 @@ class Sizes {
   Expr parse(const std::string& formula, int64_t hint = kDefaultHint);
   /// Later formulas have `formula` in place of the symbol.
   void equate(Expr symbol, Expr formula);
+  /// If the `SymInt` rounds a float, later formulas have `own` in its place. SymPy regroups floats,
+  /// so its `int(n * 0.1 * 3)` is not always Python's. Returns whether that is now so.
+  bool redefine_rounding(const Json& json, Expr own);
 
  private:
   static constexpr int64_t kDefaultHint = 64;
 
-  /// Makes a size of an integer or a bool that comes from floats. The program computes and reads
-  /// it.
+  /// Gives a name to an integer or a bool that comes from floats. If those come from the data, the
+  /// program computes it and reads it as a size.
   Expr name_rounded(const std::string& formula, int64_t hint);
+  /// With those names in place of what they stand for.
+  std::string abbreviated(std::string formula) const;
 
   std::vector<std::pair<std::string, std::string>> rounded_;  ///< Such formulas, and their names.
   std::map<std::string, std::pair<int64_t, int64_t>> ranges_;

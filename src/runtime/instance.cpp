@@ -18,6 +18,15 @@ bool is_same_tensor(const Tensor& a, const Tensor& b) {
   return a.data == b.data && !contains(a.shape, 0) && !contains(b.shape, 0);
 }
 
+/// Formulas after a branch also mention the sizes that its other side would have read. Their values
+/// do not matter, but they need one.
+void skip_reads(std::span<const Step> skipped, Sizes& sizes) {
+  for (const Step& step : skipped) {
+    if (const auto* read = std::get_if<program::Read>(&step))
+      sizes.define(read->size, std::clamp<int64_t>(0, read->size->low, read->size->high), {});
+  }
+}
+
 }  // namespace
 
 Executable::Executable(program::Program compiled, Device& on)
@@ -140,7 +149,9 @@ void Instance::run_steps(Steps steps, Caller& caller) {
     if (const auto* require = std::get_if<program::Require>(&first)) {
       if (sizes_(require->condition) == 0) fail("{}", require->message);
     } else if (const auto* branch = std::get_if<program::Branch>(&first)) {
-      run_steps(sizes_(branch->condition) != 0 ? branch->then : branch->otherwise, caller);
+      const bool holds = sizes_(branch->condition) != 0;
+      if (!branch->is_variant) skip_reads(holds ? branch->otherwise : branch->then, sizes_);
+      run_steps(holds ? branch->then : branch->otherwise, caller);
     } else {
       while (count < steps.size() && steps[count].index() == first.index()) ++count;
       std::holds_alternative<program::Read>(first) ? read(steps.first(count), caller)

@@ -37,9 +37,21 @@ std::vector<int> count_waits(const loops::Module& module) {
   });
 }
 
+/// A call with sizes that are refused then changes nothing, and no check interrupts the launches.
+void check_arguments_first(loops::Module& module) {
+  const std::vector<Expr> given = module.signature.sizes();
+  const auto is_given = [&](Expr size) { return contains(given, size); };
+  std::ranges::stable_partition(module.nests, [&](const Nest& nest) {
+    const auto* require = std::get_if<graph::Require>(&nest.host);
+    return require != nullptr && std::ranges::all_of(sizes_in(require->condition), is_given) &&
+           std::ranges::all_of(sizes_in(nest.condition), is_given);
+  });
+}
+
 }  // namespace
 
 void gather_reads(loops::Module& module) {
+  check_arguments_first(module);
   if (std::ranges::count_if(module.nests, is_read) < 2) return;
   const std::vector<int> waits = count_waits(module);
   // Before each wait come the host's checks, then the work that it needs. All else comes last.

@@ -38,6 +38,7 @@ class Slots {
 }  // namespace
 
 Memory plan_memory(const loops::Module& module, const std::vector<Kernel>& kernels, bool reuse) {
+  if (!reuse) return {};  // The caller then allocates each temporary by itself.
   std::vector<Expr> read_sizes;
   std::vector<size_t> last_use(module.buffers.size());
   std::vector<std::vector<BufferId>> touched;
@@ -64,14 +65,15 @@ Memory plan_memory(const loops::Module& module, const std::vector<Kernel>& kerne
         slot_of[buffer] = slots.take(held.elements * bytes_of(held.dtype));
     }
     for (const BufferId buffer : touched[position]) {
-      if (reuse && last_use[buffer] == position) slots.release(slot_of[buffer]);
+      if (last_use[buffer] == position) slots.release(slot_of[buffer]);
     }
   }
 
   Memory memory;
   const auto starts = mapped(slots.sizes, [&](Expr bytes) {
     const Expr start = memory.arena_bytes;
-    memory.arena_bytes = start + ceil_div(bytes, kSlotAlignment) * kSlotAlignment;
+    // A size can be negative in a branch that does not run, or in a call that a guard refuses.
+    memory.arena_bytes = start + ceil_div(max(bytes, 0), kSlotAlignment) * kSlotAlignment;
     return start;
   });
   for (const auto& [buffer, slot] : slot_of) memory.offsets[buffer] = starts[slot];

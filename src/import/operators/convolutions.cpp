@@ -49,6 +49,7 @@ Value convolve(const Call& c, bool transposed) {
   const Expr groups = c.size("groups", 1), inputs = x.size(1) / groups;
   const Expr outputs = transposed ? weight.size(1) : weight.size(0) / groups;
   Shape pixels(c.shape().end() - static_cast<ptrdiff_t>(rank), c.shape().end());
+  for (const Expr side : pixels) c.context.assume(less(0, side), "a window fits");
   pixels.insert(pixels.begin(), x.size(0));
 
   // The product's depth runs over channels and taps. Channels go innermost where they fill vectors.

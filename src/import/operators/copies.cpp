@@ -54,6 +54,7 @@ Value pad_circularly(const Call& c) {
       const size_t axis = at.size() - 1 - pair;
       const Expr before = amounts[2 * pair], after = amounts[2 * pair + 1];
       const Expr kept = c.self().shape().at(axis) + min(before, 0) + min(after, 0);
+      c.context.assume(non_negative(kept - max(before, after)), "the padding wraps only once");
       at.at(axis) = (at.at(axis) - max(before, 0)) % kept - min(before, 0);
     }
     return at;
@@ -69,6 +70,9 @@ Value pad(const Call& c, const std::string& mode) {
     return read_at([](Expr i, Expr size) { return min(max(i, 0), size - 1); });
   if (mode == "circular") return pad_circularly(c);
   if (mode == "reflect") {
+    const Shape amounts = c.sizes(c.has("pad") ? "pad" : "padding");
+    for (const int i : sequence(amounts.size()))
+      c.context.assume(less(amounts[i], x.size(-1 - i / 2)), "the padding can be reflected");
     return read_at([](Expr i, Expr size) { return min(max(i, -i), 2 * (size - 1) - i); });
   }
   const Indices indices = padded_indices(c, [](Expr i, Expr) { return i; });

@@ -22,8 +22,10 @@ class Windows {
           const std::function<Window(size_t axis, Expr position, Expr size, Expr count)>& window_of)
       : input_(c.self()), shape_(require_axes(c.shape(), rank)), first_(shape_.size() - rank) {
     const Indices at = axes_of(shape_);
-    for (size_t i = first_; i < shape_.size(); ++i)
+    for (size_t i = first_; i < shape_.size(); ++i) {
       each.push_back(window_of(i - first_, at[i], input_.shape().at(i), shape_[i]));
+      c.context.assume(less(0, input_.shape()[i]) * less(0, shape_[i]), "a window fits");
+    }
     taps_ = mapped(each, [](const Window& window) { return window.taps; });
     shape_.push_back(element_count(taps_));
     const Indices tap = unflatten(axes_of(shape_).back(), taps_);

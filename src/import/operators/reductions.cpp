@@ -233,10 +233,14 @@ void add_reductions(Operators& ops) {
     return along(c.self(), 0, [](Value x) { return sort(x, false).values; });
   });
   ops.define("topk", [](Call& c) {
-    give_found(c, -1, [&](Value x) { return top(x, c.size("k"), c.flag("largest", true)); });
+    give_found(c, -1, [&](Value x) {
+      c.context.require(within(c.size("k"), x.size(-1) + 1), "k is out of range");
+      return top(x, c.size("k"), c.flag("largest", true));
+    });
   });
   ops.define("kthvalue", [](Call& c) {
     give_found(c, -1, [&](Value x) {
+      c.context.require(within(c.size("k") - 1, x.size(-1)), "k is out of range");
       return element_at(sort(x, false),
                         c.formula(c.size("k") - 1, DType::I64, with_size(x.shape(), -1, 1)));
     });

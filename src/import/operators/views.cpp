@@ -33,10 +33,13 @@ View sliced_as(const Call& c, const Shape& from, const Shape& to) {
     c.context.require(within(from_front(given, size), size - c.size("length") + 1),
                       "an index is out of range");
   }
-  if (c.context.undefined_sizes(to.at(axis)).empty())
+  const bool is_recorded = c.context.undefined_sizes(to.at(axis)).empty();
+  if (is_recorded && c.context.caller_checks_guards)
     return sliced(from, axis, start, to[axis], step);
-  const Expr span = max(slice_bound(c.size("end", size), size) - start, 0);
-  return sliced(from, axis, start, c.size("length", ceil_div(span, step)), step);
+  const Expr span = max(slice_bound(c.size("end", size), size) - start, 0),
+             length = c.size("length", ceil_div(span, step));
+  if (is_recorded) c.context.assume(equal(length, to[axis]), "a slice is not cut short");
+  return sliced(from, axis, start, is_recorded ? to[axis] : length, step);
 }
 
 View selected_as(const Call& c, const Shape& from) {
@@ -87,6 +90,21 @@ void split(Call& c, int axis) {
     c.give_view(self, sliced(self.shape(), axis, start, length));
     start = start + length;
   }
+}
+
+/// Where one number says how to split, a short axis gives fewer pieces, and never an empty one.
+void split_evenly(Call& c, int axis) {
+  split(c, axis);
+  const auto* last = c.results().size() > 1 ? c.results().back().as<Tensor>() : nullptr;
+  if (last == nullptr || c.at(1).as<Expr>() == nullptr) return;
+  c.context.assume(max(less(0, last->shape().at(axis)), less(c.self_tensor().shape().at(axis), 1)),
+                   "a split has as many pieces");
+}
+
+View squeezed(Call& c, const Shape& from) {
+  for (const int axis : c.axes("dim", static_cast<int>(from.size())))
+    c.context.assume(1 - equal(from[axis], 1), "a dynamic dimension is not squeezed");
+  return reshaped(from, c.shape());
 }
 
 /// As `split`, but pieces begin at the listed indices, which may also go backwards.
@@ -183,11 +201,12 @@ void add_views(Operators& ops) {
   };
   ops.define("view", view);
   ops.add_view(
-      "_unsafe_view view_as unflatten squeeze unsqueeze alias detach data lift lift_fresh positive "
+      "_unsafe_view view_as unflatten unsqueeze alias detach data lift lift_fresh positive "
       "real conj "
       "_conj resolve_conj resolve_neg conj_physical _reshape_alias prims.view_of prims.squeeze "
       "prims.split_dim prims.collapse_view",
       [](Call& c, const Shape& from) { return reshaped(from, c.shape()); });
+  ops.add_view("squeeze", squeezed);
   ops.define("reshape reshape_as flatten ravel contiguous type_as to", [](Call& c) {
     if (c.flag("copy")) return c.give(c.self());
     c.give_view_or_copy(c.self_tensor(), reshaped(c.self_tensor().shape(), c.shape()));
@@ -232,7 +251,9 @@ void add_views(Operators& ops) {
     const Expr inside = indices.back();
     indices.pop_back();
     if (!from.empty()) {
-      Expr& index = indices[c.axis("dimension", rank_of(c))];
+      const int axis = c.axis("dimension", rank_of(c));
+      c.context.assume(non_negative(from[axis] - c.shape().back()), "a window fits");
+      Expr& index = indices[axis];
       index = index * c.size("step") + inside;
     }
     return View{c.shape(), {indices}};
@@ -241,7 +262,7 @@ void add_views(Operators& ops) {
              [](Call& c) { c.give_view(c.self_tensor().whole(), strided(c, c.self_tensor())); });
 
   ops.define("split split_with_sizes chunk unsafe_split unsafe_chunk unsafe_split_with_sizes",
-             [=](Call& c) { split(c, c.axis("dim", rank_of(c), 0)); });
+             [=](Call& c) { split_evenly(c, c.axis("dim", rank_of(c), 0)); });
   ops.define("tensor_split", [=](Call& c) { split_at(c, c.axis("dim", rank_of(c), 0)); });
   ops.define("vsplit", [](Call& c) { split_at(c, 0); });
   ops.define("hsplit", [=](Call& c) { split_at(c, rank_of(c) == 1 ? 0 : 1); });
