@@ -82,7 +82,9 @@ def draws_numbers(function, tensors, device: str) -> bool:
 
 def trial(entry, sample, route: str, device: str) -> Verdict:
     function, tensors = as_function(entry, sample)
-    judge = functools.partial(comparison.judge, function, [tensors], route, device)
+    judge = functools.partial(
+        comparison.judge, function, [tensors], route, device, subject=entry.full_name
+    )
     if entry.name in UNDEFINED_VALUES or draws_numbers(function, tensors, device):
         verdict = judge(settle=lambda found, wanted: wanted)
         return Verdict("random") if verdict == PASSED else verdict

@@ -1,14 +1,19 @@
 """Compares Flyback with eager on seeded random programs, and shrinks those that differ.
 
-A program mixes views, in-place writes, reductions, indexing and dtypes. Its values are small whole
-numbers, which every dtype holds exactly, so that comparisons and rounding cannot hide or fake a
-fault. Even seeds go through torch.compile, odd ones through a .pt2 file. Stopped, it resumes.
+A program mixes views, in-place writes, reductions, indexing, dtypes, arithmetic on sizes, nested
+conditions and state, under names that collide. Its values are small whole numbers, which its dtypes
+hold exactly, so that comparisons and rounding cannot hide or fake a fault. Seeds take turns at
+torch.compile, a .pt2 file and flyback.export. Most programs have dynamic sizes, and are also called
+with sizes of 0, of 1 and of 100 times the example's. All buffers are in guarded memory.
+
+Stopped, it resumes.
 """
 
 import argparse
 import collections
 import dataclasses
 import functools
+import math
 import random
 import re
 import sys
@@ -17,18 +22,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import comparison, sweep
+from . import comparison, routes, sweep
+from .cases.check import sharing
+from .guarded_memory import GuardedMemory
 from .sweep import Verdict
 
 DTYPES = [
     *("bool", "uint8", "int8", "int16", "int32", "int64", "int64"),
     *("float16", "bfloat16", "float32", "float32", "float32", "float64"),
 ]
-LARGEST = 128  # Of any float. Sums up to twice this are still whole in bfloat16.
-MOST_ELEMENTS = 40_000
+# Sums up to twice these are still whole.
+LARGEST = {torch.bfloat16: 128, torch.float16: 1024, torch.float32: 2**16, torch.float64: 2**16}
+MOST_ELEMENTS, MOST_FAR_ELEMENTS = 40_000, 200_000
+# For arguments and state alike. Most are also names that PyTorch or Flyback give to other things.
+NAMES = ["k", "b_k", "x", "x_0", "seed", "output_0", "literal_0", "add", "s0", "flat_args", "input"]
 
 # {x} is a tensor, {y} and {z} are others, {d} and {e} are axes of {x}, {k} is 1 to 3, {i} is a
-# small index, {c} a small number, {t} a dtype and {b} a bool. What eager refuses is drawn again.
+# small index, {c} a small number, {t} a dtype and {b} a bool. {n} is a number from NUMBERS, {size}
+# and {other} are sizes, and {state} is a buffer. What eager refuses is drawn again.
 VIEWS = """
 {x}.transpose({d}, {e})
 {x}.movedim({d}, {e})
@@ -139,6 +150,91 @@ F.pad({x}, ({i}, {i2}), value={k})
 {x}.masked_scatter({y} > {c}, {z}.to({x}.dtype))
 {x}[torch.atleast_1d({y}) > {c}].sum(0)
 """
+NUMBERS = """
+{size} - {k}
+{size} // {k}
+{size} % ({k} + 1)
+{k} - {size}
+({k} - {size}) // 2
+{size} // -{k}
+24 // ({size} - 1)
+{other} // {size}
+{other} % {size}
+({size} + {other}) // 2
+{size} * {other} % 7
+{size} - {other}
+{other}
+max({size} - 3, {i})
+min({size}, {other})
+min({size}, {k})
+abs({size} - 4)
+({size} + 3) & ~3
+{size} >> 1
+({size} | {other}) % 5
+math.trunc({size} * 0.3)
+math.trunc({size} * 0.1 * 3)
+math.trunc(({k} - {size}) * 0.7)
+math.trunc({size} ** 0.5)
+math.ceil({size} / 3)
+round({size} / 4)
+"""
+SIZES = """
+{x}[: {n}]
+{x}[..., {n} :]
+{x}[..., {i} : {n} : {k}]
+{x}.flatten()[: {k} + 2]
+{x}.select({d}, {n})
+{x}.narrow({d}, 0, {n})
+{x} + ({n})
+{x}.roll({n}, {d})
+{x}.tril({n})
+{x}.topk({n}, {d})[0]
+{x}.diff(dim={d})
+{x}.squeeze()
+{x}.split({k} + 1, {d})[-1]
+F.pad({x}, ({i}, {n}))
+F.pad({x}.float()[None], ({k2} - 1, 1), "reflect")
+F.pad({x}.float()[None], ({k}, 1), "replicate")
+F.interpolate({x}.float().flatten()[None, None], {n})
+F.adaptive_max_pool1d({x}.float().flatten()[None], {k})
+torch.arange({n}, device={x}.device)
+{x} + 1 if ({n}) % 2 else {x} * 2
+{x} + 1 if {size} > {k} else {x} * 2
+{x} + 1 if {size} == {bit} else {x} + {k}
+"""
+CONDITIONS = """
+{cond}({x}.float().clone(memory_format=torch.contiguous_format))
+"""
+# In a branch, `a` is the operand.
+TESTS = """
+a.sum() > {c}
+a.amax() < {k}
+a.shape[{d}] > {k} + 2
+a.shape[{d}] % 2 == 0
+"""
+BRANCHES = """
+a + {k}
+a.flip({d}) * 2
+a.cumsum({d})
+a - a.sum({d}, True)
+a * a.shape[{d}]
+a + torch.tensor([{c}], device=a.device)
+{cond}(a)
+{cond}(a - {k})
+"""
+# The state's values stay small, however many calls there are.
+STATE_WRITES = """
+{state}.add_({x}.long().sum()).remainder_(5)
+{state}[: {n}].neg_()
+{state}.copy_({state}.roll({k}, 0))
+{state}.index_fill_(0, {x}.flatten()[:2].long() % 8, {k})
+{state}[{x}.shape[{d}] % 8].fill_({k})
+"""
+STATE_READS = """
+{x}.float() + {state}.sum()
+{state}[: {x}.shape[{d}]] * 2
+{state}[{x}.flatten()[:3].long() % 8]
+"""
 # These round, so their results are only returned.
 ENDINGS = """
 {x}.float().softmax({d})
@@ -147,7 +243,9 @@ ENDINGS = """
 F.layer_norm({x}.float(), {x}.shape[-1:], eps=1.0)
 ({x}.float() / 8).tanh() + {y}
 """
-KINDS = {VIEWS: 6, WRITES: 4, ELEMENTWISE: 6, REDUCTIONS: 4, INDEXING: 4, ENDINGS: 1}
+KINDS = {VIEWS: 12, WRITES: 8, ELEMENTWISE: 10, REDUCTIONS: 8, INDEXING: 8, ENDINGS: 2}
+KINDS |= {SIZES: 12, CONDITIONS: 1, STATE_WRITES: 3, STATE_READS: 2}
+FAULTS = (*sweep.FAULTS, "refused")
 LAYOUTS = ["", "", "", "transposed", "strided", "offset"]
 
 
@@ -168,71 +266,182 @@ class Input:
         return whole[..., 0] if self.layout == "strided" else whole[1] if self.layout else whole
 
 
+def cond(test, then, otherwise, operand):
+    """Outside a trace, `torch.cond` would compile its branches."""
+    if torch.compiler.is_compiling():
+        return torch.cond(test, then, otherwise, (operand,))
+    return then(operand) if test else otherwise(operand)
+
+
+GLOBALS = {"torch": torch, "F": F, "math": math, "cond": cond}
+
+
 @dataclasses.dataclass(frozen=True)
 class Program:
     seed: int
     inputs: dict[str, Input]
-    sizes: list[dict[str, int]]  # One for each call.
+    arguments: tuple[str, ...]  # The names under which it takes its inputs.
+    state: tuple[str, ...]
+    sizes: tuple[dict[str, int], ...]  # One for each call.
+    invalid_sizes: tuple[dict[str, int], ...] = ()  # Eager raises an error for these.
     lines: tuple[str, ...] = ()
     results: tuple[str, ...] = ()
 
-    def calls(self) -> list[tuple[Tensor, ...]]:
-        return [
-            tuple(
-                spec.make(sizes, torch.Generator().manual_seed(self.seed * 8 + int(name[1:])))
-                for name, spec in self.inputs.items()
-            )
-            for sizes in self.sizes
-        ]
+    @property
+    def route(self) -> str:
+        return list(routes.BUILDERS)[self.seed % len(routes.BUILDERS)]
+
+    def call(self, sizes: dict[str, int]) -> tuple[Tensor, ...]:
+        return tuple(
+            spec.make(sizes, torch.Generator().manual_seed(self.seed * 8 + int(name[1:])))
+            for name, spec in self.inputs.items()
+        )
 
     def source(self) -> str:
-        lines = [*self.lines, f"return [{', '.join(self.results)}]"]
-        return "\n    ".join([f"def program({', '.join(self.inputs)}):", *lines])
+        names = ", ".join(self.arguments)
+        lines = [f"{', '.join(self.inputs)} = {names}", *self.lines]
+        lines.append(f"return [{', '.join(self.results)}]")
+        return "\n    ".join([f"def forward(self, {names}):", *lines])
+
+    def model(self) -> torch.nn.Module:
+        exec(self.source(), scope := dict(GLOBALS))
+        model = type("Model", (torch.nn.Module,), {"forward": scope["forward"]})()
+        for name, dtype in zip(self.state, (torch.float32, torch.int64), strict=False):
+            model.register_buffer(name, (torch.arange(24).view(8, 3) % 5).to(dtype))
+        return model
 
     def __str__(self) -> str:
-        return f"{self.inputs} {self.sizes}\n{self.source()}"
+        return f"{self.route} {self.inputs} {self.sizes} {self.invalid_sizes}\n{self.source()}"
 
     def judge(self, device: str) -> Verdict:
-        scope = {"torch": torch, "F": F}
-        exec(self.source(), scope)
-        route = list(comparison.ROUTES)[self.seed % 2]
-        return comparison.judge(scope["program"], self.calls(), route, device, eager_device="cpu")
+        draw = random.Random(self.seed)
+        setup = routes.Setup(
+            GuardedMemory(device, self.seed),
+            arena=draw.random() < 0.2,
+            automatic=draw.random() < 0.3,
+            names_sizes=draw.random() < 0.4,
+        )
+        calls, invalid = (list(map(self.call, sizes)) for sizes in (self.sizes, self.invalid_sizes))
+        how = {"setup": setup, "invalid": invalid, "subject": self.source()}
+        return comparison.judge(self.model(), calls, self.route, device, "cpu", **how)
 
 
 def overlaps(tensor: Tensor) -> bool:
-    places = torch.arange(tensor.untyped_storage().nbytes())
+    if tensor.is_contiguous():
+        return False
+    places = torch.arange(tensor.untyped_storage().nbytes() // tensor.itemsize)
     return places.as_strided(tensor.shape, tensor.stride()).unique().numel() < tensor.numel()
 
 
-def is_sound(line: str, scope: dict, may_round: bool) -> bool:
+ERRORS = (RuntimeError, IndexError, TypeError, ValueError, ZeroDivisionError)
+
+
+def is_sound(line: str, scope: dict, most_elements: int) -> bool:
     """Runs the line in eager, and says whether its meaning is defined and its values are exact."""
-    if written := re.match(r"(\w+)[.[]", line):
-        target, others = scope[written[1]], set(re.findall(r"\b[tv]\d+", line)) - {written[1]}
-        memory = [scope[name].untyped_storage().data_ptr() for name in others]
+    name = re.match(r"\w+", line)[0]
+    if name != "self" and " = " not in line:
+        target, others = scope[name], set(re.findall(r"\b[tv]\d+", line)) - {name}
+        memory = [scope[other].untyped_storage().data_ptr() for other in others]
         if overlaps(target) or target.untyped_storage().data_ptr() in memory:
             return False
+    exec(line, scope)
+    if name == "self":
+        return True
+    value = scope[name]
+    if value.numel() > most_elements or value.ndim > 5:
+        return False
+    may_round = name.startswith("r") or not value.is_floating_point()
+    return may_round or bool((value.abs() <= LARGEST[value.dtype]).all())
+
+
+def fresh_scope(program: Program, sizes: dict[str, int]) -> dict:
+    inputs = dict(zip(program.inputs, program.call(sizes), strict=True))
+    return GLOBALS | inputs | {"self": dataclasses.replace(program, lines=()).model()}
+
+
+def scope_after(program: Program, sizes: dict[str, int]) -> dict:
+    exec("\n".join(program.lines), scope := fresh_scope(program, sizes))
+    return scope
+
+
+def aliases(scope: dict) -> list[int]:
+    """Empty tensors count as their own memory."""
+    tensors = [value for value in scope.values() if isinstance(value, Tensor)]
+    return sharing([tensor if tensor.numel() else torch.ones(1) for tensor in tensors])
+
+
+def growth_of(program: Program, near: dict, name: str) -> int:
+    """100, or less if a tensor would then be huge, judged by how it grows when the size doubles."""
+    example = program.sizes[0]
     try:
-        exec(line, scope)
-    except (RuntimeError, IndexError, TypeError, ValueError, ZeroDivisionError):
-        return False
-    value = scope[re.match(r"\w+", line)[0]]
-    if value.numel() > MOST_ELEMENTS or value.ndim > 5:
-        return False
-    return may_round or not value.is_floating_point() or bool((value.abs() <= LARGEST).all())
+        doubled = scope_after(program, example | {name: 2 * example[name]})
+    except ERRORS:
+        return 2
+    counts = [
+        (max(t.numel(), 1), doubled[key].numel()) for key, t in near.items() if torch.is_tensor(t)
+    ]
+
+    def fits(factor: int) -> bool:
+        return all(a * (b / a) ** math.log2(factor) <= MOST_FAR_ELEMENTS for a, b in counts)
+
+    return next(filter(fits, (100, 10)), 2)
 
 
-def scopes_after(program: Program) -> list[dict]:
-    scopes = [dict(zip(program.inputs, call, strict=True)) for call in program.calls()]
-    for scope in scopes:
-        scope.update(torch=torch, F=F)
-        exec("\n".join(program.lines), scope)
-    return scopes
+def with_far_calls(program: Program, draw: random.Random) -> Program:
+    """Adds calls with sizes far from the example's, where the program's meaning is defined."""
+    example = program.sizes[0]
+    near = scope_after(program, example)
+    large = [example | {name: example[name] * growth_of(program, near, name)} for name in "nm"]
+    far = large + [example | {name: size} for name in "nm" for size in (0, 1)]
+    far += [{"n": 1, "m": 1}, {"n": 2, "m": 2}]
+    draw.shuffle(far)
+    writes = any(" = " not in line for line in program.lines)
+    valid, invalid, seen = [], [], [[t.shape for t in program.call(s)] for s in program.sizes]
+    for sizes in far:
+        scope = fresh_scope(program, sizes)
+        if (shapes := [scope[name].shape for name in program.inputs]) in seen:
+            continue
+        seen.append(shapes)
+        try:
+            if not all(is_sound(line, scope, MOST_FAR_ELEMENTS) for line in program.lines):
+                continue
+        except ERRORS:
+            invalid.append(sizes)
+            continue
+        # Where only a size of 1 makes a view of `reshape`'s copy, a write means something else.
+        if not writes or 1 not in sizes.values() or aliases(scope) == aliases(near):
+            valid.append(sizes)
+    if program.route == "compile":  # It traces again for each 0 or 1, which takes long.
+        small = [sizes for sizes in valid if min(sizes.values()) < 2]
+        valid = [sizes for sizes in valid if sizes in large] + small[: draw.randint(0, 1)]
+    return dataclasses.replace(program, sizes=(*program.sizes, *valid), invalid_sizes=(*invalid,))
+
+
+def draw_from(draw: random.Random, templates: str) -> str:
+    return draw.choice(templates.strip().splitlines())
+
+
+def draw_cond(draw: random.Random, depth: int) -> str:
+    """A template for a function of one tensor."""
+
+    def branch() -> str:
+        body = draw_from(draw, BRANCHES)
+        if "{cond}" not in body:
+            return body
+        return body.replace("{cond}", draw_cond(draw, depth - 1)) if depth else branch()
+
+    return (
+        f"(lambda a: cond({draw_from(draw, TESTS)}, lambda a: {branch()}, lambda a: {branch()}, a))"
+    )
 
 
 def draw_line(draw: random.Random, template: str, names: list[str], scope: dict) -> str:
     x = draw.choice(names[-3:] if draw.random() < 0.6 else names)
     axes = range(-scope[x].ndim, max(scope[x].ndim, 1))
     y, z, d = draw.choice(names), draw.choice(names), draw.choice(axes)
+    template = template.replace("{n}", draw_from(draw, NUMBERS))
+    if "{cond}" in template:
+        template = template.replace("{cond}", draw_cond(draw, 2))
     return template.format(
         **{"x": x, "y": y, "z": z, "d": d, "e": draw.choice(axes)},
         **{name: draw.randint(1, 3) for name in ("k", "k2")},
@@ -241,15 +450,20 @@ def draw_line(draw: random.Random, template: str, names: list[str], scope: dict)
         t=f"torch.{draw.choice(DTYPES)}",
         b=draw.choice([True, False]),
         bit=draw.randint(0, 1),
+        size=f"{x}.shape[{d}]",
+        other=f"{y}.shape[-1]",
+        state=f"self.{draw.choice([name for name, _ in scope['self'].named_buffers()])}",
         index=f"{y}.flatten()[:7].long() % {x}.shape[{d}]",
     )
 
 
 def generate(seed: int) -> Program:
     draw = random.Random(seed)
-    lengths = [2, 3, 4, 5, 6, 8, 9, 16, 33, 70]
-    calls = 3 if draw.random() < 0.25 else 1  # With several calls, the sizes are dynamic.
-    sizes = [dict(zip("nm", draw.sample(lengths, 2), strict=True)) for _ in range(calls)]
+    is_dynamic = draw.random() < 0.8
+    lengths = [2, 3, 4, 5, 6, 7, 8, 9, 16] if is_dynamic else [2, 3, 4, 5, 6, 8, 9, 16, 33, 70]
+    sizes = [dict(zip("nm", draw.sample(lengths, 2), strict=True)) for _ in range(1 + is_dynamic)]
+    while is_dynamic and any(sizes[0][name] == sizes[1][name] for name in "nm"):
+        sizes[1] = dict(zip("nm", draw.sample([*lengths, 33, 70], 2), strict=True))
     axes = ["n", "n", "m", "m", 1, draw.choice([2, 3, 4])]
     inputs = {
         f"t{i}": Input(
@@ -259,27 +473,38 @@ def generate(seed: int) -> Program:
         )
         for i in range(draw.randint(1, 4))
     }
-    program, names, endings = Program(seed, inputs, sizes), list(inputs), []
-    scopes = scopes_after(program)
+    arguments = draw.sample(NAMES, len(inputs))
+    state = dict.fromkeys([draw.choice(arguments), draw.choice(NAMES)])
+    program = Program(seed, inputs, tuple(arguments), tuple(state), tuple(sizes))
+    names, endings = list(inputs), []
+    scopes = [scope_after(program, each) for each in sizes]
     for number in range(draw.choice([3, 3, 4, 4, 4, 5, 5, 6, 8, 14])):
         (kind,) = draw.choices(list(KINDS), list(KINDS.values()))
-        template = draw.choice(kind.strip().splitlines())
+        template = draw_from(draw, kind)
+        name = (
+            None if kind in (WRITES, STATE_WRITES) else f"{'r' if kind is ENDINGS else 'v'}{number}"
+        )
         for _ in range(8):
             line = draw_line(draw, template, names, scopes[0])
-            line = line if kind is WRITES else f"v{number} = {line}"
-            is_kept = all(is_sound(line, scope, kind is ENDINGS) for scope in scopes)
+            line = f"{name} = {line}" if name else line
+            try:
+                is_kept = all(is_sound(line, scope, MOST_ELEMENTS) for scope in scopes)
+            except ERRORS:
+                is_kept = False
             # Most of what follows an empty tensor would be empty too.
-            if is_kept and (kind is WRITES or scopes[0][f"v{number}"].numel() or seed % 7 == 0):
+            if is_kept and (not name or scopes[0][name].numel() or seed % 7 == 0):
                 program = dataclasses.replace(program, lines=(*program.lines, line))
-                if kind is not WRITES:
-                    (endings if kind is ENDINGS else names).append(f"v{number}")
+                if name:
+                    (endings if kind is ENDINGS else names).append(name)
                 break
-            if kind is WRITES:
-                scopes = scopes_after(program)
+            if not name:
+                scopes = [scope_after(program, each) for each in sizes]
     made, text = names[len(inputs) :] + endings, "\n".join(program.lines)
     is_unused = {name: len(re.findall(rf"\b{name}\b", text)) == 1 for name in made}
     results = [name for name in made if is_unused[name] or draw.random() < 0.15]
-    return dataclasses.replace(program, results=tuple(results or inputs))
+    results += [f"self.{name} + 0" for name in state if re.search(rf"^self\.{name}\b", text, re.M)]
+    program = dataclasses.replace(program, results=tuple(results or inputs))
+    return with_far_calls(program, draw) if is_dynamic else program
 
 
 def simpler(program: Program):
@@ -305,32 +530,37 @@ def shrink(program: Program, kind: str, device: str) -> Program:
     return program if smaller is None else shrink(smaller, kind, device)
 
 
-def trial(seed: int, device: str) -> Verdict:
+def trial(seed: int, device: str, shrinks: bool = True) -> Verdict:
     program = generate(seed)
     verdict = program.judge(device)
-    if verdict.kind in ("untraced", "mistraced") and len(program.sizes) > 1:
-        # Mostly, what the export assumed of the first call's sizes does not hold for the others.
-        program = dataclasses.replace(program, sizes=program.sizes[:1])
-        verdict = program.judge(device)
-    if verdict.kind not in (*sweep.FAULTS, "refused"):
+    if verdict.kind not in FAULTS:
         return verdict
-    program = shrink(program, verdict.kind, device)
-    return Verdict(verdict.kind, f"{program.judge(device).detail}\n{program}")
+    if shrinks:
+        program = shrink(program, verdict.kind, device)
+        verdict = program.judge(device)
+    return Verdict(verdict.kind, f"{verdict.detail}\n{program}")
 
 
 def trials(how: argparse.Namespace) -> sweep.Trials:
     for seed in range(how.first, how.first + how.count):
-        yield f"{how.device} {seed}", functools.partial(trial, seed, how.device)
+        yield f"{how.device} {seed}", functools.partial(trial, seed, how.device, not how.no_shrink)
 
 
 def main() -> int:
     parser = sweep.parser(__doc__, "random_programs")
     parser.add_argument("--first", type=int, default=0, help="seed")
-    parser.add_argument("--count", type=int, default=10_000)
-    verdicts = sweep.run(trials, parser.parse_args(), (*sweep.FAULTS, "refused"))
-    kinds = collections.Counter(verdict.kind for verdict in verdicts.values())
+    parser.add_argument("--count", type=int, default=5000)
+    parser.add_argument("--no-shrink", action="store_true", help="show faults as they were drawn")
+    verdicts = sweep.run(trials, parser.parse_args(), FAULTS).values()
+    kinds = collections.Counter(verdict.kind for verdict in verdicts)
     print(", ".join(f"{count} {kind}" for kind, count in kinds.most_common()))
-    return int(bool(kinds.keys() - {"passed", "untraced", "mistraced"}))
+    guarded = [re.findall(r"\d+", v.detail) for v in verdicts if v.kind == "guarded"]
+    refused, made = (sum(int(counts[i]) for counts in guarded) for i in (0, 1))
+    print(f"In the guarded programs, the trace's guards refused {refused} of {made} calls.")
+    excused = [v.detail.partition(":")[0] for v in verdicts if v.kind in ("untraced", "mistraced")]
+    for cause, count in collections.Counter(excused).most_common():
+        print(f"{count} excused: {cause}")
+    return int(bool(kinds.keys() & FAULTS))
 
 
 if __name__ == "__main__":

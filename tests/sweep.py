@@ -22,7 +22,7 @@ class Verdict(NamedTuple):
 
 
 PASSED = Verdict("passed")
-FAULTS = ("wrong", "failed", "crashed")
+FAULTS = ("wrong", "failed", "crashed", "unpinned")
 
 Trials = Iterable[tuple[str, Callable[[], Verdict]]]
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
-from . import comparison
+from . import comparison, routes
 from .support import command, compiled, on, saved
 
 E4M3, E5M2, BF16 = torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16
@@ -19,7 +19,8 @@ def every(dtype):
 
 
 def run(route, device, function, *args):
-    return on("cpu", comparison.ROUTES[route](function, [on(device, args)], device)[0])
+    args = on(device, args)
+    return on("cpu", routes.BUILDERS[route](function, [args], device, routes.Setup()).run(*args))
 
 
 def assert_same(found, wanted):

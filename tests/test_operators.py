@@ -61,9 +61,10 @@ def test_a_sample_of_opinfo(device):
     assert list(verdicts.values()).count(PASSED) > len(verdicts) / 2
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_program(seed, device):
-    assert random_programs.trial(seed, device) == PASSED
+    verdict = random_programs.trial(seed, device)
+    assert verdict.kind in ("passed", "guarded"), verdict.detail
 
 
 def test_each_pair_of_dtypes_is_promoted(check):

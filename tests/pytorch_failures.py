@@ -1,0 +1,39 @@
+"""The failures of PyTorch's own that the sweeps excuse. Any other counts as a fault."""
+
+import re
+from typing import NamedTuple
+
+
+class Pinned(NamedTuple):
+    """Each field is a regular expression that must be found."""
+
+    error: str  # What PyTorch raised, or how its own run of the graph differs from eager.
+    subject: str = ""  # The random program's source, or the OpInfo entry's name.
+    route: str = ""
+
+
+# By their causes.
+PINNED = {
+    "the function computes no tensor": Pinned("the graph is empty"),
+    "a write through unfold zeroes the gaps": Pinned("cannot compile a write through aten.unfold"),
+    "a write to a 0-d float64 input can be lost": Pinned(
+        "cannot compile a write to .* 0-d float64"
+    ),
+    "a bool from the data cannot be traced": Pinned(
+        r"aten\.(equal|allclose)\.default|Could not guard on data-dependent",
+        r"^(equal|allclose|cov|corrcoef|(nan)?quantile|nn.functional.gaussian_nll_loss)$",
+    ),
+    "a size from the data cannot be traced": Pinned(
+        r"aten\.(linalg_lstsq|_ctc_loss)|Pending unbacked symbols",
+        r"^(linalg.lstsq|nn.functional.ctc_loss|combinations)",
+    ),
+    "Dynamo does not trace resizing": Pinned("Dynamo .*resize", "^resize", "compile"),
+    "sparse tensors cannot be traced": Pinned("(?i)sparse", "sparse"),
+    "the jiterator needs a GPU": Pinned("Jiterator is only supported on CUDA", "^jiterator"),
+    "a .pt2 file cannot hold uint64": Pinned("Failed serializing", "^hash_tensor$", "pt2"),
+}
+
+
+def cause_of(error: str, subject: str, route: str) -> str | None:
+    found = (error, subject, route)
+    return next((cause for cause, pin in PINNED.items() if all(map(re.search, pin, found))), None)
