@@ -1,4 +1,4 @@
-// Instantiates `kernels/cpu/attention.h`.
+// Instantiates `kernels/cpu/attention.h` or `kernels/cpu/decoding_attention.h`.
 #include "base/util.h"
 #include "codegen/cpu/hooks.h"
 
@@ -11,64 +11,79 @@ using loops::kKey;
 using loops::kRow;
 
 /// Up to this many queries each read the keys for themselves.
-constexpr int64_t kMostDecodingRows = 3;
-constexpr int64_t kMostTileRows = 288, kMostTileKeys = 512, kFewestTasks = 8;
+constexpr int64_t kMaxDecodingQueries = 3;
+constexpr int64_t kMaxTileM = 288, kMaxTileN = 512;
 
 }  // namespace
 
 Generated generate_attention(const Job& job) {
   const CpuLevel level = job.target.level;
-  const Scalar attend = heavy_scalars(job.module, job.kernel.parts[0])[0];
-  const auto& how = std::get<graph::Attention>(attend->what);
-  const Expr rows = job.kernel.rows, keys = attend->guard;
-  const int64_t depth = attend->index->value, width = job.kernel.parts[0].columns->value;
-  const bool is_decoding = rows->high <= kMostDecodingRows;
-  const DType packed = is_decoding ? DType::F32 : packed_type(attend->operands[0]->dtype, level);
+  const Scalar op = heavy_scalars(job.module, job.kernel.parts[0])[0];
+  const auto& how = std::get<graph::Attention>(op->what);
+  const Expr queries = job.kernel.rows, keys = op->guard;
+  const int64_t head_dim = op->index->value, head_dim_v = job.kernel.parts[0].columns->value;
+  const bool is_decoding = queries->high <= kMaxDecodingQueries, has_bias = op->operands.size() > 3;
+  const DType packed = is_decoding ? DType::F32 : packed_type(op->operands[0]->dtype, level);
 
-  // The values' panels are as wide as the registers allow, and as even as they can be.
-  const int64_t lanes = vector_bytes(level) / 4, key_vectors = level >= CpuLevel::Avx512 ? 4 : 2;
-  const int64_t vectors = ceil_div(width, lanes),
+  // V's panels are as wide as the registers allow, and as even as they can be.
+  const int64_t lanes = vector_bytes(level) / 4, nr_vectors_k = level >= CpuLevel::Avx512 ? 4 : 2;
+  const int64_t vectors = ceil_div(head_dim_v, lanes),
                 panels = ceil_div(vectors, level >= CpuLevel::Avx512 ? 5 : 2),
-                value_vectors = ceil_div(vectors, panels);
-  const int64_t block_rows = level == CpuLevel::Portable ? 4 : value_vectors == 5 ? 5 : 6;
-  const int64_t most_rows = std::min(rows->high, rows.is_constant() ? rows->high : kMostTileRows);
-  int64_t tile_rows = round_up(ceil_div(most_rows, ceil_div(most_rows, kMostTileRows)), block_rows);
-  while (tile_rows > kTileGrain &&
-         (job.kernel.batches * ceil_div(rows, tile_rows)).hint() < kFewestTasks)
-    tile_rows = round_up(ceil_div(tile_rows, 2), block_rows);
-  if (is_decoding) tile_rows = 1;
-  const int64_t tile_keys = round_up(std::clamp<int64_t>(keys->high, 1, kMostTileKeys), kTileGrain);
+                nr_vectors_v = ceil_div(vectors, panels);
+  const int64_t mr = level == CpuLevel::Portable ? 4 : nr_vectors_v == 5 ? 5 : 6;
+  const int64_t max_queries =
+      std::min(queries->high, queries.is_constant() ? queries->high : kMaxTileM);
+  int64_t tile_m = round_up(ceil_div(max_queries, ceil_div(max_queries, kMaxTileM)), mr);
+  while (tile_m > kTileGrain && (job.kernel.batches * ceil_div(queries, tile_m)).hint() < kMinTasks)
+    tile_m = round_up(ceil_div(tile_m, 2), mr);
+  if (is_decoding) tile_m = 1;
+  const int64_t tile_n = round_up(std::clamp<int64_t>(keys->high, 1, kMaxTileN), kTileGrain);
 
   Hooks hooks(job, packed, DType::F32);
-  hooks.size("key_count", keys);
+  hooks.size("keys", keys);
   hooks.constants(
-      {{"kDepth", depth}, {"kWidth", width}, {"kTileRows", tile_rows}, {"kTileKeys", tile_keys}});
-  hooks.constants(
-      {{"kBlockRows", block_rows}, {"kKeyVectors", key_vectors}, {"kValueVectors", value_vectors}});
-  hooks.flags({{"kCausal", how.causal}, {"kHasBias", attend->operands.size() > 3}});
+      {{"kHeadDim", head_dim}, {"kHeadDimV", head_dim_v}, {"kTileM", tile_m}, {"kTileN", tile_n}});
+  hooks.constants({{"kMr", mr}, {"kNrVectorsK", nr_vectors_k}, {"kNrVectorsV", nr_vectors_v}});
+  hooks.flags({{"kCausal", how.causal}, {"kHasBias", has_bias}});
   hooks.out.line("static FLY_INLINE f32 scale() {{ return {}; }}", literal(how.scale, DType::F32));
-  const Hooks::Line of_keys{"keys", kKey, kDepth, depth, keys},
-      of_values{"values", kKey, kColumn, width, keys, "Packed", value_vectors * lanes};
-  hooks.line({"queries", kRow, kDepth, depth, rows}, attend->operands[0]);
-  hooks.line(of_keys, attend->operands[1]);
-  hooks.line(of_values, attend->operands[2]);
-  // A causal query may stop at any key.
-  if (attend->operands.size() > 3)
-    hooks.line({"bias", kRow, kKey, keys, 1, "f32", how.causal ? 1 : kTileGrain},
-               attend->operands[3]);
-  hooks.epilogue("const f32* sums, f32 share", [&](size_t, const std::string& position) {
-    return text("cast<{}>(sums[{}] * share)", stored_type(attend->dtype), position);
+  hooks.write_load(
+      {.name = "q", .across = kRow, .along = kDepth, .extent = head_dim, .lines = queries},
+      op->operands[0]);
+  hooks.write_load(
+      {.name = "k", .across = kKey, .along = kDepth, .extent = head_dim, .lines = keys},
+      op->operands[1]);
+  hooks.write_load({.name = "v",
+                    .across = kKey,
+                    .along = kColumn,
+                    .extent = head_dim_v,
+                    .lines = keys,
+                    .grain = nr_vectors_v * lanes},
+                   op->operands[2]);
+  if (has_bias) {
+    // A causal query may stop at any key.
+    hooks.write_load({.name = "bias",
+                      .across = kRow,
+                      .along = kKey,
+                      .extent = keys,
+                      .type = "f32",
+                      .grain = how.causal ? 1 : kTileGrain},
+                     op->operands[3]);
+  }
+  hooks.write_epilogue("const f32* o, f32 factor", [&](size_t, const std::string& position) {
+    return text("cast<{}>(o[{}] * factor)", stored_type(op->dtype), position);
   });
 
-  const int64_t padded_depth = depth + 2 * lanes + 2, padded_width = panels * value_vectors * lanes;
-  const int64_t scratch_words = (tile_keys + tile_rows + lanes) *
-                                    (is_decoding ? 0 : padded_depth + padded_width + 2 * lanes) +
-                                (block_rows + 1) * (tile_keys + 3 * lanes) + 64;
+  // An upper bound on the template's `Scratch`: lines of Q, K, V and O, and scores and biases.
+  const int64_t padded_dim = head_dim + 2 * lanes + 2, padded_dim_v = panels * nr_vectors_v * lanes;
+  const int64_t scratch_words =
+      (tile_n + tile_m + lanes) * (is_decoding ? 0 : padded_dim + padded_dim_v + 2 * lanes) +
+      (mr + 1) * (tile_n + 3 * lanes) + 64;
   Generated generated =
-      hooks.finish(is_decoding ? "Decoding" : "Attention", "cpu/attention.h", 4 * scratch_words);
-  generated.blocks = job.kernel.batches * ceil_div(rows, tile_rows);
-  generated.tile = text("{} x {} keys in {}",
-                        is_decoding ? "1 query" : text("{} queries", tile_rows), tile_keys, packed);
+      is_decoding ? hooks.finish("DecodingAttention", "cpu/decoding_attention.h", 4 * scratch_words)
+                  : hooks.finish("Attention", "cpu/attention.h", 4 * scratch_words);
+  generated.blocks = job.kernel.batches * ceil_div(queries, tile_m);
+  generated.tile = text("{} x {} keys in {}", is_decoding ? "1 query" : text("{} queries", tile_m),
+                        tile_n, packed);
   return generated;
 }
 

@@ -13,9 +13,13 @@ bool is_division(Expr formula, uint64_t variables) {
 }  // namespace
 
 Generated generate(const Job& job) {
-  if (job.kernel.kind == schedule::Kind::Attention) return generate_attention(job);
-  if (job.kernel.kind != schedule::Kind::Contraction) return generate_rows(job);
-  return streams_weights(job) ? generate_skinny(job) : generate_contraction(job);
+  using schedule::Kind;
+  if (job.kernel.kind == Kind::Attention) return generate_attention(job);
+  if (job.kernel.kind == Kind::Contraction)
+    return is_skinny_gemm(job) ? generate_skinny_gemm(job) : generate_tiled_gemm(job);
+  if (job.kernel.kind == Kind::Rank) return generate_rank(job);
+  if (job.kernel.kind == Kind::Scan) return generate_scan(job);
+  return job.kernel.kind == Kind::Scatter ? generate_scatter(job) : generate_rows(job);
 }
 
 Expr plain_run_length(const loops::Pool& pool, const std::vector<Store>& stores, Expr variable) {
@@ -38,12 +42,12 @@ Expr plain_run_length(const loops::Pool& pool, const std::vector<Store>& stores,
   }
   return std::ranges::min(lengths, {}, [&](Expr length) {
     const Runs runs(variable, length);
-    int left = 0;
+    int remaining = 0;
     for (const Expr division : divisions) {
       walk(runs.split(division),
-           [&](Expr part) { left += is_division(part, symbolic::index_bit(kLane)); });
+           [&](Expr part) { remaining += is_division(part, symbolic::index_bit(kLane)); });
     }
-    return std::pair(left, -length.hint());
+    return std::pair(remaining, -length.hint());
   });
 }
 

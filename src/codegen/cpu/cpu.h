@@ -8,15 +8,20 @@ namespace flyback::codegen::cpu {
 
 Generated generate(const Job& job);
 
+/// Elementwise work and reductions.
 Generated generate_rows(const Job& job);
-Generated generate_contraction(const Job& job);
+Generated generate_scan(const Job& job);
+/// A scatter whose columns must be applied in order.
+Generated generate_scatter(const Job& job);
+Generated generate_rank(const Job& job);
+Generated generate_tiled_gemm(const Job& job);
+bool is_skinny_gemm(const Job& job);
+Generated generate_skinny_gemm(const Job& job);
 Generated generate_attention(const Job& job);
-/// Whether a contraction has so few rows that it is for `generate_skinny`.
-bool streams_weights(const Job& job);
-Generated generate_skinny(const Job& job);
 
-/// The length of run within which the stores' formulas divide `variable` least, so that loops over
-/// such runs have plain strides. It is the whole extent if nothing divides.
+/// The length of the runs of `variable` within which the stores' formulas have the fewest
+/// divisions, so that loops over such runs have plain strides. It is the whole extent if nothing
+/// divides.
 Expr plain_run_length(const loops::Pool& pool, const std::vector<Store>& stores, Expr variable);
 
 /// The exported function, which calls `call` with `p`, `task` and `scratch`.

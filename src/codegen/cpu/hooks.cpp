@@ -6,7 +6,7 @@
 namespace flyback::codegen::cpu {
 namespace {
 
-constexpr int kLinesAhead = 8;
+constexpr int kPrefetchLines = 8;
 
 std::string_view variable_name(loops::Coordinate coordinate) {
   static constexpr std::array names = {"batch", "row", "column", "depth", "key"};
@@ -41,28 +41,32 @@ bool is_contiguous(const loops::Module& module, Scalar operand, Expr variable) {
          !(operand->index - variable).uses(variable->indices);
 }
 
-Hooks::Hooks(const Job& job, DType packed, DType sum)
-    : heavy(heavy_scalars(job.module, job.kernel.parts[0])),
+Hooks::Hooks(const Job& job, DType packed, DType accumulator)
+    : ops(heavy_scalars(job.module, job.kernel.parts[0])),
       out(job.module, DeviceKind::Cpu),
       job_(job) {
   out.open("struct Problem");
   out.line("using Params = fly::Params;");
   out.line("using Packed = {};", stored_type(packed));
-  out.line("using Sum = {};", stored_type(sum));
+  out.line("using Acc = {};", stored_type(accumulator));
   constants({{"kVectorBytes", vector_bytes(job.target.level)}});
-  size("rows", job.kernel.rows);
-  size("columns", job.kernel.parts[0].columns);
+  if (job.kernel.kind == schedule::Kind::Attention) {
+    size("queries", job.kernel.rows);
+  } else {
+    size("m", job.kernel.rows);
+    size("n", job.kernel.parts[0].columns);
+  }
 }
 
-void Hooks::constants(std::initializer_list<std::pair<std::string_view, int64_t>> numbers) {
+void Hooks::constants(std::initializer_list<std::pair<std::string_view, int64_t>> values) {
   const auto each =
-      mapped(numbers, [](const auto& n) { return text("{} = {}", n.first, n.second); });
+      mapped(values, [](const auto& n) { return text("{} = {}", n.first, n.second); });
   out.line("static constexpr int {};", join(each));
 }
 
-void Hooks::flags(std::initializer_list<std::pair<std::string_view, bool>> truths) {
+void Hooks::flags(std::initializer_list<std::pair<std::string_view, bool>> values) {
   const auto each =
-      mapped(truths, [](const auto& t) { return text("{} = {}", t.first, t.second); });
+      mapped(values, [](const auto& t) { return text("{} = {}", t.first, t.second); });
   out.line("static constexpr bool {};", join(each));
 }
 
@@ -70,8 +74,8 @@ void Hooks::size(std::string_view name, Expr formula) {
   out.line("static FLY_INLINE Index {}(Params p) {{ return {}; }}", name, out.index(formula));
 }
 
-/// Short lines that lie far apart are more than the processor's own prefetching follows.
-void Hooks::fetch_ahead(const std::vector<Store>& stores, const Line& line) {
+/// The hardware prefetcher does not follow short lines that lie far apart.
+void Hooks::write_prefetch(const std::vector<Store>& stores, const Line& line) {
   const Expr along = Expr::index(line.along, line.extent),
              across = Expr::index(line.across, line.lines);
   if (along.is_constant() || across.is_constant()) return;
@@ -91,38 +95,40 @@ void Hooks::fetch_ahead(const std::vector<Store>& stores, const Line& line) {
   }
   if (starts.empty()) return;
   out.open("");
-  out.name_variable(line.across, text("({} + {})", variable_name(line.across), kLinesAhead));
+  out.name_variable(line.across, text("({} + {})", variable_name(line.across), kPrefetchLines));
   for (const auto& [buffer, start] : starts) {
     const std::string from = out.buffer(buffer);
-    out.line("fetch({} + begin + ({}), end - begin);", from, out.index(start));
+    out.line("prefetch({} + begin + ({}), end - begin);", from, out.index(start));
   }
   out.close();
 }
 
 /// `body` gets the stores for one element, and its position counted from `begin`.
 void Hooks::loop(std::vector<Store> stores, const Line& line, const Body& body) {
-  fetch_ahead(stores, line);
+  write_prefetch(stores, line);
   const Expr variable = Expr::index(line.along, line.extent);
   const Expr plain = plain_run_length(out.pool(), stores, variable);
   const bool is_divided = !variable.is_constant() && plain.is_constant() && plain != line.extent;
   const int64_t length = is_divided ? std::gcd(plain->value, line.grain) : 1;
+  // Runs that are too short to vectorize are not worth the divisions that they save.
+  const bool uses_runs = length >= 4;
   const std::string_view name = variable_name(line.along);
-  if (length >= 4) stores = split_into_runs(out.pool(), stores, Runs(variable, length));
+  if (uses_runs) stores = split_into_runs(out.pool(), stores, Runs(variable, length));
   const std::vector<Scalar> roots = out.pool().roots_of(stores);
   for (const Scalar result : schedule::heavy_scalars(job_.module, {1, stores}))
     out.bind(result, "");  // Hides their operands.
   out.hoist(roots, {line.along, kLane});
-  if (length >= 4) {
+  if (uses_runs) {
     out.open("for (Index {0} = begin / {1}; {0} < end / {1}; ++{0})", name, length);
     out.hoist(roots, {kLane});
   }
   out.line("FLY_LANES");
   out.open("for (Index lane = 0; lane < {}; ++lane)",
-           length >= 4 ? std::to_string(length) : "end - begin");
-  if (length < 4) out.line("const Index {} = begin + lane;", name);
-  body(stores, length >= 4 ? text("{} * {} + lane - begin", name, length) : "lane");
+           uses_runs ? std::to_string(length) : "end - begin");
+  if (!uses_runs) out.line("const Index {} = begin + lane;", name);
+  body(stores, uses_runs ? text("{} * {} + lane - begin", name, length) : "lane");
   out.close();
-  if (length >= 4) out.close();
+  if (uses_runs) out.close();
 }
 
 void Hooks::write_line(const Line& line, Scalar operand) {
@@ -131,23 +137,23 @@ void Hooks::write_line(const Line& line, Scalar operand) {
   });
 }
 
-void Hooks::line(const Line& line, Scalar operand) {
+void Hooks::write_load(const Line& line, Scalar operand) {
   out.open(
-      "static FLY_INLINE void {}(Params p, Index batch, Index {}, Index begin, Index end, "
+      "static FLY_INLINE void load_{}(Params p, Index batch, Index {}, Index begin, Index end, "
       "{}* to)",
       line.name, variable_name(line.across), line.type);
   write_line(line, operand);
   out.close();
 }
 
-void Hooks::right_line(const Line& line) {
+void Hooks::write_load_b(const Line& line) {
   out.open(
-      "static FLY_INLINE void right(Params p, int product, Index batch, Index {}, Index "
+      "static FLY_INLINE void load_b(Params p, int gemm, Index batch, Index {}, Index "
       "begin, Index end, {}* to)",
       variable_name(line.across), line.type);
-  for (size_t i = 0; i < heavy.size(); ++i) {
-    out.open("{}", heavy.size() == 1 ? "" : text("if (product == {})", i));
-    write_line(line, heavy[i]->operands[1]);
+  for (size_t i = 0; i < ops.size(); ++i) {
+    out.open("{}", ops.size() == 1 ? "" : text("if (gemm == {})", i));
+    write_line(line, ops[i]->operands[1]);
     out.close();
   }
   out.close();
@@ -160,32 +166,36 @@ std::string Hooks::address_of(Scalar operand) {
   return text("{} + ({})", buffer, out.index(load->index));
 }
 
-void Hooks::address(const Line& line, Scalar operand) {
-  out.open("static FLY_INLINE auto {}_at(Params p, Index batch, Index {}, Index {})", line.name,
-           variable_name(line.across), variable_name(line.along));
+void Hooks::write_address(const Line& line, Scalar operand) {
+  out.open("static FLY_INLINE auto {}_address(Params p, Index batch, Index {}, Index {})",
+           line.name, variable_name(line.across), variable_name(line.along));
   out.line("return {};", address_of(operand));
   out.close();
 }
 
-void Hooks::right_address() {
+void Hooks::write_b_address() {
   out.open(
-      "static FLY_INLINE const void* right_at(Params p, int product, Index batch, Index "
+      "static FLY_INLINE const void* b_address(Params p, int gemm, Index batch, Index "
       "column, Index depth)");
-  for (size_t i = 0; i < heavy.size(); ++i) {
-    out.line("{}return {};", i + 1 < heavy.size() ? text("if (product == {}) ", i) : "",
-             address_of(heavy[i]->operands[1]));
+  for (size_t i = 0; i < ops.size(); ++i) {
+    out.line("{}return {};", i + 1 < ops.size() ? text("if (gemm == {}) ", i) : "",
+             address_of(ops[i]->operands[1]));
   }
   out.close();
 }
 
-void Hooks::epilogue(std::string_view parameters,
-                     const std::function<std::string(size_t, const std::string&)>& result) {
+void Hooks::write_epilogue(std::string_view parameters,
+                           const std::function<std::string(size_t, const std::string&)>& result) {
   const schedule::Part& part = job_.kernel.parts[0];
   out.open(
       "static FLY_INLINE void epilogue(Params p, Index batch, Index row, Index begin, Index "
       "end, {})",
       parameters);
-  loop(part.stores, {"", loops::kRow, loops::kColumn, part.columns, job_.kernel.rows},
+  loop(part.stores,
+       {.across = loops::kRow,
+        .along = loops::kColumn,
+        .extent = part.columns,
+        .lines = job_.kernel.rows},
        [&](const std::vector<Store>& stores, const std::string& position) {
          const std::vector<Scalar> results = schedule::heavy_scalars(job_.module, {1, stores});
          for (size_t i = 0; i < results.size(); ++i) out.bind(results[i], result(i, position));
@@ -195,9 +205,9 @@ void Hooks::epilogue(std::string_view parameters,
   out.close();
 }
 
-void Hooks::epilogue_of_sums() {
-  epilogue("const Sum* sums0, const Sum* sums1", [](size_t product, const std::string& position) {
-    return text("sums{}[{}]", product, position);
+void Hooks::write_gemm_epilogue() {
+  write_epilogue("const Acc* acc0, const Acc* acc1", [](size_t gemm, const std::string& position) {
+    return text("acc{}[{}]", gemm, position);
   });
 }
 

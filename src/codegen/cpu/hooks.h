@@ -1,6 +1,6 @@
-// Writes the `Problem` that instantiates a heavy CPU template: its sizes, and loops that the
-// system's compiler turns into vector code. Hooks take the arguments by value, which shows that
-// compiler that no store changes them.
+// Writes the struct that a GEMM or attention template takes: its sizes, its configuration, and
+// hooks whose loops the system's compiler vectorizes. The concepts in kernels/cpu/ say what each
+// member means. Hooks take `Params` by value, which shows that compiler that no store changes them.
 #pragma once
 
 #include "codegen/cpu/cpu.h"
@@ -10,8 +10,11 @@ namespace flyback::codegen::cpu {
 /// Every tile's sides are multiples of this, so hooks may walk them in runs that divide it.
 inline constexpr int64_t kTileGrain = 64;
 
+/// Tiles shrink until a kernel has this many tasks, to keep several threads busy.
+inline constexpr int64_t kMinTasks = 8;
+
 int vector_bytes(CpuLevel level);
-/// What the operands are packed as: the narrowest type whose products the processor sums exactly.
+/// What the operands are packed as: the narrowest type for which the CPU has an exact dot product.
 DType packed_type(DType element, CpuLevel level);
 
 /// The load under `operand` that says best where it lies in memory. Null if none does.
@@ -21,47 +24,48 @@ bool is_contiguous(const loops::Module& module, Scalar operand, Expr variable);
 
 class Hooks {
  public:
-  /// Opens the `Problem`.
-  Hooks(const Job& job, DType packed, DType sum);
+  /// Opens the struct, with its types.
+  Hooks(const Job& job, DType packed, DType accumulator);
 
-  void constants(std::initializer_list<std::pair<std::string_view, int64_t>> numbers);
-  void flags(std::initializer_list<std::pair<std::string_view, bool>> truths);
+  void constants(std::initializer_list<std::pair<std::string_view, int64_t>> values);
+  void flags(std::initializer_list<std::pair<std::string_view, bool>> values);
   void size(std::string_view name, Expr formula);
 
-  /// `name(p, batch, ACROSS, begin, end, to)` writes an operand from `begin` to `end` along
-  /// `variable`, whose id is `along`. Both ends are multiples of `grain`, or else the extent.
+  /// How to walk an operand: `across` picks a line, and `along` runs through its `extent` elements.
   struct Line {
-    std::string_view name;
+    std::string_view name = {};
     loops::Coordinate across, along;
     Expr extent;
-    Expr lines = 1;  ///< If it says how many there are across, each line prefetches a later one.
+    Expr lines = 1;  ///< If their number is given, each line prefetches a later one.
     std::string_view type = "Packed";
-    int64_t grain = kTileGrain;
+    int64_t grain = kTileGrain;  ///< `begin` and `end` are multiples of it, or else the extent.
   };
-  void line(const Line& line, Scalar operand);
-  /// `NAME_at(p, batch, ACROSS, ALONG)` gives the address of the operand's main load, or null.
-  void address(const Line& line, Scalar operand);
-  /// The same two for a contraction's right operands. They take the product's number after `p`.
-  void right_line(const Line& line);
-  void right_address();
+  /// `load_NAME(p, batch, line, begin, end, to)`.
+  void write_load(const Line& line, Scalar operand);
+  /// `NAME_address(p, batch, line, element)` gives that of the operand's main load, or null.
+  void write_address(const Line& line, Scalar operand);
+  /// The same two for the B of each GEMM. They take the GEMM's number after `p`.
+  void write_load_b(const Line& line);
+  void write_b_address();
 
-  /// `epilogue(p, batch, row, begin, end, PARAMETERS)`. `result` spells a heavy scalar's value,
+  /// `epilogue(p, batch, row, begin, end, PARAMETERS)`. `result` spells the value of one of `ops`,
   /// from its number and its position after `begin`.
-  void epilogue(std::string_view parameters,
-                const std::function<std::string(size_t, const std::string&)>& result);
-  /// For a contraction. It takes `sums0` and `sums1`.
-  void epilogue_of_sums();
+  void write_epilogue(std::string_view parameters,
+                      const std::function<std::string(size_t, const std::string&)>& result);
+  /// Its parameters are each GEMM's accumulators.
+  void write_gemm_epilogue();
 
-  /// Closes the `Problem`. `kernel` names the template.
+  /// Closes the struct, and writes an entry point that runs `kernel<Problem>`. A `static_assert`
+  /// checks that the template's `Scratch` fits in `scratch_bytes`.
   Generated finish(std::string_view kernel, std::string_view header, int64_t scratch_bytes);
 
-  const std::vector<Scalar> heavy;
+  const std::vector<Scalar> ops;  ///< The kernel's GEMMs, or its attention.
   Printer out;
 
  private:
   using Body = std::function<void(const std::vector<Store>&, const std::string& position)>;
   void loop(std::vector<Store> stores, const Line& line, const Body& body);
-  void fetch_ahead(const std::vector<Store>& stores, const Line& line);
+  void write_prefetch(const std::vector<Store>& stores, const Line& line);
   void write_line(const Line& line, Scalar operand);
   std::string address_of(Scalar operand);
 

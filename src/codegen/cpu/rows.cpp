@@ -1,9 +1,9 @@
-// Elementwise work, reductions, scans and scatters on the CPU: loops over rows and columns, of
-// which the one that walks memory in order becomes vector code.
+// Elementwise work and reductions on the CPU: loops over rows and columns, of which the one that
+// walks memory in order is vectorized.
 #include <bit>
 
 #include "base/util.h"
-#include "codegen/cpu/cpu.h"
+#include "codegen/cpu/light.h"
 #include "codegen/passes.h"
 
 namespace flyback::codegen::cpu {
@@ -11,29 +11,27 @@ namespace {
 
 using loops::kColumn;
 using loops::kRow;
-using schedule::Kind;
 
-/// Less work than this is not worth waking a thread for.
-constexpr int64_t kElementsPerTask = 8192;
-constexpr int64_t kMostCarried = 32768, kMostKeptKeys = 1 << 20;
-/// How many running results a reduction has. They fill a vector even when elements are bytes.
+/// The most elements of a value that stay on the stack from one pass to the next.
+constexpr int64_t kMaxCarried = 32768;
+/// How many accumulators a reduction has. They fill a vector even when elements are bytes.
 constexpr int64_t kLanes = 64;
 
-/// A reduction's `Totals` or `Finds`.
-class Totals {
+/// A reduction's `LaneReducer` or `LaneArgReducer`.
+class Reducer {
  public:
-  Totals(Printer& out, Scalar reduction, int64_t lanes)
-      : reduction_(reduction), name_(out.fresh("totals")) {
+  Reducer(Printer& out, Scalar reduction, int64_t lanes)
+      : reduction_(reduction), name_(out.fresh("reducer")) {
     const DType dtype = reduction->operands[0]->dtype;
     const Combiner combiner = reduction->combiner();
     out.line("{}{}, {}> {}{{{}}};",
-             finds() ? text("Finds<{}, ", combiner == Combiner::ArgMax) : "Totals<",
+             finds() ? text("LaneArgReducer<{}, ", combiner == Combiner::ArgMax) : "LaneReducer<",
              register_type(dtype), lanes, name_, literal(neutral(combiner, dtype), dtype));
   }
 
   void add(Printer& out, std::string_view lane, const std::string& position) const {
     const std::string element = out.value(reduction_->operands[0]);
-    if (finds()) return out.line("{}.offer({}, {}, {});", name_, lane, element, position);
+    if (finds()) return out.line("{}.update({}, {}, {});", name_, lane, element, position);
     out.line("{}", Accumulator(reduction_).update(of_lane(lane), element, position));
   }
 
@@ -41,9 +39,9 @@ class Totals {
     return text("{}{}.values[{}]", name_, finds() ? ".indices" : "", lane);
   }
 
-  void bind_joined(Printer& out) const {
+  void bind_result(Printer& out) const {
     const std::string total = out.fresh("total");
-    out.line("const auto {} = {}.joined({});", total, name_,
+    out.line("const auto {} = {}.reduce({});", total, name_,
              finds() ? "" : Accumulator(reduction_).join);
     out.bind(reduction_, total);
   }
@@ -65,39 +63,22 @@ class RowsEmitter {
         columns_(job.kernel.parts[0].columns) {}
 
   Generated generate() {
-    const Kind kind = job_.kernel.kind;
-    if (kind == Kind::Rows && columns_ == 1) fold_into_rows();
-    const bool is_across = kind == Kind::Rows && lies_across_rows();
-    const Runs runs(Expr::index(kRow, rows_), is_across ? run_of_rows() : 1);
-    // A piece is one row, or as many as run side by side.
-    const Expr pieces_per_run = ceil_div(runs.length, kLanes),
-               pieces = exact_quotient(rows_, runs.length).value() * pieces_per_run;
-    const int64_t per_task = ceil_div(
-        kElementsPerTask, std::max<int64_t>((columns_ * min(runs.length, kLanes)).hint(), 1));
-
-    out_.open("FLY_INLINE void run(Params p, Index task, char* scratch)");
-    out_.line("const Index end = minimum<Index>({}, (task + 1) * {});", out_.index(pieces),
-              per_task);
-    out_.open("for (Index {0} = task * {1}; {0} < end; ++{0})", is_across ? "piece" : "row",
-              per_task);
-    if (is_across) {
-      emit_across(runs, pieces_per_run);
-    } else if (kind == Kind::Rows) {
+    if (columns_ == 1) fold_into_rows();
+    if (!is_column_major()) {
+      const TaskLoop tasks(out_, "row", rows_, columns_);
       emit_along();
-    } else if (kind == Kind::Rank) {
-      emit_rank();
-    } else {
-      emit_in_order();
+      return tasks.finish(job_);
     }
-    out_.close();
-    out_.close();
-    Generated generated =
-        assemble(job_, out_, "cpu/common.h", entry_point(job_, "fly::run(p, task, scratch)"));
-    generated.blocks = ceil_div(pieces, per_task);
-    generated.scratch_bytes = scratch_bytes_;
-    generated.tile = is_across
-                         ? text("{} x {} rows side by side", per_task, min(runs.length, kLanes))
-                         : text("{} rows a task", per_task);
+    // A piece is as many rows as are vectorized together.
+    const Runs runs(Expr::index(kRow, rows_), run_of_rows());
+    const Expr pieces_per_run = ceil_div(runs.length, kLanes),
+               piece_rows = min(runs.length, kLanes);
+    const TaskLoop tasks(out_, "piece", exact_quotient(rows_, runs.length).value() * pieces_per_run,
+                         columns_ * piece_rows);
+    emit_across(runs, pieces_per_run);
+    Generated generated = tasks.finish(job_);
+    generated.tile =
+        text("{} x {} rows per task, vectorized across rows", tasks.per_task, piece_rows);
     return generated;
   }
 
@@ -121,7 +102,7 @@ class RowsEmitter {
   }
 
   /// Whether it is a reduction whose neighbouring rows, rather than columns, lie together.
-  bool lies_across_rows() const {
+  bool is_column_major() const {
     const std::vector<Scalar> roots = out_.pool().roots_of(stores_);
     if (rows_ == 1 || columns_ == 1 || loops::all_of_kind(roots, loops::Kind::Reduce).empty() ||
         run_of_rows().hint() < 8)
@@ -143,7 +124,7 @@ class RowsEmitter {
 
   /// Declares an array for each value that a later pass needs, if the rows are short enough.
   std::vector<std::string> declare_carriers(const Pass& pass, int64_t lanes) {
-    if (columns_->high > kMostCarried / lanes) return {};
+    if (columns_->high > kMaxCarried / lanes) return {};
     return mapped(pass.carried, [&](Scalar value) {
       const std::string name = out_.fresh("carried");
       out_.line("{} {}[{}];", register_type(value->dtype), name, columns_->high * lanes);
@@ -152,10 +133,10 @@ class RowsEmitter {
   }
 
   /// One element of a pass, which is at the column `position` and at `place` in the carriers.
-  void emit_element(const Pass& pass, const std::vector<Totals>& totals,
+  void emit_element(const Pass& pass, const std::vector<Reducer>& reducers,
                     const std::vector<std::string>& carriers, const std::string& position,
                     const std::string& place) {
-    for (const Totals& each : totals) each.add(out_, "slot", position);
+    for (const Reducer& each : reducers) each.add(out_, "slot", position);
     for (size_t i = 0; i < carriers.size(); ++i)
       out_.line("{}[{}] = {};", carriers[i], place, out_.value(pass.carried[i]));
     for (const Scalar root : pass.roots) out_.value(root);  // Every load comes before any store.
@@ -172,30 +153,30 @@ class RowsEmitter {
     const std::string position = out_.index(runs.split(runs.whole));
     for (const Pass& pass : plan.passes) {
       out_.hoist(pass.roots, {kColumn, kLane});
-      const auto totals =
-          mapped(pass.reductions, [&](Scalar each) { return Totals(out_, each, slots); });
+      const auto reducers =
+          mapped(pass.reductions, [&](Scalar each) { return Reducer(out_, each, slots); });
       const std::vector<std::string> carriers = declare_carriers(pass, 1);
       out_.open("for (Index column = 0; column < {}; ++column)",
                 out_.index(runs.run.is_constant() ? 1 : runs.run->operands[0]));
       out_.hoist(pass.roots, {kLane});
       out_.line("const Index lanes = {};", out_.index(limit_.value_or(runs.length)));
-      if (totals.empty()) {
+      if (reducers.empty()) {
         out_.line("FLY_LANES");
         out_.open("for (Index lane = 0; lane < lanes; ++lane)");
       } else {
         out_.line("#pragma GCC unroll 1");
         out_.open("for (Index first = 0; first < lanes; first += {})", slots);
-        out_.line("const Index slots = part_of(lanes, first, {});", slots);
+        out_.line("const Index slots = tile_extent(lanes, first, {});", slots);
         out_.line("FLY_LANES");
         out_.open("for (Index slot = 0; slot < slots; ++slot)");
         out_.line("const Index lane = first + slot;");
       }
-      emit_element(pass, totals, carriers, position, position);
-      if (!totals.empty()) out_.close();
+      emit_element(pass, reducers, carriers, position, position);
+      if (!reducers.empty()) out_.close();
       out_.close();
       out_.close();
 
-      for (const Totals& each : totals) each.bind_joined(out_);
+      for (const Reducer& each : reducers) each.bind_result(out_);
       for (size_t i = 0; i < carriers.size(); ++i) {
         if (pass.carried[i]->uses(kLane))
           out_.bind(pass.carried[i], text("{}[{}]", carriers[i], position));
@@ -214,7 +195,7 @@ class RowsEmitter {
     };
     out_.line("const Index row = piece / ({0}), first = piece % ({0}) * {1};",
               out_.index(pieces_per_run), kLanes);
-    out_.line("const Index slots = part_of({}, first, {});", out_.index(runs.length), kLanes);
+    out_.line("const Index slots = tile_extent({}, first, {});", out_.index(runs.length), kLanes);
     const auto open_lanes = [&] {
       out_.line("FLY_LANES");
       out_.open("for (Index slot = 0; slot < slots; ++slot)");
@@ -224,17 +205,17 @@ class RowsEmitter {
     for (Pass& pass : plan.passes) {
       split_all(pass.reductions), split_all(pass.stores), split_all(pass.roots),
           split_all(pass.carried);
-      const auto totals =
-          mapped(pass.reductions, [&](Scalar each) { return Totals(out_, each, kLanes); });
+      const auto reducers =
+          mapped(pass.reductions, [&](Scalar each) { return Reducer(out_, each, kLanes); });
       const std::vector<std::string> carriers = declare_carriers(pass, kLanes);
       out_.line("#pragma GCC unroll 1");
       out_.open("for (Index column = 0; column < {}; ++column)", out_.index(columns_));
       open_lanes();
-      emit_element(pass, totals, carriers, "column", place);
+      emit_element(pass, reducers, carriers, "column", place);
       out_.close();
       out_.close();
-      for (size_t i = 0; i < totals.size(); ++i)
-        out_.bind(pass.reductions[i], totals[i].of_lane("slot"));
+      for (size_t i = 0; i < reducers.size(); ++i)
+        out_.bind(pass.reductions[i], reducers[i].of_lane("slot"));
       for (size_t i = 0; i < carriers.size(); ++i)
         out_.bind(pass.carried[i], text("{}[{}]", carriers[i], place));
     }
@@ -245,55 +226,11 @@ class RowsEmitter {
     out_.close();
   }
 
-  /// A scan, or a scatter whose updates may meet.
-  void emit_in_order() {
-    const Store& store = stores_[0];
-    const bool is_scan = job_.kernel.kind == Kind::Scan;
-    if (is_scan)
-      out_.line("{} running = {};", Accumulator(store.value).type, Accumulator(store.value).start);
-    out_.open("for (Index column = 0; column < {}; ++column)", out_.index(columns_));
-    if (is_scan) {
-      out_.line("{}", Accumulator(store.value)
-                          .update("running", out_.value(store.value->operands[0]), "column"));
-      out_.bind(store.value, "running");
-    }
-    out_.store(store);
-    out_.close();
-  }
-
-  /// It goes through the keys once for each of their bits, so it keeps them if it can.
-  void emit_rank() {
-    const Scalar rank = stores_[0].value, key = rank->operands[0];
-    const std::string_view type = register_type(rank->dtype);
-    const auto open_columns = [&] {
-      out_.line("FLY_LANES");
-      out_.open("for (Index column = 0; column < {}; ++column)", out_.index(columns_));
-    };
-    if (columns_->high <= kMostKeptKeys) {
-      scratch_bytes_ = static_cast<int>(columns_->high * bytes_of(rank->dtype));
-      out_.line("{0}* keys = reinterpret_cast<{0}*>(scratch);", type);
-      open_columns();
-      out_.line("keys[column] = {};", out_.value(key));
-      out_.close();
-      out_.bind(key, "keys[column]");
-    }
-    out_.open("const auto count_below = [&]({} bound)", type);
-    out_.line("{} count = 0;", type);
-    open_columns();
-    out_.line("count += {} < bound;", out_.value(key));
-    out_.close();
-    out_.line("return count;");
-    out_.close(";");
-    out_.bind(rank, text("key_of_rank<{}>({}, count_below)", type, out_.index(rank->guard)));
-    out_.store(stores_[0]);
-  }
-
   const Job& job_;
   Printer out_;
   std::vector<Store> stores_;
   Expr rows_, columns_;
   std::optional<Expr> limit_;  ///< Where the row ends, if the last is short.
-  int scratch_bytes_ = 0;
 };
 
 }  // namespace

@@ -13,17 +13,19 @@ using loops::kDepth;
 using loops::kKey;
 
 /// Beyond these, plain weights are better packed into panels.
-constexpr int64_t kMostRows = 8, kMostDepth = 1 << 16;
-constexpr int64_t kBytesPerTask = 256 << 10, kMostTileColumns = 1024;
+constexpr int64_t kMaxM = 8, kMaxK = 1 << 16;
+/// A task streams about this many bytes of B.
+constexpr int64_t kBytesPerTask = 256 << 10, kMaxTileN = 1024;
 
-Packing packing_of(Scalar product) { return std::get<graph::Contraction>(product->what).packing; }
+Packing packing_of(Scalar gemm) { return std::get<graph::Contraction>(gemm->what).packing; }
 
-/// The most runs of codes that share their zero, scale and offset.
-int64_t runs_per_group(const std::vector<Scalar>& products, int64_t runs) {
+/// The graph gives a zero point, scale and offset for every `kCodeRun` codes. This is how many of
+/// those `runs` in a row share them.
+int64_t runs_per_group(const std::vector<Scalar>& gemms, int64_t runs) {
   if (runs == 1) return 1;
   std::vector<Scalar> roots;
-  for (const Scalar product : products)
-    roots.insert(roots.end(), product->operands.begin() + 2, product->operands.end());
+  for (const Scalar gemm : gemms)
+    roots.insert(roots.end(), gemm->operands.begin() + 2, gemm->operands.end());
   const std::vector<Scalar> scalars = loops::in_order(roots);
   for (int64_t length = runs; length > 1; --length) {
     if (runs % length != 0) continue;
@@ -36,24 +38,26 @@ int64_t runs_per_group(const std::vector<Scalar>& products, int64_t runs) {
   return 1;
 }
 
-void emit_parameters(Hooks& hooks, int64_t depth, int64_t group) {
+void write_quant_params(Hooks& hooks, int64_t k, int64_t group_size) {
   Printer& out = hooks.out;
   out.line("template <int Bias>");
   out.open(
-      "static FLY_INLINE void parameters(Params p, int product, Index column, f32* scales, "
+      "static FLY_INLINE void quant_params(Params p, int gemm, Index column, f32* scales, "
       "f32* shifts)");
-  for (size_t i = 0; i < hooks.heavy.size(); ++i) {
-    const Scalar product = hooks.heavy[i];
-    loops::Substitution per_group(out.pool(), kKey,
-                                  Expr::index(kKey, depth / group) * (group / graph::kCodeRun));
-    out.open("if (product == {})", i);
+  for (size_t i = 0; i < hooks.ops.size(); ++i) {
+    const Scalar gemm = hooks.ops[i];
+    loops::Substitution per_group(
+        out.pool(), kKey, Expr::index(kKey, k / group_size) * (group_size / graph::kCodeRun));
+    out.open("if (gemm == {})", i);
     out.line("FLY_LANES");
-    out.open("for (Index key = 0; key < {}; ++key)", depth / group);
-    const auto numbers = mapped(std::span(product->operands).subspan(2),
-                                [&](Scalar number) { return out.value(per_group(number)); });
-    out.line("scales[key] = {};", numbers[1]);
+    out.open("for (Index key = 0; key < {}; ++key)", k / group_size);
+    const auto params = mapped(std::span(gemm->operands).subspan(2),
+                               [&](Scalar param) { return out.value(per_group(param)); });
+    const std::string &zero_point = params[0], &scale = params[1], &offset = params[2];
+    // weight = (code - zero_point) * scale + offset, and field = code - base + Bias.
+    out.line("scales[key] = {};", scale);
     out.line("shifts[key] = ({} - Bias - {}) * {} + {};",
-             std::get<graph::Contraction>(product->what).base, numbers[0], numbers[1], numbers[2]);
+             std::get<graph::Contraction>(gemm->what).base, zero_point, scale, offset);
     out.close();
     out.close();
   }
@@ -62,71 +66,72 @@ void emit_parameters(Hooks& hooks, int64_t depth, int64_t group) {
 
 }  // namespace
 
-bool streams_weights(const Job& job) {
-  const Scalar product = heavy_scalars(job.module, job.kernel.parts[0])[0];
-  if (packing_of(product) != Packing::None) return true;
-  const Expr depth = product->index;
-  const Scalar load = main_load(job.module, product->operands[1]);
-  return job.kernel.batches == 1 && job.kernel.rows->high <= kMostRows && depth.is_constant() &&
-         depth->value >= kTileGrain && depth->value <= kMostDepth && load != nullptr &&
-         slope(load->index, Expr::index(kDepth, depth)) <= 1;
+bool is_skinny_gemm(const Job& job) {
+  const Scalar gemm = heavy_scalars(job.module, job.kernel.parts[0])[0];
+  if (packing_of(gemm) != Packing::None) return true;
+  const Expr k = gemm->index;
+  const Scalar load = main_load(job.module, gemm->operands[1]);
+  return job.kernel.batches == 1 && job.kernel.rows->high <= kMaxM && k.is_constant() &&
+         k->value >= kTileGrain && k->value <= kMaxK && load != nullptr &&
+         slope(load->index, Expr::index(kDepth, k)) <= 1;
 }
 
-Generated generate_skinny(const Job& job) {
+Generated generate_skinny_gemm(const Job& job) {
   const CpuLevel level = job.target.level;
-  const Scalar product = heavy_scalars(job.module, job.kernel.parts[0])[0];
-  const Packing packing = packing_of(product);
+  const Scalar gemm = heavy_scalars(job.module, job.kernel.parts[0])[0];
+  const Packing packing = packing_of(gemm);
   const DType packed =
-      packing == Packing::Bytes ? DType::F32 : packed_type(product->operands[0]->dtype, level);
-  Hooks hooks(job, packed, product->dtype);
+      packing == Packing::Bytes ? DType::F32 : packed_type(gemm->operands[0]->dtype, level);
+  Hooks hooks(job, packed, gemm->dtype);
 
-  const int64_t depth = product->index->value, rows = job.kernel.rows->high;
-  const int64_t elements = schedule::stored_depth(product)->value;
-  const DType given = product->operands[1]->dtype;
+  const int64_t k = gemm->index->value, max_m = job.kernel.rows->high;
+  const int64_t elements = schedule::stored_depth(gemm)->value;
+  const DType given = gemm->operands[1]->dtype;
   const bool has_fields =
       packing != Packing::None || given == packed || given == DType::BF16 || given == DType::I8;
   const bool in_place =
-      has_fields && std::ranges::all_of(hooks.heavy, [&](Scalar each) {
+      has_fields && std::ranges::all_of(hooks.ops, [&](Scalar each) {
         return is_contiguous(job.module, each->operands[1], Expr::index(kDepth, elements));
       });
   const DType stored = in_place || packing != Packing::None ? given : packed;
   const int64_t bits = packing == Packing::Nibbles ? 4 : 8 * bytes_of(stored);
-  const int64_t step = vector_bytes(level) * 8 / bits, line_bytes = depth * bits / 8;
-  int64_t group = 0;
+  const int64_t step = vector_bytes(level) * 8 / bits, line_bytes = k * bits / 8;
+  int64_t group_size = 0;
   if (packing != Packing::None) {
-    group = graph::kCodeRun * runs_per_group(hooks.heavy, depth / graph::kCodeRun);
-    if (group % step != 0) group = std::gcd(group, step);
+    group_size = graph::kCodeRun * runs_per_group(hooks.ops, k / graph::kCodeRun);
+    if (group_size % step != 0) group_size = std::gcd(group_size, step);
   }
 
-  const int64_t block_rows = ceil_div(rows, ceil_div(rows, 4));
-  const int64_t block_columns =
-      std::min<int64_t>((level >= CpuLevel::Avx512 ? 8 : 4) / block_rows, 4);
-  const int64_t columns_at_once = std::bit_floor<uint64_t>(block_columns);
-  const int64_t tile_columns =
-      std::min(round_up(ceil_div(kBytesPerTask, line_bytes), kTileGrain), kMostTileColumns);
+  // A register tile has up to 4 rows and 4 columns. Its accumulators and their scaled totals take
+  // half of the vector registers.
+  const int64_t accumulators = level >= CpuLevel::Avx512 ? 8 : 4;
+  const int64_t mr = ceil_div(max_m, ceil_div(max_m, 4));
+  const int64_t nr = std::bit_floor<uint64_t>(std::min<int64_t>(accumulators / mr, 4));
+  const int64_t tile_n =
+      std::min(round_up(ceil_div(kBytesPerTask, line_bytes), kTileGrain), kMaxTileN);
 
   hooks.out.line("using Stored = {};", stored_type(stored));
-  hooks.constants({{"kDepth", depth}, {"kBits", bits}, {"kGroup", group}, {"kMostRows", rows}});
-  hooks.constants({{"kBlockRows", block_rows},
-                   {"kBlockColumns", columns_at_once},
-                   {"kTileColumns", tile_columns},
-                   {"kProducts", std::ssize(hooks.heavy)}});
-  hooks.flags({{"kRightInPlace", in_place}});
-  hooks.line({"left", loops::kRow, kDepth, depth}, product->operands[0]);
-  hooks.right_address();
-  if (!in_place) hooks.right_line({"", kColumn, kDepth, elements, 1, "Stored"});
-  if (group > 0) emit_parameters(hooks, depth, group);
-  hooks.epilogue_of_sums();
+  hooks.constants({{"kK", k}, {"kBits", bits}, {"kGroupSize", group_size}, {"kMaxM", max_m}});
+  hooks.constants(
+      {{"kMr", mr}, {"kNr", nr}, {"kTileN", tile_n}, {"kGemms", std::ssize(hooks.ops)}});
+  hooks.flags({{"kBInPlace", in_place}});
+  hooks.write_load({.name = "a", .across = loops::kRow, .along = kDepth, .extent = k},
+                   gemm->operands[0]);
+  hooks.write_b_address();
+  if (!in_place)
+    hooks.write_load_b({.across = kColumn, .along = kDepth, .extent = elements, .type = "Stored"});
+  if (group_size > 0) write_quant_params(hooks, k, group_size);
+  hooks.write_gemm_epilogue();
 
-  const int64_t held_rows = round_up(rows, block_rows);
-  const int64_t group_bytes = round_up((group > 0 ? depth / group : 1) * 4, 64);
-  const int64_t scratch_bytes =
-      (held_rows + 1 + columns_at_once) * (round_up(depth, step) * bytes_of(packed) + 128) +
-      (held_rows + 2 * tile_columns) * group_bytes +
-      std::ssize(hooks.heavy) * held_rows * tile_columns * bytes_of(product->dtype);
-  Generated generated = hooks.finish("Skinny", "cpu/skinny_gemm.h", scratch_bytes);
-  generated.blocks = ceil_div(job.kernel.parts[0].columns, tile_columns);
-  generated.tile = text("skinny {} columns, {}-bit weights in {}", tile_columns, bits, packed);
+  // An upper bound on `SkinnyGemm::Scratch`: lines of A and B, quantization parameters, and C.
+  const int64_t padded_m = round_up(max_m, mr);
+  const int64_t group_bytes = round_up((group_size > 0 ? k / group_size : 1) * 4, 64);
+  const int64_t scratch_bytes = (padded_m + 1 + nr) * (round_up(k, step) * bytes_of(packed) + 128) +
+                                (padded_m + 2 * tile_n) * group_bytes +
+                                std::ssize(hooks.ops) * padded_m * tile_n * bytes_of(gemm->dtype);
+  Generated generated = hooks.finish("SkinnyGemm", "cpu/skinny_gemm.h", scratch_bytes);
+  generated.blocks = ceil_div(job.kernel.parts[0].columns, tile_n);
+  generated.tile = text("skinny N={}, {}-bit weights in {}", tile_n, bits, packed);
   return generated;
 }
 

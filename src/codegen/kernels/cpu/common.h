@@ -1,7 +1,7 @@
 // What every CPU kernel includes.
 #pragma once
 
-// These two passes turn choices between values into branches, which keep a loop scalar.
+// These two passes turn selects into branches, which keep a loop from being vectorized.
 #ifndef __clang__
 #pragma GCC optimize("no-tree-pre", "no-thread-jumps")
 #endif
@@ -9,9 +9,9 @@
 #include "cpu/math.h"
 #include "scalar.h"
 
-// Precedes a loop whose turns are independent, so that it becomes vector code. Under `omp simd`,
-// GCC keeps each small struct in memory, and then gives up. Nor would it join a short loop again
-// once unrolled.
+// Precedes a loop whose iterations are independent, so that it is vectorized. `omp simd` would not
+// do: under it GCC keeps small structs in memory, and gives up. Nor does GCC vectorize a short loop
+// that it has already unrolled.
 #ifdef __clang__
 #define FLY_LANES _Pragma("clang loop vectorize(assume_safety)")
 #else
@@ -20,18 +20,20 @@
 
 namespace fly {
 
+constexpr int kCacheLineBytes = 64;
+
 // Index arithmetic, for operands that are known not to be negative.
 FLY_INLINE i64 quotient(u64 a, u64 b) { return i64(a / b); }
 FLY_INLINE i64 remainder(u64 a, u64 b) { return i64(a % b); }
 
 /// How much of `total` lies in the tile that begins at `start`. A constant, wherever it can be.
-FLY_INLINE int part_of(i64 total, i64 start, int tile) {
+FLY_INLINE int tile_extent(i64 total, i64 start, int tile) {
   if (__builtin_constant_p(total) && (total % tile == 0 || total < tile))
     return total < tile ? total : tile;
   return minimum<i64>(tile, total - start);
 }
 
-/// A truth value stays a byte, since GCC makes no vector code of a choice between two `bool`s.
+/// A bool stays a byte, since GCC does not vectorize a select between two `bool`s.
 template <class T>
 FLY_INLINE Choose<kSame<T, bool>, u8, Wide<T>> read(const T* from, i64 offset) {
   if constexpr (kSame<T, bool>) {
@@ -52,52 +54,54 @@ FLY_INLINE void write(T* to, i64 offset, Wide<T> value) {
   }
 }
 
-/// Asks for elements that will soon be needed. They need not exist.
+FLY_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+/// Into L1. The elements need not exist.
 template <class T>
-FLY_INLINE void fetch(const T* first, i64 count) {
+FLY_INLINE void prefetch(const T* first, i64 count) {
 #pragma GCC unroll 1
-  for (i64 i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(first + i);
+  for (i64 i = 0; i < count; i += kCacheLineBytes / sizeof(T)) __builtin_prefetch(first + i);
 }
 
-/// A reduction's running results, one for each lane of a loop.
+/// A reduction's accumulators, one for each lane of a vectorized loop.
 template <class T, int Lanes>
-struct Totals {
+struct LaneReducer {
   T values[Lanes];
 
-  FLY_INLINE explicit Totals(T start) {
+  FLY_INLINE explicit LaneReducer(T start) {
     for (T& value : values) value = start;
   }
 
-  template <int Half = Lanes / 2, class Join>
-  FLY_INLINE T joined(Join join) {
+  template <int Half = Lanes / 2, class Combine>
+  FLY_INLINE T reduce(Combine combine) {
     if constexpr (Half == 0) {
       return values[0];
     } else {
-      for (int i = 0; i < Half; ++i) values[i] = join(values[i], values[i + Half]);
-      return joined<Half / 2>(join);
+      for (int i = 0; i < Half; ++i) values[i] = combine(values[i], values[i + Half]);
+      return reduce<Half / 2>(combine);
     }
   }
 };
 
-/// The same for one that finds an index. Each lane must meet its elements in order.
+/// The same for argmax and argmin. Each lane must get its elements in order. The first NaN wins.
 template <bool Largest, class T, int Lanes>
-struct Finds {
+struct LaneArgReducer {
   static constexpr i64 kNone = i64(1) << 62;
-  Totals<T, Lanes> best;
-  Totals<i64, Lanes> indices{kNone};
+  LaneReducer<T, Lanes> best;
+  LaneReducer<i64, Lanes> indices{kNone};
 
-  FLY_INLINE explicit Finds(T start) : best(start) {}
+  FLY_INLINE explicit LaneArgReducer(T start) : best(start) {}
 
-  FLY_INLINE void offer(int lane, T value, i64 index) {
-    const T known = best.values[lane];
-    const i64 place = indices.values[lane];
-    const bool wins = (place == kNone) | (Largest ? value > known : value < known) |
-                      ((value != value) & (known == known));
-    best.values[lane] = wins ? value : known;
-    indices.values[lane] = wins ? index : place;
+  FLY_INLINE void update(int lane, T value, i64 index) {
+    const T old_value = best.values[lane];
+    const i64 old_index = indices.values[lane];
+    const bool wins = (old_index == kNone) | (Largest ? value > old_value : value < old_value) |
+                      ((value != value) & (old_value == old_value));
+    best.values[lane] = wins ? value : old_value;
+    indices.values[lane] = wins ? index : old_index;
   }
 
-  FLY_INLINE i64 joined() const {
+  FLY_INLINE i64 reduce() const {
     Found<T> found = {best.values[0], indices.values[0]};
 #pragma GCC unroll 1
     for (int i = 1; i < Lanes; ++i)

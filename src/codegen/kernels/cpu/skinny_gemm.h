@@ -1,134 +1,152 @@
-// A contraction of few rows on the CPU. It streams each column's weights once, as they lie.
+// The skinny GEMM for the CPU, for a small M, as in decoding. It streams each column of B once, in
+// the layout in which it is stored.
 //
-// Each word of weights holds several *fields*: 4-bit or 8-bit codes, or numbers. A vector of words
-// is taken apart, without moving anything between lanes, into *parts* that the processor can
-// multiply. Each thread first arranges the left operand in the same order.
+// A word of B holds several "fields": int4 or int8 codes, or plain numbers. Shifts and masks, which
+// move nothing between lanes, unpack a vector of words into "parts" that the dot-product
+// instruction takes. Each thread first packs A in the same order.
 //
-// Codes are multiplied as whole numbers. Each group's scale is applied to its sum, and its zero and
-// offset to the sum of the left operand over the group.
+// Fields are multiplied without being dequantized. With weight = field * scale + shift,
 //
-// `P` gives the sizes, and these hooks:
-//   left        writes a row as `Packed` numbers
-//   right       writes a column as `Stored` ones, unless it is read in place at `right_at`
-//   parameters  writes a column's scales, and what is to be added to its scaled fields
-//   epilogue    takes a row of sums
+//   sum(a * weight) = scale * sum(a * field) + shift * sum(a)
+//
+// over each quantization group.
 #pragma once
 
-#include "cpu/vector.h"
+#include "cpu/gemm.h"
 
 namespace fly {
 
 template <class P>
-class Skinny {
+concept SkinnyGemmProblem =
+    GemmProblem<P> && LoadsA<P> && (P::kBInPlace || LoadsB<P, typename P::Stored>) &&
+    requires(typename P::Params p, int gemm, i64 column, f32* scales, f32* shifts) {
+      typename P::Stored;  // The type of B's elements in memory: words, for int4.
+      P::kBits;            // Of a field.
+      P::kMaxM;            // The largest M of any call.
+      P::kK;               // K is static.
+      P::kNr;              // The columns of the register tile.
+      P::kGroupSize;       // Of B's quantization, or 0. It divides a step, or a step divides it.
+      // Writes the scale and shift of each group of a column. The template argument is `kBias`.
+      requires P::kGroupSize == 0 ||
+                       requires { P::template quant_params<0>(p, gemm, column, scales, shifts); };
+    };
+
+template <SkinnyGemmProblem P>
+class SkinnyGemm {
   using Params = typename P::Params;
   using Packed = typename P::Packed;
   using Stored = typename P::Stored;
-  using Sum = typename P::Sum;
-  using Kit = Dot<P>;
-  using Word = typename Kit::Word;
-  using Words = typename Kit::Words;
-  using Sums = typename Kit::Sums;
+  using Acc = typename P::Acc;
+  using Simd = Dot<P>;
+  using Word = typename Simd::Word;
+  using Words = typename Simd::Words;
+  using AccVector = typename Simd::AccVector;
 
-  static constexpr int kLanes = Kit::kLanes, kPerWord = Kit::kPerWord, kBytes = P::kVectorBytes;
-  static constexpr int kRows = P::kBlockRows, kColumns = P::kBlockColumns;
+  static constexpr int kLanes = Simd::kLanes, kPerWord = Simd::kPerWord, kBytes = P::kVectorBytes;
+  static constexpr int kMr = P::kMr, kNr = P::kNr;
   static constexpr int kFields = 8 * sizeof(Word) / P::kBits, kParts = kFields / kPerWord;
   /// A step is one vector of weights.
-  static constexpr int kStep = kFields * kLanes, kSteps = ceil_div(P::kDepth, kStep);
-  static constexpr int kLineBytes = P::kDepth * P::kBits / 8, kWholeSteps = kLineBytes / kBytes;
-  static constexpr bool kScaled = P::kGroup > 0;
-  static constexpr int kGroup = kScaled ? P::kGroup : kSteps * kStep;
-  static constexpr int kGroups = ceil_div(P::kDepth, kGroup);
+  static constexpr int kStep = kFields * kLanes, kSteps = ceil_div(P::kK, kStep);
+  static constexpr int kLineBytes = P::kK * P::kBits / 8, kWholeSteps = kLineBytes / kBytes;
+  static constexpr bool kIsQuantized = P::kGroupSize > 0;
+  static constexpr int kGroupSize = kIsQuantized ? P::kGroupSize : kSteps * kStep;
+  static constexpr int kGroups = ceil_div(P::kK, kGroupSize);
   /// A round is as many steps as share their scales.
-  static constexpr int kRound = ceil_div(kGroup, kStep), kGroupsPerRound = ceil_div(kStep, kGroup);
+  static constexpr int kRound = ceil_div(kGroupSize, kStep),
+                       kGroupsPerRound = ceil_div(kStep, kGroupSize);
   static constexpr int kGroupVectors = ceil_div(kGroups, kLanes);
-  static constexpr int kBytesAhead = 3072;
+  /// How far ahead each column is prefetched.
+  static constexpr int kPrefetchBytes = 3072;
 
  public:
-  /// What is added to a 4-bit code to make its field. 128 and up, bf16's last place is 1.
+  /// field = nibble + kBias. At 128 the ulp of bf16 is 1: bits(128) | nibble = 128 + nibble.
   static constexpr int kBias = P::kBits == 4 && kSame<Packed, bf16> ? 128 : 0;
 
-  struct Row {
+  struct RowOfA {
     Words parts[kSteps][kParts];
-    Sums group_sums[kGroupVectors];
-    Sum start;
+    AccVector group_sums[kGroupVectors];  ///< sum(a)
+    Acc initial;                          ///< See `Dot::kOffsetsB`.
   };
   struct Scratch {
-    bool is_arranged;
-    Row left[ceil_div(P::kMostRows, kRows) * kRows];
-    alignas(64) Sum sums[P::kProducts][ceil_div(P::kMostRows, kRows) * kRows][P::kTileColumns];
+    bool has_packed_a;
+    RowOfA a[ceil_div(P::kMaxM, kMr) * kMr];
+    alignas(64) Acc c[P::kGemms][ceil_div(P::kMaxM, kMr) * kMr][P::kTileN];
     alignas(64) Packed line[kSteps * kStep];
-    Words lines[kColumns][P::kRightInPlace ? 1 : kSteps];
-    Sums scales[P::kTileColumns][kGroupVectors], shifts[P::kTileColumns][kGroupVectors];
+    Words lines[kNr][P::kBInPlace ? 1 : kSteps];
+    AccVector scales[P::kTileN][kGroupVectors], shifts[P::kTileN][kGroupVectors];
   };
 
   static void run(const Params& p, i64 task, Scratch& s) {
-    const int rows = P::rows(p);
-    if (!s.is_arranged) {
+    const int rows = P::m(p);
+    if (!s.has_packed_a) {
       __builtin_memset(&s, 0, sizeof s);
 #pragma GCC unroll 1
-      for (int r = 0; r < rows; ++r) arrange(p, r, s.line, s.left[r]);
-      s.is_arranged = true;
+      for (int r = 0; r < rows; ++r) pack_a(p, r, s.line, s.a[r]);
+      s.has_packed_a = true;
     }
-    const i64 column = task * P::kTileColumns;
-    const int columns = part_of(P::columns(p), column, P::kTileColumns);
+    const i64 column = task * P::kTileN;
+    const int columns = tile_extent(P::n(p), column, P::kTileN);
 #pragma GCC unroll 1
-    for (int product = 0; product < P::kProducts; ++product) {
-      if constexpr (kScaled) {
+    for (int gemm = 0; gemm < P::kGemms; ++gemm) {
+      if constexpr (kIsQuantized) {
 #pragma GCC unroll 1
         for (int c = 0; c < columns; ++c) {
-          P::template parameters<kBias>(p, product, column + c, reinterpret_cast<Sum*>(s.scales[c]),
-                                        reinterpret_cast<Sum*>(s.shifts[c]));
+          P::template quant_params<kBias>(p, gemm, column + c, reinterpret_cast<Acc*>(s.scales[c]),
+                                          reinterpret_cast<Acc*>(s.shifts[c]));
         }
       }
-      const int strip = ceil_div(columns, kColumns);
+      const int strip = ceil_div(columns, kNr);
 #pragma GCC unroll 1
       for (int c = 0; c < strip; ++c) {
-        const Block block = open(p, s, product, column, columns, c, strip);
+        const Columns own = columns_at(p, s, gemm, column, columns, c, strip);
 #pragma GCC unroll 1
-        for (int r = 0; r < rows; r += kRows) multiply(s, block, r, s.sums[product][r]);
+        for (int r = 0; r < rows; r += kMr) multiply(s, own, r, s.c[gemm][r]);
       }
     }
 #pragma GCC unroll 1
     for (int r = 0; r < rows; ++r)
-      P::epilogue(p, 0, r, column, column + columns, s.sums[0][r], s.sums[P::kProducts - 1][r]);
+      P::epilogue(p, 0, r, column, column + columns, s.c[0][r], s.c[P::kGemms - 1][r]);
   }
 
  private:
-  /// A few columns of the tile. They lie a strip apart, so each walks on through memory in order.
-  struct Block {
-    int columns[kColumns];
-    const char* lines[kColumns];
+  /// The columns of one register tile. They lie a strip of the task's tile apart, so that each of
+  /// them goes on through memory in order from one register tile to the next.
+  struct Columns {
+    int n[kNr];  ///< Counted from the tile's first.
+    const char* lines[kNr];
   };
 
-  /// Which of a word's weights, counted along the depth, is in a slot of a part.
+  /// The field, counted along K, that is in this slot of a part's word.
   static constexpr int field_of(int part, int slot) {
     return kSame<Packed, i16> && kParts > 1 ? part + kParts * slot : part * kPerWord + slot;
   }
 
-  /// Where in its word a 4-bit code lies, in bits.
-  static constexpr int place_of(int field) { return (field / 2 + field % 2 * 4) * 4; }
+  /// Where in its word an int4 code lies. The order of the nibbles is 0, 2, 4, 6, 1, 3, 5, 7.
+  static constexpr int bit_of(int field) { return (field / 2 + field % 2 * 4) * 4; }
 
-  static FLY_INLINE Words part_from(Words words, int part) {
+  static FLY_INLINE Words unpack(Words words, int part) {
     using Integers = Vector<i32, kBytes>;
     if constexpr (kParts == 1) {
-      return Kit::shifted(words);
+      return Simd::with_offset(words);
     } else if constexpr (kBias != 0) {
-      return (words >> 4 * part & 0x000f000f) | 0x43004300;
-    } else if constexpr (P::kBits == 4) {  // It stays as high as it lies, and the left is lowered.
+      constexpr u32 kBiasBits = 0x43004300;  // 128 in bf16, twice.
+      return (words >> 4 * part & 0x000f000f) | kBiasBits;
+    } else if constexpr (P::kBits == 4) {
+      // This gives nibble * 2^(bit % 16), which saves a shift. `pack_a` divides A by that factor.
       const Words half = part % 2 == 0 ? words : words >> 16;
-      return Words(__builtin_convertvector(Integers(half & 15U << place_of(part) % 16), Sums));
-    } else if constexpr (P::kBits == 16) {
+      return Words(__builtin_convertvector(Integers(half & 15U << bit_of(part) % 16), AccVector));
+    } else if constexpr (P::kBits == 16) {  // bf16 to f32.
       return part == 0 ? words << 16 : words & 0xffff0000;
-    } else if constexpr (kSame<Packed, i16>) {
+    } else if constexpr (kSame<Packed, i16>) {  // int8 to int16.
       return Words(Vector<i16, kBytes>(words << (8 - 8 * part)) >> 8);
-    } else {
-      return Words(__builtin_convertvector(Integers(words << (24 - 8 * part)) >> 24, Sums));
+    } else {  // int8 to f32.
+      return Words(__builtin_convertvector(Integers(words << (24 - 8 * part)) >> 24, AccVector));
     }
   }
 
-  static void arrange(const Params& p, int row, Packed* line, Row& to) {
-    P::left(p, 0, row, 0, P::kDepth, line);
-    if constexpr (Kit::kShifted) to.start = -Kit::excess(line, P::kDepth);
+  static void pack_a(const Params& p, int row, Packed* line, RowOfA& to) {
+    P::load_a(p, 0, row, 0, P::kK, line);
+    if constexpr (Simd::kOffsetsB) to.initial = -Simd::compensation(line, P::kK);
 #pragma GCC unroll 1
     for (int step = 0; step < kSteps; ++step) {
       const Packed* from = line + step * kStep;
@@ -140,7 +158,7 @@ class Skinny {
           Packed* word = parts + (part * kLanes + lane) * kPerWord;
           const Packed* fields = from + lane * kFields;
           if constexpr (P::kBits == 4 && kBias == 0) {
-            *word = fields[part] * (1.0F / (1 << place_of(part) % 16));
+            *word = fields[part] * (1.0F / (1 << bit_of(part) % 16));
           } else if constexpr (kSame<Packed, i16>) {
             for (int slot = 0; slot < kPerWord; ++slot) word[slot] = fields[field_of(part, slot)];
           } else {
@@ -149,84 +167,84 @@ class Skinny {
         }
       }
     }
-    if constexpr (kScaled) {
+    if constexpr (kIsQuantized) {
 #pragma GCC unroll 1
       for (int group = 0; group < kGroups; ++group) {
         f32 total = 0;
 #pragma omp simd reduction(+ : total)
-        for (int k = 0; k < kGroup; ++k) total += read(line, group * kGroup + k);
-        reinterpret_cast<Sum*>(to.group_sums)[group] = total;
+        for (int k = 0; k < kGroupSize; ++k) total += read(line, group * kGroupSize + k);
+        reinterpret_cast<Acc*>(to.group_sums)[group] = total;
       }
     }
   }
 
-  /// Columns past the last are the last again.
-  static FLY_INLINE Block open(const Params& p, Scratch& s, int product, i64 tile, int columns,
-                               int first, int strip) {
-    Block block;
-    for (int c = 0; c < kColumns; ++c) block.columns[c] = minimum(first + c * strip, columns - 1);
+  /// Columns past the tile's end repeat its last.
+  static FLY_INLINE Columns columns_at(const Params& p, Scratch& s, int gemm, i64 tile, int columns,
+                                       int first, int strip) {
+    Columns own;
+    for (int c = 0; c < kNr; ++c) own.n[c] = minimum(first + c * strip, columns - 1);
 #pragma GCC unroll 1
-    for (int c = 0; c < kColumns; ++c) {
-      const i64 column = tile + block.columns[c];
-      if constexpr (P::kRightInPlace) {
-        block.lines[c] = static_cast<const char*>(P::right_at(p, product, 0, column, 0));
+    for (int c = 0; c < kNr; ++c) {
+      const i64 column = tile + own.n[c];
+      if constexpr (P::kBInPlace) {
+        own.lines[c] = static_cast<const char*>(P::b_address(p, gemm, 0, column, 0));
       } else {
-        P::right(p, product, 0, column, 0, kLineBytes / sizeof(Stored),
-                 reinterpret_cast<Stored*>(s.lines[c]));
-        block.lines[c] = reinterpret_cast<const char*>(s.lines[c]);
+        P::load_b(p, gemm, 0, column, 0, kLineBytes / sizeof(Stored),
+                  reinterpret_cast<Stored*>(s.lines[c]));
+        own.lines[c] = reinterpret_cast<const char*>(s.lines[c]);
       }
     }
-    return block;
+    return own;
   }
 
   /// The scale of each lane in a round.
   template <int... I>
-  static FLY_INLINE Sums scales_of(const Sums* scales, int round, Numbers<I...>) {
-    const Sum* from = reinterpret_cast<const Sum*>(scales) + round * kGroupsPerRound;
-    if constexpr (kGroupsPerRound == 1) return *from - Sums{};
-    const Sums each = load<Sums>(from);
+  static FLY_INLINE AccVector scales_of(const AccVector* scales, int round, Sequence<I...>) {
+    const Acc* from = reinterpret_cast<const Acc*>(scales) + round * kGroupsPerRound;
+    if constexpr (kGroupsPerRound == 1) return *from - AccVector{};
+    const AccVector each = load<AccVector>(from);
     return __builtin_shufflevector(each, each, (I * kGroupsPerRound / kLanes)...);
   }
 
   template <bool IsWhole>
-  static FLY_INLINE void add_step(Sums (&sums)[kRows][kColumns], const Row* left,
-                                  const Block& block, int step) {
-    Words words[kColumns] = {};
+  static FLY_INLINE void add_step(AccVector (&acc)[kMr][kNr], const RowOfA* a, const Columns& own,
+                                  int step) {
+    Words words[kNr] = {};
 #pragma GCC unroll 4
-    for (int c = 0; c < kColumns; ++c) {
-      const char* from = block.lines[c] + step * kBytes;
-      __builtin_prefetch(from + kBytesAhead, 0, 2);
+    for (int c = 0; c < kNr; ++c) {
+      const char* from = own.lines[c] + step * kBytes;
+      prefetch_to_l2(from + kPrefetchBytes);
       Words loaded = {};
       __builtin_memcpy(&loaded, from, IsWhole ? kBytes : kLineBytes % kBytes);
       if constexpr (kBytes > 16) asm("" : "+v"(loaded));  // Or GCC loads it again for each part.
       words[c] = loaded;
     }
-    // Neighbouring instructions add to different sums, so none waits for the last.
+    // Neighbouring instructions have different accumulators, so none waits for the one before.
 #pragma GCC unroll 32
-    for (int i = 0; i < kParts * kColumns; ++i) {
-      const int part = i / kColumns, c = i % kColumns;
-      const Words right = part_from(words[c], part);
+    for (int i = 0; i < kParts * kNr; ++i) {
+      const int part = i / kNr, c = i % kNr;
+      const Words b = unpack(words[c], part);
 #pragma GCC unroll 4
-      for (int r = 0; r < kRows; ++r) Kit::add(sums[r][c], right, left[r].parts[step][part]);
+      for (int r = 0; r < kMr; ++r) Simd::accumulate(acc[r][c], b, a[r].parts[step][part]);
     }
   }
 
-  static FLY_INLINE void multiply(const Scratch& s, const Block& block, int row, Sum* results) {
-    const Row* left = s.left + row;
-    Sums totals[kRows][kColumns] = {};
+  static FLY_INLINE void multiply(const Scratch& s, const Columns& own, int row, Acc* c_rows) {
+    const RowOfA* a = s.a + row;
+    AccVector totals[kMr][kNr] = {};
     const auto add_round = [&]<bool IsWhole>(int round) __attribute__((always_inline)) {
-      Sums sums[kRows][kColumns] = {};
+      AccVector acc[kMr][kNr] = {};
       constexpr int kCount = IsWhole ? kRound : kWholeSteps % kRound;
 #pragma GCC unroll 1
-      for (int i = 0; i < kCount; ++i) add_step<true>(sums, left, block, round * kRound + i);
-      if constexpr (!IsWhole) add_step<false>(sums, left, block, kWholeSteps);
+      for (int i = 0; i < kCount; ++i) add_step<true>(acc, a, own, round * kRound + i);
+      if constexpr (!IsWhole) add_step<false>(acc, a, own, kWholeSteps);
 #pragma GCC unroll 16
-      for (int i = 0; i < kRows * kColumns; ++i) {
-        const int r = i / kColumns, c = i % kColumns;
-        if constexpr (kScaled) {
-          totals[r][c] += sums[r][c] * scales_of(s.scales[block.columns[c]], round, UpTo<kLanes>());
+      for (int i = 0; i < kMr * kNr; ++i) {
+        const int r = i / kNr, c = i % kNr;
+        if constexpr (kIsQuantized) {
+          totals[r][c] += acc[r][c] * scales_of(s.scales[own.n[c]], round, Iota<kLanes>());
         } else {
-          totals[r][c] = sums[r][c];
+          totals[r][c] = acc[r][c];
         }
       }
     };
@@ -236,18 +254,18 @@ class Skinny {
     if constexpr (kWholeSteps < kSteps) add_round.template operator()<false>(kWholeSteps / kRound);
 
 #pragma GCC unroll 16
-    for (int i = 0; i < kRows * kColumns; ++i) {
-      const int r = i / kColumns, c = i % kColumns;
-      Sum& result = results[r * P::kTileColumns + block.columns[c]];
-      if constexpr (kIsFloat<Sum>) {
+    for (int i = 0; i < kMr * kNr; ++i) {
+      const int r = i / kNr, c = i % kNr;
+      Acc& result = c_rows[r * P::kTileN + own.n[c]];
+      if constexpr (kIsFloat<Acc>) {
 #pragma GCC unroll 1
-        for (int v = 0; kScaled && v < kGroupVectors; ++v) {
-          const Sums shifts = s.shifts[block.columns[c]][v];
-          totals[r][c] += shifts == 0 ? Sums{} : shifts * left[r].group_sums[v];
+        for (int v = 0; kIsQuantized && v < kGroupVectors; ++v) {
+          const AccVector shifts = s.shifts[own.n[c]][v];
+          totals[r][c] += shifts == 0 ? AccVector{} : shifts * a[r].group_sums[v];
         }
-        result = sum_of(totals[r][c]);
+        result = reduce_add(totals[r][c]);
       } else {
-        result = sum_of(Words(totals[r][c])) + left[r].start;
+        result = reduce_add(Words(totals[r][c])) + a[r].initial;
       }
     }
   }

@@ -1,182 +1,188 @@
-// A contraction on the CPU: register blocks over packed panels.
+// The tiled GEMM for the CPU: a register-blocked microkernel over packed panels of B.
 //
-// A task makes one tile of the result. For each stretch of the depth it packs one panel of the
-// right operand at a time, and passes all its rows of the left over that. Packing costs about as
-// much as five more rows, so weights are read where they lie and need no second copy.
-//
-// `P` gives the sizes, the tile, and these hooks:
-//   left, right        write a line of an operand as `Packed` numbers
-//   left_at, right_at  say where an element lies. Operands that are `InPlace` are read from there.
-//   epilogue           takes a row of sums
+// A task computes one tile of C. For each K block it packs one panel of B at a time, and runs the
+// microkernel over all of the tile's rows. Packing costs about as much as five more rows, so
+// weights are read where they lie and need no prepacked copy.
 #pragma once
 
+#include "cpu/gemm.h"
 #include "cpu/panel.h"
 
 namespace fly {
 
 template <class P>
-class Contraction {
+concept TiledGemmProblem =
+    GemmProblem<P> && (P::kAInPlace || LoadsA<P>) &&
+    (P::kBInPlace || LoadsB<P, typename P::Packed>) &&
+    requires(typename P::Params p, i64 batch, i64 row, i64 k) {
+      P::k(p);        // It may depend on the call's sizes.
+      P::kTileM;      // The rows of a task.
+      P::kTileK;      // The length of a K block.
+      P::kNrVectors;  // The width of a panel, and of the register tile, in vectors.
+      P::kTailMr;     // The register tile's rows for what `kMr` leaves over, or 0 if nothing.
+      P::kBlocksOfA;  // How many K blocks of packed A the scratch has room for.
+      P::kBIsKMajor;  // Otherwise N-major.
+      P::kAInPlace;   // A is plain K-major memory of `Packed`, with evenly spaced rows.
+      requires !P::kAInPlace || requires { P::a_address(p, batch, row, k); };
+    };
+
+template <TiledGemmProblem P>
+class TiledGemm {
   using Params = typename P::Params;
   using Packed = typename P::Packed;
-  using Sum = typename P::Sum;
-  using Kit = Panels<P>;
-  using Word = typename Kit::Word;
+  using Acc = typename P::Acc;
+  using Panel = Panels<P>;
+  using Word = typename Panel::Word;
 
-  static constexpr int kPerWord = Kit::kPerWord, kPanel = P::kBlockVectors * Kit::kLanes;
-  static constexpr int kPitch =
-      P::kTileDepth + 64 / sizeof(Packed);  // Spreads rows over the cache.
+  static constexpr int kPerWord = Panel::kPerWord, kNr = P::kNrVectors * Panel::kLanes;
+  /// Padded, so that rows fall into different cache sets.
+  static constexpr int kPitch = P::kTileK + kCacheLineBytes / sizeof(Packed);
 
-  /// Where a panel starts.
-  struct Place {
-    int product;
-    i64 column, depth;
+  struct PanelStart {
+    int gemm;
+    i64 column, k;
   };
 
  public:
   struct Scratch {
-    i64 held;  ///< One more than the number of the tile of rows that this thread had last.
-    alignas(64) Sum sums[P::kProducts][P::kTileRows][P::kTileColumns];
-    alignas(64) Word panel[P::kTileDepth / kPerWord][kPanel];
-    alignas(64) Packed left[P::kStretches][P::kLeftInPlace ? 1 : P::kTileRows][kPitch];
-    alignas(64) Packed lines[Kit::kLanes][kPitch];
-    Sum starts[P::kTileRows];
+    i64 held_row_tile;  ///< That of this thread's last task, plus 1, since scratch starts as 0.
+    alignas(64) Acc c[P::kGemms][P::kTileM][P::kTileN];
+    alignas(64) Word panel[P::kTileK / kPerWord][kNr];
+    alignas(64) Packed a[P::kBlocksOfA][P::kAInPlace ? 1 : P::kTileM][kPitch];
+    alignas(64) Packed lines[Panel::kLanes][kPitch];
+    Acc initial[P::kTileM];  ///< Each row's accumulators start from it. See `Dot::kOffsetsB`.
   };
 
   static void run(const Params& p, i64 task, Scratch& s) {
-    const i64 row_tiles = ceil_div<i64>(P::rows(p), P::kTileRows),
-              column_tiles = ceil_div<i64>(P::columns(p), P::kTileColumns);
-    const i64 band = task / column_tiles, batch = band / row_tiles;
-    const i64 row = band % row_tiles * P::kTileRows, column = task % column_tiles * P::kTileColumns;
-    const int rows = part_of(P::rows(p), row, P::kTileRows),
-              columns = part_of(P::columns(p), column, P::kTileColumns);
-    const bool is_new = s.held != band + 1;
-    if (is_new) find_starts(p, s, batch, row, rows);
-    s.held = band + 1;
+    const i64 tiles_m = ceil_div<i64>(P::m(p), P::kTileM),
+              tiles_n = ceil_div<i64>(P::n(p), P::kTileN);
+    const i64 row_tile = task / tiles_n, batch = row_tile / tiles_m;
+    const i64 row = row_tile % tiles_m * P::kTileM, column = task % tiles_n * P::kTileN;
+    const int rows = tile_extent(P::m(p), row, P::kTileM),
+              columns = tile_extent(P::n(p), column, P::kTileN);
+    const bool is_new = s.held_row_tile != row_tile + 1;
+    if (is_new) find_initial(p, s, batch, row, rows);
+    s.held_row_tile = row_tile + 1;
 
-    Place at = {0, column, 0};
+    PanelStart at = {.gemm = 0, .column = column, .k = 0};
     while (at.column < column + columns) {
-      const int count = part_of(P::depth(p), at.depth, P::kTileDepth);
-      if (!P::kLeftInPlace && (is_new || !keeps_left(p)) && at.product == 0 &&
-          at.column == column) {
+      const int count = tile_extent(P::k(p), at.k, P::kTileK);
+      if (!P::kAInPlace && (is_new || !keeps_a(p)) && at.gemm == 0 && at.column == column) {
 #pragma GCC unroll 1
         for (int r = 0; r < rows; ++r)
-          pack_left(p, batch, row + r, at.depth, count, s.left[stretch_of(p, at.depth)][r]);
+          pack_a(p, batch, row + r, at.k, count, s.a[block_of_a(p, at.k)][r]);
       }
-      pack_right(p, s, batch, at, count);
-      const Place next = after(p, at, column, columns);
-      Ahead ahead = lines_of(p, batch, next, ceil_div(rows, P::kBlockRows) * count);
-      multiply(p, s, batch, row, rows, at.depth, count, &s.sums[at.product][0][at.column - column],
-               ahead);
+      pack_b(p, s, batch, at, count);
+      const PanelStart next = next_panel(p, at, column, columns);
+      PanelPrefetcher prefetcher = prefetcher_for(p, batch, next, ceil_div(rows, P::kMr) * count);
+      multiply(p, s, batch, row, rows, at.k, count, &s.c[at.gemm][0][at.column - column],
+               prefetcher);
       at = next;
     }
 #pragma GCC unroll 1
     for (int r = 0; r < rows; ++r) {
-      P::epilogue(p, batch, row + r, column, column + columns, s.sums[0][r],
-                  s.sums[P::kProducts - 1][r]);
+      P::epilogue(p, batch, row + r, column, column + columns, s.c[0][r], s.c[P::kGemms - 1][r]);
     }
   }
 
  private:
-  /// Whether all of the packed left operand fits, so that it serves the next tile too.
-  static FLY_INLINE bool keeps_left(const Params& p) {
-    return P::depth(p) <= P::kStretches * P::kTileDepth;
-  }
-  static FLY_INLINE i64 stretch_of(const Params& p, i64 depth) {
-    return keeps_left(p) ? depth / P::kTileDepth : 0;
+  /// Whether all K blocks of packed A fit, so that they also serve the next task in these rows.
+  static FLY_INLINE bool keeps_a(const Params& p) { return P::k(p) <= P::kBlocksOfA * P::kTileK; }
+  static FLY_INLINE i64 block_of_a(const Params& p, i64 k) {
+    return keeps_a(p) ? k / P::kTileK : 0;
   }
 
   /// The panels of a tile in order, and then the first of the next tile.
-  static FLY_INLINE Place after(const Params& p, Place at, i64 column, int columns) {
-    if (at.column + kPanel < column + columns) return {at.product, at.column + kPanel, at.depth};
-    if (at.product + 1 < P::kProducts) return {at.product + 1, column, at.depth};
-    if (at.depth + P::kTileDepth < P::depth(p)) return {0, column, at.depth + P::kTileDepth};
-    return {0, column + P::kTileColumns, 0};
+  static FLY_INLINE PanelStart next_panel(const Params& p, PanelStart at, i64 column, int columns) {
+    if (at.column + kNr < column + columns) return {at.gemm, at.column + kNr, at.k};
+    if (at.gemm + 1 < P::kGemms) return {at.gemm + 1, column, at.k};
+    if (at.k + P::kTileK < P::k(p)) return {0, column, at.k + P::kTileK};
+    return {0, column + P::kTileN, 0};
   }
 
-  __attribute__((noinline)) static void pack_left(const Params& p, i64 batch, i64 row, i64 depth,
-                                                  int count, Packed* to) {
-    if constexpr (!P::kLeftInPlace) P::left(p, batch, row, depth, depth + count, to);
-    Kit::pad(to, count);
+  __attribute__((noinline)) static void pack_a(const Params& p, i64 batch, i64 row, i64 k,
+                                               int count, Packed* to) {
+    if constexpr (!P::kAInPlace) P::load_a(p, batch, row, k, k + count, to);
+    Panel::pad(to, count);
   }
 
-  static void find_starts(const Params& p, Scratch& s, i64 batch, i64 row, int rows) {
-    __builtin_memset(s.starts, 0, sizeof s.starts);
-    if constexpr (Kit::kShifted) {
+  static void find_initial(const Params& p, Scratch& s, i64 batch, i64 row, int rows) {
+    __builtin_memset(s.initial, 0, sizeof s.initial);
+    if constexpr (Panel::kOffsetsB) {
       for (int r = 0; r < rows; ++r) {
 #pragma GCC unroll 1
-        for (i64 depth = 0; depth < P::depth(p); depth += P::kTileDepth) {
-          const int count = part_of(P::depth(p), depth, P::kTileDepth);
-          if (!P::kLeftInPlace)
-            pack_left(p, batch, row + r, depth, count, s.left[stretch_of(p, depth)][0]);
-          s.starts[r] -= Kit::excess(left_of(p, s, batch, row + r, depth), count);
+        for (i64 k = 0; k < P::k(p); k += P::kTileK) {
+          const int count = tile_extent(P::k(p), k, P::kTileK);
+          if (!P::kAInPlace) pack_a(p, batch, row + r, k, count, s.a[block_of_a(p, k)][0]);
+          s.initial[r] -= Panel::compensation(row_of_a(p, s, batch, row + r, k), count);
         }
       }
     }
   }
 
-  static FLY_INLINE const Packed* left_of(const Params& p, Scratch& s, i64 batch, i64 row,
-                                          i64 depth) {
-    if constexpr (P::kLeftInPlace) return P::left_at(p, batch, row, depth);
-    return s.left[stretch_of(p, depth)][0];
+  static FLY_INLINE const Packed* row_of_a(const Params& p, Scratch& s, i64 batch, i64 row, i64 k) {
+    if constexpr (P::kAInPlace) return P::a_address(p, batch, row, k);
+    return s.a[block_of_a(p, k)][0];
   }
 
-  static FLY_INLINE void pack_right(const Params& p, Scratch& s, i64 batch, Place at, int count) {
-    const int columns = part_of(P::columns(p), at.column, kPanel);
-    if constexpr (P::kRightLiesAlongDepth) {
+  static FLY_INLINE void pack_b(const Params& p, Scratch& s, i64 batch, PanelStart at, int count) {
+    const int columns = tile_extent(P::n(p), at.column, kNr);
+    if constexpr (P::kBIsKMajor) {
       const auto line_of = [&](int c, int lane) -> const Packed* {
-        if constexpr (P::kRightInPlace) {
-          return static_cast<const Packed*>(
-              P::right_at(p, at.product, batch, at.column + c, at.depth));
+        if constexpr (P::kBInPlace) {
+          return static_cast<const Packed*>(P::b_address(p, at.gemm, batch, at.column + c, at.k));
         } else {
-          P::right(p, at.product, batch, at.column + c, at.depth, at.depth + count, s.lines[lane]);
-          Kit::pad(s.lines[lane], count);
+          P::load_b(p, at.gemm, batch, at.column + c, at.k, at.k + count, s.lines[lane]);
+          Panel::pad(s.lines[lane], count);
           return s.lines[lane];
         }
       };
-      Kit::template pack_columns<kPanel>(s.panel[0], columns, ceil_div(count, kPerWord), line_of);
+      Panel::template pack_k_major<kNr>(s.panel[0], columns, ceil_div(count, kPerWord), line_of);
     } else {
-      Kit::template pack_depths<kPanel>(s.panel[0], count, [&](int k, Packed* line) {
-        P::right(p, at.product, batch, at.depth + k, at.column, at.column + columns, line);
+      Panel::template pack_n_major<kNr>(s.panel[0], count, [&](int i, Packed* line) {
+        P::load_b(p, at.gemm, batch, at.k + i, at.column, at.column + columns, line);
       });
     }
   }
 
-  /// The memory behind a panel, to be fetched while register blocks cover a depth of `work`.
-  static FLY_INLINE Ahead lines_of(const Params& p, i64 batch, Place at, int work) {
-    if (at.column >= P::columns(p) || work == 0) return {};
-    const int columns = part_of(P::columns(p), at.column, kPanel),
-              count = part_of(P::depth(p), at.depth, P::kTileDepth);
+  /// For the panel at `at`, while the microkernel covers a K of `work` in all.
+  static FLY_INLINE PanelPrefetcher prefetcher_for(const Params& p, i64 batch, PanelStart at,
+                                                   int work) {
+    if (at.column >= P::n(p) || work == 0) return {};
+    const int columns = tile_extent(P::n(p), at.column, kNr),
+              count = tile_extent(P::k(p), at.k, P::kTileK);
     const auto address = [&](int line, int element) {
-      const int c = P::kRightLiesAlongDepth ? line : element,
-                k = P::kRightLiesAlongDepth ? element : line;
-      return static_cast<const char*>(
-          P::right_at(p, at.product, batch, at.column + c, at.depth + k));
+      const int n = P::kBIsKMajor ? line : element, k = P::kBIsKMajor ? element : line;
+      return static_cast<const char*>(P::b_address(p, at.gemm, batch, at.column + n, at.k + k));
     };
-    const int lines = P::kRightLiesAlongDepth ? columns : count,
-              length = P::kRightLiesAlongDepth ? count : columns;
+    const int lines = P::kBIsKMajor ? columns : count, length = P::kBIsKMajor ? count : columns;
     const char* first = address(0, 0);
-    const i64 bytes = address(0, length - 1) - first + 1 + u64(first) % 64;
-    if (first == nullptr || bytes <= 0 || bytes > length * 8 + 64) return {};
-    const int steps = ceil_div(work, Kit::kStepWords * kPerWord);
-    return {first, address(1, 0) - first, bytes, lines,
-            ceil_div(lines * int(ceil_div<i64>(bytes, 64)), steps)};
+    const i64 bytes = address(0, length - 1) - first + 1 + u64(first) % kCacheLineBytes;
+    // No element has more than 8 bytes, so a longer line has gaps, and is not worth prefetching.
+    if (first == nullptr || bytes <= 0 || bytes > length * 8 + kCacheLineBytes) return {};
+    const int steps = ceil_div(work, Panel::kStepWords * kPerWord);
+    return {.line = first,
+            .pitch = address(1, 0) - first,
+            .bytes = bytes,
+            .lines = lines,
+            .per_step = ceil_div(lines * int(ceil_div<i64>(bytes, kCacheLineBytes)), steps)};
   }
 
-  static FLY_INLINE void multiply(const Params& p, Scratch& s, i64 batch, i64 row, int rows,
-                                  i64 depth, int count, Sum* sums, Ahead& ahead) {
-    const Packed* left = left_of(p, s, batch, row, depth);
-    const i64 pitch = P::kLeftInPlace ? left_of(p, s, batch, row + 1, depth) - left : kPitch;
+  static FLY_INLINE void multiply(const Params& p, Scratch& s, i64 batch, i64 row, int rows, i64 k,
+                                  int count, Acc* c, PanelPrefetcher& prefetcher) {
+    const Packed* a = row_of_a(p, s, batch, row, k);
+    const i64 pitch = P::kAInPlace ? row_of_a(p, s, batch, row + 1, k) - a : kPitch;
     int r = 0;
-    const auto blocks_of = [&]<int Rows>() {
+    const auto register_tiles = [&]<int Mr>() {
 #pragma GCC unroll 1
-      for (; r + Rows <= rows; r += Rows) {
-        Kit::template multiply<Rows, P::kBlockVectors, kPanel, P::kTileColumns>(
-            left + r * pitch, pitch, s.panel[0], ceil_div(count, kPerWord),
-            sums + r * P::kTileColumns, depth == 0 ? s.starts + r : nullptr, ahead);
+      for (; r + Mr <= rows; r += Mr) {
+        Panel::template microkernel<Mr, P::kNrVectors, kNr, P::kTileN>(
+            a + r * pitch, pitch, s.panel[0], ceil_div(count, kPerWord), c + r * P::kTileN,
+            k == 0 ? s.initial + r : nullptr, prefetcher);
       }
     };
-    blocks_of.template operator()<P::kBlockRows>();
-    if constexpr (P::kLastRows > 0) blocks_of.template operator()<P::kLastRows>();
+    register_tiles.template operator()<P::kMr>();
+    if constexpr (P::kTailMr > 0) register_tiles.template operator()<P::kTailMr>();
   }
 };
 

@@ -1,9 +1,11 @@
-// Vectors, and the one multiplying instruction that each processor has for each type.
+// SIMD vectors, and the dot-product instruction that each CPU level has for each type.
 #pragma once
 
 #include "cpu/common.h"
 
 namespace fly {
+
+// `x - V{}` is the idiom that broadcasts a scalar. Unlike `+`, it keeps the sign of a zero.
 
 template <class T, int Bytes>
 struct VectorOf {
@@ -13,11 +15,11 @@ template <class T, int Bytes>
 using Vector = typename VectorOf<T, Bytes>::Type;
 
 template <int... I>
-struct Numbers {};
+struct Sequence {};
 template <int N, int... I>
-struct UpTo : UpTo<N - 1, N - 1, I...> {};
+struct Iota : Iota<N - 1, N - 1, I...> {};
 template <int... I>
-struct UpTo<0, I...> : Numbers<I...> {};
+struct Iota<0, I...> : Sequence<I...> {};
 
 // Neither needs its address to be aligned.
 template <class V>
@@ -31,78 +33,86 @@ FLY_INLINE void store(void* to, V value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
-template <int Distance, class V, class Join, int... I>
-FLY_INLINE V fold_lanes(V lanes, Join join, Numbers<I...> all) {
+template <int Distance, class V, class Combine, int... I>
+FLY_INLINE V butterfly(V lanes, Combine combine, Sequence<I...> all) {
   if constexpr (Distance == 0) {
     return lanes;
   } else {
     const V partners = __builtin_shufflevector(lanes, lanes, (I ^ Distance)...);
-    return fold_lanes<Distance / 2>(join(lanes, partners), join, all);
+    return butterfly<Distance / 2>(combine(lanes, partners), combine, all);
   }
 }
 
-/// All lanes joined into one, by a function of two vectors.
-template <class V, class Join>
-FLY_INLINE auto fold(V lanes, Join join) {
+/// A horizontal reduction, by a function of two vectors.
+template <class V, class Combine>
+FLY_INLINE auto reduce_lanes(V lanes, Combine combine) {
   constexpr int kLanes = sizeof(V) / sizeof(lanes[0]);
-  return fold_lanes<kLanes / 2>(lanes, join, UpTo<kLanes>())[0];
+  return butterfly<kLanes / 2>(lanes, combine, Iota<kLanes>())[0];
 }
 
 template <class V>
-FLY_INLINE auto sum_of(V lanes) {
-  return fold(lanes, [](V a, V b) { return a + b; });
+FLY_INLINE auto reduce_add(V lanes) {
+  return reduce_lanes(lanes, [](V a, V b) { return a + b; });
 }
 
-/// Sums of products of `P::Packed` numbers. A *word* is as many neighbours along the depth as one
-/// lane of the processor's dot product takes.
+/// What every GEMM and attention template needs of its problem.
 template <class P>
+concept DotProblem = requires {
+  typename P::Params;
+  typename P::Packed;  // What operands are converted to before they are multiplied.
+  typename P::Acc;     // The accumulators' type.
+  P::kVectorBytes;     // 16, 32 (AVX2) or 64 (AVX-512).
+};
+
+/// Dot products of `P::Packed` numbers. A "word" is the neighbours along K that one lane of the
+/// instruction takes: four of int8 (VNNI), two of int16 or bf16, or one of a wider type.
+template <DotProblem P>
 struct Dot {
   using Packed = typename P::Packed;
-  using Sum = typename P::Sum;
-  using Word = Choose<sizeof(Sum) == 8, u64, u32>;
-  using Sums = Vector<Sum, P::kVectorBytes>;
+  using Acc = typename P::Acc;
+  using Word = Choose<sizeof(Acc) == 8, u64, u32>;
+  using AccVector = Vector<Acc, P::kVectorBytes>;
   using Words = Vector<Word, P::kVectorBytes>;
 
-  static constexpr int kLanes = P::kVectorBytes / sizeof(Sum);
-  static constexpr int kPerWord = sizeof(Sum) / sizeof(Packed);
-  /// VNNI multiplies unsigned by signed bytes. So the right operand is taken 128 too high, and each
-  /// sum starts that much too low. Without VNNI bytes are widened, since `vpmaddubsw` saturates.
-  static constexpr bool kShifted = kSame<Packed, i8>;
+  static constexpr int kLanes = P::kVectorBytes / sizeof(Acc);
+  static constexpr int kPerWord = sizeof(Acc) / sizeof(Packed);
+  /// VNNI multiplies unsigned by signed bytes, so it takes b + 128, and accumulators start at minus
+  /// the `compensation`: sum(a * b) = sum(a * (b + 128)) - 128 * sum(a). Without VNNI, bytes are
+  /// widened to int16, since `vpmaddubsw` saturates.
+  static constexpr bool kOffsetsB = kSame<Packed, i8>;
 
-  static FLY_INLINE Words shifted(Words right) { return kShifted ? right ^ 0x80808080 : right; }
+  static FLY_INLINE Words with_offset(Words b) { return kOffsetsB ? b ^ 0x80808080 : b; }
 
-  /// What the shift adds to each sum with these elements of the left operand.
-  static FLY_INLINE Word excess(const Packed* left, int count) {
-    Sums sums = {};
+  /// 128 * sum(a)
+  static FLY_INLINE Word compensation(const Packed* a, int count) {
+    AccVector acc = {};
     int at = 0;
     for (; at + kLanes * kPerWord <= count; at += kLanes * kPerWord)
-      add(sums, shifted(Words{}), load<Words>(left + at));
-    Word total = sum_of(Words(sums));
+      accumulate(acc, with_offset(Words{}), load<Words>(a + at));
+    Word total = reduce_add(Words(acc));
 #pragma GCC unroll 1
-    for (; at < count; ++at) total += 128 * left[at];
+    for (; at < count; ++at) total += 128 * a[at];
     return total;
   }
 
-  static FLY_INLINE void add(Sums& sums, Words right, Words left) {
+  static FLY_INLINE void accumulate(AccVector& acc, Words b, Words a) {
     if constexpr (kSame<Packed, i8>) {
-      asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(right), "v"(left));
+      asm("vpdpbusd %2, %1, %0" : "+v"(acc) : "v"(b), "v"(a));
     } else if constexpr (kSame<Packed, bf16>) {
-      asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(right), "v"(left));
+      asm("vdpbf16ps %2, %1, %0" : "+v"(acc) : "v"(b), "v"(a));
     } else if constexpr (kSame<Packed, i16> && P::kVectorBytes == 64) {
-      asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(right), "v"(left));
+      asm("vpdpwssd %2, %1, %0" : "+v"(acc) : "v"(b), "v"(a));
     } else if constexpr (kSame<Packed, i16>) {
-      Sums pairs;
-      asm("vpmaddwd %3, %2, %1\nvpaddd %1, %0, %0"
-          : "+x"(sums), "=&x"(pairs)
-          : "x"(right), "x"(left));
+      AccVector pairs;
+      asm("vpmaddwd %3, %2, %1\nvpaddd %1, %0, %0" : "+x"(acc), "=&x"(pairs) : "x"(b), "x"(a));
     } else if constexpr (kSame<Packed, f32> && P::kVectorBytes > 16) {
-      asm("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(right), "v"(left));
+      asm("vfmadd231ps %2, %1, %0" : "+v"(acc) : "v"(b), "v"(a));
     } else if constexpr (kSame<Packed, f64> && P::kVectorBytes > 16) {
-      asm("vfmadd231pd %2, %1, %0" : "+v"(sums) : "v"(right), "v"(left));
+      asm("vfmadd231pd %2, %1, %0" : "+v"(acc) : "v"(b), "v"(a));
     } else if constexpr (kIsFloat<Packed>) {
-      sums += Sums(right) * Sums(left);
+      acc += AccVector(b) * AccVector(a);
     } else {
-      sums = Sums(Words(sums) + right * left);
+      acc = AccVector(Words(acc) + b * a);
     }
   }
 

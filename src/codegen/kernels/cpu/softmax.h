@@ -1,0 +1,128 @@
+// What the two attention templates share: their contract, and the online softmax.
+//
+// S = Q K^T are the scores, P their exponentials, and O = P V the output. A batch is one head.
+#pragma once
+
+#include "cpu/vector.h"
+
+namespace fly {
+
+template <class P>
+concept AttentionProblem =
+    DotProblem<P> &&
+    requires(typename P::Params p, i64 batch, i64 query, i64 key, i64 begin, i64 end,
+             typename P::Packed* to, f32* biases, const f32* o, f32 factor) {
+      P::queries(p);  // This and the next may depend on the call's sizes.
+      P::keys(p);
+      P::kHeadDim;   // Of Q and K.
+      P::kHeadDimV;  // Of V and O.
+      P::kTileN;     // The keys of a block.
+      P::scale();    // Of the scores.
+      P::kCausal;    // Query i sees the keys up to i.
+      P::kHasBias;   // A boolean mask is a bias of 0 or -inf.
+      // These write one line, from `begin` to `end` along the head dimension.
+      P::load_q(p, batch, query, begin, end, to);
+      P::load_k(p, batch, key, begin, end, to);
+      P::load_v(p, batch, key, begin, end, to);
+      // A query's biases for the keys from `begin` to `end`.
+      requires !P::kHasBias || requires { P::load_bias(p, batch, query, begin, end, biases); };
+      // Computes and stores all outputs of a query, from o * factor.
+      P::epilogue(p, batch, query, begin, end, o, factor);
+    };
+
+/// The row max and row sum of one query. It takes a block of scores in two steps, so that those of
+/// several queries can overlap. A block must have room for a multiple of `kPairLanes` scores.
+template <class P>
+class OnlineSoftmax {
+ public:
+  using Floats = Vector<f32, P::kVectorBytes>;
+  static constexpr int kLanes = P::kVectorBytes / 4, kPairLanes = 2 * kLanes;
+
+  /// s = s * scale + bias, and -inf for all but the first `unmasked`. Returns the factor by which O
+  /// must be rescaled.
+  FLY_INLINE f32 update_max(f32* scores, const f32* bias, int unmasked, int count) {
+    // A NaN is passed over here, and spreads through the row sum.
+    const auto larger = [](Floats a, Floats b) { return b > a ? b : a; };
+    Floats maxima = row_max_ - Floats{};
+    auto keys = iota(Iota<kLanes>());
+#pragma GCC unroll 1
+    for (int k = 0; k < ceil_div(count, kPairLanes) * kPairLanes; k += kLanes, keys += kLanes) {
+      Floats score = load<Floats>(scores + k) * P::scale();
+      if constexpr (P::kHasBias) score += load<Floats>(bias + k);
+      score = keys < unmasked ? score : -infinity() - Floats{};
+      store(scores + k, score);
+      maxima = larger(maxima, score);
+    }
+    const f32 old_max = row_max_;
+    row_max_ = reduce_lanes(maxima, larger);
+    if (old_max == -infinity()) return 1;
+    const Floats rescale = exp_of(old_max - row_max_ - Floats{});
+    row_sums_ *= rescale;
+    return rescale[0];
+  }
+
+  /// Replaces S by P = exp(s - row_max), as `Packed` numbers.
+  FLY_INLINE void exponentiate(f32* scores, int count) {
+    const f32 base = row_max_ == -infinity() ? 0 : row_max_;
+    Floats sums = row_sums_;
+#pragma GCC unroll 1
+    for (int k = 0; k < count; k += kPairLanes) {
+      const Floats low = exp_of(load<Floats>(scores + k) - base),
+                   high = exp_of(load<Floats>(scores + k + kLanes) - base);
+      sums += low + high;
+      if constexpr (kIsBf16) {
+        Floats pairs;
+        asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "v"(low), "v"(high));
+        store(scores + k / 2, pairs);
+      } else {
+        store(scores + k, low);
+        store(scores + k + kLanes, high);
+      }
+    }
+    row_sums_ = sums;
+  }
+
+  /// What normalises O. A query that saw no key gives zeros.
+  FLY_INLINE f32 inverse_row_sum() const {
+    const f32 row_sum = reduce_add(row_sums_);
+    return row_sum == 0 ? 0 : 1 / row_sum;
+  }
+
+ private:
+  using Integers = Vector<i32, P::kVectorBytes>;
+  static constexpr bool kIsBf16 = kSame<typename P::Packed, bf16>;
+
+  template <int... I>
+  static FLY_INLINE Integers iota(Sequence<I...>) {
+    return Integers{I...};
+  }
+
+  /// A polynomial whose coefficients ascend.
+  template <class... Rest>
+  static FLY_INLINE Floats horner(Floats x, f32 constant, Rest... rest) {
+    Floats sum = constant - Floats{};
+    if constexpr (sizeof...(rest) > 0 && P::kVectorBytes > 16) {
+      asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(horner(x, rest...)), "v"(x));
+    } else if constexpr (sizeof...(rest) > 0) {
+      sum += horner(x, rest...) * x;
+    }
+    return sum;
+  }
+
+  /// exp(x) = 2^n 2^f for x <= 0, where n = round(x log2 e) and |f| <= 1/2. The polynomial for 2^f
+  /// is only as exact as P is kept. Results too small to be normal are 0.
+  static FLY_INLINE Floats exp_of(Floats x) {
+    constexpr f32 kMagic = kRoundingMagic + 127;  // Leaves n's biased exponent in the low bits.
+    const Floats power = x * kLog2E, bounded = power < -126.0F ? -127.0F - Floats{} : power;
+    const Floats shifted = bounded + kMagic, f = bounded - (shifted - kMagic);
+    const Floats two_to_f = kIsBf16 ? horner(f, 1.0F, 0.69328293F, 0.242210984F, 0.0550089308F)
+                                    : horner(f, 1.0F, 0.693146978F, 0.240222421F, 0.0555073375F,
+                                             0.00967151305F, 0.00132647273F);
+    return two_to_f * Floats(Integers(shifted) << 23);
+  }
+
+  Floats row_sums_ = {};
+  f32 row_max_ = -infinity();
+};
+
+}  // namespace fly
