@@ -12,8 +12,8 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 install_packages = dpkg -s $(1) >/dev/null 2>&1 || \
 	{ $(SUDO) apt-get update && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y $(1); }
 
-.PHONY: setup demo test test-gpu test-cpu-levels test-operators test-random test-models \
-	test-sanitized test-slow fuzz lint format bench bench-cpu bench-compile
+.PHONY: setup demo test test-gpu test-cpu-levels test-cases test-operators test-random \
+	test-models test-sanitized test-slow fuzz lint format bench bench-cpu bench-compile
 
 setup: build/installed
 
@@ -53,6 +53,12 @@ test-cpu-levels: setup
 		$(BIN)/pytest --quiet --numprocesses=auto -m "not cuda" --cpu-level $$level \
 			tests/test_kernels.py tests/test_workloads.py || exit; \
 	done
+
+# The case that is left out compares a call in training mode with one in evaluation mode, so eager
+# PyTorch fails it too. tests/test_frozen_writes.py covers its fault.
+test-cases: setup
+	$(BIN)/pytest --quiet --numprocesses=auto --all-cases tests/test_cases.py tests/cases/faults.py \
+		--deselect tests/cases/faults.py::test_frozen_statistics_follow_training_mode
 
 test-operators: setup
 	$(BIN)/python -m tests.opinfo --workers $$(nproc) --page docs/operators.md

@@ -1,3 +1,4 @@
+import copy
 import os
 import re
 import tempfile
@@ -14,6 +15,7 @@ torch.set_num_threads(2)
 
 def pytest_addoption(parser):
     parser.addoption("--full-size", action="store_true", help="test real models, not small ones")
+    parser.addoption("--all-cases", action="store_true", help="run all of tests/cases")
     parser.addoption("--cpu-level", help="compile for this level, where a test names none")
 
 
@@ -35,6 +37,14 @@ def pytest_runtest_call():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(params=["compile", "export"])
+def route(request, tmp_path):
+    """Compiles a model for these example arguments, by each route."""
+    if request.param == "compile":
+        return lambda model, *args: support.compiled(model)
+    return lambda model, *args: support.exported(model, copy.deepcopy(args), tmp_path)
 
 
 @pytest.fixture(autouse=True)

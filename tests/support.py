@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import flyback
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -17,6 +18,11 @@ def compiled(function, dynamic=None, **options):
     return torch.compile(
         function, backend="flyback", fullgraph=True, dynamic=dynamic, options=options
     )
+
+
+def exported(model, args, folder, **how):
+    flyback.export(model, args, folder / "exported.fly", **{"tune": False} | how)
+    return flyback.load(folder / "exported.fly")
 
 
 def on(device, values):

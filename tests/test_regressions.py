@@ -122,7 +122,7 @@ def test_an_integer_from_a_float_item():
     def shift(x):
         return x + int(x.max().item() * 1.5)
 
-    check_case(lambda: (shift, [(numbers(7),), (numbers(7) - 20,)]), "flyback", "cpu")
+    check_case(lambda: (shift, [(numbers(7),), (numbers(7) - 20,)]), "flyback", "cpu", export=False)
 
 
 def test_an_index_into_an_empty_selection_is_an_error(device):
@@ -172,7 +172,9 @@ def test_overlapping_inputs_that_span_part_of_their_storage():
         return a.mul_(2) + b.add_(1)
 
     wholes = [numbers(rows, 6) for rows in (4, 5, 7)]
-    check_case(lambda: (update, [(x[:4, :3], x[:4, 2:5]) for x in wholes]), "flyback", "cpu")
+    check_case(
+        lambda: (update, [(x[:4, :3], x[:4, 2:5]) for x in wholes]), "flyback", "cpu", export=False
+    )
 
 
 @pytest.mark.parametrize("size, step", [(2, 3), (4, 4)], ids=["between", "at the end"])

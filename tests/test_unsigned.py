@@ -33,6 +33,15 @@ def test_operators_match_numpy(name, device):
         np.testing.assert_array_equal(got.cpu().numpy(), want, strict=True)
 
 
+def test_the_largest_literals(name, route):
+    most, x = int(np.iinfo(name).max), torch.from_numpy(numbers(name))
+
+    def function(x):
+        return x ^ (most - 2), x == most, torch.full_like(x, most).double()
+
+    torch.testing.assert_close(route(function, x)(x), function(x), rtol=0, atol=0)
+
+
 def test_files_hold_them_as_inputs_weights_and_outputs(name, tmp_path):
     class Mask(torch.nn.Module):
         def __init__(self):

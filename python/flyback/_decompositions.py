@@ -21,10 +21,11 @@ RESIZES = (
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
 )
 # PyTorch dissolves these composites while it traces, unless it is told to keep them. Its spellings
-# of the resizes do not always give what eager gives.
+# of the resizes do not always give what eager gives, and that of `one_hot` checks nothing.
 KEPT_WHOLE = (
     *(aten.linear.default, aten.rms_norm.default, aten.scaled_dot_product_attention.default),
     aten.bilinear.default,
+    aten.one_hot.default,
     *(getattr(aten, name).vec for name in RESIZES),
 )
 

@@ -161,6 +161,9 @@ def _in_host_memory(
         host = torch.empty(0, dtype=weight.dtype, device="cpu")
         layout = weight.storage_offset(), weight.shape, weight.stride()
         moved[name] = host.set_(storages[source.data_ptr()], *layout)
+        if weight.is_neg():  # Its memory lacks the sign.
+            signed = moved[name] = host.new_empty_strided(host.shape, host.stride()).copy_(-host)
+            storages[signed.data_ptr()] = signed.untyped_storage()
     return moved
 
 

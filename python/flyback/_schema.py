@@ -83,6 +83,11 @@ def _results(output: fx.Node) -> Any:
     return output.args[0] if isinstance(output.args[0], tuple | list) else output.args[:1]
 
 
+def _computes_in_uint64(node: fx.Node) -> bool:
+    dtypes = {getattr(n.meta.get("val"), "dtype", None) for n in (node, *node.all_input_nodes)}
+    return dtypes - {torch.bool, None} == {torch.uint64}
+
+
 def under_guards(expression: sympy.Expr, shapes: ShapeEnv) -> sympy.Expr:
     """PyTorch leaves `a * b` as it is after `a * b == 225`, since that fixes neither size."""
     for guard in shapes.guards:
@@ -97,6 +102,8 @@ class Writer:
     """Writes one graph. `ranges` gathers the range of each symbol, also of nested graphs."""
 
     def __init__(self, module: fx.GraphModule, ranges: Json) -> None:
+        if not isinstance(module, fx.GraphModule):
+            raise Unsupported(f"a {type(module).__name__} in a graph is not supported")
         self.module, self.ranges = module, ranges
         self.values: Json = {f"{kind}_values": {} for kind in ("tensor", *SYMBOLIC_KINDS.values())}
         self.written: dict[fx.Node, Any] = {}
@@ -133,6 +140,8 @@ class Writer:
         )
         given = [*zip(names, node.args, strict=False), *node.kwargs.items()]
         value = node.meta.get("val")
+        if _computes_in_uint64(node):  # The schema's integers are signed, and have the same bits.
+            given = [(k, v - 2**64 if type(v) is int and v >= 2**63 else v) for k, v in given]
         if isinstance(value, tuple | list):
             outputs = [self.declare(f"{node.name}.{i}", item) for i, item in enumerate(value)]
             self.written[node] = outputs

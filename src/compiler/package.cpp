@@ -7,6 +7,7 @@
 #include "base/progress.h"
 #include "base/util.h"
 #include "compiler/value_range.h"
+#include "import/pools.h"
 #include "runtime/instance.h"
 
 namespace flyback::compiler {
@@ -102,10 +103,6 @@ program::Program compile_entry(const EntryPoint& entry, Store& store) {
   return std::move(compiled.main);
 }
 
-bool overlap(std::string_view a, std::string_view b) {
-  return std::max(a.data(), b.data()) < std::min(a.data() + a.size(), b.data() + b.size());
-}
-
 /// An entry point that only reads what another writes must not take it for a constant.
 void share_state(const import::Model& writer, import::Model& other) {
   for (const Parameter& state : writer.graph->signature.parameters) {
@@ -114,7 +111,7 @@ void share_state(const import::Model& writer, import::Model& other) {
     for (Parameter& weight : other.graph->signature.parameters) {
       if (weight.role < Role::Constant) continue;
       const std::string_view held = other.weights.at(weight.name).view;
-      if (!overlap(written, held)) continue;
+      if (!import::share_memory(state.spec, written, weight.spec, held)) continue;
       if (held.data() != written.data() || weight.spec != state.spec) {
         unsupported("one entry point writes '{}', and another holds a different view of it as '{}'",
                     state.name, weight.name);

@@ -270,7 +270,11 @@ void Body::run_nested(std::string_view name, const Json& inputs, Call& call) {
                body = name == "invoke_subgraph" ? 0 : first - 1;
   Arguments arguments;
   for (size_t i = first; i < inputs.size(); ++i) arguments.push_back(call.at(i));
+  const bool outer = context_.in_autocast;
+  if (const auto* enabled = name == "wrap_with_autocast" ? call.at(2).as<bool>() : nullptr)
+    context_.in_autocast = *enabled;
   call.results() = run_subgraph(inputs.at(body), arguments);
+  context_.in_autocast = outer;
 }
 
 void Body::run_cond(const Json& inputs, Call& call) {

@@ -63,7 +63,8 @@ class Context {
   /// As under `torch.compile`, whose guards hold each call to all that the trace assumed.
   bool caller_checks_guards = false;
   bool tf32_products = false, tf32_convolutions = false;
-  bool on_cpu = true;  ///< Where the model's tensors were, which changes a few meanings.
+  bool in_autocast = false;  ///< The record then has the dtypes of results, but not its casts.
+  bool on_cpu = true;        ///< Where the model's tensors were, which changes a few meanings.
 
  private:
   graph::Graph* graph_;

@@ -8,6 +8,7 @@
 #include "import/body.h"
 #include "import/guards.h"
 #include "import/import.h"
+#include "import/pools.h"
 
 namespace flyback::import {
 namespace {
@@ -62,8 +63,13 @@ class ProgramReader {
     graph_.e4m3_overflows = is_older(program.value("torch_version", ""), kFirstToSaturateE4M3);
   }
 
-  void read() {
+  void read(const std::vector<Pool>& pools = {}) {
     find_device();
+    for (const Pool& pool : pools) {
+      model_.weights[pool.name] = pool.content;
+      pools_.emplace_back(
+          pool, add_parameter({.name = pool.name, .role = Role::Constant}, pool.layout()));
+    }
     const Json& specs = module_.at("signature");
     Arguments inputs, leaves;
     for (const Json& spec : specs.at("input_specs")) {
@@ -140,24 +146,17 @@ class ProgramReader {
     if (!is_static(layout.spec.shape) || layout.spec.bytes() != std::ssize(bytes)) {
       fail("the weight '{}' does not have the size that the graph expects", name);
     }
-    std::vector<Storage*> overlapping;
-    const auto start = reinterpret_cast<intptr_t>(bytes.data());
-    const auto beyond = weights_.upper_bound(start + std::ssize(bytes));
-    for (auto near = weights_.lower_bound(start - longest_weight_); near != beyond; ++near) {
-      const auto& [held, tensor] = near->second;
-      if (bytes.data() >= held.data() + held.size() || held.data() >= bytes.data() + bytes.size())
-        continue;
-      if (held.data() == bytes.data() && tensor.layout().spec == layout.spec) {
-        return by_name_.insert_or_assign({false, name}, tensor).first->second;
-      }
-      overlapping.push_back(&tensor.storage());
+    for (const auto& [pool, whole] : pools_) {
+      if (!pool.holds(bytes)) continue;
+      pooled_.push_back(name);
+      return pool.view(whole, bytes, layout);
+    }
+    for (auto [twin, end] = weights_.equal_range(bytes.data()); twin != end; ++twin) {
+      if (twin->second.layout().spec == layout.spec)
+        return by_name_.insert_or_assign({false, name}, twin->second).first->second;
     }
     const Tensor tensor = add_parameter({.name = name, .role = Role::Constant}, layout);
-    for (Storage* other : overlapping)
-      other->aliased_unseen = tensor.storage().aliased_unseen = true;
-    weights_.emplace(start, std::pair(bytes, tensor));
-    longest_weight_ = std::max(longest_weight_, std::ssize(bytes));
-    return tensor;
+    return weights_.emplace(bytes.data(), tensor)->second;
   }
 
   Argument read_input(const Json& input_spec, const Json& argument) {
@@ -199,6 +198,10 @@ class ProgramReader {
       unsupported("the model has an output of the kind '{}', which is not supported", kind);
     }
     const std::string name = spec.at(kind.substr(0, kind.rfind('_')) + "_name");
+    if (kind != "user_input_mutation" && contains(pooled_, name))
+      unsupported(
+          "the model writes '{}', which overlaps another weight, and decomposing has lost that",
+          name);
     const auto target = by_name_.find({kind == "user_input_mutation", name});
     if (target == by_name_.end()) fail("the model writes '{}', which it does not have", name);
     mutations_.emplace_back(target->second, content.as<Tensor>()->read());
@@ -237,7 +240,7 @@ class ProgramReader {
       return {Result::Kind::Argument, storage.parameter, spec, offset};
     }
     // PyTorch records a scatter into a broadcast tensor as broadcast too, but eager's is dense.
-    if (storage.parameter < 0 && !has_distinct_elements(whole) && !uniform_number(storage.value)) {
+    if (storage.parameter < 0 && !has_distinct_elements(whole) && !uniform_number(storage.read())) {
       const TensorSpec dense{spec.dtype, spec.shape, contiguous_strides(spec.shape)};
       return {Result::Kind::Output, add_output(tensor.read(), dense), dense};
     }
@@ -246,7 +249,7 @@ class ProgramReader {
       return {Result::Kind::Output, add_output(tensor.read(), spec), spec};
     }
     const auto [entry, is_new] = output_of_.try_emplace(&storage);
-    if (is_new) entry->second = add_output(storage.value, whole);
+    if (is_new) entry->second = add_output(storage.read(), whole);
     return {Result::Kind::Output, entry->second, spec, offset};
   }
 
@@ -286,8 +289,9 @@ class ProgramReader {
   Body body_;
   Json leaves_ = Json::array();
   std::map<Name, Tensor> by_name_;
-  std::multimap<intptr_t, std::pair<std::string_view, Tensor>> weights_;  ///< By address.
-  ptrdiff_t longest_weight_ = 0;
+  std::multimap<const void*, Tensor> weights_;  ///< By address.
+  std::vector<std::pair<Pool, Tensor>> pools_;
+  std::vector<std::string> pooled_;
   std::vector<std::pair<Tensor, Value>> mutations_;
   std::map<const Storage*, int> views_returned_, output_of_;
 };
@@ -324,6 +328,11 @@ Model read_program(std::string_view json, Weights weights, const Settings& setti
     check_version(program);
     try {
       ProgramReader(program, model, settings).read();
+      // Only now is it known which weights are written.
+      if (const std::vector<Pool> pools = find_pools(model); !pools.empty()) {
+        model.graph = std::make_unique<graph::Graph>();
+        ProgramReader(program, model, settings).read(pools);
+      }
     } catch (const std::exception& error) {
       check_version(program, error.what());
       throw;

@@ -2,22 +2,39 @@
 
 #include "base/error.h"
 #include "base/util.h"
+#include "import/reinterpret.h"
 
 namespace flyback::import {
+
+graph::Value Storage::read() const {
+  return source ? reinterpreted(source->read(), layout.spec.dtype, layout.spec.shape) : value;
+}
+
+void Storage::write(graph::Value content) {
+  if (aliased_unseen) unsupported("it writes to memory that a resized tensor shares");
+  if (source)
+    return source->write(reinterpreted(content, source->layout().spec.dtype, source->shape()));
+  value = content;
+  written = true;
+}
 
 Tensor::Tensor(graph::Value value, const Layout& layout, int parameter)
     : storage_(std::make_shared<Storage>(Storage{value, layout, parameter})),
       indices_(axes_of(value.shape())),
       layout_(layout) {}
 
-graph::Value Tensor::read() const { return graph::reindex(storage_->value, {shape(), {indices_}}); }
+graph::Value Tensor::read() const {
+  return graph::reindex(storage_->read(), {shape(), {indices_}});
+}
 
 void Tensor::write(graph::Value value) const {
-  if (storage_->aliased_unseen) {
-    unsupported("it writes to memory that is also seen with another dtype or as another weight");
-  }
-  storage_->value = graph::scatter(storage_->value, graph::expand(value, shape()), {{indices_}});
-  storage_->written = true;
+  storage_->write(graph::scatter(storage_->read(), graph::expand(value, shape()), {{indices_}}));
+}
+
+Tensor Tensor::reinterpreted(const Layout& layout) const {
+  Tensor result(import::reinterpreted(read(), layout.spec.dtype, layout.spec.shape), layout);
+  result.storage_->source = std::make_shared<Tensor>(*this);
+  return result;
 }
 
 Tensor Tensor::viewed(const graph::View& view, const Layout& layout) const {

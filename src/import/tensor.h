@@ -11,12 +11,18 @@ struct Layout {
   Expr offset = 0;
 };
 
+class Tensor;
+
 struct Storage {
-  graph::Value value;  ///< Its content now. Each write replaces it.
+  graph::Value read() const;
+  void write(graph::Value content);
+
+  graph::Value value;  ///< Its content now, unless it has a source. Each write replaces it.
   Layout layout;
   int parameter = -1;
   bool written = false;
   bool aliased_unseen = false;  ///< Its memory has another name that writes would not reach.
+  std::shared_ptr<const Tensor> source = {};  ///< The tensor whose bytes it shows as another dtype.
 };
 
 class Tensor {
@@ -28,6 +34,8 @@ class Tensor {
   void write(graph::Value value) const;
   /// A view of the same storage. `layout` is where eager PyTorch has that view.
   Tensor viewed(const graph::View& view, const Layout& layout) const;
+  /// Its bytes as the dtype of `layout`. Writes through either reach the other.
+  Tensor reinterpreted(const Layout& layout) const;
 
   /// All of its storage.
   Tensor whole() const;

@@ -106,6 +106,7 @@ void unique(Call& c, bool sorts) {
 void mode(Call& c) {
   const Value x = c.self().rank() == 0 ? flattened(c.self()) : c.self();
   const Found order = sort(move_axis(x, c.axis("dim", x.rank(), -1), -1), false);
+  c.context.require(less(0, order.values.size(-1)), "it cannot reduce a dimension of size 0");
   const Value at =
       c.formula(axes_of(order.values.shape()).back(), DType::I64, order.values.shape());
   const Value earlier = at - scan(where(starts_run(order.values), at, 0), Combiner::Max);
@@ -129,6 +130,9 @@ Value histogram(const Call& c) {
   const bool is_given = c.real("min", 0) != c.real("max", 0);
   Value low = is_given ? c.operand("min", x.dtype(), 0) : reduce(x, Combiner::Min);
   Value high = is_given ? c.operand("max", x.dtype(), 0) : reduce(x, Combiner::Max);
+  if (!is_given)
+    c.context.require(((abs(low) < INFINITY) & (abs(high) < INFINITY)) |
+                      c.formula(equal(x.count(), 0), DType::Bool));
   const Value margin = cast(equals(low, high), x.dtype());
   low = low - margin;
   high = high + margin;

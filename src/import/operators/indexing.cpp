@@ -197,6 +197,7 @@ Value embedding_bag(const Call& c) {
   const Value starts = unsqueeze(slice(offsets, 0, 0, bags), 1);
   const Value ends =
       reindex_padded(offsets, {bags, 1}, {axes_of({bags})[0] + 1}, symbolic::kUnbounded);
+  c.context.require(equals(reindex_padded(offsets, {1}, {0}), 0) & (offsets <= c.formula(n)));
   const Value at = c.formula(axes_of({n})[0], DType::I64, {n});
   // The public overload counts a negative one from the end. To the others it means none.
   Expr padding = c.size("padding_idx", -1);

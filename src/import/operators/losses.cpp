@@ -83,6 +83,7 @@ void add_losses(Operators& ops) {
     return c.flag("log_target") ? exp(y) * (y - x) : where(equals(y, 0), 0, y * log(y)) - y * x;
   });
   add("binary_cross_entropy", [](Call& c, Value x, Value y) {
+    c.context.require((x >= 0) & (x <= 1) & (y >= 0) & (y <= 1));
     return weighted(c, (y - 1) * maximum(map(Op::Log1p, {-x}), -100) - y * maximum(log(x), -100));
   });
   add("binary_cross_entropy_with_logits", [](Call& c, Value x, Value y) {

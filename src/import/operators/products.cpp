@@ -269,6 +269,8 @@ Value attention(const Call& c) {
     scores.insert(scores.end(), {queries, keys});
     if (bias.dtype() == DType::Bool)
       bias = where(bias, c.constant(0, widened(c.dtype())), -INFINITY);
+    else if (c.context.in_autocast || c.self().dtype() != c.dtype())
+      bias = cast(bias, c.dtype());  // Autocast narrows it with the other operands.
     operands.push_back(reshape(expand(bias, scores), {batches, heads, queries, keys}));
   }
   Attention how{1, c.flag("is_causal")};
@@ -320,7 +322,7 @@ void add_products(Operators& ops) {
   ops.add("outer ger",
           [](Call& c) { return unsqueeze(cast(c.self(), c.dtype()), 1) * c.tensor("vec2"); });
   ops.add("linalg_vecdot", [](Call& c) {
-    const Value terms = widen(c.self()) * c.tensor("y");
+    const Value terms = widen(cast(c.self(), c.dtype())) * cast(c.tensor("y"), c.dtype());
     return sum(merge_last(terms, {c.axis("dim", terms.rank(), -1)}));
   });
   ops.add("inner", [](Call& c) {

@@ -25,7 +25,11 @@ struct Range {
 
 /// The arguments `quant_min` and `quant_max`, which default to all of the dtype.
 Range code_range(const Call& c, DType dtype) {
-  if (is_float(dtype)) unsupported("it must quantize to integers");
+  if (is_float8(dtype)) {
+    const auto largest = static_cast<int64_t>(largest_finite(dtype));
+    return {c.integer("quant_min", -largest), c.integer("quant_max", largest)};
+  }
+  if (is_float(dtype)) unsupported("it must quantize to integers or to float8");
   return {c.integer("quant_min", std::get<int64_t>(lowest(dtype))),
           c.integer("quant_max", std::get<int64_t>(highest(dtype)))};
 }
@@ -33,7 +37,8 @@ Range code_range(const Call& c, DType dtype) {
 Value clamped(const Call& c, Value codes) {
   const auto [low, high] = code_range(c, c.dtype());
   // The same codes, from steps that are far cheaper than those on doubles.
-  if (codes.dtype() == DType::F64 && bytes_of(c.dtype()) < 4) codes = cast(codes, DType::I32);
+  if (codes.dtype() == DType::F64 && !is_float(c.dtype()) && bytes_of(c.dtype()) < 4)
+    codes = cast(codes, DType::I32);
   return clamp(codes, low, high);
 }
 

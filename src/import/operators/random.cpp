@@ -34,18 +34,28 @@ Value rand(const Call& c) {
   return floor(uniform(c) * steps) / steps;
 }
 
+/// A constant that is in range costs no kernel.
+void require_between(const Call& c, Value x, double low, double high) {
+  const std::optional<Number> known = uniform_number(x);
+  if (!known || !(as_real(*known) >= low && as_real(*known) <= high))
+    c.context.require((x >= low) & (x <= high));
+}
+
 Value standard_normal(const Call& c) {
   const Value radius = sqrt(log(open_uniform(c, c.shape())) * -2);
   return radius * map(Op::Cos, {uniform(c) * (2 * std::numbers::pi)});
 }
 
 Value normal(const Call& c, double mean, double deviation) {
-  return standard_normal(c) * c.operand("std", c.dtype(), deviation) +
-         c.operand("mean", c.dtype(), mean);
+  const Value spread = c.operand("std", c.dtype(), deviation);
+  require_between(c, spread, 0, INFINITY);
+  return standard_normal(c) * spread + c.operand("mean", c.dtype(), mean);
 }
 
 Value random_integers(const Call& c) {
   const Value low = c.operand("low", DType::I64, 0), range = c.operand("high", DType::I64) - low;
+  if (c["high"].as<Expr>() != nullptr && c["low"].as<Tensor>() == nullptr)
+    c.context.require(less(c.size("low", 0), c.size("high")), "its range is empty");
   const Value drawn = floor(uniform(c, DType::F64, c.shape()) * cast(range, DType::F64));
   return low + minimum(cast(drawn, DType::I64), range - 1);
 }
@@ -69,6 +79,11 @@ void dropout(Call& c, bool whole_channels) {
 Value multinomial(const Call& c) {
   const Value rates = widen(c.self());
   const Expr draws = require_axes(c.shape(), 1).back();
+  c.context.require((reduce(rates, Combiner::Min) >= 0) & (reduce(rates, Combiner::Max) > 0) &
+                    (reduce(rates, Combiner::Max) < INFINITY));
+  if (!c.flag("replacement"))
+    c.context.require(less(draws, rates.size(-1) + 1),
+                      "it draws more samples than there are categories");
   if (!c.flag("replacement") && draws != 1) {
     return top(rates / -log(open_uniform(c, rates.shape())), draws, true).indices;
   }
@@ -108,7 +123,9 @@ void add_random(Operators& ops) {
   add("randperm", [](Call& c) { return sort(uniform(c, DType::F64, c.shape()), false).indices; });
   add("bernoulli", [](Call& c) {
     const Value drawn = uniform(c);
-    return drawn < (c.overload == "default" ? c.self() : c.operand("p", drawn.dtype(), 0.5));
+    const Value chance = c.overload == "default" ? c.self() : c.operand("p", drawn.dtype(), 0.5);
+    require_between(c, chance, 0, 1);
+    return drawn < chance;
   });
   add("multinomial", multinomial);
   ops.define("dropout native_dropout", [](Call& c) { dropout(c, false); });

@@ -1,4 +1,5 @@
 // Reductions, scans and sorting.
+#include <bit>
 #include <cmath>
 
 #include "base/error.h"
@@ -20,6 +21,12 @@ Value rows_of(const Call& c) { return rows_of(c, c.self()); }
 Value rows_as_result(const Call& c) { return rows_of(c, cast(c.self(), c.dtype())); }
 Value without_nans(Value x) { return where(is_nan(x), 0, x); }
 
+/// For reductions that have no result for no elements.
+Value nonempty(const Call& c, Value rows) {
+  c.context.require(less(0, rows.size(-1)), "it cannot reduce a dimension of size 0");
+  return rows;
+}
+
 /// Applies `function` along one axis, which stays in its place.
 Value along(Value x, int axis, const std::function<Value(Value)>& function) {
   return x.rank() == 0 ? function(reshape(x, {1}))
@@ -37,8 +44,8 @@ void give_found(Call& c, int64_t default_axis, const std::function<Found(Value)>
 void extreme(Call& c, Combiner plain, Combiner with_index) {
   if (c.has("other"))
     return Operators::all().run(plain == Combiner::Max ? "maximum" : "minimum", c);
-  if (c.expected().size() == 1) return c.give(reduce(rows_of(c), plain));
-  give_found(c, 0, [&](Value x) { return find_extreme(x, with_index); });
+  if (c.expected().size() == 1) return c.give(reduce(nonempty(c, rows_of(c)), plain));
+  give_found(c, 0, [&](Value x) { return find_extreme(nonempty(c, x), with_index); });
 }
 
 Value truth(const Call& c, Combiner combiner) {
@@ -115,9 +122,13 @@ Found median(Value x, bool skips_nans) {
 }
 
 void give_median(Call& c, bool skips_nans) {
-  if (c.has("dim")) return give_found(c, 0, [&](Value x) { return median(x, skips_nans); });
-  c.give(c.self().count() == 0 ? c.constant(NAN, c.dtype())
-                               : median(rows_of(c), skips_nans).values);
+  if (c.has("dim"))
+    return give_found(c, 0, [&](Value x) { return median(nonempty(c, x), skips_nans); });
+  if (c.self().count() == 0) return c.give(c.constant(NAN, c.dtype()));
+  // One NaN stands in for a tensor that turns out to be empty.
+  const Value all = rows_of(c);
+  const Shape shape = {max(all.size(0), 1)};
+  c.give(median(reindex_padded(all, shape, axes_of(shape), NAN), skips_nans).values);
 }
 
 Value difference(const Call& c) {
@@ -136,14 +147,28 @@ Value difference(const Call& c) {
   return x;
 }
 
-/// How many of the sorted numbers lie before each value.
+/// Eager's binary search, step by step, so that it also agrees where a NaN breaks the order.
 Value insertion_points(const Call& c, Value sorted, const Argument& values) {
   if (c.has("sorter")) sorted = gather(sorted, -1, c.tensor("sorter"));
   const DType dtype = c.common_dtype({&c.at(0), &c.at(1)});
-  const Value wanted = unsqueeze(cast(c.operand(values, dtype), dtype), -1);
-  const Value listed = cast(sorted.rank() == 1 ? sorted : unsqueeze(sorted, -2), dtype);
+  const Value wanted = cast(c.operand(values, dtype), dtype);
+  const Expr n = sorted.size(-1);
   const bool right = c.flag("right") || c.word("side") == "right";
-  return sum(cast(~(right ? listed > wanted : listed >= wanted), DType::I64));
+  Value start = c.constant(0, DType::I64, wanted.shape()),
+        end = c.formula(n, DType::I64, wanted.shape());
+  if (n == 0) return start;
+  Indices rows = axes_of(wanted.shape());
+  rows.resize(sorted.rank());
+  const View probe{wanted.shape(), {with_size(rows, -1, lookup(0, n)), less(0, n)}};
+  const auto longest = static_cast<uint64_t>(std::min<double>(n->high, limits::kTensorElements));
+  for (int steps = std::bit_width(longest); steps > 0; --steps) {
+    const Value middle = (start + end) >> 1;
+    const Value listed = cast(reindex(sorted, probe, {middle}, {n}, /*clamps=*/true), dtype);
+    const Value goes_right = ~(right ? listed > wanted : listed >= wanted) & (start < end);
+    start = where(goes_right, middle + 1, start);
+    end = where(goes_right, end, middle);
+  }
+  return start;
 }
 
 }  // namespace
@@ -179,16 +204,18 @@ void add_reductions(Operators& ops) {
   });
   ops.add("count_nonzero",
           [](Call& c) { return sum(rows_of(c, cast(~equals(c.self(), 0), DType::I64))); });
-  ops.add("amax", [](Call& c) { return reduce(rows_of(c), Combiner::Max); });
-  ops.add("amin", [](Call& c) { return reduce(rows_of(c), Combiner::Min); });
+  ops.add("amax", [](Call& c) { return reduce(nonempty(c, rows_of(c)), Combiner::Max); });
+  ops.add("amin", [](Call& c) { return reduce(nonempty(c, rows_of(c)), Combiner::Min); });
   ops.define("aminmax", [](Call& c) {
-    c.give(reduce(rows_of(c), Combiner::Min));
+    c.give(reduce(nonempty(c, rows_of(c)), Combiner::Min));
     c.give(reduce(rows_of(c), Combiner::Max));
   });
   ops.define("max", [](Call& c) { extreme(c, Combiner::Max, Combiner::ArgMax); });
   ops.define("min", [](Call& c) { extreme(c, Combiner::Min, Combiner::ArgMin); });
-  ops.add("argmax", [](Call& c) { return find_extreme(rows_of(c), Combiner::ArgMax).indices; });
-  ops.add("argmin", [](Call& c) { return find_extreme(rows_of(c), Combiner::ArgMin).indices; });
+  ops.add("argmax",
+          [](Call& c) { return find_extreme(nonempty(c, rows_of(c)), Combiner::ArgMax).indices; });
+  ops.add("argmin",
+          [](Call& c) { return find_extreme(nonempty(c, rows_of(c)), Combiner::ArgMin).indices; });
   ops.add("any", [](Call& c) { return truth(c, Combiner::Max); });
   ops.add("all", [](Call& c) { return truth(c, Combiner::Min); });
   ops.define("var var_mean", [](Call& c) { spread(c, false); });

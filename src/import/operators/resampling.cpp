@@ -52,31 +52,85 @@ Value step_along(const Call& c, Value x, int axis, DType real) {
   return given > 0 ? c.constant(1 / given, real) : c.formula(from, real) / c.formula(to, real);
 }
 
+/// For each position of the result, the pixels that it is made of: both are [positions, taps].
+struct Window {
+  Value index, weight;
+};
+
 /// When it shrinks an image, the filter widens to cover all the pixels.
-Value resize_axis_smoothly(const Call& c, Value x, int axis, Filter filter) {
+Window smooth_window(const Call& c, Value x, int axis, Filter filter, DType real) {
   const Expr from = x.size(axis), to = c.shape().at(axis);
   const int radius = filter == Filter::Linear ? 1 : 2;
   const Expr widest_step = ceil_div(from, max(to - 1, 1));
   const Shape taps = {to, min(2 * radius * widest_step + 2, from)};
   const Indices at = axes_of(taps);
-  const Value step = step_along(c, x, axis, x.dtype()), width = maximum(step, 1);
-  const Value centre = (c.formula(at[0], x.dtype(), taps) + 0.5) * step;
+  const Value step = step_along(c, x, axis, real), width = maximum(step, 1);
+  const Value centre = (c.formula(at[0], real, taps) + 0.5) * step;
   const Value index = maximum(cast(centre - width * radius + 0.5, DType::I64), 0) +
                       c.formula(at[1], DType::I64, taps);
-  const Value d = abs(cast(index, x.dtype()) - centre + 0.5) / width;
+  const Value d = abs(cast(index, real) - centre + 0.5) / width;
   const Value shape =
       filter == Filter::Linear ? 1 - d : where(d < 1, near_cubic(d, -0.5), far_cubic(d, -0.5));
-  const Value weight = where((d < radius) & (index < c.formula(from)), shape, 0),
-              total = sum(weight);
+  const Value weight = where((d < radius) & (index < c.formula(from)), shape, 0);
+  return {minimum(index, c.formula(from - 1)), weight / sum(weight)};
+}
 
+/// The taps of a filter that does not widen. Those beyond an edge add to the edge's weight.
+Window plain_window(const Call& c, Value x, int axis, Filter filter, DType real) {
+  const Shape taps = {c.shape().at(axis), filter == Filter::Linear ? 2 : 4};
+  const Indices at = axes_of(taps);
+  const Value step = step_along(c, x, axis, real), position = c.formula(at[0], real, taps);
+  Value source = c.flag("align_corners") ? position * step : (position + 0.5) * step - 0.5;
+  if (filter == Filter::Linear) source = maximum(source, 0);
+  const Value base = cast(floor(source), DType::I64), last = c.formula(x.size(axis) - 1);
+  const std::vector<Tap> neighbours = taps_of(filter, source - floor(source));
+  const Value index =
+      clamp(base + neighbours[0].offset, 0, last) + c.formula(at[1], DType::I64, taps);
+  Value weight = c.constant(0, real);
+  for (const auto& [offset, own] : neighbours)
+    weight = weight + where(equals(clamp(base + offset, 0, last), index), own, 0);
+  return {minimum(index, last), weight};
+}
+
+Value weighted_sum(Value x, int axis, const Window& window) {
   const Value rows = move_axis(x, axis, -1);
-  Shape windows = with_size(rows.shape(), -1, to);
-  const Indices source = with_size(axes_of(windows), -1, lookup(0, from));
-  windows.push_back(taps[1]);
-  const Value pixels =
-      reindex(rows, {windows, {source}}, {minimum(index, c.formula(from - 1))}, {from});
-  const Value shares = where(equals(weight, 0), 0, pixels * (weight / total));
+  Shape windows = with_size(rows.shape(), -1, window.index.size(0));
+  const Indices source = with_size(axes_of(windows), -1, lookup(0, x.size(axis)));
+  windows.push_back(window.index.size(1));
+  const Value pixels = reindex(rows, {windows, {source}}, {window.index}, {x.size(axis)});
+  const Value shares = where(equals(window.weight, 0), 0, pixels * window.weight);
   return move_axis(select(sum(shares), -1, 0), -1, axis);
+}
+
+/// As eager does it: with weights of 16 bits in fixed point, and rounded to bytes after each axis.
+Value resize_bytes(const Call& c, Value x, int axis, Window window) {
+  if (x.size(axis) == c.shape().at(axis)) return x;
+  constexpr int kMostBits = 22;
+  const Value largest = reduce(flattened(window.weight), Combiner::Max);
+  const Value tried = c.formula(axes_of({kMostBits})[0] + 1, DType::I32, {kMostBits});
+  const Value one = c.constant(1, DType::I32);
+  const Value bits = sum(cast(largest * (one << tried) + 0.5 < 0x1p15, DType::I32));
+  const Value scaled = window.weight * (one << bits);
+  window.weight = cast(scaled + map(Op::Copysign, {0.5, scaled}), DType::I32);
+  const Value total = weighted_sum(x, axis, window) + (one << (bits - 1));
+  const Value is_resized = c.formula(1 - equal(x.size(axis), c.shape()[axis]), DType::Bool);
+  const Value same = reindex_padded(x, total.shape(), axes_of(total.shape()));
+  return where(is_resized, cast(clamp(total >> bits, 0, 255), DType::U8), same);
+}
+
+/// Where the length stays or doubles, some of eager's kernels ignore the factor that was given.
+Expr ignores_factor(const Call& c, int axis, Filter filter) {
+  const auto& [dtype, from, strides] = c.self_tensor().layout().spec;
+  const Shape& to = c.shape();
+  const Expr stays = equal(to.at(axis), from.at(axis));
+  if (filter != Filter::Nearest) return filter == Filter::Linear ? stays : 0;
+  if (from.size() == 3) return 0;
+  if (!c.context.on_cpu)
+    return from.size() == 4 ? equal(to[2], from[2]) * equal(to.at(3), from[3]) : 0;
+  // The CPU's kernel for NHWC does, which also takes all small 2-d images.
+  const Expr is_nhwc = strides[1] == 1 ? less(3, from[1]) : 0;
+  const Expr is_small = from.size() == 4 ? less(to[2] + to.at(3), 129) : 0;
+  return max(is_nhwc, is_small) * max(stays, equal(to[axis], 2 * from[axis]));
 }
 
 Value resize_axis(const Call& c, Value x, int axis, Filter filter) {
@@ -85,16 +139,15 @@ Value resize_axis(const Call& c, Value x, int axis, Filter filter) {
               line = with_size(Shape(x.rank(), 1), axis, to);
   const Expr at = axes_of(line)[axis];
   const std::optional<Expr> copies = exact_quotient(to, from);
+  const Expr is_plain = ignores_factor(c, axis, filter);
   if (filter == Filter::Nearest && copies && copies->is_constant() && copies->hint() <= 2) {
-    return reindex(x, {shape, {with_size(axes_of(shape), axis, at / *copies)}});
+    const double given = given_scale(c, x.rank() - axis);
+    if (is_plain == 1 || given == 0 || given == static_cast<double>(copies->hint()))
+      return reindex(x, {shape, {with_size(axes_of(shape), axis, at / *copies)}});
   }
   if (filter == Filter::Linear && from == to) return x;
 
   const DType real = x.dtype() == DType::F64 && filter >= Filter::Linear ? DType::F64 : DType::F32;
-  // Eager ignores the factor that it was given where the sizes have one of these ratios.
-  const Expr is_plain = filter == Filter::Nearest  ? max(equal(to, from), equal(to, 2 * from))
-                        : filter == Filter::Linear ? equal(to, from)
-                                                   : 0;
   Value step = step_along(c, x, axis, real);
   if (is_plain != 0)
     step =
@@ -118,15 +171,25 @@ Value resize_axis(const Call& c, Value x, int axis, Filter filter) {
   return total;
 }
 
-Value resize(const Call& c, Filter filter, decltype(&resize_axis) along = resize_axis) {
-  if (filter >= Filter::Linear && !is_float(c.dtype())) unsupported("it needs floats");
+Value resize(const Call& c, Filter filter, bool antialias = false) {
+  const bool blends_bytes = filter >= Filter::Linear && !is_float(c.dtype());
+  if (blends_bytes && (c.dtype() != DType::U8 || c.shape().size() != 4))
+    unsupported("it needs floats, or a 2-d image of uint8");
   Value x = filter >= Filter::Linear ? widen(c.self()) : c.self();
   for (int axis = 2; axis < x.rank(); ++axis) {
     if (c.context.undefined_sizes(c.shape().at(axis)).empty()) continue;
     const Value scaled = c.formula(x.size(axis), DType::F64) * given_scale(c, x.rank() - axis);
     c.context.read_size(cast(scaled, DType::I64), c.shape().at(axis));
   }
-  for (int axis = x.rank() - 1; axis >= 2; --axis) x = along(c, x, axis, filter);
+  for (int axis = x.rank() - 1; axis >= 2; --axis) {
+    if (blends_bytes) {
+      const auto window_of = antialias ? smooth_window : plain_window;
+      x = resize_bytes(c, x, axis, window_of(c, x, axis, filter, DType::F64));
+    } else {
+      x = antialias ? weighted_sum(x, axis, smooth_window(c, x, axis, filter, x.dtype()))
+                    : resize_axis(c, x, axis, filter);
+    }
+  }
   return x;
 }
 
@@ -226,9 +289,9 @@ void add_resampling(Operators& ops) {
           [](Call& c) { return resize(c, Filter::Linear); });
   ops.add("upsample_bicubic2d", [](Call& c) { return resize(c, Filter::Cubic); });
   ops.add("_upsample_bilinear2d_aa",
-          [](Call& c) { return resize(c, Filter::Linear, resize_axis_smoothly); });
+          [](Call& c) { return resize(c, Filter::Linear, /*antialias=*/true); });
   ops.add("_upsample_bicubic2d_aa",
-          [](Call& c) { return resize(c, Filter::Cubic, resize_axis_smoothly); });
+          [](Call& c) { return resize(c, Filter::Cubic, /*antialias=*/true); });
   ops.add("affine_grid_generator", affine_grid);
   ops.add("grid_sampler grid_sampler_2d grid_sampler_3d",
           [](Call& c) { return Sampler(c).sample(); });

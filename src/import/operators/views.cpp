@@ -138,7 +138,7 @@ Value resized(const Call& c) {
   if (self.layout().spec == c.layout().spec) return self.read();
   const Expr held = element_count(storage.spec.shape);
   const Value memory =
-      reindex(self.storage().value, strided_view(storage, {held}, {1}, storage.offset));
+      reindex(self.storage().read(), strided_view(storage, {held}, {1}, storage.offset));
   const Expr place = offset_of(axes_of(c.shape()), c.layout().spec.strides);
   return reindex_padded(memory, c.shape(), {place + self.layout().offset - storage.offset});
 }
@@ -152,35 +152,11 @@ void resize_in_place(Call& c) {
     self.storage().aliased_unseen = c.results()[0].as<Tensor>()->storage().aliased_unseen = true;
 }
 
-/// The same bytes as another dtype. The last axis grows or shrinks to fit.
-Value reinterpreted(Value x, DType dtype, const Shape& shape) {
-  const int from = bytes_of(x.dtype()), to = bytes_of(dtype);
-  Value bits = map(Op::Bitcast, {x}, signed_like(x.dtype()));
-  const Expr piece = axes_of(shape).empty() ? 0 : axes_of(shape).back();
-  const auto source = [&](Expr index) {
-    return reindex(bits, {shape, {with_size(axes_of(shape), -1, index)}});
-  };
-  if (from > to) {
-    bits = source(piece / (from / to)) >>
-           iota(x.graph(), piece % (from / to) * 8 * to, bits.dtype(), shape);
-  } else if (from < to) {
-    Value whole = fill(x.graph(), 0, DType::I64);
-    for (int i = 0; i < to / from; ++i) {
-      const Value part =
-          cast(source(piece * (to / from) + i), DType::I64) & ((int64_t{1} << 8 * from) - 1);
-      whole = whole | (part << 8 * from * i);
-    }
-    bits = whole;
-  }
-  return map(Op::Bitcast, {cast(bits, signed_like(dtype))}, dtype);
-}
-
 void view(Call& c) {
   const Tensor& self = c.self_tensor();
   if (self.layout().spec.dtype == c.dtype())
     return c.give_view(self, reshaped(self.shape(), c.shape()));
-  c.give(reinterpreted(self.read(), c.dtype(), c.shape()));
-  self.storage().aliased_unseen = c.results()[0].as<Tensor>()->storage().aliased_unseen = true;
+  c.give_argument(self.reinterpreted(c.layout()));
 }
 
 /// For operators that take a list of tensors, and return a view of each.
@@ -297,7 +273,7 @@ void add_views(Operators& ops) {
           [=](Call& c) { return written(c, diagonal_of(c, c.shape(), c.tensor("src").shape())); });
   ops.add("as_strided_scatter", [](Call& c) {
     const Tensor& self = c.self_tensor();
-    const Value changed = scatter(self.storage().value, c.tensor("src"), {strided(c, self).map});
+    const Value changed = scatter(self.storage().read(), c.tensor("src"), {strided(c, self).map});
     const Layout& layout = self.layout();
     return reindex(changed, strided_view(self.storage().layout, self.shape(), layout.spec.strides,
                                          layout.offset));

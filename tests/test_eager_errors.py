@@ -1,0 +1,48 @@
+"""What eager refuses because of the data is an error here too, and never a made-up result."""
+
+import flyback
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import inf, nan, tensor
+
+NONE, SOME = -torch.ones(4), tensor([1.0, -1, 2, 3])
+ODDS = tensor([0.5, 0.25, 0.25])
+CASES = {  # Each has a good input and some bad ones.
+    "max": (lambda x: x[x > 0].max(), SOME, NONE),
+    "argmin": (lambda x: x[x > 0].argmin(), SOME, NONE),
+    "amax along a dimension": (lambda x: x[x > 0][None].amax(1), SOME, NONE),
+    "min with indices": (lambda x: x[x > 0].min(0)[1], SOME, NONE),
+    "multinomial": (
+        lambda p: torch.multinomial(p, 1) >= 0,
+        ODDS,
+        *(ODDS * nan, ODDS * inf, ODDS * 0, ODDS - 0.3),
+    ),
+    "bernoulli": (lambda p: torch.bernoulli(p) >= 0, ODDS, ODDS + 1, -ODDS, ODDS * nan),
+    "normal": (lambda s: torch.normal(s, s) < inf, ODDS, -ODDS),
+    "binary_cross_entropy": (lambda p: F.binary_cross_entropy(p, p * 0), ODDS, ODDS + 1),
+    "histc": (lambda x: x.histc(3), ODDS, ODDS * inf),
+    "one_hot": (lambda i: F.one_hot(i, 4), tensor([3, 0]), tensor([4, 2]), tensor([-1, 2])),
+    "embedding_bag": (
+        lambda i: F.embedding_bag(i * 0, torch.eye(2, device=i.device), i),
+        *(tensor([0, 1]), tensor([1, 1]), tensor([0, 3])),
+    ),
+    "cross_entropy": (
+        lambda i: F.cross_entropy(torch.eye(2, device=i.device), i),
+        *(tensor([1, 0]), tensor([2, 0]), tensor([-1, 0])),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_errors_stay_errors(name, route, device):
+    function, good, *bad = CASES[name]
+    fast = route(function, good.to(device))
+    for x in bad:
+        with pytest.raises((RuntimeError, IndexError)):
+            function(x)
+        with pytest.raises(flyback.Error):
+            fast(x.to(device))
+            flyback.synchronize()
+    torch.testing.assert_close(fast(good.to(device)).cpu(), function(good))
+    flyback.synchronize()
