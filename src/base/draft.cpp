@@ -23,16 +23,28 @@ int open_nameless(const std::string& path) {
   return open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, DEFFILEMODE);
 }
 
+/// The file that a symbolic link leads to, which need not exist yet.
+std::string followed(const std::string& path) {
+  constexpr int kMostLinks = 40;  // As Linux has it.
+  std::filesystem::path file = path;
+  std::error_code unknown;
+  for (int links = 0; is_symlink(file, unknown); ++links) {
+    if (links == kMostLinks) fail("cannot write {}: its symbolic links form a loop", path);
+    file = file.parent_path() / read_symlink(file);
+  }
+  return file;
+}
+
 }  // namespace
 
 Draft::Draft(const std::string& path)
-    : path_(path),
-      name_(text("{}.{:08x}.part", path, std::random_device()())),
+    : path_(followed(path)),
+      name_(text("{}.{:08x}.part", path_, std::random_device()())),
       file_(nullptr, std::fclose) {
   struct stat status{};
   const bool exists = stat(path.c_str(), &status) == 0;
   if (exists && !S_ISREG(status.st_mode)) fail("cannot write {}: it is not a regular file", path);
-  const int nameless = open_nameless(path);
+  const int nameless = open_nameless(path_);
   is_named_ = nameless < 0;
   file_.reset(is_named_ ? std::fopen(name_.c_str(), "wbxe") : fdopen(nameless, "wb"));
   check(file_ != nullptr);

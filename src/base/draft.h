@@ -11,7 +11,8 @@ namespace flyback {
 /// Some file systems, such as NFS, have no files without names, and there it has one all along.
 class Draft {
  public:
-  /// It takes the permissions of the file that it is to replace.
+  /// It takes the permissions of the file that it is to replace. A symbolic link stays, and the
+  /// file that it leads to is replaced.
   explicit Draft(const std::string& path);
   ~Draft();
   Draft(Draft&&) = delete;

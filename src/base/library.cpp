@@ -1,11 +1,14 @@
 #include "base/library.h"
 
 #include <dlfcn.h>
+#include <elf.h>
+#include <gnu/lib-names.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <cerrno>
+#include <cstring>
 #include <system_error>
 
 #include "base/error.h"
@@ -22,7 +25,32 @@ std::string unseen_path_to(int descriptor) {
   return path + std::to_string(descriptor);
 }
 
+/// Empty if `image` does not start with an ELF header.
+std::string processor_of(std::string_view image) {
+  Elf64_Ehdr header{};
+  if (image.size() < sizeof header || !image.starts_with(ELFMAG)) return "";
+  std::memcpy(&header, image.data(), sizeof header);
+  switch (header.e_machine) {
+    case EM_X86_64: return "x86-64";
+    case EM_AARCH64: return "aarch64";
+    case EM_PPC64: return "ppc64";
+    case EM_RISCV: return "riscv";
+    default: return text("the ELF machine {}", header.e_machine);
+  }
+}
+
 }  // namespace
+
+void Library::require_this_processor(std::string_view image) {
+  Dl_info own{};
+  dladdr(reinterpret_cast<void*>(&processor_of), &own);
+  const std::string wanted = processor_of(image),
+                    here =
+                        processor_of({static_cast<const char*>(own.dli_fbase), sizeof(Elf64_Ehdr)});
+  if (wanted.empty() || wanted == here) return;
+  fail("the program is for {} processors, but this one is {}: compile it again on {}", wanted, here,
+       here);
+}
 
 std::optional<Library> Library::open(const std::string& name) {
   void* handle = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
@@ -31,6 +59,8 @@ std::optional<Library> Library::open(const std::string& name) {
 }
 
 Library Library::from_image(std::string_view image) {
+  // Kernels name no library, so they look for its functions among those that all can see.
+  [[maybe_unused]] static const void* const math = dlopen(LIBM_SO, RTLD_NOW | RTLD_GLOBAL);
   const int descriptor = memfd_create("flyback", MFD_CLOEXEC);
   const bool written =
       descriptor >= 0 && write(descriptor, image.data(), image.size()) == std::ssize(image);

@@ -14,6 +14,8 @@ class Library {
   static std::optional<Library> open(const std::string& name);
   /// Loads a library from its file's content.
   static Library from_image(std::string_view image);
+  /// Throws if that content is for another family of processors.
+  static void require_this_processor(std::string_view image);
 
   /// Points `function` at the exported function `name`.
   template <class Function>

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <vector>
 
+#include "base/interrupt.h"
 #include "base/text.h"
 
 namespace flyback {
@@ -35,6 +36,7 @@ Terminal& terminal() {
 void Progress::enable() { is_enabled = true; }
 
 Progress::Progress(std::string_view doing, size_t total) : doing_(doing), total_(total) {
+  check_interrupt();
   if (!is_enabled || isatty(STDERR_FILENO) == 0) return;
   painter_ = std::jthread([this](const std::stop_token& stop) { draw_until(stop); });
 }

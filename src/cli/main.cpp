@@ -1,9 +1,11 @@
 // The `flyback` program. It needs neither Python nor libtorch.
 #include <CLI/CLI.hpp>
+#include <csignal>
 #include <iostream>
 #include <random>
 
 #include "base/draft.h"
+#include "base/interrupt.h"
 #include "base/progress.h"
 #include "cli/commands.h"
 #include "compiler/package.h"
@@ -23,7 +25,22 @@ struct Settings {
   uint64_t seed = std::random_device()();
 };
 
+std::atomic<int> caught_signal = 0;
+
+/// The first signal lets the compilation clean up. A second one ends the program at once.
+void catch_signals() {
+  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
+    const auto note = [](int caught) {
+      caught_signal = caught;
+      std::signal(caught, SIG_DFL);
+    };
+    if (std::signal(number, note) == SIG_IGN) std::signal(number, SIG_IGN);
+  }
+}
+
 void compile(const Settings& settings) {
+  catch_signals();
+  const Interruptible scope([] { return caught_signal != 0; });
   refuse_to_overwrite(settings.output, settings.model);
   require_writable(settings.output);
   import::Model model = import::read_archive(settings.model);
@@ -104,6 +121,7 @@ int main(int count, char** words) {
   try {
     return run_command_line(count, words);
   } catch (const std::exception& error) {
+    if (caught_signal != 0) std::raise(caught_signal);  // So that a shell sees how it ended.
     std::cerr << "flyback: " << error.what() << "\n";
     return kFailure;
   }

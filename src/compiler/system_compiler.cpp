@@ -3,10 +3,15 @@
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
+#include <wordexp.h>
 
+#include <csignal>
 #include <filesystem>
+#include <mutex>
+#include <thread>
 
 #include "base/error.h"
+#include "base/interrupt.h"
 #include "base/util.h"
 #include "codegen/kernel_sources.h"
 #include "compiler/toolchain.h"
@@ -14,10 +19,24 @@
 namespace flyback::compiler {
 namespace {
 
+std::string variable(const char* name, const char* otherwise) {
+  const char* value = std::getenv(name);
+  return value != nullptr && *value != '\0' ? value : otherwise;
+}
+
 class ScratchFolder {
  public:
-  ScratchFolder() : path_((std::filesystem::temp_directory_path() / "flyback-XXXXXX").string()) {
-    if (mkdtemp(path_.data()) == nullptr) fail("cannot make a temporary folder like {}", path_);
+  /// In the first of the usual places that can be written.
+  ScratchFolder() {
+    std::vector<std::string> failures;
+    for (const std::string& place :
+         {variable("TMPDIR", "/tmp"), {"/tmp"}, {"/var/tmp"}, {"/dev/shm"}}) {
+      path_ = place + "/flyback-XXXXXX";
+      if (mkdtemp(path_.data()) != nullptr) return;
+      push_unique(failures, text("{} ({})", place, std::generic_category().message(errno)));
+    }
+    fail("cannot make a temporary folder in {}: set TMPDIR to one that can be written",
+         join(failures));
   }
   ScratchFolder(const ScratchFolder&) = delete;
   ScratchFolder& operator=(const ScratchFolder&) = delete;
@@ -32,38 +51,76 @@ class ScratchFolder {
   std::string path_;
 };
 
-std::string compiler_name() {
-  const char* chosen = std::getenv("CXX");
-  return chosen != nullptr && *chosen != '\0' ? chosen : "c++";
+/// `CXX` may be a command with arguments, such as `ccache g++`. It is split as a shell would.
+std::vector<std::string> compiler_command() {
+  const std::string given = variable("CXX", "c++");
+  if (given.find('/') != std::string::npos && access(given.c_str(), X_OK) == 0) return {given};
+  static std::mutex one_at_a_time;
+  const std::scoped_lock lock(one_at_a_time);
+  wordexp_t split{};
+  if (wordexp(given.c_str(), &split, WRDE_NOCMD) != 0)
+    fail("CXX must be a command with plain or quoted arguments, but is '{}'", given);
+  std::vector<std::string> words(split.we_wordv, split.we_wordv + split.we_wordc);
+  wordfree(&split);
+  if (words.empty()) words = {"c++"};
+  return words;
 }
 
-/// Runs the compiler without a shell, and returns what it printed.
-std::string run_compiler(std::vector<std::string> words, const ScratchFolder& folder) {
-  words.insert(words.begin(), compiler_name());
-  std::vector<char*> arguments =
+std::vector<char*> null_terminated(const std::vector<std::string>& words) {
+  std::vector<char*> pointers =
       mapped(words, [](const std::string& word) { return const_cast<char*>(word.c_str()); });
-  arguments.push_back(nullptr);
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+/// Starts a command in a process group of its own, so that all its parts can be ended at once.
+/// What it prints and its temporary files go into `folder`.
+pid_t start(const std::vector<std::string>& words, const ScratchFolder& folder) {
+  std::vector<std::string> environment = {"TMPDIR=" + folder / ""};
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    if (!std::string_view(*entry).starts_with("TMPDIR=")) environment.emplace_back(*entry);
+  }
   const std::string log = folder / "log";
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT, 0600);
   posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
   pid_t child = 0;
   const int error =
-      posix_spawnp(&child, arguments[0], &actions, nullptr, arguments.data(), environ);
+      posix_spawnp(&child, words[0].c_str(), &actions, &attributes, null_terminated(words).data(),
+                   null_terminated(environment).data());
+  posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&actions);
   if (error != 0)
     fail(
         "CPU kernels, which also pack a .fly file's weights, need a C++ compiler, and '{}' cannot "
         "be run: install g++, or set CXX",
         words[0]);
+  return child;
+}
+
+/// Runs the compiler without a shell, and returns what it printed.
+std::string run_compiler(const std::vector<std::string>& arguments, const ScratchFolder& folder) {
+  std::vector<std::string> words = compiler_command();
+  const std::string name = join(words, " ");
+  words.insert(words.end(), arguments.begin(), arguments.end());
+  const pid_t child = start(words, folder);
   int status = 0;
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  while (waitpid(child, &status, WNOHANG) == 0) {
+    if (is_interrupted()) {
+      killpg(child, SIGKILL);
+      waitpid(child, &status, 0);
+      throw Interrupted();
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
-  std::string printed(map_file(log).view);
+  std::string printed(map_file(folder / "log").view);
   if (status != 0)
-    fail("{} could not compile a kernel (it must be GCC 12 or Clang 14, or later):\n{:.4000}",
-         words[0], printed);
+    fail("{} could not compile a kernel (it must be GCC 12 or Clang 14, or later):\n{:.4000}", name,
+         printed);
   return printed;
 }
 
@@ -71,20 +128,10 @@ class SystemToolchain : public Toolchain {
  public:
   explicit SystemToolchain(const Target& target) {
     // Where to fuse a product and a sum is decided on the graph, once for all kernels.
-    flags_ = {"-std=c++20",
-              "-O3",
-              "-shared",
-              "-fPIC",
-              "-s",
-              "-w",
-              "-pipe",
-              "-fopenmp-simd",
-              "-ffp-contract=off",
-              "-fno-math-errno",
-              "-fno-trapping-math",
-              "-fno-strict-aliasing",
-              "-fno-exceptions",
-              "-fno-stack-protector",
+    flags_ = {"-std=c++20", "-O3", "-shared", "-fPIC", "-s", "-w", "-pipe", "-fopenmp-simd",
+              "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing",
+              "-fno-exceptions", "-fno-stack-protector",
+              // Linking the C library would tie a kernel to this machine's version of it.
               "-nostdlib"};
     // In the red zone, GCC 12 can misalign an array that it then reads with aligned loads.
     if (target.level >= CpuLevel::Avx2)
@@ -99,7 +146,7 @@ class SystemToolchain : public Toolchain {
   std::string identity() const override {
     static const std::string version = run_compiler({"--version"}, ScratchFolder()) +
                                        run_compiler({"-dumpmachine"}, ScratchFolder());
-    return compiler_name() + version + join(flags_);
+    return join(compiler_command()) + version + join(flags_);
   }
 
   Built compile(const std::string& source) const override {
@@ -111,7 +158,7 @@ class SystemToolchain : public Toolchain {
     write_file(folder / "kernel.cpp", source);
     std::vector<std::string> words = flags_;
     words.insert(words.end(), {"-iquote", folder / "", folder / "kernel.cpp", "-o",
-                               folder / "kernel.so", "-lm", "-lc", "-lgcc"});
+                               folder / "kernel.so", "-lgcc"});
     try {
       run_compiler(words, folder);
     } catch (const Error& error) {

@@ -3,6 +3,7 @@
 
 #include "base/limits.h"
 #include "base/progress.h"
+#include "base/util.h"
 #include "import/import.h"
 #include "import/schema.h"
 #include "import/zip.h"
@@ -10,12 +11,30 @@
 namespace flyback::import {
 namespace {
 
-constexpr std::string_view kGraphEntry = "models/model.json";
+constexpr std::string_view kGraphFolder = "models/", kGraphSuffix = ".json";
 
-/// The folder that holds everything. It has the name that the file had when it was saved.
-std::string find_root(const Zip& zip) {
-  for (const std::string& name : zip.names()) {
-    if (name.ends_with(kGraphEntry)) return name.substr(0, name.size() - kGraphEntry.size());
+struct ProgramPlace {
+  std::string root;  ///< Holds everything, and has the name that the file had when it was saved.
+  std::string name;
+};
+
+/// The only program, or else the one named `model`, as `torch.export.save` names it.
+ProgramPlace find_program(const Zip& zip) {
+  std::vector<ProgramPlace> programs;
+  for (const std::string& entry : zip.names()) {
+    const size_t start = entry.rfind('/') + 1;
+    const std::string folder = entry.substr(0, start);
+    if (!folder.ends_with(kGraphFolder) || !entry.ends_with(kGraphSuffix)) continue;
+    programs.push_back({folder.substr(0, start - kGraphFolder.size()),
+                        entry.substr(start, entry.size() - start - kGraphSuffix.size())});
+    if (programs.back().name == "model") return programs.back();
+  }
+  if (programs.size() == 1) return programs[0];
+  if (!programs.empty()) {
+    unsupported(
+        "the .pt2 file holds several programs ({:.300}), and none is named 'model': save one "
+        "alone, or make them entry points with flyback.export",
+        join(mapped(programs, [](const ProgramPlace& place) { return place.name; })));
   }
   for (const std::string& name : zip.names()) {
     if (name.find("/aotinductor/") != std::string::npos)
@@ -83,13 +102,13 @@ Model read_archive(const Bytes& file, const std::string& name) {
   try {
     const Progress progress("reading weights");
     Zip zip(file);
-    const std::string root = find_root(zip);
+    const auto [root, program] = find_program(zip);
     if (zip.has(root + "byteorder") && read_text(zip, root + "byteorder").view == "big") {
       fail("a big-endian machine wrote it");
     }
-    graph = read_text(zip, root + std::string(kGraphEntry));
-    read_weights(zip, root + "data/weights/", "model_weights_config.json", weights);
-    read_weights(zip, root + "data/constants/", "model_constants_config.json", weights);
+    graph = read_text(zip, text("{}{}{}{}", root, kGraphFolder, program, kGraphSuffix));
+    read_weights(zip, root + "data/weights/", program + "_weights_config.json", weights);
+    read_weights(zip, root + "data/constants/", program + "_constants_config.json", weights);
     zip.check_all_read();
   } catch (const Unsupported&) {
     throw;

@@ -1,5 +1,6 @@
 #include "program/manifest.h"
 
+#include <charconv>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
@@ -192,6 +193,17 @@ class Reader {
   std::map<std::string, Expr> formulas_;
 };
 
+/// A file may have been compiled on a GPU that is not among those that `--arch` names.
+Target read_target(DeviceKind device, std::string_view arch) {
+  Target gpu{.device = device};
+  if (gpu.is_cuda() && arch.starts_with("sm_"))
+    std::from_chars(arch.begin() + 3, arch.end(), gpu.sm);
+  if (gpu.chip().sm == 0 || gpu.arch() != arch) return Target::named(device, arch);
+  Target nearest = Target::named(device, gpu.chip().str());
+  nearest.sm = gpu.sm;
+  return nearest;
+}
+
 }  // namespace
 
 Json to_manifest(const Program& program) {
@@ -205,8 +217,8 @@ Json to_manifest(const Program& program) {
 
 Program from_manifest(const Json& manifest) {
   Program program;
-  program.target = Target::named(parse_device(manifest.at("device").get<std::string>()),
-                                 manifest.at("arch").get<std::string>());
+  program.target = read_target(parse_device(manifest.at("device").get<std::string>()),
+                               manifest.at("arch").get<std::string>());
   Reader(manifest.at("sizes")).read(manifest, program);
   verify(program);
   return program;
