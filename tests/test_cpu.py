@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import flyback
 import pytest
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 
 from workloads import linears
 
-from .support import assert_matches_eager, command, compiled, saved
+from .support import assert_matches_eager, command, compiled, exported, saved
 
 BF16, F16 = torch.bfloat16, torch.float16
 at_each_level = pytest.mark.parametrize("arch", ["portable", "avx2", "avx512", "avx512_bf16"])
@@ -123,6 +124,23 @@ def test_the_number_of_threads_changes_no_bit():
         for threads in (1, 3, 7):
             torch.set_num_threads(threads)
             assert torch.equal(fast(x, w), want)
+    finally:
+        torch.set_num_threads(2)
+
+
+@pytest.mark.parametrize("array", [torch.Tensor.detach, torch.Tensor.numpy], ids=["torch", "numpy"])
+def test_other_threads_follow_torchs_setting(array, tmp_path):
+    program, x = exported(torch.nn.ReLU(), (torch.ones(1 << 20),), tmp_path), torch.ones(1 << 20)
+
+    def threads_of_a_call(argument):
+        before = set(os.listdir("/proc/self/task"))
+        program(argument)
+        return len(set(os.listdir("/proc/self/task")) - before) + 1
+
+    try:
+        torch.set_num_threads(5)
+        with ThreadPoolExecutor(1) as other:
+            assert other.submit(threads_of_a_call, array(x)).result() == 5
     finally:
         torch.set_num_threads(2)
 

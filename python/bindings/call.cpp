@@ -46,12 +46,8 @@ class PythonCaller : public runtime::Caller {
 
   runtime::Memory allocate(size_t bytes) override {
     const nb::gil_scoped_acquire python;
-    nb::object block = empty({nullptr, DType::U8, {static_cast<int64_t>(bytes)}, {1}});
-    void* address = read(block).data;
-    return {address, [held = block.release()](void*) {
-              const nb::gil_scoped_acquire freeing;
-              held.dec_ref();
-            }};
+    const nb::object block = empty({nullptr, DType::U8, {static_cast<int64_t>(bytes)}, {1}});
+    return hold(block, read(block).data);
   }
 
   void* restride(size_t argument, const std::vector<int64_t>& strides, bool written) override {
@@ -70,6 +66,12 @@ class PythonCaller : public runtime::Caller {
   uint64_t seed() override {
     const nb::gil_scoped_acquire python;
     return nb::cast<uint64_t>(framework_.attr("seed")());
+  }
+
+  runtime::Memory seed_tensor(runtime::Device&) override {
+    const nb::gil_scoped_acquire python;
+    const nb::object drawn = framework_.attr("seed_tensor")();
+    return hold(drawn, read(drawn).data);
   }
 
   nb::handle framework_;
@@ -105,6 +107,13 @@ runtime::Tensor read_capsule(nb::handle capsule) {
   const auto* held = static_cast<const DLTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
   if (held == nullptr) throw nb::python_error();
   return runtime::from_dlpack(*held);
+}
+
+runtime::Memory hold(nb::object object, void* address) {
+  return {address, [held = object.release()](void*) {
+            const nb::gil_scoped_acquire python;
+            held.dec_ref();
+          }};
 }
 
 runtime::Launcher& current_launcher() {

@@ -11,12 +11,14 @@
 #include <nanobind/stl/vector.h>
 
 #include "base/draft.h"
+#include "base/interrupt.h"
 #include "base/progress.h"
 #include "base/util.h"
 #include "call.h"
 #include "compiler/package.h"
 #include "compiler/toolchain.h"
 #include "reports.h"
+#include "runtime/cuda_driver.h"
 #include "runtime/model.h"
 
 namespace flyback::python {
@@ -43,6 +45,23 @@ struct Settings {
     return chosen;
   }
 };
+
+/// Works without the GIL, but lets Python handle signals, and raises what a handler raises.
+void interruptibly(const std::function<void()>& work) {
+  std::optional<nb::python_error> raised;
+  const Interruptible scope([&] {
+    const nb::gil_scoped_acquire python;
+    if (PyErr_CheckSignals() != 0) raised.emplace();
+    return raised.has_value();
+  });
+  try {
+    const nb::gil_scoped_release others_may_run;
+    work();
+  } catch (...) {
+    if (!raised) throw;
+  }
+  if (raised) throw std::move(*raised);
+}
 
 using RangeCallback = std::function<std::tuple<double, double, bool>(const std::string&)>;
 
@@ -87,6 +106,7 @@ void define_errors(nb::module_& module) {
   static const nb::handle unsupported =
       nb::exception<Unsupported>(module, "Unsupported", error).release();
   nb::exception<runtime::OutOfMemory>(module, "OutOfMemory", error).release();
+  nb::exception<runtime::Overlap>(module, "Overlap", error).release();
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
     try {
       std::rethrow_exception(thrown);
@@ -115,13 +135,23 @@ void define_compiler(nb::module_& module) {
   nb::class_<Package>(module, "Package")
       .def(nb::init<const std::filesystem::path&>())
       .def("add_entry", add_entry, unlocked)
-      .def(
-          "write",
-          [](Package& package) {
-            write_package(package.path, compiler::compile_package(package.entries));
-          },
-          unlocked);
-  module.def("compile", compile, unlocked);
+      .def("write", [](Package& package) {
+        interruptibly(
+            [&] { write_package(package.path, compiler::compile_package(package.entries)); });
+      });
+  module.def("compile",
+             [](const std::string& json, const Settings& settings, const RangeCallback& range_of) {
+               std::pair<ExecutablePtr, ExecutablePtr> compiled;
+               interruptibly([&] { compiled = compile(json, settings, range_of); });
+               return compiled;
+             });
+  module.def(
+      "check_gpu",
+      [](const Settings& settings) {
+        runtime::cuda_device(settings.ordinal);
+        compiler::Toolchain::for_target(settings.options(DeviceKind::Cuda).target);
+      },
+      unlocked);
   module.def("check", [](const std::string& json) { import::read_program(json, {}); }, unlocked);
   module.def("knows_operator", import::knows_operator);
   module.def("add_package_folder", compiler::add_package_folder);
@@ -131,15 +161,17 @@ void define_runtime(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> unlocked;
   const nb::class_<runtime::Executable> executable(module, "Executable");
   nb::class_<runtime::Instance>(module, "Instance")
-      .def("__init__",
-           [](runtime::Instance* self, const ExecutablePtr& code,
-              const std::vector<uintptr_t>& constants, bool overlap, bool graphs) {
-             const auto addresses = mapped(constants, [](uintptr_t bits) {
-               // NOLINTNEXTLINE(performance-no-int-to-ptr)
-               return reinterpret_cast<void*>(bits);
-             });
-             new (self) runtime::Instance(code, addresses, {overlap, graphs});
-           })
+      .def(
+          "__init__",
+          [](runtime::Instance* self, const ExecutablePtr& code,
+             const std::vector<uintptr_t>& constants, bool overlap, bool graphs, nb::object owner) {
+            const auto addresses = mapped(constants, [](uintptr_t bits) {
+              // NOLINTNEXTLINE(performance-no-int-to-ptr)
+              return reinterpret_cast<void*>(bits);
+            });
+            new (self)
+                runtime::Instance(code, addresses, {overlap, graphs}, hold(std::move(owner)));
+          })
       .def("__call__", call)
       .def_prop_ro("executable", &runtime::Instance::executable)
       .def_prop_ro("device",
@@ -147,6 +179,16 @@ void define_runtime(nb::module_& module) {
                      return name_of(self.executable().program.target.device);
                    })
       .def_prop_ro("trees", [](const runtime::Instance& self) { return self.signature().trees; })
+      .def_prop_ro("written",
+                   [](const runtime::Instance& self) {
+                     std::map<size_t, std::string> names;
+                     for (const int index : sequence(self.signature().parameters.size())) {
+                       const Parameter& parameter = self.signature().parameters[index];
+                       if (parameter.is_argument() && parameter.written)
+                         names[self.argument_of(index)] = parameter.name;
+                     }
+                     return names;
+                   })
       .def_prop_ro("launch_count", [](const runtime::Instance& self) {
         return launches_of(self.executable().program.steps).size();
       });
@@ -172,6 +214,10 @@ void define_runtime(nb::module_& module) {
             self.reset();
           },
           unlocked);
+  module.def("beside_capture", [](const nb::callable& function) {
+    const runtime::cuda::RelaxedCapture relaxed;
+    return function();
+  });
   module.def("synchronize", runtime::Device::synchronize_all, unlocked);
 }
 

@@ -10,11 +10,14 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.descriptors import SyntheticBaseAOTInput
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from . import _decompositions
+from . import _decompositions, _native
+from ._aliasing import eager_on_overlap, guard_sharing, has_merged_inputs
+from ._compiled import CompiledGraph
+from ._dynamo_guards import add_guard
 from ._fallback import compile_around, warn
 from ._literals import lift_literals
 from ._native import Unsupported
-from ._options import Options
+from ._options import Options, convolutions_use_tf32
 from ._overhead import lighten_calls
 from ._report import as_fallback
 from ._subclasses import with_plain_weights
@@ -99,6 +102,27 @@ def refuse_writes_to_host_doubles(module: fx.GraphModule) -> None:
             )
 
 
+def refuse_unfit_gpus(module: fx.GraphModule, options: Options) -> None:
+    """Kernels compile only at the first call, which is too late for the fallback."""
+    values = [node.meta.get("example_value") for node in module.graph.nodes]
+    for gpu in {value.device for value in values if isinstance(value, Tensor) and value.is_cuda}:
+        _native.check_gpu(options.settings(gpu))
+
+
+def guard_tf32(module: fx.GraphModule) -> None:
+    """Dynamo guards the setting for matrix products, but not the one for convolutions."""
+    results = [
+        node.meta["val"]
+        for part in module.modules()
+        if isinstance(part, fx.GraphModule)
+        for node in part.graph.nodes
+        if node.target is torch.ops.aten.convolution.default
+    ]
+    if any(result.is_cuda and result.dtype == torch.float32 for result in results):
+        traced = convolutions_use_tf32()
+        add_guard(lambda: convolutions_use_tf32() == traced, [], "cuDNN's TF32 setting changed")
+
+
 def compile_graph(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -115,10 +139,13 @@ def compile_graph(
 
     def compile_functional(functional: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         frozen = unwritten_weights(functional) if chosen.freeze else set()
+        guard_tf32(functional)
         return_views_of_written_inputs(functional)
         storages, literals = merged_storages(functional), lift_literals(functional)
         with unset_fake_temporarily():
             compiled = compile_around(functional, frozen | set(literals), chosen)
+        if has_merged_inputs(functional) or not isinstance(compiled, CompiledGraph):
+            guard_sharing(module)
         extra = list(literals.values())
 
         def run(inputs: list[Any]) -> Any:
@@ -136,12 +163,14 @@ def compile_graph(
     )
     lighten_calls(module)
     try:
+        refuse_unfit_gpus(module, chosen)
         refuse_writes_to_host_doubles(module)
         with _decompositions.composites_kept(
             n.meta.get("example_value") for n in module.graph.nodes
         ):
-            return with_plain_weights(module, example_inputs, trace, chosen.freeze)
-    except _decompositions.Mistraced as error:
+            compiled = with_plain_weights(module, example_inputs, trace, chosen.freeze)
+        return eager_on_overlap(compiled, module) if chosen.fallback else compiled
+    except Unsupported as error:
         if not chosen.fallback:
             raise
         reason = str(error).partition("\n")[0]

@@ -4,17 +4,19 @@ import dataclasses
 import json
 import operator
 import threading
+import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
-from . import _native
+from . import _native, _writes
 from ._options import Options
-from ._schema import write_program
+from ._schema import refuse, write_program
 from ._torch import Torch
 
 ValueRange = tuple[float, float, bool]
@@ -47,6 +49,28 @@ def picker(positions: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     return lambda items: [items[position] for position in positions]
 
 
+def device_of(graph: fx.Graph) -> torch.device:
+    """A program runs on one GPU, so the first operator that touches another is refused."""
+
+    def gpus_of(nodes: Iterable[fx.Node]) -> set[torch.device]:
+        values = tree_leaves([node.meta.get("val") for node in nodes])
+        return {v.device for v in values if isinstance(v, Tensor) and v.device.type != "cpu"}
+
+    gpus = gpus_of(graph.nodes)
+    if len(gpus) < 2:
+        return gpus.pop() if gpus else torch.device("cpu")
+    reason = (
+        f"a program runs on one device, and this graph uses {', '.join(sorted(map(str, gpus)))}"
+    )
+    seen: set[torch.device] = set()
+    for node in graph.nodes:
+        if node.op == "call_function":
+            seen |= gpus_of([node, *node.all_input_nodes])
+            if len(seen) > 1:
+                raise refuse(node, reason)
+    raise _native.Unsupported(reason)
+
+
 @dataclasses.dataclass
 class Build:
     """A program, and what it assumes of the values of frozen weights, by their positions."""
@@ -62,8 +86,7 @@ class Packed:
 
     instance: _native.Instance
     versions: list[int]
-    constants: list[Tensor]
-    watchers: list[Any]
+    storages: dict[int, Any]  # Weak references, by `storage_key`.
 
 
 class CompiledGraph:
@@ -73,6 +96,9 @@ class CompiledGraph:
 
     def __init__(self, module: fx.GraphModule, frozen: set[str], options: Options) -> None:
         inputs = module.graph.find_nodes(op="placeholder")
+        values = {node.name: node.meta.get("val") for node in inputs}
+        negated = {name for name, v in values.items() if isinstance(v, Tensor) and v.is_neg()}
+        self.has_negated_inputs, frozen = bool(negated), frozen - negated
         weights = {node.name: str(i) for i, node in enumerate(inputs) if node.name in frozen}
         program = write_program(module, weights)
         self.program, self.options = json.dumps(program), options
@@ -80,13 +106,13 @@ class CompiledGraph:
         specs = program["graph_module"]["signature"]["input_specs"]
         self.pick_weights = picker([i for i, spec in enumerate(specs) if "parameter" in spec])
         self.pick_arguments = picker([i for i, spec in enumerate(specs) if "user_input" in spec])
-        values = [node.meta.get("val") for node in module.graph.nodes]
-        devices = {value.device for value in values if isinstance(value, Tensor)}
-        self.device = max(devices, key=lambda d: d.type != "cpu", default=torch.device("cpu"))
+        self.device = device_of(module.graph)
         self.framework = Torch(self.device)
         self.builds: list[Build] = []
         self.packed: dict[tuple[int, ...], Packed] = {}
         self.lock = threading.Lock()
+        if options.freeze and weights:
+            _writes.watch(self)
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         weights = self.pick_weights(inputs)
@@ -98,10 +124,18 @@ class CompiledGraph:
                 self.packed.pop(addresses, None)
                 # PyTorch watches a first call with a mode, which slows every operator.
                 with _disable_current_modes():
-                    packed = self.packed[addresses] = self.pack(inputs, addresses, versions)
-            return self.framework.call(packed.instance, self.pick_arguments(inputs))
+                    packed = self.pack(inputs, addresses, versions)
+            instance, arguments = packed.instance, self.pick_arguments(inputs)
+            if self.has_negated_inputs:
+                return self.framework.call_checked(instance, list(arguments), instance.written)
+            return self.framework.call(instance, arguments)
 
-    def build_for(self, inputs: Sequence[Any]) -> Build:
+    def forget(self, written: set[int], /) -> None:
+        for addresses, packed in list(self.packed.items()):
+            if not written.isdisjoint(packed.storages):
+                self.packed.pop(addresses, None)
+
+    def build_for(self, inputs: Sequence[Any], options: Options) -> Build:
         for build in self.builds:
             if all(is_within(value_range(inputs[i]), known) for i, known in build.assumed.items()):
                 return build
@@ -112,31 +146,52 @@ class CompiledGraph:
                 assumed[int(name)] = value_range(inputs[int(name)])
             return assumed[int(name)]
 
-        main, packer = _native.compile(self.program, self.options.settings(self.device), range_of)
-        self.builds.append(Build(main, _native.Instance(packer, [], False, False), assumed))
+        main, packer = _native.compile(self.program, options.settings(self.device), range_of)
+        self.builds.append(Build(main, _native.Instance(packer, [], False, False, ()), assumed))
         return self.builds[-1]
+
+    def build_during_capture(self, inputs: Sequence[Any]) -> Build:
+        """Reading the weights' ranges makes the host wait, which the capturing stream cannot."""
+        untuned = dataclasses.replace(self.options, tune=False)
+        pooled = [torch.cuda.Stream(self.device) for _ in range(2)]  # One may be the capturing one.
+        with torch.cuda.stream(pooled[pooled[0] == torch.cuda.current_stream(self.device)]):
+            return _native.beside_capture(lambda: self.build_for(inputs, untuned))
+
+    def is_capturing(self) -> bool:
+        if self.device.type != "cuda":
+            return False
+        with torch.cuda.device(self.device):
+            return torch.cuda.is_current_stream_capturing()
 
     def pack(
         self, inputs: Sequence[Any], addresses: tuple[int, ...], versions: list[int]
     ) -> Packed:
-        build = self.build_for(inputs)
+        capturing = self.is_capturing()
+        build = (
+            self.build_during_capture(inputs) if capturing else self.build_for(inputs, self.options)
+        )
         weights = self.pick_weights(inputs)
         constants = build.packer([weight.to(self.device) for weight in weights], self.framework)
         places = [constant.data_ptr() for constant in constants]
-        if (
-            self.device.type == "cuda"
-            and constants
-            and not torch.cuda.is_current_stream_capturing()
-        ):
-            torch.cuda.current_stream(self.device).synchronize()  # Later calls may use any stream.
 
         def forget(_: Any, packed: dict[tuple[int, ...], Packed] = self.packed) -> None:
             packed.pop(addresses, None)
 
         in_place = set(addresses)  # Holding these would keep a deleted module's weights alive.
-        return Packed(
-            _native.Instance(build.main, places, self.options.overlap, self.options.graphs),
+        owned = [constant for constant in constants if constant.data_ptr() not in in_place]
+        packed = Packed(
+            _native.Instance(build.main, places, self.options.overlap, self.options.graphs, owned),
             versions,
-            [constant for constant in constants if constant.data_ptr() not in in_place],
-            [weakref.ref(weight.untyped_storage(), forget) for weight in weights],
+            {_writes.storage_key(w): weakref.ref(w.untyped_storage(), forget) for w in weights},
         )
+        if capturing and owned:  # The packer has not run, so no other call may use its results.
+            warnings.warn(
+                "Flyback packs frozen weights inside this CUDA graph, so each replay packs them "
+                "again. Call the model once between a change of its weights and a capture.",
+                stacklevel=1,
+            )
+            return packed
+        if self.device.type == "cuda" and owned:
+            torch.cuda.current_stream(self.device).synchronize()  # Later calls may use any stream.
+        self.packed[addresses] = packed
+        return packed

@@ -1,6 +1,7 @@
 """What a call needs from the library whose tensors it was given."""
 
 import secrets
+import sys
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -11,11 +12,19 @@ from ._native import Error, Instance
 
 class Framework(Protocol):
     def call(self, instance: Instance, arguments: Sequence[Any], /) -> list[Any]: ...
+    def call_checked(
+        self, instance: Instance, arguments: list[Any], written: dict[int, str], /
+    ) -> list[Any]:
+        """As `call`, for arguments that no guard has seen. `written` is the instance's."""
+
     def capsule(self, tensor: Any, /) -> Any:
         """The tensor as a DLPack capsule."""
 
     def stream(self) -> int: ...
     def seed(self) -> int: ...
+    def seed_tensor(self) -> Any:
+        """A new seed, as a 0-d int64 tensor on the device."""
+
     def empty(self, dtype: str, shape: list[int], strides: list[int], /) -> Any: ...
     def view(self, base: Any, shape: list[int], strides: list[int], offset: int, /) -> Any: ...
     def copy(self, target: Any, source: Any, /) -> None: ...
@@ -27,14 +36,34 @@ class NumPy:
     def call(self, instance: Instance, arguments: Sequence[Any], /) -> list[Any]:
         return instance(arguments, self)
 
+    def call_checked(
+        self, instance: Instance, arguments: list[Any], written: dict[int, str], /
+    ) -> list[Any]:
+        for position, array in enumerate(arguments):
+            # DLPack takes neither read-only arrays nor those of the other byte order.
+            if not isinstance(array, np.ndarray) or (
+                array.flags.writeable and array.dtype.isnative
+            ):
+                continue
+            if position in written:
+                fault = "has the other byte order" if array.flags.writeable else "is read-only"
+                raise Error(f"the model writes its input '{written[position]}', but that {fault}")
+            arguments[position] = array.astype(array.dtype.newbyteorder("="))
+        return self.call(instance, arguments)
+
     def capsule(self, tensor: Any, /) -> Any:
         return tensor.__dlpack__()
 
     def stream(self) -> int:
+        if torch := sys.modules.get("torch"):
+            torch.get_num_threads()  # As in `Torch.stream`.
         return 0
 
     def seed(self) -> int:
         return secrets.randbits(63)
+
+    def seed_tensor(self) -> Any:
+        return np.array(self.seed(), np.int64)
 
     def empty(self, dtype: str, shape: list[int], strides: list[int], /) -> Any:
         if dtype.startswith(("bfloat", "float8")):

@@ -1,9 +1,11 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 from ._frameworks import Framework
+
+_T = TypeVar("_T")
 
 version: str
 
@@ -15,6 +17,9 @@ class Unsupported(Error):
 
 class OutOfMemory(Error):
     """A load or a call has failed for lack of memory. All else is as usable as before."""
+
+class Overlap(Error):
+    """An input that the model writes shares memory with another. Nothing has been written."""
 
 class Settings:
     choose: Callable[[list[str]], int]
@@ -50,9 +55,13 @@ class Instance:
     executable: Executable
     trees: str
     launch_count: int
+    written: dict[int, str]
+    """The names of the arguments that it writes, by their positions."""
     def __init__(
-        self, code: Executable, constants: list[int], overlap: bool, graphs: bool, /
-    ) -> None: ...
+        self, code: Executable, constants: list[int], overlap: bool, graphs: bool, owner: object, /
+    ) -> None:
+        """`owner` lives as long as the instance, or any CUDA graph that has captured a call."""
+
     def __call__(self, arguments: Sequence[Any], framework: Framework, /) -> list[Any]: ...
 
 class Session:
@@ -72,8 +81,14 @@ def compile(
 def check(program: str, /) -> None:
     """Raises `Unsupported`, with the attribute `node` if one is to blame, unless it can be read."""
 
+def check_gpu(settings: Settings, /) -> None:
+    """Raises `Unsupported` if the GPU is too old for Flyback, or too new for NVRTC."""
+
 def knows_operator(name: str, /) -> bool: ...
 def add_package_folder(folder: str, /) -> None: ...
+def beside_capture(function: Callable[[], _T], /) -> _T:
+    """Calls the function, which may allocate and wait for streams that are not capturing."""
+
 def synchronize() -> None:
     """Waits for every GPU that Flyback has used, and raises any error that a kernel reported."""
 

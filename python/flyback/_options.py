@@ -11,6 +11,10 @@ from . import _native
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
+def convolutions_use_tf32() -> bool:
+    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     fallback: bool = True
@@ -40,14 +44,13 @@ class Options:
         """With no device, the graph's own is taken."""
         cuda = device is not None and device.type == "cuda"
         products = torch.backends.cuda.matmul.fp32_precision
-        convolutions = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
         settings = _native.Settings(
             device=device.type if device else "",
             arch=self.arch or "",
             ordinal=(device.index or 0) if device else 0,
             tune=self.tune,
             reuse_memory=self.reuse_memory,
-            tf32=(cuda and products == "tf32", cuda and convolutions == "tf32"),
+            tf32=(cuda and products == "tf32", cuda and convolutions_use_tf32()),
             observe=self.observe,
         )
         if self.choose:

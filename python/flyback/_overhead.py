@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, fx
 from torch._C._dynamo.guards import dict_version
 from torch._dynamo.bytecode_transformation import create_call_method, create_load_method
-from torch._dynamo.guards import GuardBuilder, _get_closure_vars
+from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource, SubclassAttrListSource, TensorPropertySource
-from torch._guards import Guard, Source
+from torch._guards import Source
 
+from ._dynamo_guards import add_guard
 from ._subclasses import inner_names, wraps_plain_tensors
 
 
@@ -91,14 +92,8 @@ def guard_together(weights: dict[Source, Any], inputs: dict[Source, Any]) -> Non
             getattr(guard.create_fn, "func", guard.create_fn),
         ) in replaced:
             guards.inner.remove(guard)
-    call = f"are_as_traced({', '.join(source.name for source in weights)})"
-    scope = _get_closure_vars() | {"are_as_traced": SubclassGuard(tuple(weights.values()))}
-
-    def install(builder: Any, _: Guard) -> None:
-        reason = "the parts or the metadata of a subclass weight changed"
-        builder.add_python_lambda_leaf_guard_to_root([call], [reason], scope)
-
-    guards.add(next(iter(weights)).make_guard(install))
+    reason = "the parts or the metadata of a subclass weight changed"
+    add_guard(SubclassGuard(tuple(weights.values())), weights, reason)
 
 
 def lighten_calls(module: fx.GraphModule) -> None:

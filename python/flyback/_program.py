@@ -63,12 +63,14 @@ class Entry:
 
     def __init__(self, instance: _native.Instance, ordinal: int, lock: threading.Lock) -> None:
         self._instance, self._ordinal, self._lock = instance, ordinal, lock
-        self._trees = json.loads(instance.trees)
+        self._trees, self._written = json.loads(instance.trees), instance.written
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments = list(self._arguments(args, kwargs))
         with self._lock:
-            results = self._framework(arguments).call(self._instance, arguments)
+            results = self._framework(arguments).call_checked(
+                self._instance, arguments, self._written
+            )
         return _nest(iter(results), self._trees["results"])
 
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
@@ -151,10 +153,6 @@ class Program:
 def _as_argument(name: str, value: Any) -> Any:
     if isinstance(value, int | np.integer):
         return int(value)
-    if isinstance(value, np.ndarray):
-        # DLPack takes neither read-only arrays nor those of the other byte order.
-        is_plain = value.flags.writeable and value.dtype.isnative
-        return value if is_plain else value.astype(value.dtype.newbyteorder("="))
     if not hasattr(value, "__dlpack__"):
         raise Error(f"the input '{name}' must be a tensor, but is a {type(value).__name__}")
     return value

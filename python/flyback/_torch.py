@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from . import _native
 
@@ -24,13 +25,31 @@ class Torch:
             return _native.with_spans(lambda: instance(arguments, self), span)
         return instance(arguments, self)
 
+    def call_checked(
+        self, instance: _native.Instance, arguments: list[Any], written: dict[int, str], /
+    ) -> list[Any]:
+        # DLPack would pass on the memory of a lazily negated tensor without its sign.
+        plain = [a.resolve_neg() if isinstance(a, Tensor) and a.is_neg() else a for a in arguments]
+        results = self.call(instance, plain)
+        if written:
+            for position in written:
+                if plain[position] is not arguments[position]:
+                    self.copy(arguments[position], plain[position])
+            increment_version([arguments[position] for position in written])
+        return results
+
     def stream(self) -> int:
         if self.device.type == "cpu":
+            torch.get_num_threads()  # The first time on a thread, this gives OpenMP the setting.
             return 0
         return torch._C._cuda_getCurrentRawStream(self.device.index)
 
     def seed(self) -> int:
         return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+
+    def seed_tensor(self) -> Tensor:
+        """PyTorch's own kernel draws it, so each replay of a CUDA graph follows the generator."""
+        return torch.empty((), dtype=torch.int64, device=self.device).random_()
 
     def empty(self, dtype: str, shape: list[int], strides: list[int], /) -> Tensor:
         return torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=self.device)

@@ -33,6 +33,7 @@ class Call : public runtime::Caller {
     }
     copies_.resize(inputs.size());
     for (const DLTensor& input : inputs) add_argument(runtime::from_dlpack(input));
+    if (device_.is_capturing(stream)) device_.keep_for_graph(resources_.fault, stream);
     instance_.run(arguments_, *this);
   }
 
@@ -63,7 +64,7 @@ class Call : public runtime::Caller {
   /// Whatever is still wrong with it afterwards, the instance reports.
   void add_argument(Tensor tensor) {
     const size_t position = arguments_.size();
-    const Role role = position < parameters_.size() ? parameters_[position]->role : Role::Seed;
+    const Role role = position < parameters_.size() ? parameters_[position]->role : Role::Constant;
     const bool on_host = tensor.device == DeviceKind::Cpu;
     if (role == Role::Integer) {
       if (!on_host || tensor.dtype != DType::I64 || !tensor.shape.empty())
@@ -74,15 +75,17 @@ class Call : public runtime::Caller {
       return;
     }
     if (role == Role::Tensor && on_host && instance_.executable().program.target.is_cuda()) {
-      const std::string_view content(static_cast<const char*>(tensor.data), tensor.bytes());
-      tensor.data = copy_to_device(position, content);
+      require_copyable(position);
+      const int64_t bytes = tensor.bytes(), before = tensor.bytes_before();
+      const std::string_view content(static_cast<const char*>(tensor.data) - before, bytes);
+      tensor.data = static_cast<char*>(copy_to_device(position, content)) + before;
       tensor.device = DeviceKind::Cuda;
       tensor.ordinal = device_.ordinal();
     }
     arguments_.emplace_back(std::move(tensor));
   }
 
-  void* copy_to_device(size_t argument, std::string_view content) {
+  void require_copyable(size_t argument) const {
     const Parameter& parameter = *parameters_[argument];
     if (parameter.written) {
       fail(
@@ -90,12 +93,22 @@ class Call : public runtime::Caller {
           "with the strides [{}]",
           parameter.name, kVectorBytes, join(parameter.spec.strides));
     }
+    if (device_.is_capturing(stream)) {
+      fail(
+          "a CUDA graph cannot capture the copy of the input '{}': it must be on the GPU, aligned "
+          "to {} bytes and with the strides [{}]",
+          parameter.name, kVectorBytes, join(parameter.spec.strides));
+    }
+  }
+
+  void* copy_to_device(size_t argument, std::string_view content) {
     copies_[argument] = allocate(content.size());
     device_.upload(copies_[argument].get(), content, stream);
     return copies_[argument].get();
   }
 
   void* restride(size_t argument, const std::vector<int64_t>& strides, bool) override {
+    require_copyable(argument);
     Tensor host = tensor_at(argument);
     const Bytes dense = device_.download_dense(host, stream);
     host.data = const_cast<char*>(dense.view.data());

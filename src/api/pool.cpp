@@ -17,8 +17,12 @@ size_t block_size(size_t bytes) {
 }  // namespace
 
 runtime::Memory Pool::take(size_t bytes, runtime::Stream stream) {
+  if (device_.is_capturing(stream)) {
+    runtime::Memory block = device_.reserve(bytes);
+    device_.keep_for_graph(block, stream);
+    return block;
+  }
   const std::scoped_lock lock(mutex_);
-  if (device_.is_capturing(stream)) return captured_.emplace_back(device_.reserve(bytes));
   const Key key{stream, block_size(bytes)};
   runtime::Memory block = find_or_reserve(key);
   return {block.get(), [pool = weak_from_this(), key, block](void*) {

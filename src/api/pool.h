@@ -24,7 +24,6 @@ class Pool : public std::enable_shared_from_this<Pool> {
   runtime::Device& device_;
   std::mutex mutex_;
   std::multimap<Key, runtime::Memory> idle_;
-  std::vector<runtime::Memory> captured_;  ///< The caller's graphs may use these at any time.
 };
 
 }  // namespace flyback::api

@@ -98,7 +98,7 @@ Value Context::random_key() {
   std::vector<Parameter>& parameters = graph_->signature.parameters;
   if (seed_parameter_ < 0) {
     seed_parameter_ = static_cast<int>(parameters.size());
-    parameters.push_back({.name = "seed", .role = Role::Seed, .spec = {DType::I64}});
+    parameters.push_back({.name = "seed", .role = Role::SeedTensor, .spec = {DType::I64}});
   }
   const Value seed = graph_->add(graph::Input{seed_parameter_}, {}, {{DType::I64, {}}});
   return seed ^ static_cast<int64_t>(hash_combine(0, ++draws_));

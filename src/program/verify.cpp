@@ -30,6 +30,9 @@ void verify(const Signature& signature) {
     verify(parameter.spec);
     const auto& [dtype, shape, strides] = parameter.spec;
     if (parameter.role == Role::Integer) require(shape.empty(), "an integer with a shape");
+    if (parameter.role == Role::Integer) require(!parameter.written, "an integer that is written");
+    if (parameter.role == Role::SeedTensor)
+      require(shape.empty() && dtype == DType::I64, "a seed that is not one int64");
     if (parameter.is_by_value())
       require(std::ranges::count(shape, Expr(1)) == std::ssize(shape), "a scalar with a shape");
     if (parameter.role >= Role::Constant)

@@ -38,7 +38,12 @@ std::vector<int64_t> Sizes::operator()(const Shape& formulas) const {
 }
 
 Tensor Sizes::operator()(const TensorSpec& spec) const {
-  return {nullptr, spec.dtype, (*this)(spec.shape), (*this)(spec.strides)};
+  Tensor layout{nullptr, spec.dtype, (*this)(spec.shape), (*this)(spec.strides)};
+  if (layout.bytes_before() != 0) {
+    fail("a tensor has the impossible shape [{}] with strides [{}]", join(layout.shape),
+         join(layout.strides));
+  }
+  return layout;
 }
 
 ArgumentChecker::ArgumentChecker(const Signature& signature) : signature_(signature) {
@@ -164,6 +169,40 @@ void ArgumentChecker::bind(std::span<const Argument> arguments, DeviceKind devic
     if (sizes(wanted) != given(source))
       fail("{} must be {}{}, but is {}", describe(source), sizes(wanted), explain(wanted),
            given(source));
+  }
+  check_overlap(arguments);
+}
+
+void ArgumentChecker::check_overlap(std::span<const Argument> arguments) const {
+  struct Written {
+    Footprint::Extent extent;
+    size_t position;
+    uintptr_t reach = 0;  ///< The highest end among this one and those that begin before it.
+  };
+  std::vector<Written> written;
+  for (size_t position = 0; position < arguments.size(); ++position) {
+    if (parameter(position).written)
+      written.push_back({std::get<Tensor>(arguments[position]).footprint().extent(), position});
+  }
+  if (written.empty()) return;
+  const auto begin_of = [](const Written& one) { return one.extent.begin; };
+  std::ranges::sort(written, {}, begin_of);
+  uintptr_t reach = 0;
+  for (Written& one : written) one.reach = reach = std::max(reach, one.extent.end);
+
+  for (size_t position = 0; position < arguments.size(); ++position) {
+    const auto* tensor = std::get_if<Tensor>(&arguments[position]);
+    if (tensor == nullptr) continue;
+    const auto [begin, end] = tensor->footprint().extent();
+    auto near = std::ranges::lower_bound(written, end, {}, begin_of);
+    while (near != written.begin() && (--near)->reach > begin) {
+      if (near->position == position ||
+          !overlap(tensor->footprint(), std::get<Tensor>(arguments[near->position]).footprint()))
+        continue;
+      throw Overlap(
+          text("the model writes its input '{}', so '{}' must not be the same tensor or overlap it",
+               parameter(near->position).name, parameter(position).name));
+    }
   }
 }
 

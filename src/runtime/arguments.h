@@ -5,12 +5,18 @@
 #include <unordered_map>
 #include <variant>
 
+#include "base/error.h"
 #include "runtime/tensor.h"
 #include "symbolic/signature.h"
 
 namespace flyback::runtime {
 
 using Argument = std::variant<Tensor, int64_t>;
+
+/// An input that the model writes shares memory with another. Nothing has been written.
+struct Overlap : Error {
+  using Error::Error;
+};
 
 /// The value of each size during one call.
 class Sizes {
@@ -66,6 +72,7 @@ class ArgumentChecker {
   std::string describe(const Source& source) const;
   std::string explain(Expr formula) const;
   void check_kind(size_t position, const Argument& argument, DeviceKind device, int ordinal) const;
+  void check_overlap(std::span<const Argument> arguments) const;
 
   const Signature& signature_;
   std::vector<int> parameters_;

@@ -45,6 +45,7 @@ class CpuDevice : public Device {
   }
 
   Memory load(const program::Code& code, const Target& compiled_for) override {
+    Library::require_this_processor(code.binary.view);
     if (compiled_for.level > target().level) {
       fail("the program is for {}, but this processor lacks {}: compile it with --arch {}",
            compiled_for.arch(), join(missing_instructions(compiled_for.level)), target().arch());

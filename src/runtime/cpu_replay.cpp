@@ -1,6 +1,7 @@
 #include "runtime/cpu_replay.h"
 
 #include <omp.h>
+#include <pthread.h>
 
 #include <atomic>
 #include <chrono>
@@ -14,6 +15,11 @@ namespace {
 constexpr int64_t kPageBytes = 4096;
 /// How long a thread without work stays awake.
 constexpr std::chrono::microseconds kPatience{500};
+
+/// A forked child has none of its parent's threads, but GCC's OpenMP would wait for them. So the
+/// forking thread ends its pool first, and both processes start a new one when they need it.
+[[maybe_unused]] const int kForkHandler =
+    pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
 
 /// One run of launches. Each thread starts on a share of its own of every launch, so that it walks
 /// through memory in order, and then helps with the others' shares. A launch is over when its tasks

@@ -4,9 +4,12 @@
 #include <mutex>
 #include <utility>
 
+#include "base/cubin.h"
 #include "base/error.h"
+#include "base/hash.h"
 #include "base/parallel.h"
 #include "base/util.h"
+#include "runtime/cuda_capture.h"
 #include "runtime/cuda_replay.h"
 
 namespace flyback::runtime {
@@ -119,23 +122,15 @@ class CudaDevice : public Device {
   }
 
   Memory load(const program::Code& code, const Target& compiled_for) override {
-    // Code for sm_90 uses instructions that no other chip has, so it carries no PTX.
-    const bool is_native = compiled_for.sm / 10 == target_.sm / 10 && compiled_for.sm <= target_.sm;
+    const bool is_native = runs_cubin_of(target_, compiled_for);
     if (!is_native && (compiled_for.sm > target_.sm || code.ptx.view.empty())) {
       fail("the program is for {}, which this GPU ({}) cannot run", compiled_for.arch(),
            target_.arch());
     }
     const Current current(context_);
-    const std::string image((is_native ? code.binary : code.ptx).view);
-    Handle module = nullptr, function = nullptr;
-    check(driver().module_load(&module, image.c_str()), "load a kernel");
-    const Memory owner(module, [context = context_](void* held) {
-      const Current unloading(context);
-      driver().synchronize();  // Its last launches may still be queued.
-      driver().module_unload(held);
-    });
+    const Memory kernel = find_kernel((is_native ? code.binary : code.ptx).view, code.name);
+    const Handle function = kernel.get();
     int fixed_bytes = 0;
-    check(driver().module_function(&function, module, code.name.c_str()), "find a kernel");
     check(driver().function_attribute(&fixed_bytes, kStaticSharedBytes, function),
           "query a kernel");
     check(driver().set_function_attribute(function, kMaxDynamicSharedBytes,
@@ -144,7 +139,7 @@ class CudaDevice : public Device {
     // Kernels can only share a multiprocessor if they split its memory alike.
     check(driver().set_function_attribute(function, kSharedCarveout, 100),
           "give a kernel shared memory");
-    return {owner, function};
+    return kernel;
   }
 
   std::unique_ptr<Replay> make_replay(const Target& compiled_for,
@@ -174,6 +169,29 @@ class CudaDevice : public Device {
     std::ranges::copy(encoded, words);
   }
 
+  void write_seed(void* to, uint64_t seed, Stream stream) override {
+    const Current current(context_);
+    std::call_once(has_seed_writer_,
+                   [&] { seed_writer_ = find_kernel(kSeedWriter, "write_seed"); });
+    void* replays = nullptr;
+    if (cuda::is_capturing(stream)) {
+      const Memory counter = pin(sizeof(uint64_t));
+      replays = new (counter.get()) uint64_t(0);
+      cuda::keep_for_graph(counter, stream);
+    }
+    const LaunchConfig config{{}, {}, 0, stream, nullptr, 0};
+    std::array<void*, 3> arguments = {&to, &seed, &replays};
+    check(driver().launch(&config, seed_writer_.get(), arguments.data(), nullptr),
+          "launch a kernel");
+  }
+
+  void keep_for_graph(const std::shared_ptr<const void>& held, Stream stream) override {
+    const Current current(context_);
+    cuda::keep_for_graph(held, stream);
+  }
+
+  void release_for_dead_graphs() override { cuda::release_for_dead_graphs(); }
+
   bool is_capturing(Stream stream) const override {
     const Current current(context_);
     return cuda::is_capturing(stream);
@@ -198,19 +216,43 @@ class CudaDevice : public Device {
   }
 
   void synchronize() override {
+    release_for_dead_graphs();
     const Current current(context_);
+    std::vector<Memory> unused;
+    {
+      const std::scoped_lock lock(modules_mutex_);
+      for (auto& [key, module] : modules_) {
+        if (module.use_count() == 1) unused.push_back(std::move(module));
+      }
+      std::erase_if(modules_, [](const auto& entry) { return !entry.second; });
+    }
     check(driver().synchronize(), "wait for the GPU");
+    for (const Memory& module : unused) driver().module_unload(module.get());
   }
 
  private:
+  /// A module can be unloaded only after a wait for the device, which would end any capture in
+  /// progress. So it outlives its programs, for others to find, until the next `synchronize`.
+  Memory find_kernel(std::string_view image, const std::string& name) {
+    const std::string key = digest(image);
+    const std::scoped_lock lock(modules_mutex_);
+    Handle module = nullptr, function = nullptr;
+    if (!modules_.contains(key)) {
+      check(driver().module_load(&module, std::string(image).c_str()), "load a kernel");
+      modules_[key] = Memory(module, [](void*) {});
+    }
+    const Memory& owner = modules_[key];
+    check(driver().module_function(&function, owner.get(), name.c_str()), "find a kernel");
+    return {owner, function};
+  }
+
   Memory pin(size_t bytes) const {
     const Current current(context_);
     void* address = nullptr;
     check(driver().allocate_host(&address, bytes, kPortableMappedMemory), "pin memory");
     return {address, [context = context_](void* held) {
               const Current freeing(context);
-              driver().synchronize();  // A queued kernel may still write it.
-              driver().free_host(held);
+              driver().free_host(held);  // It waits for queued kernels, and spares a capture.
             }};
   }
 
@@ -218,8 +260,10 @@ class CudaDevice : public Device {
   Target target_;
   Handle context_ = nullptr;
   size_t stagers_ = std::min(usable_cores(), kMostStagers);
-  std::mutex mailbox_mutex_, staging_mutex_;
-  Memory pinned_, staging_;
+  std::mutex mailbox_mutex_, staging_mutex_, modules_mutex_;
+  std::map<std::string, Memory> modules_;  ///< By the hash of their code.
+  std::once_flag has_seed_writer_;
+  Memory pinned_, staging_, seed_writer_;
   char* mailbox_ = nullptr;
   int32_t* fault_ = nullptr;
 };

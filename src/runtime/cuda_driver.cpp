@@ -44,14 +44,8 @@ void check(int status, const char* doing) {
   if (status != 0) fail("cannot {}: {}", doing, describe(driver(), status));
 }
 
-Current::Current(Handle context) {
-  driver().push_context(context);
-  driver().exchange_capture_mode(&capture_mode_);
-}
-
 Current::~Current() {
   Handle context = nullptr;
-  driver().exchange_capture_mode(&capture_mode_);
   driver().pop_context(&context);
 }
 

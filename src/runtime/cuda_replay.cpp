@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "base/error.h"
+#include "runtime/cuda_capture.h"
 
 namespace flyback::runtime::cuda {
 namespace {
@@ -99,11 +100,6 @@ class CudaReplay : public Replay {
 };
 
 }  // namespace
-
-bool is_capturing(Stream stream) {
-  int status = 0;
-  return driver().stream_is_capturing(stream, &status) != 0 || status != 0;
-}
 
 std::unique_ptr<Replay> make_replay(Handle context, const LaunchOptions& options) {
   return std::make_unique<CudaReplay>(context, options);

@@ -6,7 +6,6 @@
 
 namespace flyback::runtime::cuda {
 
-bool is_capturing(Stream stream);
 std::unique_ptr<Replay> make_replay(Handle context, const LaunchOptions& options);
 
 }  // namespace flyback::runtime::cuda

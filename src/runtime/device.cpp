@@ -19,16 +19,21 @@ void Device::synchronize_all() {
 
 Bytes Device::download_dense(const Tensor& tensor, Stream stream) {
   Bytes spanned = Bytes::zeros(tensor.bytes());
-  const Tensor host{const_cast<char*>(spanned.view.data()), tensor.dtype, tensor.shape,
-                    tensor.strides};
-  download({{{host.data, tensor.data, spanned.view.size()}}}, stream);
+  auto* lowest = const_cast<char*>(spanned.view.data());
+  const int64_t before = tensor.bytes_before();
+  download({{{lowest, static_cast<char*>(tensor.data) - before, spanned.view.size()}}}, stream);
+  const Tensor host{lowest + before, tensor.dtype, tensor.shape, tensor.strides};
   const std::vector<int64_t> dense = dense_strides(host.shape);
   return host.strides == dense ? spanned : with_strides(host, dense);
 }
 
+void Device::write_seed(void* to, uint64_t seed, Stream stream) {
+  upload(to, {reinterpret_cast<const char*>(&seed), sizeof seed}, stream);
+}
+
 void Device::encode(const program::TensorMap&, uint64_t, const std::function<int64_t(Expr)>&,
                     uint64_t*) const {
-  fail("this device has no copy engine for tensor maps");
+  fail("this device has no TMA for tensor maps");
 }
 
 void Device::raise_fault(int32_t* reported) {
@@ -39,7 +44,9 @@ void Device::raise_fault(int32_t* reported) {
        found == program::Fault::IndexOutOfRange ? "an index is out of range"
        : found == program::Fault::DivisionByZero
            ? "an integer is divided by zero"
-           : "an assertion failed, or a mask does not select as many elements as it was given",
+           : "an assertion failed: an operator got a value that it does not take, such as an "
+             "invalid probability or class, or a mask does not select as many elements as it was "
+             "given",
        target().is_cuda() ? " in an earlier call on the GPU" : "");
 }
 

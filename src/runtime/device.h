@@ -80,9 +80,18 @@ class Device {
                                               const LaunchOptions& options) = 0;
   virtual void encode(const program::TensorMap& map, uint64_t address,
                       const std::function<int64_t(Expr)>& value_of, uint64_t* words) const;
+  /// In the stream's order, without waiting. Each replay of a captured graph writes another.
+  virtual void write_seed(void* to, uint64_t seed, Stream stream);
+
   virtual bool is_capturing(Stream) const { return false; }
+  /// `held` lives as long as the CUDA graph that the stream is capturing, and all made from it.
+  virtual void keep_for_graph(const std::shared_ptr<const void>& /*held*/, Stream) {}
+  /// Drops what was kept for graphs that have since been destroyed.
+  virtual void release_for_dead_graphs() {}
+
   /// How long the device takes for what `enqueue` gives it, in seconds.
   virtual double time(const std::function<void()>& enqueue, Stream stream = nullptr) = 0;
+  /// CUDA forbids it while any stream of the device is capturing, so no destructor may call it.
   virtual void synchronize() {}
 
   /// Where this thread's kernels report a `program::Fault`.

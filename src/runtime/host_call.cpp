@@ -93,6 +93,12 @@ void* HostCall::allocate_output(int index, const Tensor& layout) {
   return memory.get();
 }
 
+Memory HostCall::seed_tensor(Device& device) {
+  if (!seed_memory_) seed_memory_ = allocate(sizeof(uint64_t));
+  device.write_seed(seed_memory_.get(), seed(), stream);
+  return seed_memory_;
+}
+
 std::vector<StoredTensor> HostCall::results() {
   device_.synchronize();
   device_.raise_fault();

@@ -21,12 +21,14 @@ class HostCall : public Caller {
   Memory allocate(size_t bytes) override { return device_.allocate(bytes); }
   void* restride(size_t argument, const std::vector<int64_t>& strides, bool written) override;
   uint64_t seed() override { return seed_++; }
+  Memory seed_tensor(Device& device) override;
 
   void* place(size_t argument, std::string_view content);
 
   Instance& instance_;
   Device& device_;
   uint64_t seed_;
+  Memory seed_memory_;  ///< Kept, so that a timed call does not allocate.
   std::vector<StoredTensor> inputs_;
   std::vector<Argument> arguments_;
   std::map<size_t, Memory> placed_;

@@ -14,10 +14,6 @@ using program::Step;
 
 uint64_t bits_of(const void* address) { return reinterpret_cast<uint64_t>(address); }
 
-bool is_same_tensor(const Tensor& a, const Tensor& b) {
-  return a.data == b.data && !contains(a.shape, 0) && !contains(b.shape, 0);
-}
-
 /// Formulas after a branch also mention the sizes that its other side would have read. Their values
 /// do not matter, but they need one.
 void skip_reads(std::span<const Step> skipped, Sizes& sizes) {
@@ -42,6 +38,12 @@ Executable::Executable(program::Program compiled, Device& on)
   }
 }
 
+Memory Caller::seed_tensor(Device& device) {
+  Memory memory = allocate(sizeof(uint64_t));
+  device.write_seed(memory.get(), seed(), stream);
+  return memory;
+}
+
 void prepare(const program::Launch& launch, const Device& device,
              const std::function<int64_t(Expr)>& value_of,
              const std::function<uint64_t(const Operand&)>& address_of, Dispatch& dispatch) {
@@ -63,8 +65,11 @@ void prepare(const program::Launch& launch, const Device& device,
 }
 
 Instance::Instance(std::shared_ptr<const Executable> executable, const std::vector<void*>& weights,
-                   const LaunchOptions& options)
-    : executable_(std::move(executable)), options_(options), checker_(signature()) {
+                   const LaunchOptions& options, std::shared_ptr<const void> owner)
+    : executable_(std::move(executable)),
+      owner_(std::move(owner)),
+      options_(options),
+      checker_(signature()) {
   size_t next = 0;
   for (const Parameter& parameter : signature().parameters) {
     parameters_.push_back(parameter.role >= Role::Constant ? bits_of(weights.at(next++)) : 0);
@@ -88,12 +93,6 @@ void Instance::bind(std::span<const Argument> arguments, Caller& caller) {
       std::memcpy(&parameters_[index], tensor->data, bytes_of(tensor->dtype));
       continue;
     }
-    for (size_t other = 0; parameter.written && other < arguments.size(); ++other) {
-      const auto* twin = std::get_if<Tensor>(&arguments[other]);
-      if (other == position || twin == nullptr || !is_same_tensor(*tensor, *twin)) continue;
-      fail("the model writes its input '{}', so '{}' must not be the same tensor", parameter.name,
-           signature().parameters[checker_.parameters()[other]].name);
-    }
     const bool is_aligned =
         bits_of(tensor->data) % (target.is_cuda() ? kVectorBytes : bytes_of(tensor->dtype)) == 0;
     const bool has_strides = ArgumentChecker::has_strides(*tensor, parameter.spec, sizes_);
@@ -110,8 +109,22 @@ void Instance::bind(std::span<const Argument> arguments, Caller& caller) {
     }
     parameters_[index] = bits_of(caller.restride(position, strides, parameter.written));
   }
-  for (const int index : sequence(parameters_.size())) {
-    if (signature().parameters[index].role == Role::Seed) parameters_[index] = caller.seed();
+}
+
+void Instance::draw_seed(bool is_capturing, Caller& caller) {
+  for (size_t index = 0; index < parameters_.size(); ++index) {
+    const Role role = signature().parameters[index].role;
+    if (role == Role::SeedTensor) {
+      seed_ = caller.seed_tensor(executable_->device);
+      parameters_[index] = bits_of(seed_.get());
+    } else if (role == Role::Seed) {
+      if (is_capturing) {
+        fail(
+            "a CUDA graph would repeat this file's random numbers at each replay: compile the "
+            "model again with this release");
+      }
+      parameters_[index] = caller.seed();
+    }
   }
 }
 
@@ -119,10 +132,17 @@ void Instance::run(std::span<const Argument> arguments, Caller& caller) {
   Device& device = executable_->device;
   device.raise_fault(caller.fault);
   bind(arguments, caller);
+  const bool is_capturing = device.is_capturing(caller.stream);
+  if (is_capturing) {
+    device.keep_for_graph(executable_, caller.stream);
+    device.keep_for_graph(owner_, caller.stream);
+  } else {
+    device.release_for_dead_graphs();
+  }
+  draw_seed(is_capturing, caller);
 
   // An arena is used on one stream only, so its allocator knows when it is free. A graph that the
   // caller captures gets one of its own.
-  const bool is_capturing = device.is_capturing(caller.stream);
   const int64_t bytes = sizes_(executable_->program.arena_bytes);
   if (bytes < 0) fail("the program's arena has a negative size");
   if (bytes > arena_bytes_ || caller.stream != arena_stream_ || is_capturing) {
@@ -138,6 +158,7 @@ void Instance::run(std::span<const Argument> arguments, Caller& caller) {
   for (const int index : sequence(outputs_.size()))
     address_of({Operand::Kind::Output, index}, caller);
   late_.clear();
+  seed_ = nullptr;
   if (!executable_->program.target.is_cuda()) device.raise_fault(caller.fault);
   check_views();
 }
@@ -212,6 +233,8 @@ void Instance::read(Steps reads, Caller& caller) {
   std::vector<Device::Download> copies;
   for (const Step& step : reads) {
     const auto& read = std::get<program::Read>(step);
+    if (executable_->device.is_capturing(caller.stream))
+      fail("a CUDA graph cannot capture this call, since the host must read {}", read.origin);
     if (bytes_at(read.source) < bytes_of(read.dtype))
       fail("the program reads an element that does not exist ({})", read.origin);
     // NOLINTNEXTLINE(performance-no-int-to-ptr): an address on the device.

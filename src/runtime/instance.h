@@ -35,6 +35,8 @@ class Caller {
   /// copies it back after the call.
   virtual void* restride(size_t argument, const std::vector<int64_t>& strides, bool written) = 0;
   virtual uint64_t seed() = 0;
+  /// A new seed in the device's memory. By default it comes from `seed`.
+  virtual Memory seed_tensor(Device& device);
 
   Stream stream = nullptr;
   int32_t* fault = nullptr;  ///< From `Device::new_fault`, or null for the device's own.
@@ -51,8 +53,9 @@ void prepare(const program::Launch& launch, const Device& device,
 class Instance {
  public:
   /// `weights` has the address of each constant and state parameter, in their order.
+  /// `owner` keeps that memory alive, also for a CUDA graph that outlives the instance.
   Instance(std::shared_ptr<const Executable> executable, const std::vector<void*>& weights,
-           const LaunchOptions& options = {});
+           const LaunchOptions& options = {}, std::shared_ptr<const void> owner = {});
 
   Instance(Instance&&) = delete;
 
@@ -83,6 +86,7 @@ class Instance {
   using Steps = std::span<const program::Step>;
 
   void bind(std::span<const Argument> arguments, Caller& caller);
+  void draw_seed(bool is_capturing, Caller& caller);
   void run_steps(Steps steps, Caller& caller);
   Run& run_of(Steps launches);
   void launch(Steps launches, Caller& caller);
@@ -92,6 +96,7 @@ class Instance {
   void check_views() const;
 
   std::shared_ptr<const Executable> executable_;
+  std::shared_ptr<const void> owner_;
   LaunchOptions options_;
   ArgumentChecker checker_;
   std::unordered_map<const program::Step*, Run> runs_;
@@ -104,6 +109,7 @@ class Instance {
   std::vector<uint64_t> parameters_;
   std::vector<std::optional<void*>> outputs_;
   std::unordered_map<int, Memory> late_;
+  Memory seed_;
 };
 
 }  // namespace flyback::runtime

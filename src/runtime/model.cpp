@@ -45,6 +45,7 @@ Model::Model(program::Package package, int ordinal)
     entries.emplace_back(name, std::make_shared<Executable>(std::move(program), device));
   }
   if (device.target().is_cuda()) {
+    device.release_for_dead_graphs();
     const Progress progress("copying weights to the GPU");
     constants = allocate_together(device, package.weights);
     fill(device, constants, package.weights, nullptr);
@@ -57,6 +58,8 @@ Model::Model(program::Package package, int ordinal)
 Session::Session(std::shared_ptr<const Model> model, const LaunchOptions& options)
     : model_(std::move(model)), state_(allocate_together(model_->device, model_->initial_state)) {
   reset();
+  const auto owner =
+      std::make_shared<std::pair<decltype(model_), decltype(state_)>>(model_, state_);
   for (const auto& [name, executable] : model_->entries) {
     std::vector<void*> weights;
     for (const Parameter& parameter : executable->program.signature.parameters) {
@@ -64,7 +67,7 @@ Session::Session(std::shared_ptr<const Model> model, const LaunchOptions& option
       weights.push_back(
           (state_.contains(parameter.name) ? state_ : model_->constants).at(parameter.name).get());
     }
-    instances_.push_back(std::make_unique<Instance>(executable, weights, options));
+    instances_.push_back(std::make_unique<Instance>(executable, weights, options, owner));
   }
 }
 

@@ -28,8 +28,9 @@ int64_t Tensor::bytes() const {
   int64_t span = 1, step = 0;
   bool is_possible = true;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
-    is_possible = is_possible && shape[axis] > 0 && (strides[axis] >= 0 || shape[axis] == 1) &&
-                  !__builtin_mul_overflow(shape[axis] - 1, strides[axis], &step) &&
+    is_possible = is_possible && shape[axis] > 0 &&
+                  !__builtin_mul_overflow(strides[axis] < 0 ? 1 - shape[axis] : shape[axis] - 1,
+                                          strides[axis], &step) &&
                   !__builtin_add_overflow(span, step, &span);
   }
   if (!is_possible || __builtin_mul_overflow(span, bytes_of(dtype), &span))

@@ -5,6 +5,7 @@
 
 #include "base/dtype.h"
 #include "base/file.h"
+#include "base/overlap.h"
 #include "base/target.h"
 
 namespace flyback::runtime {
@@ -16,8 +17,13 @@ struct Tensor {
   DeviceKind device = DeviceKind::Cpu;
   int ordinal = 0;
 
-  /// From its first element to the end of its last. Throws if the layout is impossible.
+  /// From its lowest byte to its highest. Throws if the layout is impossible.
   int64_t bytes() const;
+  Footprint footprint() const { return {data, bytes_of(dtype), shape, strides}; }
+  /// How many of those bytes negative strides put before `data`.
+  int64_t bytes_before() const {
+    return static_cast<int64_t>(reinterpret_cast<uintptr_t>(data) - footprint().extent().begin);
+  }
 };
 
 std::vector<int64_t> dense_strides(const std::vector<int64_t>& shape);

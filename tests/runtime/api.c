@@ -58,6 +58,10 @@ static void check_state(flyback_session* session, flyback_session* other) {
   REFUSED(add(session, tokens_of(wild, &count, NULL), &again), "an index is out of range");
   CHECK(add(other, tokens_of(spread, &count, &two), &again) == FLYBACK_OK);
   CHECK(is_same(&first, &again));
+  int64_t backwards[] = {3, 0, 2, 0, 1}, minus_two = -2;
+  CHECK(flyback_reset(other, NULL) == FLYBACK_OK);
+  CHECK(add(other, tokens_of(backwards + 4, &count, &minus_two), &again) == FLYBACK_OK);
+  CHECK(is_same(&first, &again));
   CHECK(flyback_reset(session, NULL) == FLYBACK_OK);
   CHECK(add(session, tokens_of(dense, &count, NULL), &again) == FLYBACK_OK);
   CHECK(is_same(&first, &again) && flyback_synchronize(session, NULL) == FLYBACK_OK);
