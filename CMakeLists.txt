@@ -19,9 +19,9 @@ if(FLYBACK_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(OpenMP REQUIRED)
+find_path(FMT_INCLUDE fmt/core.h REQUIRED)
 find_path(XXHASH_INCLUDE xxhash.h REQUIRED)
 find_path(DLPACK_INCLUDE dlpack/dlpack.h REQUIRED)
 
@@ -32,8 +32,9 @@ function(add_stages library)
 endfunction()
 
 add_stages(flyback_runtime base symbolic program runtime)
-target_include_directories(flyback_runtime PUBLIC src ${DLPACK_INCLUDE} PRIVATE ${XXHASH_INCLUDE})
-target_link_libraries(flyback_runtime PUBLIC fmt::fmt-header-only nlohmann_json::nlohmann_json
+target_include_directories(flyback_runtime PUBLIC src ${DLPACK_INCLUDE} ${FMT_INCLUDE}
+                           PRIVATE ${XXHASH_INCLUDE})
+target_link_libraries(flyback_runtime PUBLIC nlohmann_json::nlohmann_json
                       PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
 # These go through every byte of the weights.
@@ -47,7 +48,7 @@ endif()
 find_package(CLI11 REQUIRED)
 find_library(ZLIB_LIBRARY libz.a REQUIRED)
 
-add_stages(flyback_compiler graph import rewrite loops schedule codegen compiler report)
+add_stages(flyback_compiler graph import rewrite select loops schedule codegen compiler report)
 target_compile_definitions(flyback_compiler PUBLIC FLYBACK_VERSION="${PROJECT_VERSION}")
 target_link_libraries(flyback_compiler PUBLIC flyback_runtime PRIVATE ${ZLIB_LIBRARY})
 

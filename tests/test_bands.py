@@ -42,14 +42,14 @@ def assert_close(got, want):
 
 @pytest.mark.parametrize("function", [cropped, scattered])
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_both_spellings_are_banded(function, dynamic, tmp_path):
+def test_both_spellings_get_ranges_of_k(function, dynamic, tmp_path):
     args = operands(next(masks(300, 30, 42)))
     sizes = dict.fromkeys([1, 2, 3], Dim.AUTO), {0: Dim.AUTO}, {2: Dim.AUTO}
     source = saved(function, args, tmp_path / "m.pt2", dynamic_shapes=sizes if dynamic else None)
     target = "--device", "cuda", "--arch", "sm_90", "--no-tune"
     done = command("compile", source, "-o", tmp_path / "m.fly", *target, "--stages")
     assert done.returncode == 0
-    assert re.search(r"= contraction<banded>", done.stdout)
+    assert re.search(r"= contraction<K ranges>", done.stdout)
 
 
 @pytest.mark.parametrize("function", [cropped, scattered])

@@ -35,6 +35,7 @@ struct Settings {
   import::Settings pytorch;
   Observer observe;
   decltype(compiler::Options::choose) choose;
+  bool thorough = false;
 
   compiler::Options options(DeviceKind model_device) const {
     compiler::Options chosen = compiler::Options::for_device(
@@ -42,6 +43,7 @@ struct Settings {
     chosen.reuse_memory = reuse_memory;
     chosen.observe = observe;
     chosen.choose = choose;
+    if (thorough) chosen.tuning_budget = compiler::kThoroughTuningBudget;
     return chosen;
   }
 };
@@ -131,7 +133,8 @@ void define_compiler(nb::module_& module) {
           },
           "device"_a, "arch"_a, "ordinal"_a, "tune"_a, "reuse_memory"_a, "tf32"_a,
           "observe"_a.none())
-      .def_rw("choose", &Settings::choose);
+      .def_rw("choose", &Settings::choose)
+      .def_rw("thorough", &Settings::thorough);
   nb::class_<Package>(module, "Package")
       .def(nb::init<const std::filesystem::path&>())
       .def("add_entry", add_entry, unlocked)

@@ -45,6 +45,7 @@ def export(
     kwargs: Mapping[str, Any] | None = None,
     arch: str | None = None,
     tune: bool = True,
+    thorough: bool = False,
 ) -> None:
     """Compiles a module or a function, with its weights as they are now, into a `.fly` file.
 
@@ -63,7 +64,8 @@ def export(
         raise TypeError("args must be a tuple, or map names of entry points to flyback.Example")
     elif kwargs is not None or dynamic_shapes is not None:
         raise TypeError("with several entry points, each Example has its kwargs and dynamic_shapes")
-    write_package(model, args, device, Options(arch=arch, tune=tune), os.fspath(path))
+    options = Options(arch=arch, tune=tune, thorough=thorough)
+    write_package(model, args, device, options, os.fspath(path))
 
 
 def compare(

@@ -23,6 +23,7 @@ class Overlap(Error):
 
 class Settings:
     choose: Callable[[list[str]], int]
+    thorough: bool
     def __init__(
         self,
         device: str,

@@ -20,6 +20,7 @@ class Options:
     fallback: bool = True
     freeze: bool = False
     tune: bool = True
+    thorough: bool = False
     arch: str | None = None
     # No library competes with Flyback's own kernels, so this changes nothing.
     libraries: bool = False
@@ -38,7 +39,8 @@ class Options:
         for name in options or {}:
             if name not in known:
                 raise ValueError(f"Flyback has no option {name!r}: it has {', '.join(known)}")
-        return cls(**options or {})
+        implied: dict[str, Any] = {"thorough": (mode or "").startswith("max-autotune")}
+        return cls(**implied | dict(options or {}))
 
     def settings(self, device: torch.device | None) -> _native.Settings:
         """With no device, the graph's own is taken."""
@@ -53,6 +55,7 @@ class Options:
             tf32=(cuda and products == "tf32", cuda and convolutions_use_tf32()),
             observe=self.observe,
         )
+        settings.thorough = self.thorough
         if self.choose:
             settings.choose = self.choose
         return settings

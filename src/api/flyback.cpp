@@ -1,6 +1,8 @@
 // The C API. No exception leaves it.
 #include <flyback/flyback.h>
 
+#include <algorithm>
+
 #include "api/call.h"
 #include "api/listing.h"
 #include "api/pool.h"

@@ -17,6 +17,9 @@ struct Unsupported : Error {
   using Error::Error;
 };
 
+/// Why something cannot be done, as a clause that may follow "since". Empty if it can.
+using Refusal = std::string_view;
+
 template <class... Arguments>
 [[noreturn]] void fail(std::string_view pattern, const Arguments&... arguments) {
   throw Error(text(pattern, arguments...));

@@ -1,3 +1,4 @@
+#define FMT_HEADER_ONLY  // Here alone, so that no other file has to parse the library's definitions.
 #include "base/text.h"
 
 namespace flyback {

@@ -21,7 +21,7 @@ constexpr int kFailure = 2;
 
 struct Settings {
   std::string model, input, output, device, arch, entry;
-  bool no_tune = false, no_arena = false, stages = false;
+  bool no_tune = false, thorough = false, no_arena = false, stages = false;
   uint64_t seed = std::random_device()();
 };
 
@@ -48,6 +48,7 @@ void compile(const Settings& settings) {
   compiler::Options options =
       compiler::Options::for_device(device, settings.arch, !settings.no_tune);
   options.reuse_memory = !settings.no_arena;
+  if (settings.thorough) options.tuning_budget = compiler::kThoroughTuningBudget;
   if (settings.stages) {
     options.observe = [](std::string_view stage, const std::string& printed) {
       std::cout << "== " << stage << "\n" << printed;
@@ -85,6 +86,8 @@ int run_command_line(int count, char** words) {
                       "A GPU such as sm_80, or a CPU level such as avx2 (default: this machine's)");
   command->add_flag("--no-tune", settings.no_tune,
                     "Take the model's first choice for each kernel, and time nothing");
+  command->add_flag("--thorough", settings.thorough,
+                    "Time many more candidates, which compiles several times as long");
   command->add_flag("--stages", settings.stages, "Print the result of each stage");
   command->add_flag("--no-arena", settings.no_arena)->group("");  // Hidden, for tests.
   command->callback([&] { compile(settings); });

@@ -25,6 +25,12 @@ std::string short_name(std::string_view op) {
   return name.ends_with('_') ? name.substr(0, name.size() - 1) : name;
 }
 
+/// The extent of `kKey`.
+Expr keys_of(Scalar heavy) {
+  return heavy->kind == loops::Kind::Gemm ? heavy->k() / heavy->gemm().b_format.block.k
+                                          : heavy->keys();
+}
+
 }  // namespace
 
 std::string Job::name() const {
@@ -40,33 +46,40 @@ std::string Job::name() const {
     shape[2] =
         shape[2] + part.columns * std::max<int64_t>(std::ssize(heavy_scalars(module, part)), 1);
   }
-  if (kernel.kind == schedule::Kind::Contraction)
-    shape.push_back(heavy_scalars(module, kernel.parts[0])[0]->index);
+  if (kernel.kind == schedule::Kind::Contraction) shape.push_back(first_heavy(module, kernel)->k());
   if (shape[0] == 1) shape.erase(shape.begin());
   const auto sizes = mapped(shape, [](Expr size) { return size.is_constant() ? size.str() : "N"; });
   return text("fly_{}_{}", words.empty() ? "copy" : join(words, "_"), join(sizes, "x"));
 }
 
 Expr bytes_moved(const loops::Module& module, const schedule::Kernel& kernel) {
-  const std::vector<Store> stores = kernel.all_stores();
-  std::vector<BufferId> touched = module.buffers_read(stores);
-  for (const Store& store : stores) push_unique(touched, store.buffer);
-  // A light kernel touches at most one element of a buffer for each position and access.
-  const bool is_light = kernel.kind < schedule::Kind::Contraction;
-  const Expr positions = kernel.batches * kernel.rows * kernel.parts[0].columns;
-  const std::vector<Scalar> loads =
-      loops::all_of_kind(module.pool.roots_of(stores), loops::Kind::Load);
+  // An access reaches at most one element for each value of the coordinates that it depends on.
+  std::map<BufferId, Expr> reached;
+  const auto count = [&](const schedule::Part& part) {
+    const std::vector<Scalar> heavy = heavy_scalars(module, part);
+    for (const Scalar load :
+         loops::all_of_kind(module.pool.roots_of(part.stores), loops::Kind::Load)) {
+      const auto along = [&](int coordinate, Expr extent) {
+        return load->uses(coordinate) ? extent : 1;
+      };
+      Expr elements = along(loops::kBatch, kernel.batches) * along(loops::kRow, kernel.rows) *
+                      along(loops::kColumn, part.columns);
+      if (!heavy.empty())
+        elements =
+            elements * along(loops::kK, heavy[0]->k()) * along(loops::kKey, keys_of(heavy[0]));
+      reached[load->buffer()] = reached[load->buffer()] + elements;
+    }
+    for (const Store& store : part.stores)
+      reached[store.buffer] = reached[store.buffer] + kernel.batches * kernel.rows * part.columns;
+  };
+  std::ranges::for_each(kernel.parts, count);
+  if (!kernel.prologue.empty()) count({first_heavy(module, kernel)->k(), kernel.prologue});
   Expr total = 0;
-  for (const BufferId buffer : touched) {
+  for (const auto& [buffer, elements] : reached) {
     const loops::Buffer& held = module.buffers[buffer];
     if (held.place == loops::Buffer::Place::Nowhere) continue;
-    const int64_t reads = std::ranges::count(loads, buffer, &loops::ScalarNode::buffer);
-    const Expr accessed = positions * (reads + std::ranges::count(stores, buffer, &Store::buffer));
-    const bool is_gathered = std::ranges::any_of(
-        loads, [&](Scalar load) { return load->buffer() == buffer && !load->inputs.empty(); });
-    const bool is_partial =
-        (is_light || reads == 0 || is_gathered) && accessed.hint() < held.elements.hint();
-    total = total + (is_partial ? accessed : held.elements) * bytes_of(held.dtype);
+    const bool is_partial = elements.hint() < held.elements.hint();
+    total = total + (is_partial ? elements : held.elements) * bytes_of(held.dtype);
   }
   return total;
 }
@@ -75,12 +88,20 @@ Expr flops(const loops::Module& module, const schedule::Kernel& kernel) {
   Expr per_row = 0;
   for (const schedule::Part& part : kernel.parts) {
     for (const Scalar heavy : heavy_scalars(module, part)) {
-      per_row = per_row + (heavy->kind == loops::Kind::Product
-                               ? part.columns * heavy->index
-                               : heavy->guard * (heavy->index + part.columns));
+      per_row = per_row + (heavy->kind == loops::Kind::Gemm
+                               ? part.columns * heavy->k()
+                               : heavy->keys() * (heavy->k() + part.columns));
     }
   }
   return per_row * kernel.batches * kernel.rows * 2;
+}
+
+std::vector<Scalar> quant_params(loops::Pool& pool, Scalar gemm) {
+  const graph::GemmOperands<Scalar> in = gemm->gemm_operands();
+  const auto given_or = [&](Scalar given, int64_t otherwise) {
+    return given != nullptr ? given : pool.constant(otherwise, gemm->gemm().b_format.dtype);
+  };
+  return {given_or(in.zero_points, 0), given_or(in.scales, 1), given_or(in.offsets, 0)};
 }
 
 std::vector<Candidate> candidates(loops::Module& module, const schedule::Kernel& kernel,

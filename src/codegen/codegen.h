@@ -19,7 +19,8 @@ struct Generated {
   std::vector<Argument> arguments;
   Expr blocks = 1;
   int threads = 1, scratch_bytes = 0;
-  std::string tile;  ///< The choices made, for people.
+  std::string tile;                  ///< The choices made, for people.
+  std::vector<std::string> remarks;  ///< On the slow paths in it.
   /// It indexes with 32 bits, which is only right while these stay within `kLargestNarrowIndex`.
   std::vector<Expr> magnitudes;
   /// If it has magnitudes, the source with 64-bit indices, for the same arguments.
@@ -49,6 +50,9 @@ struct Job {
 /// The bytes that the kernel must move, and its multiplications and additions in heavy primitives.
 Expr bytes_moved(const loops::Module& module, const schedule::Kernel& kernel);
 Expr flops(const loops::Module& module, const schedule::Kernel& kernel);
+
+/// A quantized GEMM's zero point, scale and offset, with 0, 1 and 0 for those that it lacks.
+std::vector<Scalar> quant_params(loops::Pool& pool, Scalar gemm);
 
 /// Wraps the printer's code into a whole file that includes `header`. `entry` follows the
 /// namespace.

@@ -70,7 +70,7 @@ bool is_by_value(const loops::Module& module, BufferId buffer) {
 Printer::Printer(loops::Module& module, DeviceKind device)
     : module_(&module), device_(device), scopes_(1) {
   scopes_[0].variables = {{loops::kBatch, "batch"},   {loops::kRow, "row"},
-                          {loops::kColumn, "column"}, {loops::kDepth, "depth"},
+                          {loops::kColumn, "column"}, {loops::kK, "k"},
                           {loops::kKey, "key"},       {kLane, "lane"}};
 }
 
@@ -216,8 +216,8 @@ std::string Printer::expression(Scalar scalar) {
     }
     case Kind::Checked:
       if (!scalar->may_fail())
-        return text("clamped({}, {})", value(scalar->operands[0]), index(scalar->index));
-      return text("checked({}, {}, {}, {})", value(scalar->operands[0]), index(scalar->index),
+        return text("clamped({}, {})", value(scalar->operands[0]), index(scalar->extent()));
+      return text("checked({}, {}, {}, {})", value(scalar->operands[0]), index(scalar->extent()),
                   condition(scalar->guard), argument(std::monostate()));
     case Kind::Apply: return application(scalar);
     default: ensure(false, "a kernel uses a result before it has been computed"); return {};

@@ -129,8 +129,9 @@ program::Program assemble(const schedule::Schedule& plan, Choices& choices) {
       wide_sources.try_emplace(entry->second, generated.wide_source);
     program::Launch launch = launch_of(plan, generated);
     launch.code = entry->second;
-    launch.provenance = provenance_of(plan, index, choices.target);
+    launch.provenance = provenance_of(plan, index);
     launch.provenance.tile = generated.tile;
+    launch.provenance.costs = generated.remarks;
     launch.provenance.tuned = choices.is_tuned(index);
     return launch;
   };

@@ -40,7 +40,7 @@ program::Program compile_graph(const graph::Graph& graph, const Options& options
     choices.dictate(options.choose);
   } else if (options.tuning_device != nullptr) {
     const Progress progress("tuning");
-    tune(plan, choices, *toolchain, *options.tuning_device, options.observe);
+    tune(plan, choices, *toolchain, *options.tuning_device, options.tuning_budget, options.observe);
   }
   program::Program program = during("assembling", [&] { return assemble(plan, choices); });
   std::vector<std::string> warnings;
@@ -54,15 +54,19 @@ program::Program compile_graph(const graph::Graph& graph, const Options& options
   return program;
 }
 
-program::Program compile_variants(const graph::Graph& graph, const Options& options) {
-  const std::vector<rewrite::Variant> variants = rewrite::split_by_size(graph, options.target);
-  if (variants.empty()) return compile_graph(graph, options);
+/// `remarks` hold for all variants.
+program::Program compile_variants(const std::vector<select::Variant>& variants,
+                                  const Signature& signature, const Options& options,
+                                  const std::vector<rewrite::Remark>& remarks) {
   program::Program all;
   for (auto variant = variants.rbegin(); variant != variants.rend(); ++variant) {
     Options own = options;
     if (!variant->is_tuned) own.tuning_device = nullptr;
-    program::Program one = compile_graph(*variant->graph, own);
-    restate(one, graph.signature);
+    if (variants.size() > 2) own.tuning_budget /= 2;
+    program::Program one = compile_graph(observed(options, "select", *variant->graph), own);
+    annotate(one, *variant->graph, remarks);
+    annotate(one, *variant->graph, variant->remarks);
+    if (variants.size() > 1) restate(one, signature);
     all = variant == variants.rbegin()
               ? std::move(one)
               : add_variant(std::move(all), variant->condition, std::move(one));
@@ -97,26 +101,18 @@ Options Options::for_device(DeviceKind device, std::string_view arch, bool tune,
 Compiled compile(const graph::Graph& graph, const Options& options, const Target& packer_target,
                  const RangeOfWeight& range_of) {
   std::vector<rewrite::Remark> remarks;
-  const rewrite::Context context{options.target, range_of, &remarks};
   if (options.observe) observed(options, "import", *graph::rebuild(graph));
-  rewrite::Frozen frozen = during("rewriting", [&] {
-    graph::GraphPtr latest;
-    for (const rewrite::Pass& pass : rewrite::passes()) {
-      if (graph::GraphPtr next = pass.run(latest ? *latest : graph, context))
-        latest = std::move(next);
-    }
-    return rewrite::split_frozen(latest ? *latest : graph);
+  const graph::GraphPtr rewritten =
+      during("rewriting", [&] { return rewrite::rewrite(graph, {range_of, &remarks}); });
+  observed(options, "rewrite", *rewritten);
+  const select::Selected selected = during("selecting kernels", [&] {
+    return select::select_kernels(*rewritten, options.target, packer_target, range_of);
   });
-  observed(options, "rewrite", *frozen.main);
-  if (packer_target.device != options.target.device) {
-    if (graph::GraphPtr spelled = rewrite::expand_heavy(*frozen.packer, {packer_target, {}}))
-      frozen.packer = std::move(spelled);
-  }
   std::future<program::Program> packer = std::async(std::launch::async, [&] {
-    return compile_graph(*frozen.packer, {packer_target}, /*runs_once=*/true);
+    return compile_graph(*selected.packer, {packer_target}, /*runs_once=*/true);
   });
-  program::Program main = compile_variants(*frozen.main, options);
-  annotate(main, graph, frozen, remarks);
+  program::Program main = compile_variants(selected.variants, selected.signature, options, remarks);
+  main.outline = outline_of(graph, main.signature, *selected.packer);
   return {std::move(main), packer.get()};
 }
 

@@ -1,16 +1,20 @@
-// The whole way of a graph: rewrite, loops, schedule, codegen, program.
+// The whole way of a graph: rewrite, select, loops, schedule, codegen, program.
 #pragma once
 
 #include "import/import.h"
 #include "program/program.h"
-#include "rewrite/passes.h"
 #include "runtime/device.h"
+#include "select/select.h"
 
 namespace flyback::compiler {
+
+/// How many candidates the tuner may compile beside the first choices.
+inline constexpr int kUsualTuningBudget = 14, kThoroughTuningBudget = 400;
 
 struct Options {
   Target target;
   runtime::Device* tuning_device = nullptr;  ///< Without one, the model's first choices stand.
+  int tuning_budget = kUsualTuningBudget;
   bool reuse_memory = true;
   /// Picks each kernel's candidate by its tile, in place of the model and the tuner.
   std::function<size_t(const std::vector<std::string>& tiles)> choose = {};
@@ -28,7 +32,7 @@ struct Compiled {
   program::Program packer;
 };
 
-using RangeOfWeight = std::function<rewrite::ValueRange(const Parameter&)>;
+using select::RangeOfWeight;
 
 /// The packer runs on `packer_target`, which is wherever the weights are.
 Compiled compile(const graph::Graph& graph, const Options& options, const Target& packer_target,

@@ -89,26 +89,28 @@ std::vector<std::string> names_in_model(const Signature& main, const graph::Grap
 
 }  // namespace
 
-program::Provenance provenance_of(const schedule::Schedule& plan, size_t index,
-                                  const Target& target) {
+program::Provenance provenance_of(const schedule::Schedule& plan, size_t index) {
   const schedule::Kernel& kernel = plan.kernels[index];
   program::Provenance provenance{.sites = sites_of(kernel),
                                  .accesses = accesses_of(plan, kernel),
                                  .kind = std::string(name_of(kernel.kind)),
                                  .bytes = codegen::bytes_moved(plan.module, kernel),
-                                 .flops = codegen::flops(plan.module, kernel),
-                                 .boundary = std::string(boundary_before(plan, index, target))};
+                                 .flops = codegen::flops(plan.module, kernel)};
+  if (index > 0) {
+    const Refusal why = kernel.boundaries.against(plan.kernels[index - 1].boundaries);
+    provenance.boundary = why.empty() ? "they are independent, and share no input" : why;
+  }
   Shape shape = {kernel.batches, kernel.rows, 0};
   for (const schedule::Part& part : kernel.parts) {
-    const int64_t products = std::ssize(heavy_scalars(plan.module, part));
-    shape[2] = shape[2] + part.columns * std::max<int64_t>(products, 1);
+    const int64_t heavy = std::ssize(heavy_scalars(plan.module, part));
+    shape[2] = shape[2] + part.columns * std::max<int64_t>(heavy, 1);
   }
   if (const auto heavy = heavy_scalars(plan.module, kernel.parts[0]); !heavy.empty()) {
-    const auto* product = std::get_if<graph::Contraction>(&heavy[0]->what);
-    if (product == nullptr) shape[2] = heavy[0]->guard;
-    shape.push_back(heavy[0]->index);
+    const bool is_gemm = kernel.kind == schedule::Kind::Contraction;
+    if (!is_gemm) shape[2] = heavy[0]->keys();
+    shape.push_back(heavy[0]->k());
     provenance.arithmetic = heavy[0]->operands[0]->dtype;
-    provenance.tf32 = product != nullptr && product->tf32;
+    provenance.tf32 = is_gemm && heavy[0]->gemm().tf32;
   } else if (shape[2] == 1) {
     shape.pop_back();
   }
@@ -122,31 +124,37 @@ program::Provenance provenance_of(const schedule::Schedule& plan, size_t index,
   return provenance;
 }
 
-void annotate(program::Program& program, const graph::Graph& imported,
-              const rewrite::Frozen& rewritten, const std::vector<rewrite::Remark>& remarks) {
-  program.outline = {modules_of(imported), names_in_model(program.signature, *rewritten.packer)};
-
-  std::map<std::string, std::vector<std::string>> heavy;  // The remarks on each such operator.
-  for (const Node& node : rewritten.main->nodes()) {
-    const graph::Value value{&node};
-    if (node.origin && (value.as<graph::Contraction>() || value.as<graph::Attention>()))
-      heavy.try_emplace(node.origin->str());
+void annotate(program::Program& program, const graph::Graph& selected,
+              const std::vector<rewrite::Remark>& remarks) {
+  struct Operator {
+    bool is_heavy = false;
+    std::vector<std::string> remarks;
+  };
+  std::map<std::string, Operator> by_origin;
+  for (const Node& node : selected.nodes()) {
+    if (node.origin && node.is_heavy()) by_origin[node.origin->str()].is_heavy = true;
   }
   for (const auto& [origin, message] : remarks) {
-    if (origin) push_unique(heavy[origin->str()], message);
+    if (origin) push_unique(by_origin[origin->str()].remarks, message);
   }
   for (const program::Launch* launch : launches_of(program.steps)) {
     auto& provenance = const_cast<program::Provenance&>(launch->provenance);  // It is `program`'s.
-    if (provenance.flops == 0) continue;
     for (Site& site : provenance.sites) {
       for (const std::string& op : site.ops) {
-        const auto found = heavy.find(Origin{op, site.module, site.line}.str());
-        if (found == heavy.end()) continue;
-        site.is_heavy = true;
-        for (const std::string& message : found->second) push_unique(provenance.costs, message);
+        const auto found = by_origin.find(Origin{op, site.module, site.line}.str());
+        // What only prepares a heavy operator's operands leaves the remarks to its kernel.
+        if (found == by_origin.end() || (found->second.is_heavy && provenance.flops == 0)) continue;
+        site.is_heavy = site.is_heavy || found->second.is_heavy;
+        for (const std::string& remark : found->second.remarks)
+          push_unique(provenance.costs, remark);
       }
     }
   }
+}
+
+program::Outline outline_of(const graph::Graph& imported, const Signature& main,
+                            const graph::Graph& packer) {
+  return {modules_of(imported), names_in_model(main, packer)};
 }
 
 }  // namespace flyback::compiler

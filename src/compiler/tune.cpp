@@ -4,6 +4,7 @@
 #include <random>
 
 #include "base/util.h"
+#include "compiler/contests.h"
 #include "runtime/instance.h"
 
 namespace flyback::compiler {
@@ -11,11 +12,6 @@ namespace {
 
 using program::Operand;
 
-constexpr size_t kMostTimed = 10;
-/// Candidates that the model puts further behind than this are not timed.
-constexpr double kWorstTimed = 1.6;
-/// A class that takes less of the program's time than this keeps its first choice.
-constexpr double kLeastShare = 0.004;
 constexpr double kStretchSeconds = 4e-4;
 constexpr size_t kLongestStretch = 128;
 constexpr int64_t kMostNoise = 256 << 20;
@@ -73,7 +69,7 @@ class Tuner {
     }
   }
 
-  /// Whether ptxas says that it spills registers or serialises its products.
+  /// Whether ptxas says that it spills registers or serialises its `wgmma`s.
   bool is_warned_of(size_t kernel, size_t candidate) {
     return contains(warned_, choices_.generated(kernel, candidate).source);
   }
@@ -133,75 +129,65 @@ class Tuner {
   std::map<std::pair<Operand::Kind, int>, runtime::Memory> memory_;
 };
 
-size_t worth_timing(const std::vector<codegen::Candidate>& ranked) {
-  size_t count = 1;
-  while (count < std::min(ranked.size(), kMostTimed) &&
-         ranked[count].seconds < kWorstTimed * ranked[0].seconds)
-    ++count;
-  return count;
+/// Times the leader's candidates, and leaves it with the fastest. Returns a report.
+std::string hold(const Contest& contest, Choices& choices, Tuner& tuner) {
+  Choices::Class& group = *contest.leader;
+  const size_t first = group.kernels[0];
+  const std::vector<size_t> stretch = tuner.stretch_around(group);
+  std::vector<std::pair<bool, double>> times;  // Those that ptxas warns of rank last.
+  std::string report = text("{}, {} times, in a stretch of {}\n", choices.generated(first, 0).name,
+                            group.kernels.size(), stretch.size());
+  for (group.chosen = 0; group.chosen < contest.candidates; ++group.chosen) {
+    const auto [is_warned_of, seconds] =
+        times.emplace_back(tuner.is_warned_of(first, group.chosen), tuner.time(stretch));
+    report +=
+        text("  {:8.1f} us  (model {:.1f} each)  {}{}\n", seconds * 1e6,
+             choices.candidates(first)[group.chosen].seconds * 1e6,
+             choices.generated(first, group.chosen).tile, is_warned_of ? "  (ptxas warns)" : "");
+  }
+  group.chosen = std::ranges::min_element(times) - times.begin();
+  return report;
 }
 
 }  // namespace
 
 void tune(const schedule::Schedule& plan, Choices& choices, const Toolchain& toolchain,
-          runtime::Device& device, const Log& log) {
+          runtime::Device& device, int budget, const Log& log) {
   const Cache cache = toolchain.cache();
-  Tuner tuner(plan, choices, device);
-  const auto class_seconds = [&](const Choices::Class& group) {
-    return tuner.seconds(group.kernels[0]) * static_cast<double>(group.kernels.size());
-  };
-  const auto key_of = [&](const Choices::Class& group) {
+  const auto key_of = [&](const Contest& contest) {
     std::string key = text("tuning for {} on {} with {}", choices.target.arch(),
                            device.target().arch(), device.target().processors);
-    const size_t first = group.kernels[0];
-    for (size_t i = 0; i < worth_timing(choices.candidates(first)); ++i)
-      key += text("{}{}", choices.generated(first, i).source,
-                  choices.generated(first, i).blocks.hint());
+    for (size_t i = 0; i < contest.candidates; ++i) {
+      const codegen::Generated& generated = choices.generated(contest.leader->kernels[0], i);
+      key += text("{}{}", generated.source, generated.blocks.hint());
+    }
     return key;
   };
-  double total = 0;
-  for (const Choices::Class& group : choices.classes) total += class_seconds(group);
-
-  std::vector<Choices::Class*> open;
-  for (Choices::Class& group : choices.classes) {
-    if (worth_timing(choices.candidates(group.kernels[0])) == 1 ||
-        class_seconds(group) < kLeastShare * total)
-      continue;
-    group.is_tuned = true;
-    const std::vector<Bytes> known = cache.find(key_of(group));
-    if (known.empty()) open.push_back(&group);
+  const std::vector<Contest> contests = plan_contests(plan, choices, budget);
+  std::vector<Contest> open;
+  for (const Contest& contest : contests) {
+    const std::vector<Bytes> known = cache.find(key_of(contest));
+    if (known.empty()) open.push_back(contest);
     for (const Bytes& number : known)
-      std::from_chars(number.view.begin(), number.view.end(), group.chosen);
+      std::from_chars(number.view.begin(), number.view.end(), contest.leader->chosen);
   }
-  if (open.empty()) return;
-  for (const Choices::Class& group : choices.classes) tuner.want(group.kernels[0], group.chosen);
-  for (const Choices::Class* group : open) {
-    for (size_t i = 0; i < worth_timing(choices.candidates(group->kernels[0])); ++i)
-      tuner.want(group->kernels[0], i);
-  }
-  tuner.build(toolchain);
-
-  std::ranges::stable_sort(open, std::greater(),
-                           [&](const Choices::Class* group) { return class_seconds(*group); });
-  for (Choices::Class* group : open) {
-    const size_t first = group->kernels[0];
-    const std::vector<size_t> stretch = tuner.stretch_around(*group);
-    std::vector<std::pair<bool, double>> times;  // Those that ptxas warns of rank last.
-    std::string report =
-        text("{}, {} times, in a stretch of {}\n", choices.generated(first, 0).name,
-             group->kernels.size(), stretch.size());
-    for (group->chosen = 0; group->chosen < worth_timing(choices.candidates(first));
-         ++group->chosen) {
-      const auto [is_warned_of, seconds] =
-          times.emplace_back(tuner.is_warned_of(first, group->chosen), tuner.time(stretch));
-      report +=
-          text("  {:8.1f} us  (model {:.1f} each)  {}{}\n", seconds * 1e6,
-               choices.candidates(first)[group->chosen].seconds * 1e6,
-               choices.generated(first, group->chosen).tile, is_warned_of ? "  (ptxas warns)" : "");
+  if (!open.empty()) {
+    Tuner tuner(plan, choices, device);
+    for (const Choices::Class& group : choices.classes) tuner.want(group.kernels[0], group.chosen);
+    for (const Contest& contest : open) {
+      for (size_t i = 0; i < contest.candidates; ++i) tuner.want(contest.leader->kernels[0], i);
     }
-    group->chosen = std::ranges::min_element(times) - times.begin();
-    cache.store(key_of(*group), {Bytes::own(std::to_string(group->chosen))});
-    if (log) log("tuning", report);
+    tuner.build(toolchain);
+    for (const Contest& contest : open) {
+      const std::string report = hold(contest, choices, tuner);
+      cache.store(key_of(contest), {Bytes::own(std::to_string(contest.leader->chosen))});
+      if (log) log("tuning", report);
+    }
+  }
+  for (const Contest& contest : contests) {
+    contest.leader->is_tuned = true;
+    for (Choices::Class* follower : contest.followers)
+      follower->chosen = contest.leader->chosen, follower->is_tuned = true;
   }
 }
 

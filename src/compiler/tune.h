@@ -12,7 +12,9 @@ namespace flyback::compiler {
 
 using Log = std::function<void(std::string_view stage, const std::string& printed)>;
 
+/// Beside the first choices, it compiles at most `budget` rivals, where they are likely to gain
+/// most.
 void tune(const schedule::Schedule& plan, Choices& choices, const Toolchain& toolchain,
-          runtime::Device& device, const Log& log);
+          runtime::Device& device, int budget, const Log& log);
 
 }  // namespace flyback::compiler

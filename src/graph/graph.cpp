@@ -3,7 +3,6 @@
 #include <bit>
 
 #include "base/error.h"
-#include "base/target.h"
 #include "base/util.h"
 
 namespace flyback {
@@ -54,15 +53,21 @@ bool is_constant(const Node& node) {
   };
   const auto& parameters = node.graph->signature.parameters;
   return std::ranges::all_of(node.operands, &Value::is_constant) &&
-         std::visit(Overloaded{[&](const Input& p) {
-                                 return parameters[p.parameter].role == Role::Constant;
-                               },
-                               [&](const Iota& p) { return !mentions_sizes(p.formula); },
-                               [&](const Rank& p) { return !mentions_sizes(p.rank); },
-                               [&](const Reindex& p) { return is_fixed(p.map); },
-                               [&](const Scatter& p) { return is_fixed(p.map); },
-                               [](const auto&) { return true; }},
-                    node.primitive);
+         std::visit(
+             Overloaded{
+                 [&](const Input& p) { return parameters[p.parameter].role == Role::Constant; },
+                 [&](const Iota& p) { return !mentions_sizes(p.formula); },
+                 [&](const Rank& p) { return !mentions_sizes(p.rank); },
+                 [&](const Reindex& p) { return is_fixed(p.map); },
+                 [&](const Scatter& p) { return is_fixed(p.map); },
+                 [](const Score&) { return false; }, [](const auto&) { return true; }},
+             node.primitive);
+}
+
+bool uses_score(const Node& node) {
+  return std::holds_alternative<Score>(node.primitive) ||
+         (!std::holds_alternative<Attention>(node.primitive) &&
+          std::ranges::any_of(node.operands, [](Value from) { return from.node->uses_score; }));
 }
 
 }  // namespace
@@ -72,10 +77,8 @@ Shape Stage::strides(const Type& type) const {
   if (order.empty()) return {};
   std::ranges::stable_partition(order, [&](int other) { return other != axis; });
   Shape room = type.shape;
-  // The copy engine takes long lines in pieces of 64 bytes, and is far slower on misaligned ones.
-  const int bytes = bytes_of(type.dtype),
-            unit = (room[axis].hint() * bytes > 128 ? 64 : kVectorBytes) / bytes;
-  if (padded) room[axis] = ceil_div(room[axis], unit) * unit;
+  const int unit = std::max(row_alignment / bytes_of(type.dtype), 1);
+  room[axis] = ceil_div(room[axis], unit) * unit;
   return strides_in_order(room, order);
 }
 
@@ -105,6 +108,7 @@ Value Graph::add(Primitive primitive, std::vector<Value> operands, std::vector<T
   }
   verify(node);
   node.is_constant = is_constant(node);
+  node.uses_score = uses_score(node);
   const Node& added = nodes_.emplace_back(std::move(node));
   if (!std::holds_alternative<Empty>(added.primitive)) by_hash_.add(hash, added);
   return {&added};

@@ -9,6 +9,7 @@
 #include <unordered_map>
 
 #include "base/hash_index.h"
+#include "graph/heavy.h"
 #include "graph/op.h"
 #include "symbolic/signature.h"
 
@@ -47,7 +48,7 @@ struct IndexMap {
 inline constexpr int kFirstLookup = kMaxRank;
 inline Expr lookup(int operand, Expr extent) { return Expr::index(kFirstLookup + operand, extent); }
 
-// The primitives. Each comment starts with the operands.
+// The primitives, beside the two of `heavy.h`. Each comment starts with the operands.
 
 /// None. `Signature::parameters[parameter]`.
 struct Input {
@@ -91,7 +92,7 @@ struct Scatter {
   bool distinct = false;                  ///< The index operands send no two updates to one place.
   bool operator==(const Scatter&) const = default;
 };
-/// One tensor, whose last axis goes. `ArgMax` and `ArgMin` give the value and the index.
+/// One tensor, whose last axis goes. It has a result for each member of the combiner's tuple.
 struct Reduce {
   Combiner combiner;
   bool operator==(const Reduce&) const = default;
@@ -112,45 +113,15 @@ struct Rank {
   Expr rank;
   bool operator==(const Rank&) const = default;
 };
-/// How a contraction's right operand holds its numbers.
-enum class Packing : uint8_t {
-  None,
-  Bytes,    ///< int8 codes.
-  Nibbles,  ///< Each int32 holds eight codes, less `base`: numbers 0, 2, 4, 6, 1, 3, 5, 7 from bit
-            ///< 0.
-};
-inline int codes_per_element(Packing packing) { return packing == Packing::Nibbles ? 8 : 1; }
-/// Left [batch, m, k] and right [batch, n, k]. Gives [batch, m, n] in the accumulator's dtype.
-/// Two float8 operands may be of different types.
-/// A packed right operand is followed by zeros, scales and offsets [batch, n, k / kCodeRun], and
-/// stands for `(code - zero) * scale + offset` in the zeros' dtype. That is the left operand's too,
-/// but int8 may meet nibbles whose factors change only every `kWholeRun` codes, and gives float32.
-/// A banded product is followed by int32 firsts and ends [batch, m, 1], and sums only over the
-/// depths between them. Both count in steps of `kBand`, and change only every `kBand` rows.
-struct Contraction {
-  Packing packing = Packing::None;
-  int base = 0;
-  bool small_whole_zeros = false;  ///< Every zero is a whole number within 100 of `base`.
-  bool tf32 = false;               ///< Whether float32 operands may be rounded to TF32.
-  bool coarse_sums = false;        ///< Whether float8 products may be summed in fewer bits.
-  bool is_banded = false;
-  bool operator==(const Contraction&) const = default;
-};
-inline constexpr int kBand = 128;
-/// How many consecutive codes share a zero, a scale and an offset, at least.
-inline constexpr int kCodeRun = 32;
-inline constexpr int kWholeRun = 128;
-/// Queries [b, h, q, d], keys [b, h, k, d], values [b, h, k, e], and optionally a bias
-/// [b, h, q, k]. Gives [b, h, q, e]. A query that sees no key gives zeros.
-struct Attention {
-  double scale;
-  bool causal = false;  ///< Query i sees the keys up to i.
-  bool operator==(const Attention&) const = default;
+/// None. Stands for `scale * q @ k^T` in an attention's `score_mod`. Only maps and views may lie
+/// between the two.
+struct Score {
+  bool operator==(const Score&) const = default;
 };
 /// One tensor. The same values, held in memory with `axis` contiguous.
 struct Stage {
   int axis;
-  bool padded = false;  ///< Each run along the axis starts a vector.
+  int row_alignment = 0;  ///< In bytes. Each row along the axis is padded to a multiple of it.
   Shape strides(const Type& type) const;
   bool operator==(const Stage&) const = default;
 };
@@ -167,7 +138,7 @@ struct Require {
 };
 
 using Primitive = std::variant<Input, Empty, Fill, Iota, Map, Reindex, Scatter, Reduce, Scan, Sort,
-                               Rank, Contraction, Attention, Stage, Read, Require>;
+                               Rank, Contraction, Attention, Score, Stage, Read, Require>;
 
 class Graph;
 struct Node;
@@ -205,7 +176,14 @@ struct Node {
   Graph* graph = nullptr;
   int id = 0;
   bool is_constant = false;  ///< It depends on nothing but frozen weights.
+  bool uses_score = false;   ///< It is part of a `score_mod`, and has no value outside it.
 
+  /// Its primitive, if that is a `P`.
+  template <class P>
+  const P* as() const {
+    return std::get_if<P>(&primitive);
+  }
+  bool is_heavy() const { return as<Contraction>() != nullptr || as<Attention>() != nullptr; }
   bool has_effect() const;
   /// Its primitive, applied to `in`, which spells the operands.
   std::string str(const std::string& in) const;
@@ -254,7 +232,7 @@ inline Graph& Value::graph() const { return *node->graph; }
 inline Value Value::operand(size_t index) const { return node->operands.at(index); }
 template <class P>
 const P* Value::as() const {
-  return std::get_if<P>(&node->primitive);
+  return node->as<P>();
 }
 inline bool Value::is_constant() const { return node->is_constant; }
 inline bool Value::is(Op op) const { return as<Map>() != nullptr && as<Map>()->op == op; }

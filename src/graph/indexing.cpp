@@ -205,13 +205,19 @@ Value concatenate(std::vector<Value> parts, int axis) {
   return whole;
 }
 
-Value stage(Value value, int axis, bool padded) {
-  const Stage how{axis < 0 ? axis + value.rank() : axis, padded};
+Value stage(Value value, int axis, int row_alignment) {
+  const Stage how{axis < 0 ? axis + value.rank() : axis, row_alignment};
   if (const auto* held = value.as<Stage>()) {
     if (held->strides(value.type()) == how.strides(value.type())) return value;
     value = value.operand(0);
   }
   return value.graph().add(how, {value}, {value.type()});
+}
+
+Value cast_under_view(Value value, DType dtype) {
+  const auto* view = value.as<Reindex>();
+  if (view == nullptr || !view->extents.empty()) return cast(value, dtype);
+  return reindex(cast(value.operand(0), dtype), {value.shape(), view->map});
 }
 
 Shape broadcast_shape(std::span<const Value> values) {

@@ -50,7 +50,9 @@ Value scatter(Value base, Value updates, Scatter how, std::vector<Value> indices
 Value scatter_along(Value base, int axis, Value indices, Value updates,
                     std::optional<Combiner> combiner = {}, bool distinct = false);
 Value concatenate(std::vector<Value> parts, int axis);
-Value stage(Value value, int axis = -1, bool padded = false);
+Value stage(Value value, int axis = -1, int row_alignment = 0);
+/// As `cast`, but of what a plain view is taken of, so that the view stays outermost.
+Value cast_under_view(Value value, DType dtype);
 
 Shape broadcast_shape(std::span<const Value> values);
 /// `shape`, with `size` along `axis`.

@@ -45,12 +45,13 @@ const OpTraits& traits(Op op) {
 }
 
 std::string_view name_of(Combiner combiner) {
-  static constexpr std::array names = {"Sum", "Product", "Min", "Max", "ArgMin", "ArgMax"};
+  static constexpr std::array names = {"Sum",     "Product", "Min",   "Max",
+                                       "Moments", "ArgMin",  "ArgMax"};
   return names[static_cast<size_t>(combiner)];
 }
 
 Op joining_op(Combiner combiner) {
-  static constexpr std::array ops = {Op::Add, Op::Mul, Op::Min, Op::Max, Op::Min, Op::Max};
+  static constexpr std::array ops = {Op::Add, Op::Mul, Op::Min, Op::Max, Op::Add, Op::Min, Op::Max};
   return ops[static_cast<size_t>(combiner)];
 }
 

@@ -90,8 +90,10 @@ const OpTraits& traits(Op op);
 inline std::string_view name_of(Op op) { return traits(op).name; }
 
 /// How a reduction, a scan or a scatter joins elements. On bool, `Sum` and `Max` mean "any".
-/// `ArgMax` and `ArgMin` prefer a NaN, and then the first of equals.
-enum class Combiner : uint8_t { Sum, Product, Min, Max, ArgMin, ArgMax };
+/// The last three carry tuples, and only reduce. `Moments` gives the mean and the sum of squared
+/// deviations from it. `ArgMax` and `ArgMin` give the value and its index, and prefer a NaN, and
+/// then the first of equals.
+enum class Combiner : uint8_t { Sum, Product, Min, Max, Moments, ArgMin, ArgMax };
 std::string_view name_of(Combiner combiner);
 inline bool finds_index(Combiner combiner) { return combiner >= Combiner::ArgMin; }
 /// The operation that joins two values.

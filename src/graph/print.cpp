@@ -9,6 +9,37 @@ std::string describe(const IndexMap& map) {
   return text("[{}]{}", join(map.indices), map.guard == 1 ? "" : text(" where {}", map.guard));
 }
 
+/// In angle brackets, the words whose conditions hold.
+std::string qualifiers(std::initializer_list<std::pair<bool, std::string>> words) {
+  std::vector<std::string> held;
+  for (const auto& [holds, word] : words) {
+    if (holds) held.push_back(word);
+  }
+  return held.empty() ? "" : text("<{}>", join(held));
+}
+
+std::string describe(const Contraction& how) {
+  const OperandFormat& format = how.b_format;
+  const GemmOperands<int> has = how.named(std::vector(8, 1));
+  return qualifiers(
+      {{how.family == GemmFamily::Skinny, "skinny"},
+       {format.is_quantized(), text("int{} in {}x{}", format.codes_per_element() > 1 ? 4 : 8,
+                                    format.block.n, format.block.k)},
+       {has.zero_points, "zero points"},
+       {has.scales, "scales"},
+       {has.offsets, "offsets"},
+       {has.k_begin, "K ranges"},
+       {has.group_ends, "groups"}});
+}
+
+std::string describe(const Attention& how) {
+  const AttentionOperands<int> has = how.named(std::vector(8, 1));
+  return qualifiers({{has.score_mod, "score_mod"},
+                     {has.bias, "bias"},
+                     {has.key_begin, "key_begin"},
+                     {has.key_end, "key_end"}});
+}
+
 }  // namespace
 
 std::string Node::str(const std::string& in) const {
@@ -29,16 +60,9 @@ std::string Node::str(const std::string& in) const {
           [&](const Scan& p) { return text("scan<{}>({})", p.combiner, in); },
           [&](const Sort& p) { return text("sort{}({})", p.descending ? "<descending>" : "", in); },
           [&](const Rank& p) { return text("rank<{}>({})", p.rank, in); },
-          [&](const Contraction& p) {
-            return text("contraction{}({})",
-                        p.is_banded                     ? "<banded>"
-                        : p.packing == Packing::Nibbles ? "<nibbles>"
-                                                        : "",
-                        in);
-          },
-          [&](const Attention& p) {
-            return text("attention{}({})", p.causal ? "<causal>" : "", in);
-          },
+          [&](const Contraction& p) { return text("contraction{}({})", describe(p), in); },
+          [&](const Attention& p) { return text("attention{}({})", describe(p), in); },
+          [&](const Score&) { return Text("score"); },
           [&](const Stage&) { return text("stage({})", in); },
           [&](const Read& p) { return text("read {} from {}", p.size, in); },
           [&](const Require& p) { return text("require {}", p.condition); }},

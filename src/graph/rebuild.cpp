@@ -82,4 +82,12 @@ GraphPtr rebuild(const Graph& graph, const Rule& rule) {
   return copy;
 }
 
+GraphPtr replace(const Graph& graph, const std::function<bool(const Node&)>& matches,
+                 const Rule& rule) {
+  if (!needs_any(graph, matches)) return nullptr;
+  return rebuild(graph, [&](const Node& old, const std::vector<Value>& operands) {
+    return matches(old) ? rule(old, operands) : std::vector<Value>();
+  });
+}
+
 }  // namespace flyback::graph

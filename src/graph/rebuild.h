@@ -13,6 +13,16 @@ using Rule = std::function<std::vector<Value>(const Node& old, const std::vector
 void rebuild(const Graph& graph, Graph& into, const Rule& rule);
 GraphPtr rebuild(const Graph& graph, const Rule& rule = {});
 
+/// Runs each pass on the last one's result. A pass returns null if it has nothing to change.
+template <class Passes, class Context>
+GraphPtr run_passes(const Passes& passes, const Graph& graph, const Context& context) {
+  GraphPtr latest;
+  for (const auto& pass : passes) {
+    if (GraphPtr next = pass(latest ? *latest : graph, context)) latest = std::move(next);
+  }
+  return latest ? std::move(latest) : rebuild(graph);
+}
+
 /// Adds the node to `into` with other operands.
 std::vector<Value> copy_node(const Node& node, const std::vector<Value>& operands, Graph& into);
 
@@ -20,5 +30,8 @@ std::vector<Value> copy_node(const Node& node, const std::vector<Value>& operand
 std::vector<int> count_uses(const Graph& graph);
 /// Whether a node that is still needed `matches`. It is far quicker than a copy.
 bool needs_any(const Graph& graph, const std::function<bool(const Node&)>& matches);
+/// Applies the rule to the nodes that match. Null if none does.
+GraphPtr replace(const Graph& graph, const std::function<bool(const Node&)>& matches,
+                 const Rule& rule);
 
 }  // namespace flyback::graph

@@ -43,6 +43,20 @@ Value mean(Value value) {
   return total / iota(value.graph(), value.size(-1), total.dtype());
 }
 
+Moments moments(Value value) {
+  value = widen(value);
+  if (value.count() == 0 || value.size(-1) == 1) return moments_in_two_passes(value);
+  const Shape kept = with_size(value.shape(), -1, 1);
+  const Type each{value.dtype(), leading(kept, 1)};
+  const Value found = value.graph().add(Reduce{Combiner::Moments}, {value}, {each, each});
+  return {reshape(found, kept), reshape({found.node, 1}, kept)};
+}
+
+Moments moments_in_two_passes(Value value) {
+  const Value centre = mean(value), deviation = widen(value) - centre;
+  return {centre, sum(deviation * deviation)};
+}
+
 Value softmax(Value value) {
   value = widen(value);
   const Value weights = exp(value - reduce(value, Combiner::Max));
@@ -125,52 +139,6 @@ Value bits_through(Value words, const Shape& shape, Expr last) {
   const Expr exists = non_negative(last);
   return reindex(through, {shape, {{last / kPiece - 1}, non_negative(last - kPiece)}}) +
          cast(reindex(inside, {shape, {{last / kPiece, last % kPiece}, exists}}), dtype);
-}
-
-DType accumulator_of(DType dtype) {
-  return is_float(dtype) ? widened(dtype) : bytes_of(dtype) < 4 ? DType::I32 : dtype;
-}
-
-Value contract(Value left, Value right, Contraction how) {
-  Graph& graph = left.graph();
-  const Expr m = left.size(-2), n = right.size(-2), k = left.size(-1);
-  const auto batch_of = [&](Value v) { return fill(graph, 0, DType::Bool, leading(v.shape(), 2)); };
-  const Shape batch = broadcast_shape(std::vector{batch_of(left), batch_of(right)});
-  const auto with = [&](Expr rows, Expr columns) {
-    Shape shape = batch;
-    shape.insert(shape.end(), {rows, columns});
-    return shape;
-  };
-  const DType dtype = accumulator_of(left.dtype());
-  Expr batches = element_count(batch), rows = m;
-  if (batches * m * n * k == 0) return fill(graph, 0, dtype, with(m, n));
-  left = expand(left, with(m, k));
-  if (batch_of(right).count() == 1) {  // One right operand for all: the batch is more rows.
-    rows = batches * m;
-    batches = 1;
-  } else {
-    right = expand(right, with(n, k));
-  }
-  how.tf32 = how.tf32 && left.dtype() == DType::F32;
-  const Value product =
-      graph.add(how, {reshape(left, {batches, rows, k}), reshape(right, {batches, n, k})},
-                {{dtype, {batches, rows, n}}});
-  return reshape(product, with(m, n));
-}
-
-Value spelled_attention(Value queries, Value keys, Value values, Value bias, const Attention& how) {
-  Value scores = contract(queries, keys) * how.scale;
-  if (bias) scores = scores + cast(bias, scores.dtype());
-  if (how.causal) {
-    const Indices axes = axes_of(scores.shape());
-    const Expr sees = non_negative(axes.end()[-2] - axes.back());
-    scores = where(iota(scores.graph(), sees, DType::Bool, scores.shape()), scores, -INFINITY);
-  }
-  const Value peak = reduce(scores, Combiner::Max);
-  const Value blind = equals(peak, -INFINITY);
-  const Value weights = exp(scores - where(blind, 0, peak));
-  const Value share = where(blind, 0, 1 / sum(weights));
-  return cast(contract(cast(weights, values.dtype()), transpose(values)) * share, values.dtype());
 }
 
 }  // namespace flyback::graph

@@ -1,4 +1,4 @@
-// Builds the nodes that combine elements: reductions, scans, products and sorting.
+// Builds the nodes that combine elements: reductions, scans and sorting.
 #pragma once
 
 #include "graph/graph.h"
@@ -12,6 +12,12 @@ Value merge_last(Value value, const std::vector<int>& axes);
 Value reduce(Value value, Combiner combiner);
 inline Value sum(Value value) { return reduce(value, Combiner::Sum); }
 Value mean(Value value);
+struct Moments {
+  Value mean, squared_deviations;  ///< The second is their sum.
+};
+Moments moments(Value value);
+/// The same from two plain sums, the second of which waits for the first.
+Moments moments_in_two_passes(Value value);
 Value softmax(Value value);
 Value norm(Value x, double p);
 Value scan(Value value, Combiner combiner);
@@ -37,13 +43,5 @@ Found find_extreme(Value value, Combiner combiner);
 /// The first `count` in sorted order.
 Found top(Value value, Expr count, bool descending);
 inline Found sort(Value value, bool descending) { return top(value, value.size(-1), descending); }
-
-/// Left [..., m, k] times right [..., n, k], broadcast over the leading axes, in the accumulator's
-/// dtype.
-Value contract(Value left, Value right, Contraction how = {});
-DType accumulator_of(DType dtype);
-
-/// What `Attention` means, spelled with products and a softmax. `bias` may be none.
-Value spelled_attention(Value queries, Value keys, Value values, Value bias, const Attention& how);
 
 }  // namespace flyback::graph

@@ -20,8 +20,50 @@ bool index_operands_fit(std::span<const Value> indices, const Shape& extents, co
          std::ranges::all_of(indices, [](Value index) { return index.dtype() == DType::I64; });
 }
 
+/// Whether each is absent or has this shape.
+bool given_are_shaped(std::initializer_list<Value> values, const Shape& shape) {
+  return std::ranges::all_of(values, [&](Value value) { return !value || value.shape() == shape; });
+}
+
+bool fits(const Contraction& how, const GemmOperands<Value>& in, const Type& out) {
+  if (!all_ranked(std::array{in.a, in.b}, 3)) return false;
+  const OperandFormat& format = how.b_format;
+  const Expr batches = in.a.size(0), m = in.a.size(1), k = in.a.size(2), n = in.b.size(1);
+  const Expr matrices = in.b.size(0);
+  const bool has_blocks = in.zero_points || in.scales || in.offsets;
+  return out.shape == Shape{batches, m, n} && k == in.b.size(2) * format.codes_per_element() &&
+         batches == (in.group_ends ? 1 : matrices) &&
+         given_are_shaped({in.group_ends}, {matrices}) && (format.is_quantized() || !has_blocks) &&
+         given_are_shaped({in.zero_points, in.scales, in.offsets},
+                          {matrices, n / format.block.n, k / format.block.k}) &&
+         how.k_ranges.has_value() == (in.k_begin && in.k_end) &&
+         given_are_shaped({in.k_begin, in.k_end}, {batches, m, 1});
+}
+
+bool fits(const AttentionOperands<Value>& in, const std::vector<Type>& out) {
+  if (!all_ranked(std::array{in.q, in.k, in.v}, 4) || out.size() != 2) return false;
+  const Expr b = in.q.size(0), h = in.q.size(1), queries = in.q.size(2), keys = in.k.size(2);
+  return in.k.shape() == Shape{b, h, keys, in.q.size(3)} &&
+         in.v.shape() == Shape{b, h, keys, out[0].shape.at(3)} &&
+         given_are_shaped({in.score_mod, in.bias}, {b, h, queries, keys}) &&
+         given_are_shaped({in.key_begin, in.key_end}, {b, h, queries, 1}) &&
+         out[1].shape == Shape{b, h, queries};
+}
+
+/// Whether an expression of the score stays on its way to a `score_mod`.
+bool may_use_score(const Node& node, Value operand) {
+  const Value result{&node};
+  if (const auto* how = result.as<Attention>())
+    return how->named(node.operands).score_mod == operand;
+  return (result.as<Map>() != nullptr && !node.has_effect()) ||
+         (result.as<Reindex>() != nullptr && node.operands.size() == 1);
+}
+
 bool is_well_formed(const Node& node) {
   const std::span<const Value> in = node.operands;
+  for (const Value operand : in) {
+    if (operand.node->uses_score && !may_use_score(node, operand)) return false;
+  }
   if (node.results.empty()) return in.empty() || in[0].count() == 1;
   const Type& out = node.results[0];
   return std::visit(
@@ -41,18 +83,8 @@ bool is_well_formed(const Node& node) {
                  [&](const Scan&) { return in[0].rank() > 0 && in[0].type() == out; },
                  [&](const Sort&) { return in[0].rank() == 2 && node.results.size() == 2; },
                  [&](const Rank&) { return in[0].rank() == 2 && !is_float(in[0].dtype()); },
-                 [&](const Contraction& p) {
-                   return all_ranked(in, 3) && in[0].size(0) == in[1].size(0) &&
-                          in[0].size(2) == in[1].size(2) * codes_per_element(p.packing) &&
-                          out.shape == Shape{in[0].size(0), in[0].size(1), in[1].size(1)};
-                 },
-                 [&](const Attention&) {
-                   const Expr b = out.shape[0], h = out.shape[1], q = out.shape[2],
-                              k = in[1].size(2);
-                   return all_ranked(in, 4) && in[1].shape() == Shape{b, h, k, in[0].size(3)} &&
-                          in[2].shape() == Shape{b, h, k, out.shape[3]} &&
-                          all_shaped(in.subspan(3), {b, h, q, k});
-                 },
+                 [&](const Contraction& p) { return fits(p, p.named(node.operands), out); },
+                 [&](const Attention& p) { return fits(p.named(node.operands), node.results); },
                  [&](const Stage&) { return in[0].type() == out; },
                  [&](const auto&) { return in.empty(); }},
       node.primitive);

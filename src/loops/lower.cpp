@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "base/error.h"
 #include "base/target.h"
 #include "base/util.h"
@@ -154,19 +156,18 @@ class Lowering {
   }
 
   void give_inlined_or_stored(const Lowered& value) {
-    // The first narrow value after a product is the cheapest place for its kernel to end.
+    // The first narrow value after a GEMM is the cheapest place for its kernel to end.
     const bool narrows = value.holds_accumulator && bytes_of(type().dtype) < 4;
-    give(narrows || is_worth_storing(value, demands_[node_->id])
-             ? store(value, layout_for(value.body, type()))
-             : value);
+    const bool is_stored = narrows || is_worth_storing(value, demands_[node_->id]);
+    give(is_stored && !node_->uses_score ? store(value, layout_for(value.body, type())) : value);
   }
 
   /// The map, with its lookups replaced by the checked values of the operands from `first` on.
   graph::IndexMap resolve(const graph::IndexMap& map, const Shape& extents, size_t first,
-                          std::vector<Expr>& checks, bool clamps = false) {
+                          std::vector<Expr>& checks, Check check = Check::IsError) {
     const Expr matters = uses_lookups(map.guard) ? 1 : map.guard;
     checks = mapped(sequence(extents.size()), [&](int i) {
-      return pool().checked(operand(first + i).body, extents[i], matters, clamps);
+      return pool().checked(operand(first + i).body, extents[i], matters, check);
     });
     const auto resolved = [&](Expr index) {
       return substitute(index, [&](Expr leaf) {
@@ -201,13 +202,19 @@ class Lowering {
   }
 
   void give_reduction(Kind kind, decltype(ScalarNode::what) what, const graph::Type& result,
-                      Expr rank = 1) {
+                      Shape more_sizes = {}) {
     const Expr columns = node_->operands[0].size(-1);
-    const Scalar body = pool().make({kind, result.dtype, what, columns, rank, {along_columns()}});
+    more_sizes.insert(more_sizes.begin(), columns);
+    const Scalar body =
+        pool().make({kind, result.dtype, what, 0, 1, {along_columns()}, std::move(more_sizes)});
     give(store(combined(body), layout_for(body, result), columns));
   }
 
-  void give_heavy(Scalar body, const std::vector<int>& order) {
+  template <class Descriptor, class Operands>
+  void give_heavy(Kind kind, Descriptor how, const Operands& operands, Shape sizes,
+                  const std::vector<int>& order) {
+    std::vector<Scalar> list = graph::as_list(operands, how.given);
+    const Scalar body = pool().make({kind, type().dtype, how, 0, 1, list, std::move(sizes)});
     Lowered value =
         store(combined(body), {type().dtype, type().shape, strides_in_order(type().shape, order)});
     value.holds_accumulator = bytes_of(type().dtype) >= 4;
@@ -225,6 +232,7 @@ class Lowering {
     give(combined(pool().formula(iota.formula, type().dtype)));
   }
   void lower(const graph::Sort&) { ensure(false, "a sort reached the loops"); }
+  void lower(const graph::Score&) { give({.body = pool().make({Kind::Score, type().dtype})}); }
 
   void lower(const graph::Map& map) {
     const auto bodies = mapped(node_->operands, [&](Value from) { return at(from).body; });
@@ -236,7 +244,8 @@ class Lowering {
 
   void lower(const graph::Reindex& view) {
     std::vector<Expr> checks;
-    const graph::IndexMap map = resolve(view.map, view.extents, 1, checks, view.clamps);
+    const graph::IndexMap map =
+        resolve(view.map, view.extents, 1, checks, view.clamps ? Check::Clamps : Check::IsError);
     Scalar body = Substitution::of_axes(pool(), map.indices, map.guard)(operand(0).body);
     if (map.guard != 1 && body->kind != Kind::Load) {
       body = pool().apply(
@@ -299,14 +308,14 @@ class Lowering {
       give_reduction(Kind::Reduce, reduce.combiner, node_->results[1]);
   }
 
-  void lower(const graph::Rank& rank) { give_reduction(Kind::Rank, {}, type(), rank.rank); }
+  void lower(const graph::Rank& rank) { give_reduction(Kind::Rank, {}, type(), {rank.rank}); }
 
   void lower(const graph::Scan& scan) {
     const Expr columns = type().shape.back();
     const TensorSpec spec = layout_for(operand(0).body, type());
     const BufferId buffer = add_buffer(Place::Temporary, 0, spec);
     const Scalar body =
-        pool().make({Kind::Scan, spec.dtype, scan.combiner, columns, 1, {along_columns()}});
+        pool().make({Kind::Scan, spec.dtype, scan.combiner, 0, 1, {along_columns()}, {columns}});
     Indices axes = axes_of(spec.shape);
     axes.back() = Expr::index(kColumn, columns);
     add_nest({.shape = {spec.shape.begin(), spec.shape.end() - 1},
@@ -317,36 +326,58 @@ class Lowering {
     give(content_of(buffer, spec));
   }
 
-  /// The i-th operand, with its last two axes replaced.
-  Scalar heavy_operand(size_t i, Expr second_last, Coordinate last) {
-    const Value value = node_->operands[i];
+  /// The operand with its last two axes replaced, or null if it is absent.
+  Scalar heavy_operand(Value value, Expr second_last, Coordinate last) {
+    if (!value) return nullptr;
     const int rank = value.rank();
     const Expr inner =
         last == kColumn ? axes_of(type().shape).back() : Expr::index(last, value.size(-1));
-    return Substitution(pool(), {{rank - 2, second_last}, {rank - 1, inner}})(operand(i).body);
+    return Substitution(pool(), {{rank - 2, second_last}, {rank - 1, inner}})(at(value).body);
   }
 
-  void lower(const graph::Contraction& how) {
-    const Indices axes = axes_of(type().shape);
-    const auto operands = mapped(sequence(node_->operands.size()), [&](int i) {
-      const bool is_by_row = i == 0 || (i > 1 && how.is_banded);
-      return heavy_operand(i, axes[is_by_row ? 1 : 2], i < 2 ? kDepth : kKey);
-    });
-    give_heavy(
-        pool().make({Kind::Product, type().dtype, how, node_->operands[0].size(2), 1, operands}),
-        {0, 1, 2});
+  void lower(graph::Contraction how) {
+    const graph::GemmOperands<Value> in = how.named(node_->operands);
+    ensure(!in.group_ends, "a grouped GEMM reached the loops");
+    const Expr m = axes_of(type().shape)[1], n = axes_of(type().shape)[2];
+    // From here on, each column of B has its own index into the scales.
+    const Expr block = n / std::exchange(how.b_format.block.n, 1);
+    const graph::GemmOperands<Scalar> operands = {
+        .a = heavy_operand(in.a, m, kK),
+        .b = heavy_operand(in.b, n, kK),
+        .zero_points = heavy_operand(in.zero_points, block, kKey),
+        .scales = heavy_operand(in.scales, block, kKey),
+        .offsets = heavy_operand(in.offsets, block, kKey),
+        .k_begin = heavy_operand(in.k_begin, m, kKey),
+        .k_end = heavy_operand(in.k_end, m, kKey)};
+    give_heavy(Kind::Gemm, how, operands, {in.a.size(2)}, {0, 1, 2});
   }
 
   void lower(const graph::Attention& how) {
-    const Expr query = axes_of(type().shape)[2], keys = node_->operands[1].size(2),
-               key = Expr::index(kKey, keys);
-    std::vector<Scalar> operands = {heavy_operand(0, query, kDepth), heavy_operand(1, key, kDepth),
-                                    heavy_operand(2, key, kColumn)};
-    if (node_->operands.size() > 3) operands.push_back(heavy_operand(3, query, kKey));
-    // Each query's heads lie together, as the product that usually follows wants them.
-    give_heavy(
-        pool().make({Kind::Attend, type().dtype, how, node_->operands[0].size(3), keys, operands}),
-        {0, 2, 1, 3});
+    const graph::AttentionOperands<Value> in = how.named(node_->operands);
+    const Indices axes = axes_of(type().shape);
+    const Expr query = axes[2], key = Expr::index(kKey, in.k.size(2));
+    const graph::AttentionOperands<Scalar> operands = {
+        .q = heavy_operand(in.q, query, kK),
+        .k = heavy_operand(in.k, key, kK),
+        .v = heavy_operand(in.v, key, kColumn),
+        .score_mod = heavy_operand(in.score_mod, query, kKey),
+        .bias = heavy_operand(in.bias, query, kKey),
+        .key_begin = heavy_operand(in.key_begin, query, kKey),
+        .key_end = heavy_operand(in.key_end, query, kKey)};
+    // Each query's heads lie together, as the GEMM that usually follows wants them.
+    give_heavy(Kind::Attention, how, operands, {in.q.size(3), in.k.size(2)}, {0, 2, 1, 3});
+
+    // The log-sum-exp is a nest over the output, which fusion makes the attention's epilogue. Each
+    // column knows it, and the first stores it.
+    const auto& [dtype, shape] = node_->results[1];
+    const TensorSpec spec{dtype, shape, contiguous_strides(shape)};
+    const BufferId buffer = add_buffer(Place::Temporary, 0, spec);
+    const Scalar body =
+        pool().make({.kind = Kind::LogSumExp, .dtype = dtype, .operands = {at({node_}).body}});
+    add_nest({.shape = type().shape,
+              .store = {buffer, offset_of(axes_of(shape), spec.strides), less(axes[3], 1), body}},
+             {});
+    give(content_of(buffer, spec));
   }
 
   void lower(const graph::Stage& stage) {

@@ -10,7 +10,7 @@ namespace {
 
 /// Spells loop variables by their meaning.
 std::string spelled(Expr formula, const std::function<std::string(Expr)>& check_name) {
-  static constexpr std::array names = {"batch", "row", "column", "depth", "key"};
+  static constexpr std::array names = {"batch", "row", "column", "k", "key"};
   return substitute(formula,
                     [&](Expr leaf) {
                       if (leaf->kind != symbolic::Kind::Index || leaf->value < kBatch) return leaf;
@@ -72,13 +72,15 @@ std::string Module::str(std::span<const Store> stores) const {
         own = text("{}({})", s->op() == Op::Cast ? traits(s->dtype).brief : name_of(s->op()), in);
         break;
       case Kind::Checked:
-        own = text("{}({}, {})", s->may_fail() ? "checked" : "clamped", in, s->index);
+        own = text("{}({}, {})", s->may_fail() ? "checked" : "clamped", in, s->extent());
         break;
-      case Kind::Reduce: own = text("{}(column < {}: {})", s->combiner(), s->index, in); break;
+      case Kind::Reduce: own = text("{}(column < {}: {})", s->combiner(), s->extent(), in); break;
       case Kind::Scan: own = text("running {}({})", s->combiner(), in); break;
-      case Kind::Rank: own = text("rank {}(column < {}: {})", s->guard, s->index, in); break;
-      case Kind::Product: own = text("product(depth < {}: {})", s->index, in); break;
-      case Kind::Attend: own = text("attend(key < {}: {})", s->guard, in); break;
+      case Kind::Rank: own = text("rank {}(column < {}: {})", s->rank(), s->extent(), in); break;
+      case Kind::Score: own = "score"; continue;
+      case Kind::LogSumExp: own = text("log_sum_exp({})", in); break;
+      case Kind::Gemm: own = text("gemm(k < {}: {})", s->k(), in); break;
+      case Kind::Attention: own = text("attention(key < {}: {})", s->keys(), in); break;
     }
     if (users[s] < 2 && s->kind != Kind::Checked) continue;
     printed += text("  v{} = {}\n", named, own);

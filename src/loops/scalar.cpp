@@ -13,7 +13,7 @@ using symbolic::index_bit;
 uint64_t bound_by(Kind kind) {
   if (kind == Kind::Reduce || kind == Kind::Rank)
     return index_bit(kColumn) | index_bit(Runs::kLane);
-  return kind >= Kind::Product ? index_bit(kDepth) | index_bit(kKey) : 0;
+  return kind >= Kind::Gemm ? index_bit(kK) | index_bit(kKey) : 0;
 }
 
 uint64_t hash_of(const ScalarNode& node) {
@@ -43,7 +43,7 @@ Scalar Pool::make(ScalarNode node) {
   const Scalar twin = by_hash_.find(hash, [&](const ScalarNode& known) {
     return known.kind == node.kind && known.dtype == node.dtype && known.what == node.what &&
            known.index == node.index && known.guard == node.guard &&
-           known.operands == node.operands;
+           known.operands == node.operands && known.sizes == node.sizes;
   });
   if (twin != nullptr) return twin;
   node.inputs = node.operands;
@@ -56,6 +56,7 @@ Scalar Pool::make(ScalarNode node) {
   // These have a value of their own in each column, even if their operands do not.
   if (node.kind == Kind::Scan || node.is_heavy())
     node.indices |= index_bit(kColumn) | index_bit(Runs::kLane);
+  if (node.kind == Kind::Score) node.indices |= index_bit(kKey) | index_bit(Runs::kLane);
   node.id = static_cast<int>(nodes_.size());
   by_hash_.add(hash, nodes_.emplace_back(std::move(node)));
   return &nodes_.back();
@@ -73,14 +74,12 @@ Scalar Pool::apply(Op op, DType dtype, std::vector<Scalar> operands) {
   return make({.kind = Kind::Apply, .dtype = dtype, .what = op, .operands = std::move(operands)});
 }
 
-Expr Pool::checked(Scalar value, Expr extent, Expr guard, bool clamps) {
-  ScalarNode node{Kind::Checked, DType::I64, {}, extent, guard, {value}};
-  if (clamps) node.what = Op::Min;
-  const Scalar check = make(std::move(node));
+Expr Pool::checked(Scalar value, Expr extent, Expr guard, Check check) {
+  const Scalar made = make({Kind::Checked, DType::I64, check, 0, guard, {value}, {extent}});
   // An extent of 1 would make it the constant 0, and lose the check.
-  return check->kind == Kind::Constant
+  return made->kind == Kind::Constant
              ? 0
-             : Expr::index(kFirstChecked + check->id, extent->high > 1 ? extent : 2);
+             : Expr::index(kFirstChecked + made->id, extent->high > 1 ? extent : 2);
 }
 
 std::vector<Scalar> Pool::checks_in(Expr formula) const {
@@ -129,10 +128,10 @@ Expr Substitution::operator()(Expr formula) {
 Scalar Substitution::operator()(Scalar scalar) {
   if (const auto known = done_.find(scalar); known != done_.end()) return known->second;
   const bool reads = scalar->kind == Kind::Load || scalar->kind == Kind::Checked;
-  Scalar result =
-      pool_.make({scalar->kind, scalar->dtype, scalar->what, (*this)(scalar->index),
-                  (*this)(scalar->guard) * (reads ? guard_ : 1),
-                  mapped(scalar->operands, [&](Scalar operand) { return (*this)(operand); })});
+  Scalar result = pool_.make(
+      {scalar->kind, scalar->dtype, scalar->what, (*this)(scalar->index),
+       (*this)(scalar->guard) * (reads ? guard_ : 1),
+       mapped(scalar->operands, [&](Scalar operand) { return (*this)(operand); }), scalar->sizes});
   if (on_load && scalar->kind == Kind::Load && result->kind == Kind::Load) result = on_load(result);
   return done_[scalar] = result;
 }

@@ -16,8 +16,8 @@ enum Coordinate : uint8_t {
   kBatch = 2 * kMaxRank - 8,
   kRow,
   kColumn,  ///< Also what a reduction or a scan runs over.
-  kDepth,   ///< What a product sums over.
-  kKey,     ///< The keys of an attention, or the runs of a product's codes.
+  kK,       ///< What a GEMM sums over, or the head width in an attention's `q @ k^T`.
+  kKey,     ///< The keys of an attention, or the blocks of a quantized B along K.
 };
 /// The index `kFirstChecked + id` stands for the value of the `Checked` scalar with that id.
 inline constexpr int kFirstChecked = 64;
@@ -27,15 +27,19 @@ enum class Kind : uint8_t {
   Formula,  ///< The value of `index`.
   Load,     ///< `buffer[index]`, or 0 unless `guard`.
   Apply,
-  /// Its operand, clamped to below `index`. Where `guard`, having to clamp is an error, unless it
-  /// is marked with `Op::Min`.
-  Checked,
-  Reduce,  ///< Of its operand over the `index` columns.
+  Checked,  ///< Its operand, clamped to below `extent()`. Where `guard`, see `Check`.
+  // Only a kernel's template can compute the rest.
+  Reduce,  ///< Of its operand over `extent()` columns.
   Scan,
-  Rank,     ///< The `guard`-th smallest of its operand over the `index` columns.
-  Product,  ///< The operands of `graph::Contraction`, over a depth of `index`.
-  Attend,   ///< The operands of `graph::Attention`, over a depth of `index` and `guard` keys.
+  Rank,       ///< The `rank()`-th smallest of its operand over `extent()` columns.
+  Score,      ///< See `graph::Score`.
+  LogSumExp,  ///< Of the scores of the attention that is its operand.
+  Gemm,       ///< Has `graph::GemmOperands`, and sums over `k()`.
+  Attention,  ///< Has `graph::AttentionOperands`, with heads of width `k()`, over `keys()`.
 };
+
+/// What it means that a `Checked` index has to be clamped.
+enum class Check : uint8_t { IsError, Clamps };
 
 struct ScalarNode;
 using Scalar = const ScalarNode*;
@@ -43,11 +47,12 @@ using Scalar = const ScalarNode*;
 struct ScalarNode {
   Kind kind;
   DType dtype;
-  std::variant<std::monostate, graph::Fill, BufferId, Op, Combiner, graph::Contraction,
+  std::variant<std::monostate, graph::Fill, BufferId, Op, Check, Combiner, graph::Contraction,
                graph::Attention>
       what = {};
   Expr index = 0, guard = 1;
   std::vector<Scalar> operands = {};
+  Shape sizes = {};  ///< Formulas without indices, which the accessors below name.
 
   // The pool fills in the rest.
   std::vector<Scalar> inputs = {};  ///< The operands, and the `Checked` that the formulas mention.
@@ -58,11 +63,23 @@ struct ScalarNode {
   Op op() const { return std::get<Op>(what); }
   Combiner combiner() const { return std::get<Combiner>(what); }
   Number number() const { return std::get<graph::Fill>(what).number; }
-  bool uses(int variable) const { return (indices & symbolic::index_bit(variable)) != 0; }
-  bool may_fail() const {
-    return kind == Kind::Checked ? what.index() == 0 : kind == Kind::Apply && op() == Op::Assert;
+  const graph::Contraction& gemm() const { return std::get<graph::Contraction>(what); }
+  const graph::Attention& attention() const { return std::get<graph::Attention>(what); }
+  graph::GemmOperands<Scalar> gemm_operands() const { return gemm().named(operands); }
+  graph::AttentionOperands<Scalar> attention_operands() const {
+    return attention().named(operands);
   }
-  bool is_heavy() const { return kind >= Kind::Product; }
+  Expr extent() const { return sizes.at(0); }
+  Expr rank() const { return sizes.at(1); }
+  Expr k() const { return sizes.at(0); }
+  Expr keys() const { return sizes.at(1); }
+
+  bool uses(int variable) const { return (indices & symbolic::index_bit(variable)) != 0; }
+  bool is(Op operation) const { return kind == Kind::Apply && op() == operation; }
+  bool may_fail() const {
+    return kind == Kind::Checked ? std::get<Check>(what) == Check::IsError : is(Op::Assert);
+  }
+  bool is_heavy() const { return kind >= Kind::Gemm; }
 };
 
 /// `buffer[offset] = value`, where `guard`.
@@ -83,7 +100,7 @@ class Pool {
   Scalar formula(Expr formula, DType dtype);
   Scalar apply(Op op, DType dtype, std::vector<Scalar> operands);
   /// An index that stands for `value`, which must be below `extent`.
-  Expr checked(Scalar value, Expr extent, Expr guard, bool clamps);
+  Expr checked(Scalar value, Expr extent, Expr guard, Check check);
 
   Scalar behind(Expr checked) const { return &nodes_[checked->value - kFirstChecked]; }
   /// The `Checked` scalars that a formula mentions.

@@ -11,6 +11,11 @@
 namespace flyback::report {
 namespace {
 
+std::string kind_and_shape(const Kernel& kernel) {
+  const std::string& kind = kernel.about.kind;
+  return text("{} {}", kind == "contraction" ? "GEMM" : kind, kernel.about.shape);
+}
+
 using Rows = std::vector<std::vector<std::string>>;
 
 constexpr size_t kModulesWidth = 44, kDetailsWidth = 110;
@@ -63,11 +68,10 @@ std::string explanation(const std::vector<Group>& groups, bool folded) {
     const Kernel& kernel = *group[0];
     const size_t room = kDetailsWidth - std::min(tile_of(kernel).size(), kDetailsWidth);
     const std::vector<std::string> ops = kernel.brief_ops();
-    rows.push_back({std::to_string(group.size()),
-                    within(modules_of(group), folded ? kModulesWidth : SIZE_MAX),
-                    kernel.main_site().line, kernel.about.kind + " " + kernel.about.shape,
-                    kernel.types(), amount(kernel.bytes, "B"), amount(kernel.flops, ""),
-                    marks.empty() ? "" : text("[{}]", join(marks, ","))});
+    rows.push_back(
+        {std::to_string(group.size()), within(modules_of(group), folded ? kModulesWidth : SIZE_MAX),
+         kernel.main_site().line, kind_and_shape(kernel), kernel.types(), amount(kernel.bytes, "B"),
+         amount(kernel.flops, ""), marks.empty() ? "" : text("[{}]", join(marks, ","))});
     rows.push_back(
         {"", text("  {} | {}", ops.empty() ? "copy" : within(ops, folded ? room : SIZE_MAX),
                   tile_of(kernel))});
@@ -122,7 +126,7 @@ std::string times(const Timing& timing, std::vector<Group> groups, bool folded) 
 std::string comment_on(const Group& launches) {
   const Kernel& kernel = *launches[0];
   std::vector<std::string> lines = {
-      text("{} {}, {}; {}", kernel.about.kind, kernel.about.shape, kernel.types(), tile_of(kernel)),
+      text("{}, {}; {}", kind_and_shape(kernel), kernel.types(), tile_of(kernel)),
       text("{} for {}. The first fuses:", counted(launches.size(), "launch", "launches"),
            join(modules_of(launches)))};
   for (const program::Site& site : kernel.about.sites)

@@ -1,5 +1,6 @@
 #include "rewrite/dequantized.h"
 
+#include <array>
 #include <cmath>
 
 #include "base/util.h"
@@ -29,15 +30,17 @@ std::optional<Step> last_step(Value value) {
   return step;
 }
 
-/// The first element of each run, if the value is a view that repeats it throughout the run.
-Value repeated(Value value, int length) {
-  const Runs runs(axes_of(value.shape()).back(), length);
+/// The first element of each block of `length` along `axis`, if the value is a view that repeats it
+/// throughout the block.
+Value repeated(Value value, int axis, int64_t length) {
+  const Runs blocks(axes_of(value.shape())[axis], length);
   const auto* view = value.as<Reindex>();
-  const bool is_uniform =
-      value.as<Fill>() != nullptr ||
-      (view != nullptr && view->extents.empty() && view->map.guard == 1 &&
-       std::ranges::all_of(view->map.indices, [&](Expr index) { return runs.is_uniform(index); }));
-  return is_uniform ? slice(value, -1, 0, value.size(-1) / length, length) : Value();
+  const bool is_uniform = value.as<Fill>() != nullptr ||
+                          (view != nullptr && view->extents.empty() && view->map.guard == 1 &&
+                           std::ranges::all_of(view->map.indices, [&](Expr index) {
+                             return blocks.is_uniform(index);
+                           }));
+  return is_uniform ? slice(value, axis, 0, value.size(axis) / length, length) : Value();
 }
 
 /// The value's last step, on what `change` makes of its operands. None if any of those is none.
@@ -51,10 +54,40 @@ Value redone(Value value, const std::function<Value(Value)>& change) {
   return value.graph().add(Map{step->op}, operands, {{value.dtype(), operands[0].shape()}});
 }
 
-/// Unlike `per_run`, it takes a number that the graph already has, and does not compute it again.
+/// The value's one element for each block of `length` along `axis`, if it has only one.
+Value per_block(Value value, int axis, int64_t length) {
+  const auto own = [&](Value operand) { return per_block(operand, axis, length); };
+  return last_step(value) ? redone(value, own) : repeated(value, axis, length);
+}
+
+/// Unlike `per_block`, it takes a number that the graph already has, and does not compute it again.
 Value per_row(Value value) {
-  const Value own = repeated(value, static_cast<int>(value.size(-1)->value));
+  const Value own = repeated(value, value.rank() - 1, value.size(-1)->value);
   return own ? own : redone(value, per_row);
+}
+
+/// Shrinks the tensors, some of which may be absent, by the longest block along `axis` in which
+/// each is uniform. Returns its length.
+int64_t shrink_to_blocks(std::span<Value* const> tensors, int axis, int64_t extent) {
+  const auto shrink_by = [&](int64_t factor) {
+    const auto shrunk =
+        mapped(tensors, [&](Value* t) { return *t ? per_block(*t, axis, factor) : *t; });
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      if (*tensors[i] && !shrunk[i]) return false;
+    }
+    for (size_t i = 0; i < tensors.size(); ++i) *tensors[i] = shrunk[i];
+    return true;
+  };
+  if (extent == 1 || shrink_by(extent)) return extent;
+  // What is uniform in blocks of some length is so for each of its divisors too.
+  int64_t length = 1;
+  for (int64_t prime = 2; extent > 1; ++prime) {
+    for (bool grows = true; extent % prime == 0; extent /= prime) {
+      grows = grows && shrink_by(prime);
+      if (grows) length *= prime;
+    }
+  }
+  return length;
 }
 
 /// Its range if no step wraps.
@@ -90,7 +123,7 @@ std::optional<ValueRange> unclamped(Value value, const Context& context, int bud
 /// Takes steps off a tensor, from the last to the first.
 class Peeler {
  public:
-  /// `number_of` gives a step's other operand as one number for each run, if it is that.
+  /// `number_of` gives a step's other operand as one number for each block, if it is that.
   Peeler(Value whole, const Context& context, Value (*number_of)(Value))
       : rest_(whole), dtype_(whole.dtype()), context_(context), number_of_(number_of) {}
 
@@ -100,7 +133,7 @@ class Peeler {
     return Dequantized{rest_, zero ? cast(zero, DType::F32) : zero, cast(scale, DType::F32), {}};
   }
 
-  std::optional<Dequantized> match_runs() {
+  std::optional<Dequantized> match_blocks() {
     const Value whole = rest_;
     Value offset = peel(Op::Add);
     const Value scale = peel(Op::Mul);
@@ -110,12 +143,13 @@ class Peeler {
     if (is_float(rest_.dtype()) || !is_exact(offset) ||
         (is_wide && (offset || scale.dtype() != DType::F32)))
       return std::nullopt;
-    const Shape runs = with_size(rest_.shape(), -1, rest_.size(-1) / kCodeRun);
-    const auto or_else = [&](Value given, int otherwise) {
-      return given ? given : fill(rest_.graph(), otherwise, dtype_, runs);
+    const auto unless = [](Value given, double neutral) {
+      const std::optional<Number> number = given ? uniform_number(given) : std::nullopt;
+      return number && as_real(*number) == neutral ? Value() : given;
     };
-    const Dequantized found{rest_, or_else(zero, 0),
-                            is_wide ? scale : cast(or_else(scale, 1), dtype_), or_else(offset, 0)};
+    const Dequantized found{rest_, unless(zero, 0),
+                            unless(is_wide || !scale ? scale : cast(scale, dtype_), 1),
+                            unless(offset, 0)};
     return is_exact(zero) ? std::optional(found) : std::nullopt;
   }
 
@@ -132,7 +166,7 @@ class Peeler {
     }
   }
 
-  /// Takes off one step with a number for each run, and returns that number.
+  /// Takes off one step with a number for each block, and returns that number.
   Value peel(Op op) {
     skip_casts();
     const std::optional<Step> step = last_step(rest_);
@@ -181,17 +215,19 @@ class Peeler {
 
 }  // namespace
 
-std::optional<Dequantized> dequantized_in_runs(Value weight, const Context& context) {
-  return Peeler(weight, context, [](Value value) { return per_run(value, kCodeRun); }).match_runs();
+std::optional<Dequantized> dequantized_in_blocks(Value weight, const Context& context) {
+  const auto per_least_block = [](Value value) { return per_block(value, 2, kLeastBlockK); };
+  std::optional<Dequantized> found = Peeler(weight, context, per_least_block).match_blocks();
+  if (!found) return found;
+  const std::array parameters = {&found->zero_points, &found->scales, &found->offsets};
+  found->block.k =
+      kLeastBlockK * shrink_to_blocks(parameters, 2, weight.size(2)->value / kLeastBlockK);
+  found->block.n = shrink_to_blocks(parameters, 1, weight.size(1)->value);
+  return found;
 }
 
 std::optional<Dequantized> dequantized_in_rows(Value rows, const Context& context) {
   return Peeler(rows, context, per_row).match_rows();
-}
-
-Value per_run(Value value, int length) {
-  const auto own = [&](Value operand) { return per_run(operand, length); };
-  return last_step(value) ? redone(value, own) : repeated(value, length);
 }
 
 ValueRange range_of(Value value, const Context& context, int budget) {

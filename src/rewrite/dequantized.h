@@ -5,19 +5,21 @@
 
 namespace flyback::rewrite {
 
-/// `(codes - zero) * scale + offset`.
+/// `(codes - zero_points) * scales + offsets`. The last three have an element for each block, and
+/// are absent where they would change nothing.
 struct Dequantized {
-  graph::Value codes, zero, scale, offset;
+  graph::Value codes, zero_points, scales, offsets;
+  graph::OperandFormat::Block block = {};
 };
 
-/// All but the codes have one element for each run of `kCodeRun`, and the weight's dtype holds them
-/// exactly. Only a scale without an offset may need float32.
-std::optional<Dequantized> dequantized_in_runs(graph::Value weight, const Context& context);
-/// The codes are int8. Each row has one float32 scale, maybe a zero, and no offset.
-std::optional<Dequantized> dequantized_in_rows(graph::Value rows, const Context& context);
+/// A block's extent along K is a multiple of this.
+inline constexpr int kLeastBlockK = 32;
 
-/// What an element is at the start of each run, if it stays that throughout the run.
-graph::Value per_run(graph::Value value, int length);
+/// Of a static [batch, N, K], in the largest blocks that its spelling allows. The weight's dtype
+/// holds all but the codes exactly. Only scales without offsets may need float32.
+std::optional<Dequantized> dequantized_in_blocks(graph::Value weight, const Context& context);
+/// The codes are int8. Each row has one float32 scale, maybe a zero point, and no offset.
+std::optional<Dequantized> dequantized_in_rows(graph::Value rows, const Context& context);
 
 /// Looks back through at most `budget` steps.
 ValueRange range_of(graph::Value value, const Context& context, int budget = 12);

@@ -30,17 +30,20 @@ using Box = std::vector<Range>;
 std::vector<Box> needed_of_operands(const Node& node, const Box& box) {
   const Range all;
   using Boxes = std::vector<Box>;
-  return std::visit(
-      Overloaded{
-          [&](const Map&) { return Boxes(node.has_effect() ? 0 : node.operands.size(), box); },
-          [&](const Reduce&) {
-            Box rows = box;
-            rows.push_back(all);
-            return Boxes{rows};
-          },
-          [&](const Contraction&) { return Boxes{{box[0], box[1], all}, {box[0], box[2], all}}; },
-          [](const auto&) { return Boxes(); }},
-      node.primitive);
+  return std::visit(Overloaded{[&](const Map&) {
+                                 return Boxes(node.has_effect() ? 0 : node.operands.size(), box);
+                               },
+                               [&](const Reduce&) {
+                                 Box rows = box;
+                                 rows.push_back(all);
+                                 return Boxes{rows};
+                               },
+                               [&](const Contraction&) {
+                                 if (node.operands.size() > 2) return Boxes();
+                                 return Boxes{{box[0], box[1], all}, {box[0], box[2], all}};
+                               },
+                               [](const auto&) { return Boxes(); }},
+                    node.primitive);
 }
 
 /// The part of its source that this part of a view reads.
@@ -69,6 +72,10 @@ std::vector<std::optional<Box>> find_needs(const Graph& graph) {
   std::vector<std::optional<Box>> needs(graph.nodes().size());
   const auto need = [&](Value value, const Box& box) {
     std::optional<Box>& held = needs[value.node->id];
+    if (value.shape() != value.node->results[0].shape) {  // The box is of the first result.
+      held = Box(value.node->results[0].shape.size());
+      return;
+    }
     if (!held) held = box;
     for (size_t axis = 0; axis < box.size(); ++axis) {
       Range& range = (*held)[axis];

@@ -2,22 +2,18 @@
 
 #include <array>
 
+#include "graph/rebuild.h"
+
 namespace flyback::rewrite {
 
-std::span<const Pass> passes() {
-  static constexpr auto list = std::to_array<Pass>({
-      {"narrow", narrow},
-      {"expand_sorts", expand_sorts},
-      {"expand_heavy", expand_heavy},
-      {"widen_float8", widen_float8},
-      {"share_keys", share_keys},
-      {"split_long_rows", split_long_rows},
-      {"decode_weights", decode_weights},
-      {"keep_wide", keep_wide},
-      {"stage_operands", stage_operands},
-      {"skip_zeros", skip_zeros},
-  });
-  return list;
+graph::GraphPtr rewrite(const graph::Graph& graph, const Context& context) {
+  static constexpr std::array kPasses = {
+      narrow,
+      expand_sorts,
+      recognise_quantized,
+      find_key_ranges,
+  };
+  return run_passes(kPasses, graph, context);
 }
 
 }  // namespace flyback::rewrite

@@ -39,7 +39,7 @@ void drop_unread_stores(loops::Module& module, std::vector<Kernel>& kernels) {
     for (const BufferId read : module.buffers_read(stores)) is_read[read] = true;
     if (kernel->kind >= Kind::Contraction && kernel->kind != Kind::Host &&
         heavy_scalars(module, kernel->parts[0]).empty()) {
-      kernel->kind = Kind::Rows;  // Its product turned out to be unused.
+      kernel->kind = Kind::Rows;  // Its GEMM turned out to be unused.
       const Indices at = unflatten(Expr::index(loops::kRow, kernel->batches * kernel->rows),
                                    {kernel->batches, kernel->rows});
       loops::Substitution flat(module.pool, {{loops::kBatch, at[0]}, {loops::kRow, at[1]}});
@@ -61,14 +61,20 @@ class Fusion {
     const std::vector<BufferId> read = module_.buffers_read({&nest.store, 1});
     const std::vector<int> needs = needs_of(nest, read);
     int chosen = -1;
+    std::vector<std::pair<int, Refusal>> refusals;
     for (const int candidate : candidates(nest, read)) {
-      if (!can_wait_for(candidate, needs) || !join(candidate, nest, read)) continue;
-      chosen = candidate;
-      break;
+      const Refusal why = can_wait_for(candidate, needs)
+                              ? join(candidate, nest, read)
+                              : "that one had to run before its other inputs were ready";
+      if (why.empty()) {
+        chosen = candidate;
+        break;
+      }
+      refusals.emplace_back(candidate, why);
     }
     if (chosen < 0) {
       chosen = static_cast<int>(entries_.size());
-      entries_.push_back({Group(module_, nest), ++turns_});
+      entries_.push_back({Group(module_, nest, chosen), ++turns_});
     }
     Entry& entry = entries_[chosen];
     for (const int need : needs) {
@@ -76,6 +82,13 @@ class Fusion {
       Entry& other = entries_[resolve(need)];
       other.is_needed = true;
       if (other.turn > entry.turn) entry.turn = ++turns_;
+      refusals.emplace_back(resolve(need), need == last_host_step_ ? kHostBetween : kOverwrites);
+    }
+    // The first nest that could not join a kernel is why the two are apart.
+    for (const auto& [other, why] : refusals) {
+      Boundaries& own = entry.group.kernel.boundaries;
+      const Boundaries& theirs = entries_[other].group.kernel.boundaries;
+      if (own.against(theirs).empty()) own.note(theirs, why);
     }
     for (const BufferId buffer : read) push_unique(touches_[buffer].readers, chosen);
     if (nest.store.buffer >= 0) touches_[nest.store.buffer] = {chosen, {}};
@@ -154,8 +167,8 @@ class Fusion {
     });
   }
 
-  /// A nest that reads two products of one input, as a gated layer does, brings them together.
-  bool join(int entry, const Nest& nest, const std::vector<BufferId>& read) {
+  /// A nest that reads two GEMMs of one input, as a gated layer does, brings them together.
+  Refusal join(int entry, const Nest& nest, const std::vector<BufferId>& read) {
     Entry& host = entries_[entry];
     for (const int writer : writers_of(read)) {
       Entry& other = entries_[writer];
@@ -163,10 +176,10 @@ class Fusion {
           other.group.kernel.kind != Kind::Contraction)
         continue;
       Group both = host.group;
-      if (!both.absorb(other.group) || !both.join(nest)) continue;
+      if (!both.absorb(other.group) || !both.join(nest).empty()) continue;
       host.group = std::move(both);
       other.absorbed_by = entry;
-      return true;
+      return {};
     }
     return host.group.join(nest);
   }

@@ -15,8 +15,10 @@ std::vector<Expr> formulas_of(const loops::Module& module, const Nest& nest) {
   if (const auto* require = std::get_if<graph::Require>(&nest.host))
     formulas.push_back(require->condition);
   if (nest.store.buffer >= 0) formulas.push_back(module.buffers[nest.store.buffer].elements);
-  for (const Scalar scalar : loops::in_order(module.pool.roots_of({&nest.store, 1})))
+  for (const Scalar scalar : loops::in_order(module.pool.roots_of({&nest.store, 1}))) {
     formulas.insert(formulas.end(), {scalar->index, scalar->guard});
+    formulas.insert(formulas.end(), scalar->sizes.begin(), scalar->sizes.end());
+  }
   return formulas;
 }
 
@@ -70,6 +72,9 @@ void gather_reads(loops::Module& module) {
       // Parameters are written only after all else.
       is_needed[buffer] = module.buffers[buffer].place == loops::Buffer::Place::Temporary;
     }
+  }
+  for (size_t i = 1; i < turns.size(); ++i) {  // A log-sum-exp stays with its attention.
+    if (module.nests[i].store.value->kind == loops::Kind::LogSumExp) turns[i] = turns[i - 1];
   }
   std::vector<int> order = sequence(turns.size());
   std::ranges::stable_sort(order, {}, [&](int nest) { return turns[nest]; });

@@ -20,8 +20,8 @@ Kind kind_of(const Nest& nest) {
   switch (nest.store.value->kind) {
     case loops::Kind::Scan: return Kind::Scan;
     case loops::Kind::Rank: return Kind::Rank;
-    case loops::Kind::Product: return Kind::Contraction;
-    case loops::Kind::Attend: return Kind::Attention;
+    case loops::Kind::Gemm: return Kind::Contraction;
+    case loops::Kind::Attention: return Kind::Attention;
     default: return nest.ordered ? Kind::Scatter : Kind::Rows;
   }
 }
@@ -43,11 +43,12 @@ std::unordered_map<int64_t, Expr> values_for(const Indices& axes, Expr column) {
 
 }  // namespace
 
-Group::Group(loops::Module& module, const Nest& first) : module_(&module) {
+Group::Group(loops::Module& module, const Nest& first, int identity) : module_(&module) {
   kernel = {.kind = kind_of(first),
             .host = first.host,
             .condition = first.condition,
-            .origins = first.origins};
+            .origins = first.origins,
+            .boundaries = Boundaries(identity)};
   const Shape& shape = first.shape;
   Indices axes;
   Expr columns = first.columns;
@@ -79,15 +80,36 @@ std::vector<Scalar> Group::own_loads(const Store& store) const {
   return loads;
 }
 
-bool Group::conflicts_with(const Nest& nest) const {
-  const bool can_grow = kernel.kind == Kind::Rows || kernel.kind == Kind::Contraction ||
-                        kernel.kind == Kind::Attention;
-  if (!can_grow || kind_of(nest) != Kind::Rows || nest.condition != kernel.condition) return true;
-  if (read_.size() > kMostBuffers || part().stores.size() > kMostStores) return true;
-  return writes(nest.store.buffer) || contains(read_, nest.store.buffer) ||
-         std::ranges::any_of(own_loads(nest.store), [&](Scalar load) {
-           return contains(partly_written_, load->buffer());
-         });
+Refusal Group::conflict_with(const Nest& nest) const {
+  const Kind kind = kind_of(nest);
+  if (nest.condition != kernel.condition) return kOtherBranch;
+  for (const Kind either : {kind, kernel.kind}) {
+    if (either == Kind::Host) return kHostBetween;
+    if (either == Kind::Scan) return "a scan always has a kernel of its own";
+    if (either == Kind::Scatter) return "a scatter whose updates may meet has a kernel of its own";
+    if (either == Kind::Rank) return "a selection by rank always has a kernel of its own";
+  }
+  if (kind != Kind::Rows && kernel.kind != Kind::Rows)
+    return "its operand must be complete, and that one makes it tile by tile";
+  if (kind != Kind::Rows) return "it copies its operands from memory";
+  if (read_.size() > kMostBuffers || part().stores.size() > kMostStores)
+    return "that one has as many buffers as a kernel may";
+  if (writes(nest.store.buffer) || contains(read_, nest.store.buffer)) return kOverwrites;
+  const auto is_partial = [&](Scalar load) { return contains(partly_written_, load->buffer()); };
+  return std::ranges::any_of(own_loads(nest.store), is_partial)
+             ? "that one writes only part of what it reads"
+             : "";
+}
+
+/// Why no placement fits.
+Refusal Group::why_misplaced(const Nest& nest) const {
+  const std::vector<Scalar> loads = own_loads(nest.store);
+  if (loads.empty()) return "they are independent, and their sizes differ";
+  if (std::ranges::any_of(loads, [](Scalar load) { return !load->inputs.empty(); }))
+    return "it looks up that one's result at indices that depend on data";
+  if (nest.columns == 1) return "its elements need results of several threads of that one";
+  return kernel.kind == Kind::Rows ? "it reduces across the rows of that one"
+                                   : "it reduces whole rows, which that one makes tile by tile";
 }
 
 std::vector<Group::Placement> Group::placements(const Nest& nest) const {
@@ -204,7 +226,7 @@ bool Group::place_as_rows(const Nest& nest) {
   return false;
 }
 
-/// Each position of a contraction takes two columns, a fixed distance apart, for a nest that mixes
+/// Each position of a GEMM takes two columns, a fixed distance apart, for a nest that mixes
 /// them.
 bool Group::place_paired(const Nest& nest) {
   if (kernel.kind != Kind::Contraction || nest.shape.empty() ||
@@ -252,21 +274,23 @@ bool Group::place_fanned_out(const Nest& nest) {
   return false;
 }
 
-bool Group::join(const Nest& nest) {
-  if (conflicts_with(nest)) return false;
+Refusal Group::join(const Nest& nest) {
+  if (const Refusal conflict = conflict_with(nest); !conflict.empty()) return conflict;
   const std::vector<BufferId> read = module_->buffers_read({&nest.store, 1});
   if (!place(nest) && !place_as_rows(nest) && !place_paired(nest) && !place_fanned_out(nest))
-    return false;
+    return why_misplaced(nest);
   for (const BufferId buffer : read) {
     if (!writes(buffer)) push_unique(read_, buffer);
   }
   if (!nest.whole) partly_written_.push_back(nest.store.buffer);
   for (const OriginRef& origin : nest.origins) push_unique(kernel.origins, origin);
-  return true;
+  return {};
 }
 
 bool Group::absorb(const Group& other) {
-  if (!can_share_kernel(*module_, kernel, other.kernel) || part().columns != other.part().columns)
+  if (kernel.kind != Kind::Contraction || other.kernel.kind != Kind::Contraction ||
+      !sharing_refusal(*module_, kernel, other.kernel).empty() ||
+      part().columns != other.part().columns)
     return false;
   if (heavy_scalars(*module_, part()).size() + heavy_scalars(*module_, other.part()).size() > 2)
     return false;
@@ -279,7 +303,7 @@ bool Group::absorb(const Group& other) {
   part().stores.insert(part().stores.end(), other.part().stores.begin(), other.part().stores.end());
   for (const BufferId buffer : other.read_) push_unique(read_, buffer);
   for (const BufferId buffer : other.partly_written_) partly_written_.push_back(buffer);
-  for (const OriginRef& origin : other.kernel.origins) push_unique(kernel.origins, origin);
+  kernel.inherit(other.kernel);
   return true;
 }
 

@@ -10,11 +10,11 @@ namespace flyback::schedule {
 
 class Group {
  public:
-  Group(loops::Module& module, const loops::Nest& first);
+  Group(loops::Module& module, const loops::Nest& first, int identity);
 
-  /// Adds the nest if it can be computed alongside.
-  bool join(const loops::Nest& nest);
-  /// Makes one contraction of two that have the same left operand and the same shape.
+  /// Adds the nest if it can be computed alongside, or says why not.
+  Refusal join(const loops::Nest& nest);
+  /// Makes one GEMM of two that have the same A and the same shape.
   bool absorb(const Group& other);
   bool writes(BufferId buffer) const;
 
@@ -30,7 +30,8 @@ class Group {
   Part& part() { return kernel.parts[0]; }
   const Part& part() const { return kernel.parts[0]; }
   Expr columns() const { return part().columns * std::ssize(folds_); }
-  bool conflicts_with(const loops::Nest& nest) const;
+  Refusal conflict_with(const loops::Nest& nest) const;
+  Refusal why_misplaced(const loops::Nest& nest) const;
   std::vector<Scalar> own_loads(const Store& store) const;
 
   std::vector<Placement> placements(const loops::Nest& nest) const;

@@ -3,7 +3,8 @@
 
 namespace flyback::schedule {
 
-void join_checks(const loops::Module& module, std::vector<Kernel>& kernels) {
+void join_checks(loops::Module& module, std::vector<Kernel>& kernels, const Target& target) {
+  if (!target.is_cuda()) return;
   const auto only_checks = [&](const Kernel& kernel) {
     return kernel.kind == Kind::Rows && kernel.rows == 1 && kernel.parts[0].columns == 1 &&
            std::ranges::all_of(kernel.parts[0].stores, [&](const Store& store) {
@@ -16,7 +17,7 @@ void join_checks(const loops::Module& module, std::vector<Kernel>& kernels) {
         kernel.rows->low > 0 && kernel.condition == joined.back().condition &&
         !depend(module, joined.back(), kernel)) {
       std::ranges::copy(joined.back().parts[0].stores, std::back_inserter(kernel.parts[0].stores));
-      for (const OriginRef& origin : joined.back().origins) push_unique(kernel.origins, origin);
+      kernel.inherit(joined.back());
       joined.pop_back();
     }
     joined.push_back(std::move(kernel));

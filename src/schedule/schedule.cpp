@@ -4,7 +4,6 @@
 
 #include "base/text.h"
 #include "base/util.h"
-#include "rewrite/passes.h"
 
 namespace flyback::schedule {
 
@@ -15,59 +14,71 @@ std::vector<Store> Kernel::all_stores() const {
   return stores;
 }
 
+void Kernel::inherit(const Kernel& other) {
+  for (const OriginRef& origin : other.origins) push_unique(origins, origin);
+  boundaries.absorb(other.boundaries);
+}
+
 std::vector<Scalar> heavy_scalars(const loops::Module& module, const Part& part) {
   std::vector<Scalar> found = loops::in_order(module.pool.roots_of(part.stores));
   std::erase_if(found, [](Scalar scalar) { return !scalar->is_heavy(); });
   return found;
 }
 
-Expr stored_depth(Scalar product) {
-  return product->index / codes_per_element(std::get<graph::Contraction>(product->what).packing);
+Scalar first_heavy(const loops::Module& module, const Kernel& kernel) {
+  return heavy_scalars(module, kernel.parts[0]).at(0);
 }
+
+Expr stored_k(Scalar gemm) { return gemm->k() / gemm->gemm().b_format.codes_per_element(); }
 
 bool is_skinny(const loops::Module& module, const Kernel& kernel) {
-  if (kernel.kind != Kind::Contraction || kernel.batches != 1 ||
-      kernel.rows->high > rewrite::kSkinnyRows)
-    return false;
-  const Scalar product = heavy_scalars(module, kernel.parts[0])[0];
-  const DType dtype = product->operands[0]->dtype;
-  const bool fills_vectors =
-      product->index.is_constant() && product->index->value % graph::kCodeRun == 0;
-  const auto& how = std::get<graph::Contraction>(product->what);
-  if (!fills_vectors || !is_narrow(dtype) || how.is_banded) return false;
-  const Scalar weights = product->operands[1];
-  const bool is_transposed =
-      weights->kind == loops::Kind::Load &&
-      !Runs(Expr::index(loops::kDepth, product->index), 2).is_vector(weights->index);
-  return how.packing != graph::Packing::None || !is_transposed;
+  return kernel.kind == Kind::Contraction &&
+         first_heavy(module, kernel)->gemm().family == graph::GemmFamily::Skinny;
 }
 
-bool can_share_kernel(const loops::Module& module, const Kernel& a, const Kernel& b) {
-  if (a.kind != Kind::Contraction || b.kind != a.kind || a.condition != b.condition) return false;
-  if (a.batches != b.batches || a.rows != b.rows) return false;
-  const Scalar x = heavy_scalars(module, a.parts[0])[0], y = heavy_scalars(module, b.parts[0])[0];
-  const auto has_plain_rows = [&](const Kernel& kernel, Scalar product) {
-    Scalar weights = product->operands[1];
-    if (weights->kind == loops::Kind::Apply && weights->op() == Op::Cast)
-      weights = weights->operands[0];
-    const Runs runs(Expr::index(loops::kDepth, stored_depth(product)),
+select::GemmProblem gemm_problem(const loops::Module& module, const Kernel& kernel) {
+  const Scalar gemm = first_heavy(module, kernel);
+  const graph::GemmOperands<Scalar> in = gemm->gemm_operands();
+  select::GemmProblem problem{.how = gemm->gemm(),
+                              .a_dtype = in.a->dtype,
+                              .batches = kernel.batches,
+                              .m = kernel.rows,
+                              .k = gemm->k()};
+  for (const Part& part : kernel.parts)
+    problem.n = problem.n + part.columns * std::ssize(heavy_scalars(module, part));
+  problem.has_offsets = in.offsets != nullptr;
+  const bool has_few_rows = is_skinny(module, kernel) && kernel.rows->high > select::kSkinnyRows;
+  problem.most_m = has_few_rows ? select::kSkinnyRows : kernel.rows->high;
+  return problem;
+}
+
+Refusal sharing_refusal(const loops::Module& module, const Kernel& a, const Kernel& b) {
+  if (a.condition != b.condition) return kOtherBranch;
+  constexpr Refusal kOtherA = "the two GEMMs have different inputs";
+  if (a.batches != b.batches || a.rows != b.rows) return kOtherA;
+  const Scalar x = first_heavy(module, a), y = first_heavy(module, b);
+  if (x->gemm_operands().a != y->gemm_operands().a || x->k() != y->k()) return kOtherA;
+  const auto has_plain_rows = [&](const Kernel& kernel, Scalar gemm) {
+    Scalar weights = gemm->gemm_operands().b;
+    if (weights->is(Op::Cast)) weights = weights->operands[0];
+    const Runs runs(Expr::index(loops::kK, stored_k(gemm)),
                     kVectorBytes / bytes_of(weights->dtype));
     const Expr columns = kernel.parts[0].columns;
     return weights->kind == loops::Kind::Load && weights->guard == 1 && weights->inputs.empty() &&
            runs.is_vector(weights->index) && columns.is_constant() && columns->value % 8 == 0;
   };
-  if (x->operands[0] != y->operands[0] || x->what != y->what || x->index != y->index) return false;
   // The same steps, but for where they load from.
   const auto alike = [](Scalar p, Scalar q) {
     if (p->kind == loops::Kind::Load)
       return q->kind == p->kind && p->dtype == q->dtype && p->guard == 1 && q->guard == 1;
     return p == q || (p->kind == loops::Kind::Apply && p->what == q->what && p->dtype == q->dtype);
   };
-  const auto steps = [](Scalar product) {
-    return loops::in_order(std::span(product->operands).subspan(1));
+  const auto steps = [](Scalar gemm) {
+    return loops::in_order(std::span(gemm->operands).subspan(1));
   };
-  return has_plain_rows(a, x) && has_plain_rows(b, y) &&
-         std::ranges::equal(steps(x), steps(y), alike);
+  const bool are_alike = x->what == y->what && has_plain_rows(a, x) && has_plain_rows(b, y) &&
+                         std::ranges::equal(steps(x), steps(y), alike);
+  return are_alike ? "" : "the two GEMMs read their weights in different ways";
 }
 
 bool depend(const loops::Module& module, const Kernel& a, const Kernel& b) {
@@ -104,10 +115,8 @@ Schedule schedule(loops::Module module, const Options& options) {
   gather_reads(module);
   elide_copies(module);
   std::vector<Kernel> kernels = fuse(module, options);
-  if (options.target.is_cuda()) merge_contractions(module, kernels);
-  fuse_prologues(module, kernels, options.target);
-  if (options.target.is_cuda()) join_checks(module, kernels);
-  if (options.target.chip().has.tma) read_ahead(module, kernels, options.target);
+  for (const auto step : {merge_gemms, fuse_prologues, join_checks, read_ahead})
+    step(module, kernels, options.target);
   Memory memory = plan_memory(module, kernels, options.reuse_memory);
   return {std::move(module), std::move(kernels), std::move(memory)};
 }

@@ -3,6 +3,8 @@
 
 #include "base/target.h"
 #include "loops/module.h"
+#include "schedule/boundaries.h"
+#include "select/families/families.h"
 
 namespace flyback::schedule {
 
@@ -38,32 +40,34 @@ struct ReadAhead {
 struct Kernel {
   Kind kind = Kind::Rows;
   Expr batches = 1, rows = 1;
-  /// A contraction may have several, side by side, which share its left operand.
+  /// A GEMM may have several, side by side, which share its A.
   std::vector<Part> parts = {};
-  /// The stores of a `Rows` kernel that a contraction runs first, to make its left operand. The
-  /// first is that operand. Those to `Nowhere` stay on the chip.
+  /// The stores of a `Rows` kernel that a GEMM runs first, to make its A. The first is A itself.
+  /// Those to `Nowhere` stay on the chip.
   std::vector<Store> prologue = {};
   ReadAhead reads_ahead = {};
   loops::HostStep host = {};
   Expr condition = 1;
   std::vector<OriginRef> origins = {};
+  Boundaries boundaries = {};
 
   std::vector<Store> all_stores() const;
+  /// Takes over what the other remembers, once its stores have moved here.
+  void inherit(const Kernel& other);
 };
 
 /// The heavy scalars that a part's stores use.
 std::vector<Scalar> heavy_scalars(const loops::Module& module, const Part& part);
-/// How many elements of a product's right operand hold one column.
-Expr stored_depth(Scalar product);
-/// Whether tensor cores multiply it as it is.
-inline bool is_narrow(DType dtype) {
-  return is_half(dtype) || dtype == DType::I8 || dtype == DType::E4M3;
-}
-/// Whether it is a product of few rows, which streams its weights.
+/// The first of them, in a GEMM or attention kernel.
+Scalar first_heavy(const loops::Module& module, const Kernel& kernel);
+/// How many elements of a GEMM's B hold one column.
+Expr stored_k(Scalar gemm);
 bool is_skinny(const loops::Module& module, const Kernel& kernel);
+/// A GEMM kernel as its family sees it.
+select::GemmProblem gemm_problem(const loops::Module& module, const Kernel& kernel);
 
-/// Whether two contractions have one left operand, and weights that are read in the same way.
-bool can_share_kernel(const loops::Module& module, const Kernel& a, const Kernel& b);
+/// Two GEMMs can share a kernel if they have one A, and Bs that are read in the same way.
+Refusal sharing_refusal(const loops::Module& module, const Kernel& a, const Kernel& b);
 /// Whether the two must keep their order, since one writes what the other touches.
 bool depend(const loops::Module& module, const Kernel& a, const Kernel& b);
 
@@ -98,16 +102,15 @@ void gather_reads(loops::Module& module);
 void elide_copies(loops::Module& module);
 /// Drops the nests whose results nothing reads, and groups the others greedily.
 std::vector<Kernel> fuse(loops::Module& module, const Options& options);
-/// Puts contractions that share their left operand side by side.
-void merge_contractions(const loops::Module& module, std::vector<Kernel>& kernels);
-/// Moves a row kernel into the contraction that it feeds, where repeating it costs less than a
-/// launch.
+/// Puts GEMMs that share their A side by side, as Q, K and V.
+void merge_gemms(loops::Module& module, std::vector<Kernel>& kernels, const Target& target);
+/// Moves a row kernel into the GEMM that it feeds, where repeating it costs less than a launch.
 void fuse_prologues(loops::Module& module, std::vector<Kernel>& kernels, const Target& target);
 /// Moves a kernel that only checks one value into the row kernel that follows it.
-void join_checks(const loops::Module& module, std::vector<Kernel>& kernels);
-/// A short product of few rows has its weights before it starts, and would leave memory idle. This
-/// lets it fetch about as much of the next one's.
-void read_ahead(const loops::Module& module, std::vector<Kernel>& kernels, const Target& target);
+void join_checks(loops::Module& module, std::vector<Kernel>& kernels, const Target& target);
+/// A small skinny GEMM has all its weights in flight before it starts, and would leave memory idle.
+/// This lets it prefetch about as much of the next one's into L2.
+void read_ahead(loops::Module& module, std::vector<Kernel>& kernels, const Target& target);
 /// Lets temporaries whose lifetimes do not overlap share memory.
 Memory plan_memory(const loops::Module& module, const std::vector<Kernel>& kernels, bool reuse);
 

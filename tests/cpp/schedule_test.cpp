@@ -4,6 +4,7 @@
 
 #include "graph/arithmetic.h"
 #include "graph/indexing.h"
+#include "graph/products.h"
 #include "graph/rebuild.h"
 #include "graph/reducing.h"
 

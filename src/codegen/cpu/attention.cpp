@@ -6,7 +6,7 @@ namespace flyback::codegen::cpu {
 namespace {
 
 using loops::kColumn;
-using loops::kDepth;
+using loops::kK;
 using loops::kKey;
 using loops::kRow;
 
@@ -18,12 +18,12 @@ constexpr int64_t kMaxTileM = 288, kMaxTileN = 512;
 
 Generated generate_attention(const Job& job) {
   const CpuLevel level = job.target.level;
-  const Scalar op = heavy_scalars(job.module, job.kernel.parts[0])[0];
-  const auto& how = std::get<graph::Attention>(op->what);
-  const Expr queries = job.kernel.rows, keys = op->guard;
-  const int64_t head_dim = op->index->value, head_dim_v = job.kernel.parts[0].columns->value;
-  const bool is_decoding = queries->high <= kMaxDecodingQueries, has_bias = op->operands.size() > 3;
-  const DType packed = is_decoding ? DType::F32 : packed_type(op->operands[0]->dtype, level);
+  const Scalar op = first_heavy(job.module, job.kernel);
+  const graph::AttentionOperands<Scalar> in = op->attention_operands();
+  const Expr queries = job.kernel.rows, keys = op->keys();
+  const int64_t head_dim = op->k()->value, head_dim_v = job.kernel.parts[0].columns->value;
+  const bool is_decoding = queries->high <= kMaxDecodingQueries;
+  const DType packed = is_decoding ? DType::F32 : packed_type(in.q->dtype, level);
 
   // V's panels are as wide as the registers allow, and as even as they can be.
   const int64_t lanes = vector_bytes(level) / 4, nr_vectors_k = level >= CpuLevel::Avx512 ? 4 : 2;
@@ -44,34 +44,42 @@ Generated generate_attention(const Job& job) {
   hooks.constants(
       {{"kHeadDim", head_dim}, {"kHeadDimV", head_dim_v}, {"kTileM", tile_m}, {"kTileN", tile_n}});
   hooks.constants({{"kMr", mr}, {"kNrVectorsK", nr_vectors_k}, {"kNrVectorsV", nr_vectors_v}});
-  hooks.flags({{"kCausal", how.causal}, {"kHasBias", has_bias}});
-  hooks.out.line("static FLY_INLINE f32 scale() {{ return {}; }}", literal(how.scale, DType::F32));
-  hooks.write_load(
-      {.name = "q", .across = kRow, .along = kDepth, .extent = head_dim, .lines = queries},
-      op->operands[0]);
-  hooks.write_load(
-      {.name = "k", .across = kKey, .along = kDepth, .extent = head_dim, .lines = keys},
-      op->operands[1]);
+  hooks.flags({{"kHasScoreMod", in.score_mod != nullptr}, {"kHasBias", in.bias != nullptr}});
+  hooks.out.line("static FLY_INLINE f32 scale() {{ return {}; }}",
+                 literal(op->attention().scale, DType::F32));
+  for (const auto& [name, bound, absent] :
+       {std::tuple("key_begin", in.key_begin, "0"), {"key_end", in.key_end, "keys(p)"}}) {
+    hooks.out.open("static FLY_INLINE i64 {}(Params p, Index batch, Index row)", name);
+    hooks.out.line("return {};", bound != nullptr ? hooks.out.value(bound) : absent);
+    hooks.out.close();
+  }
+  hooks.write_load({.name = "q", .across = kRow, .along = kK, .extent = head_dim, .lines = queries},
+                   in.q);
+  hooks.write_load({.name = "k", .across = kKey, .along = kK, .extent = head_dim, .lines = keys},
+                   in.k);
   hooks.write_load({.name = "v",
                     .across = kKey,
                     .along = kColumn,
                     .extent = head_dim_v,
                     .lines = keys,
                     .grain = nr_vectors_v * lanes},
-                   op->operands[2]);
-  if (has_bias) {
-    // A causal query may stop at any key.
-    hooks.write_load({.name = "bias",
+                   in.v);
+  // A range may begin and end at any key.
+  const int64_t grain = in.key_begin != nullptr || in.key_end != nullptr ? 1 : kTileGrain;
+  for (const auto& [name, operand] : {std::pair("modified", in.score_mod), {"bias", in.bias}}) {
+    if (operand == nullptr) continue;
+    hooks.write_load({.name = name,
                       .across = kRow,
                       .along = kKey,
                       .extent = keys,
                       .type = "f32",
-                      .grain = how.causal ? 1 : kTileGrain},
-                     op->operands[3]);
+                      .grain = grain},
+                     operand);
   }
-  hooks.write_epilogue("const f32* o, f32 factor", [&](size_t, const std::string& position) {
-    return text("cast<{}>(o[{}] * factor)", stored_type(op->dtype), position);
-  });
+  hooks.write_epilogue("const f32* o, f32 factor, f32 log_sum_exp",
+                       [&](size_t, const std::string& position) {
+                         return text("cast<{}>(o[{}] * factor)", stored_type(op->dtype), position);
+                       });
 
   // An upper bound on the template's `Scratch`: lines of Q, K, V and O, and scores and biases.
   const int64_t padded_dim = head_dim + 2 * lanes + 2, padded_dim_v = panels * nr_vectors_v * lanes;

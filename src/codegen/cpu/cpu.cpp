@@ -16,7 +16,7 @@ Generated generate(const Job& job) {
   using schedule::Kind;
   if (job.kernel.kind == Kind::Attention) return generate_attention(job);
   if (job.kernel.kind == Kind::Contraction)
-    return is_skinny_gemm(job) ? generate_skinny_gemm(job) : generate_tiled_gemm(job);
+    return is_skinny(job.module, job.kernel) ? generate_skinny_gemm(job) : generate_tiled_gemm(job);
   if (job.kernel.kind == Kind::Rank) return generate_rank(job);
   if (job.kernel.kind == Kind::Scan) return generate_scan(job);
   return job.kernel.kind == Kind::Scatter ? generate_scatter(job) : generate_rows(job);

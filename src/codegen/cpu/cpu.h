@@ -15,7 +15,6 @@ Generated generate_scan(const Job& job);
 Generated generate_scatter(const Job& job);
 Generated generate_rank(const Job& job);
 Generated generate_tiled_gemm(const Job& job);
-bool is_skinny_gemm(const Job& job);
 Generated generate_skinny_gemm(const Job& job);
 Generated generate_attention(const Job& job);
 

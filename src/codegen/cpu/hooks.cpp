@@ -9,7 +9,7 @@ namespace {
 constexpr int kPrefetchLines = 8;
 
 std::string_view variable_name(loops::Coordinate coordinate) {
-  static constexpr std::array names = {"batch", "row", "column", "depth", "key"};
+  static constexpr std::array names = {"batch", "row", "column", "k", "key"};
   return names.at(coordinate - loops::kBatch);
 }
 
@@ -133,6 +133,9 @@ void Hooks::loop(std::vector<Store> stores, const Line& line, const Body& body) 
 
 void Hooks::write_line(const Line& line, Scalar operand) {
   loop({{.value = operand}}, line, [&](const std::vector<Store>& one, const std::string& position) {
+    // A `score_mod` replaces the scores in place.
+    for (const Scalar score : loops::all_of_kind({&one[0].value, 1}, loops::Kind::Score))
+      out.bind(score, text("(to[{}] * scale())", position));
     out.line("write(to, {}, Wide<{}>({}));", position, line.type, out.value(one[0].value));
   });
 }
@@ -176,7 +179,7 @@ void Hooks::write_address(const Line& line, Scalar operand) {
 void Hooks::write_b_address() {
   out.open(
       "static FLY_INLINE const void* b_address(Params p, int gemm, Index batch, Index "
-      "column, Index depth)");
+      "column, Index k)");
   for (size_t i = 0; i < ops.size(); ++i) {
     out.line("{}return {};", i + 1 < ops.size() ? text("if (gemm == {}) ", i) : "",
              address_of(ops[i]->operands[1]));
@@ -199,7 +202,10 @@ void Hooks::write_epilogue(std::string_view parameters,
        [&](const std::vector<Store>& stores, const std::string& position) {
          const std::vector<Scalar> results = schedule::heavy_scalars(job_.module, {1, stores});
          for (size_t i = 0; i < results.size(); ++i) out.bind(results[i], result(i, position));
-         for (const Scalar root : out.pool().roots_of(stores)) out.value(root);
+         const std::vector<Scalar> roots = out.pool().roots_of(stores);
+         for (const Scalar each : loops::all_of_kind(roots, loops::Kind::LogSumExp))
+           out.bind(each, "log_sum_exp");
+         for (const Scalar root : roots) out.value(root);
          for (const Store& store : stores) out.store(store);
        });
   out.close();

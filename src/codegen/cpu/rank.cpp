@@ -35,7 +35,7 @@ Generated generate_rank(const Job& job) {
   out.close();
   out.line("return count;");
   out.close(";");
-  out.bind(rank, text("key_of_rank<{}>({}, count_below)", type, out.index(rank->guard)));
+  out.bind(rank, text("key_of_rank<{}>({}, count_below)", type, out.index(rank->rank())));
   out.store(store);
   Generated generated = tasks.finish(job);
   if (keeps_keys) generated.scratch_bytes = static_cast<int>(columns->high * bytes_of(rank->dtype));

@@ -7,36 +7,13 @@
 namespace flyback::codegen::cpu {
 namespace {
 
-using graph::Packing;
+using Codes = graph::OperandFormat::Codes;
 using loops::kColumn;
-using loops::kDepth;
+using loops::kK;
 using loops::kKey;
 
-/// Beyond these, plain weights are better packed into panels.
-constexpr int64_t kMaxM = 8, kMaxK = 1 << 16;
 /// A task streams about this many bytes of B.
 constexpr int64_t kBytesPerTask = 256 << 10, kMaxTileN = 1024;
-
-Packing packing_of(Scalar gemm) { return std::get<graph::Contraction>(gemm->what).packing; }
-
-/// The graph gives a zero point, scale and offset for every `kCodeRun` codes. This is how many of
-/// those `runs` in a row share them.
-int64_t runs_per_group(const std::vector<Scalar>& gemms, int64_t runs) {
-  if (runs == 1) return 1;
-  std::vector<Scalar> roots;
-  for (const Scalar gemm : gemms)
-    roots.insert(roots.end(), gemm->operands.begin() + 2, gemm->operands.end());
-  const std::vector<Scalar> scalars = loops::in_order(roots);
-  for (int64_t length = runs; length > 1; --length) {
-    if (runs % length != 0) continue;
-    const Runs groups(Expr::index(kKey, runs), length);
-    const auto is_uniform = [&](Scalar scalar) {
-      return groups.is_uniform(scalar->index) && groups.is_uniform(scalar->guard);
-    };
-    if (std::ranges::all_of(scalars, is_uniform)) return length;
-  }
-  return 1;
-}
 
 void write_quant_params(Hooks& hooks, int64_t k, int64_t group_size) {
   Printer& out = hooks.out;
@@ -46,18 +23,18 @@ void write_quant_params(Hooks& hooks, int64_t k, int64_t group_size) {
       "f32* shifts)");
   for (size_t i = 0; i < hooks.ops.size(); ++i) {
     const Scalar gemm = hooks.ops[i];
-    loops::Substitution per_group(
-        out.pool(), kKey, Expr::index(kKey, k / group_size) * (group_size / graph::kCodeRun));
+    const graph::OperandFormat& format = gemm->gemm().b_format;
+    loops::Substitution per_group(out.pool(), kKey,
+                                  Expr::index(kKey, k / group_size) * group_size / format.block.k);
     out.open("if (gemm == {})", i);
     out.line("FLY_LANES");
     out.open("for (Index key = 0; key < {}; ++key)", k / group_size);
-    const auto params = mapped(std::span(gemm->operands).subspan(2),
+    const auto params = mapped(quant_params(out.pool(), gemm),
                                [&](Scalar param) { return out.value(per_group(param)); });
     const std::string &zero_point = params[0], &scale = params[1], &offset = params[2];
     // weight = (code - zero_point) * scale + offset, and field = code - base + Bias.
     out.line("scales[key] = {};", scale);
-    out.line("shifts[key] = ({} - Bias - {}) * {} + {};",
-             std::get<graph::Contraction>(gemm->what).base, zero_point, scale, offset);
+    out.line("shifts[key] = ({} - Bias - {}) * {} + {};", format.base, zero_point, scale, offset);
     out.close();
     out.close();
   }
@@ -66,39 +43,29 @@ void write_quant_params(Hooks& hooks, int64_t k, int64_t group_size) {
 
 }  // namespace
 
-bool is_skinny_gemm(const Job& job) {
-  const Scalar gemm = heavy_scalars(job.module, job.kernel.parts[0])[0];
-  if (packing_of(gemm) != Packing::None) return true;
-  const Expr k = gemm->index;
-  const Scalar load = main_load(job.module, gemm->operands[1]);
-  return job.kernel.batches == 1 && job.kernel.rows->high <= kMaxM && k.is_constant() &&
-         k->value >= kTileGrain && k->value <= kMaxK && load != nullptr &&
-         slope(load->index, Expr::index(kDepth, k)) <= 1;
-}
-
 Generated generate_skinny_gemm(const Job& job) {
   const CpuLevel level = job.target.level;
-  const Scalar gemm = heavy_scalars(job.module, job.kernel.parts[0])[0];
-  const Packing packing = packing_of(gemm);
+  const Scalar gemm = first_heavy(job.module, job.kernel);
+  const graph::OperandFormat& format = gemm->gemm().b_format;
   const DType packed =
-      packing == Packing::Bytes ? DType::F32 : packed_type(gemm->operands[0]->dtype, level);
+      format.codes == Codes::Int8 ? DType::F32 : packed_type(gemm->operands[0]->dtype, level);
   Hooks hooks(job, packed, gemm->dtype);
 
-  const int64_t k = gemm->index->value, max_m = job.kernel.rows->high;
-  const int64_t elements = schedule::stored_depth(gemm)->value;
+  const int64_t k = gemm->k()->value, max_m = gemm_problem(job.module, job.kernel).most_m;
+  const int64_t elements = schedule::stored_k(gemm)->value;
   const DType given = gemm->operands[1]->dtype;
   const bool has_fields =
-      packing != Packing::None || given == packed || given == DType::BF16 || given == DType::I8;
+      format.is_quantized() || given == packed || given == DType::BF16 || given == DType::I8;
   const bool in_place =
       has_fields && std::ranges::all_of(hooks.ops, [&](Scalar each) {
-        return is_contiguous(job.module, each->operands[1], Expr::index(kDepth, elements));
+        return is_contiguous(job.module, each->operands[1], Expr::index(kK, elements));
       });
-  const DType stored = in_place || packing != Packing::None ? given : packed;
-  const int64_t bits = packing == Packing::Nibbles ? 4 : 8 * bytes_of(stored);
+  const DType stored = in_place || format.is_quantized() ? given : packed;
+  const int64_t bits = format.codes == Codes::Int4 ? 4 : 8 * bytes_of(stored);
   const int64_t step = vector_bytes(level) * 8 / bits, line_bytes = k * bits / 8;
   int64_t group_size = 0;
-  if (packing != Packing::None) {
-    group_size = graph::kCodeRun * runs_per_group(hooks.ops, k / graph::kCodeRun);
+  if (format.is_quantized()) {
+    group_size = format.block.k;
     if (group_size % step != 0) group_size = std::gcd(group_size, step);
   }
 
@@ -115,11 +82,11 @@ Generated generate_skinny_gemm(const Job& job) {
   hooks.constants(
       {{"kMr", mr}, {"kNr", nr}, {"kTileN", tile_n}, {"kGemms", std::ssize(hooks.ops)}});
   hooks.flags({{"kBInPlace", in_place}});
-  hooks.write_load({.name = "a", .across = loops::kRow, .along = kDepth, .extent = k},
+  hooks.write_load({.name = "a", .across = loops::kRow, .along = kK, .extent = k},
                    gemm->operands[0]);
   hooks.write_b_address();
   if (!in_place)
-    hooks.write_load_b({.across = kColumn, .along = kDepth, .extent = elements, .type = "Stored"});
+    hooks.write_load_b({.across = kColumn, .along = kK, .extent = elements, .type = "Stored"});
   if (group_size > 0) write_quant_params(hooks, k, group_size);
   hooks.write_gemm_epilogue();
 

@@ -6,7 +6,7 @@ namespace flyback::codegen::cpu {
 namespace {
 
 using loops::kColumn;
-using loops::kDepth;
+using loops::kK;
 using loops::kRow;
 
 constexpr int64_t kMaxTileM = 288, kMaxTileN = 256;
@@ -40,8 +40,8 @@ Generated generate_tiled_gemm(const Job& job) {
   const Scalar gemm = heavy_scalars(module, job.kernel.parts[0])[0], a = gemm->operands[0];
   const DType packed = packed_type(a->dtype, level);
   Hooks hooks(job, packed, gemm->dtype);
-  const Expr m = job.kernel.rows, n = job.kernel.parts[0].columns, k = gemm->index;
-  const Expr along_k = Expr::index(kDepth, k);
+  const Expr m = job.kernel.rows, n = job.kernel.parts[0].columns, k = gemm->k();
+  const Expr along_k = Expr::index(kK, k);
   const int acc_bytes = bytes_of(gemm->dtype), lanes = vector_bytes(level) / acc_bytes,
             per_word = acc_bytes / bytes_of(packed);
 
@@ -90,14 +90,13 @@ Generated generate_tiled_gemm(const Job& job) {
   hooks.constants(
       {{"kTileM", tile_m}, {"kTileN", tile_n}, {"kTileK", tile_k}, {"kBlocksOfA", blocks_of_a}});
   hooks.flags({{"kAInPlace", a_in_place}, {"kBInPlace", b_in_place}, {"kBIsKMajor", b_is_k_major}});
-  const Hooks::Line line_of_a{.name = "a", .across = kRow, .along = kDepth, .extent = k};
+  const Hooks::Line line_of_a{.name = "a", .across = kRow, .along = kK, .extent = k};
   a_in_place ? hooks.write_address(line_of_a, a) : hooks.write_load(line_of_a, a);
   hooks.write_b_address();
   if (!b_is_k_major)
-    hooks.write_load_b(
-        {.across = kDepth, .along = kColumn, .extent = n, .grain = nr_vectors * lanes});
+    hooks.write_load_b({.across = kK, .along = kColumn, .extent = n, .grain = nr_vectors * lanes});
   if (b_is_k_major && !b_in_place)
-    hooks.write_load_b({.across = kColumn, .along = kDepth, .extent = k});
+    hooks.write_load_b({.across = kColumn, .along = kK, .extent = k});
   hooks.write_gemm_epilogue();
 
   // An upper bound on `TiledGemm::Scratch`: C, a panel, lines of A and B, and the rest.

@@ -5,32 +5,29 @@
 
 namespace flyback::codegen::cuda {
 
-/// The positions of attention's operands.
-enum AttentionOperand : uint8_t { kQ, kK, kV, kBias };
+/// The positions of attention's first operands.
+enum AttentionOperand : uint8_t { kQuery, kKey, kValue };
 
 struct AttentionProblem : Problem {
-  using Problem::Problem;
-
-  const graph::Attention& attention() const { return std::get<graph::Attention>(op->what); }
-  Expr queries() const { return m; }
-  Expr keys() const { return op->guard; }
-  int64_t head_dim() const { return k->value; }
-  int64_t head_dim_v() const { return n->value; }
-  /// Null if there is none.
-  Scalar bias() const { return op->operands.size() > kBias ? op->operands[kBias] : nullptr; }
-  bool has_bias_per_score() const { return bias() != nullptr && bias()->uses(loops::kRow); }
+  explicit AttentionProblem(const Job& job);
 
   // The variables that pick a line of Q, K or V, and that run along it.
-  static int line_of(AttentionOperand operand) { return operand == kQ ? loops::kRow : loops::kKey; }
+  static int line_of(AttentionOperand operand) {
+    return operand == kQuery ? loops::kRow : loops::kKey;
+  }
   Expr inner_of(AttentionOperand operand) const {
-    return operand == kV ? Expr::index(loops::kColumn, n) : Expr::index(loops::kDepth, k);
+    return operand == kValue ? Expr::index(loops::kColumn, n) : Expr::index(loops::kK, k);
   }
 
-  /// Writes the head dimensions, the number of keys, the scale, the mask and the bias.
+  /// Writes the head dimensions, the keys and their ranges, the scale, the `score_mod` and the
+  /// bias.
   void write_scores(Hooks& hooks) const;
+
+  graph::AttentionOperands<Scalar> in;
+  select::AttentionProblem described;  ///< But for what fits TMA.
 };
 
 inline constexpr std::array<std::pair<AttentionOperand, std::string_view>, 3> kAttentionOperands = {
-    {{kQ, "Q"}, {kK, "K"}, {kV, "V"}}};
+    {{kQuery, "Q"}, {kKey, "K"}, {kValue, "V"}}};
 
 }  // namespace flyback::codegen::cuda

@@ -1,20 +1,12 @@
 #include "codegen/cuda/cuda.h"
 
-#include <algorithm>
-
 namespace flyback::codegen::cuda {
+namespace {
 
-Rates::Rates(const Target& target)
-    : clock(target.chip().clock_hz),
-      memory_bytes(target.chip().memory_bytes_per_second),
-      launch_seconds(target.chip().launch_seconds()),
-      l2_bytes_per_cycle(28) {}
+/// Below about 5 microseconds of `mma.sync`, it is no slower than `wgmma`.
+constexpr int64_t kLeastRemarkedFlops = 2'000'000'000;
 
-int64_t blocks_per_sm(const Target& target, int64_t shared_bytes, int64_t registers) {
-  // An SM has 1 KiB more than the largest block may use, since the driver takes that of each.
-  const int64_t sm_shared_bytes = target.shared_bytes + 1024, sm_registers = 65536;
-  return std::max<int64_t>(std::min(sm_shared_bytes / shared_bytes, sm_registers / registers), 1);
-}
+}  // namespace
 
 std::vector<Candidate> candidates(const Job& job) {
   const bool is_attention = job.kernel.kind == schedule::Kind::Attention;
@@ -22,9 +14,21 @@ std::vector<Candidate> candidates(const Job& job) {
   if (is_skinny(job.module, job.kernel)) return skinny_gemm_candidates(job);
   std::vector<Candidate> found =
       is_attention ? attention_candidates(job) : tiled_gemm_candidates(job);
-  if (job.target.chip().has.wgmma) {
-    std::ranges::move(is_attention ? hopper_attention_candidates(job) : hopper_gemm_candidates(job),
-                      std::back_inserter(found));
+  if (!job.target.chip().has.wgmma) return found;
+  const Refusal why = is_attention ? add_hopper_attention_candidates(job, found)
+                                   : add_hopper_gemm_candidates(job, found);
+  const bool has_tensor_cores =
+      is_attention || gemm_problem(job.module, job.kernel).uses_tensor_cores();
+  if (why.empty() || !has_tensor_cores ||
+      flops(job.module, job.kernel).hint() < kLeastRemarkedFlops)
+    return found;
+  for (Candidate& candidate : found) {
+    candidate.generate = [=, generate = candidate.generate] {
+      Generated generated = generate();
+      generated.remarks.push_back(
+          text("{} misses wgmma, since {}", is_attention ? "attention" : "a GEMM", why));
+      return generated;
+    };
   }
   return found;
 }

@@ -1,32 +1,30 @@
 // Kernels for NVIDIA GPUs.
 #pragma once
 
+#include "base/util.h"
 #include "codegen/codegen.h"
 
 namespace flyback::codegen::cuda {
 
 std::vector<Candidate> candidates(const Job& job);
 
-// One for each family of kernels. A family that cannot run the job offers nothing.
+// One for each family of kernels.
 std::vector<Candidate> light_candidates(const Job& job);
 std::vector<Candidate> skinny_gemm_candidates(const Job& job);
 std::vector<Candidate> tiled_gemm_candidates(const Job& job);
 std::vector<Candidate> attention_candidates(const Job& job);
-std::vector<Candidate> hopper_gemm_candidates(const Job& job);
-std::vector<Candidate> hopper_attention_candidates(const Job& job);
+// These add to those of the two before, or say why they cannot.
+Refusal add_hopper_gemm_candidates(const Job& job, std::vector<Candidate>& found);
+Refusal add_hopper_attention_candidates(const Job& job, std::vector<Candidate>& found);
 
-/// Rough rates for the models that rank candidates.
-struct Rates {
-  explicit Rates(const Target& target);
-
-  double clock, memory_bytes, launch_seconds;  ///< Per second, but for the last.
-  double l2_bytes_per_cycle;                   ///< Into one SM, with all of them busy.
-};
-
-inline double real(int64_t number) { return static_cast<double>(number); }
-
-/// The occupancy of blocks that each take this much shared memory and these many registers.
-int64_t blocks_per_sm(const Target& target, int64_t shared_bytes, int64_t registers);
+/// A candidate for each offer of a family, which `emitter->generate(offer)` writes.
+template <class Config, class Emitter>
+std::vector<Candidate> candidates_of(const select::Support<Config>& support,
+                                     std::shared_ptr<Emitter> emitter) {
+  return mapped(support.offers, [&](const select::Offer<Config>& offer) {
+    return Candidate{offer.seconds, [=] { return emitter->generate(offer); }};
+  });
+}
 
 struct Launch {
   Expr blocks;

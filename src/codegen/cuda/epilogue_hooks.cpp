@@ -36,6 +36,7 @@ class EpilogueWriter {
     out_.open("struct RowValues");
     for (size_t i = 0; i < row_values_.size(); ++i)
       out_.line("{} v{};", register_type(out_.module().buffers[row_values_[i]].dtype), i);
+    if (!log_sum_exps(parts_[0]).empty()) out_.line("f32 log_sum_exp;");
     out_.close(";");
     write_inputs(/*uses_row=*/false);
     write_inputs(/*uses_row=*/true);
@@ -65,6 +66,10 @@ class EpilogueWriter {
     /// Loads, and their places in `inputs_`.
     std::vector<std::pair<Scalar, size_t>> prefetched = {};
   };
+
+  static std::vector<Scalar> log_sum_exps(const Part& part) {
+    return loops::all_of_kind(part.roots, loops::Kind::LogSumExp);
+  }
 
   void add_part(const Problem::Span& span) {
     const int64_t width = width_ / std::ssize(span.ops);
@@ -135,6 +140,7 @@ class EpilogueWriter {
     const std::vector<Scalar> ops = schedule::heavy_scalars(out_.module(), {.stores = part.stores});
     for (size_t i = 0; i < ops.size(); ++i)
       out_.bind(ops[i], ops.size() == 1 ? "acc[lane]" : text("acc[lane * 2 + {}]", i));
+    for (const Scalar each : log_sum_exps(part)) out_.bind(each, "row_values.log_sum_exp");
     if (takes_rounded_) out_.bind(first_rounding(out_.pool(), part.stores).rounded, "acc[lane]");
     part.lanes.emit(part.roots, part.stores);
   }
@@ -162,7 +168,7 @@ Rounding first_rounding(const loops::Pool& pool, const std::vector<Store>& store
     const Scalar user = *std::ranges::find_if(scalars, uses_it);
     return user->kind == loops::Kind::Apply ? user : nullptr;
   };
-  const std::vector<Scalar> gemms = loops::all_of_kind(roots, loops::Kind::Product);
+  const std::vector<Scalar> gemms = loops::all_of_kind(roots, loops::Kind::Gemm);
   if (gemms.size() != 1 || gemms[0]->dtype != DType::F32) return {};
   Scalar user = only_user(gemms[0]), bias = nullptr;
   if (user != nullptr && user->op() == Op::Add && user->dtype == DType::F32) {

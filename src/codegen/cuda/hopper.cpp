@@ -8,6 +8,8 @@ namespace {
 
 /// Every tensor map has this rank, so that one instruction serves them all.
 constexpr size_t kMapRank = 4;
+constexpr uint64_t kPerBatch =
+    symbolic::index_bit(loops::kBatch) | symbolic::index_bit(loops::kFirstChecked);
 constexpr int64_t kMaxExtent = (int64_t{1} << 31) - 1;
 
 std::string_view ptx_type(DType dtype) { return dtype == DType::I8 ? "s8" : traits(dtype).brief; }
@@ -34,8 +36,10 @@ void load_box(Printer& out, std::vector<MappedBuffer>& maps, const TmaSource& so
 
 std::optional<TmaSource> TmaSource::of(const loops::Module& module, Scalar load, Expr line,
                                        Expr inner, int64_t box_lines) {
-  if (load->kind != loops::Kind::Load || load->guard != 1 || !load->inputs.empty() ||
-      line.is_constant() || inner.is_constant() || is_by_value(module, load->buffer()))
+  const auto is_per_batch = [](Scalar looked_up) { return (looked_up->indices & ~kPerBatch) == 0; };
+  if (load->kind != loops::Kind::Load || load->guard != 1 ||
+      !std::ranges::all_of(load->inputs, is_per_batch) || line.is_constant() ||
+      inner.is_constant() || is_by_value(module, load->buffer()))
     return std::nullopt;
   // Sorts the address's terms into a constant offset, those that follow the line, and batch axes.
   Expr offset = 0, by_line = 0;
@@ -45,7 +49,7 @@ std::optional<TmaSource> TmaSource::of(const loops::Module& module, Scalar load,
       offset = offset + term.expr();
     } else if (term.product->indices == line->indices) {
       by_line = by_line + term.expr();
-    } else if (term.product->indices == symbolic::index_bit(loops::kBatch)) {
+    } else if ((term.product->indices & ~kPerBatch) == 0) {
       Expr coordinate = 1, stride = term.weight;
       for (const Expr factor : factors_of(term.product)) {
         Expr& part = factor->indices != 0 ? coordinate : stride;
@@ -118,7 +122,7 @@ void TmaB::write(Hooks& hooks, std::vector<MappedBuffer>& maps) const {
   hooks.constant("kTransposed", is_transposed);
   hooks.constant("kConstant", hooks.problem.b_is_constant());
   open_tma_load(out);
-  out.name_variable(loops::kDepth, "element");
+  out.name_variable(loops::kK, "element");
   hooks.for_each_span("line", [&](const Problem::Span& span) {
     const TmaBox box{.lines = lines / std::ssize(span.ops), .line_bytes = line_bytes};
     for (const int i : sequence(span.ops.size())) {

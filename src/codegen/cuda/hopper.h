@@ -5,10 +5,8 @@
 
 namespace flyback::codegen::cuda {
 
-/// Static shared memory, which holds the mbarriers, padded to the alignment of the dynamic part.
-inline constexpr int64_t kStaticSharedBytes = 1 << 10;
-
-/// A load as TMA sees it: contiguous lines, evenly spaced, in up to two levels of batches.
+/// A load as TMA sees it: contiguous lines, evenly spaced, in up to two levels of batches. An
+/// index that is looked up for each batch is one more level.
 struct TmaSource {
   /// `line` picks a line, and `inner` runs along it. Gives nothing if the load is not that regular
   /// within each box of `box_lines`.

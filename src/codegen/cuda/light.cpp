@@ -80,10 +80,10 @@ std::vector<Candidate> light_candidates(const Job& job) {
   using schedule::Kind;
   // These kernels load little before the PDL wait, so less of their launch is hidden.
   constexpr double kLaunches = 1.5;
-  const Rates rates(job.target);
-  const double seconds =
-      kLaunches * rates.launch_seconds +
-      static_cast<double>(bytes_moved(job.module, job.kernel).hint()) / rates.memory_bytes;
+  const Chip& chip = job.target.chip();
+  const double seconds = kLaunches * chip.launch_seconds() +
+                         static_cast<double>(bytes_moved(job.module, job.kernel).hint()) /
+                             chip.memory_bytes_per_second;
   const auto only = [&](Generated (*generate)(const Job&)) {
     return std::vector<Candidate>{{seconds, [=] { return generate(job); }}};
   };

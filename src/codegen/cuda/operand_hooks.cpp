@@ -8,7 +8,7 @@ namespace flyback::codegen::cuda {
 namespace {
 
 using loops::kColumn;
-using loops::kDepth;
+using loops::kK;
 using loops::kRow;
 
 constexpr std::string_view kParameters = "const Params& p, Index batch, Index line, Index chunk";
@@ -117,11 +117,9 @@ void write_a(Hooks& hooks, OperandPath path) {
   if (problem.has_prologue()) {
     hooks.out.line("struct A {{ static constexpr bool kTransposed = false; }};");
   } else if (path == OperandPath::TransposedCopy) {
-    write_operand(hooks, "A",
-                  {.value = value,
-                   .line = kDepth,
-                   .inner = Expr::index(kRow, problem.m),
-                   .is_transposed = true});
+    write_operand(
+        hooks, "A",
+        {.value = value, .line = kK, .inner = Expr::index(kRow, problem.m), .is_transposed = true});
   } else {
     write_operand(hooks, "A", {.value = value, .line = kRow, .inner = k_variable(problem.op, kA)});
   }
@@ -132,7 +130,7 @@ void write_b(Hooks& hooks, OperandPath path) {
   const bool is_transposed = path == OperandPath::TransposedCopy;
   const ThreadLoaded b{
       .value = problem.op->operands[kB],
-      .line = is_transposed ? kDepth : kColumn,
+      .line = is_transposed ? kK : kColumn,
       .inner = is_transposed ? Expr::index(kColumn, problem.n) : k_variable(problem.op, kB),
       .is_transposed = is_transposed,
       .is_constant = problem.b_is_constant()};
@@ -144,10 +142,10 @@ void write_k_range(Hooks& hooks) {
   const Problem& problem = hooks.problem;
   out.open("static FLY_INLINE KRange k_range(const Params& p, Index batch, Index row)");
   const std::string k = out.index(problem.k);
-  if (problem.gemm().is_banded) {
-    const std::string begin = out.value(problem.op->operands[kBandBegin]),
-                      end = out.value(problem.op->operands[kBandEnd]);
-    out.line("return band<{}>({}, {}, {});", graph::kBand, begin, end, k);
+  if (const std::optional<graph::KRanges>& ranges = problem.gemm().k_ranges) {
+    const graph::GemmOperands<Scalar> in = problem.op->gemm_operands();
+    const std::string begin = out.value(in.k_begin), end = out.value(in.k_end);
+    out.line("return clamped_k_range<{}>({}, {}, {});", ranges->step, begin, end, k);
   } else {
     out.line("return {{0, {}}};", k);
   }

@@ -1,6 +1,6 @@
 #include "codegen/cuda/problem.h"
 
-#include "base/util.h"
+#include "codegen/cuda/hooks.h"
 
 namespace flyback::codegen::cuda {
 
@@ -11,7 +11,7 @@ Problem::Problem(const Job& job) : job(job), m(job.kernel.rows) {
   }
   op = spans[0].ops[0];
   element = op->operands[0]->dtype;
-  k = op->index;
+  k = op->k();
 }
 
 OperandPath Problem::path(GemmOperand operand, bool may_be_transposed) const {
@@ -36,44 +36,24 @@ bool Problem::b_is_constant() const {
   });
 }
 
-int64_t Problem::quant_groups() const {
-  if (op->operands.size() <= kZeroPoint) return 0;
-  std::vector<Scalar> params;
-  for (const Span& span : spans) {
-    for (const Scalar gemm : span.ops)
-      params.insert(params.end(), gemm->operands.begin() + kZeroPoint, gemm->operands.end());
-  }
-  // The graph gives them for every `kCodeRun` codes. A group is the longest stretch of those over
-  // which no load's address changes.
-  const std::vector<Scalar> scalars = loops::in_order(params);
-  const int64_t count = k->value / graph::kCodeRun;
-  for (const int64_t length : {count, int64_t{16}, int64_t{8}, int64_t{4}, int64_t{2}}) {
-    const Runs runs(Expr::index(loops::kKey, count), length);
-    if (count % length == 0 &&
-        std::ranges::all_of(scalars, [&](Scalar s) { return runs.is_uniform(s->index); }))
-      return count / length;
-  }
-  return count;
-}
-
-bool Problem::has_wide_scales() const {
-  return op->operands.size() > kScale &&
-         op->operands[kScale]->dtype != op->operands[kZeroPoint]->dtype;
-}
-
-bool Problem::is_always(GemmOperand operand, double number) const {
-  if (operand >= op->operands.size()) return true;
-  const Scalar value = op->operands[operand];
-  return value->kind == loops::Kind::Constant && as_real(value->number()) == number;
+select::GemmProblem Problem::described(bool may_be_transposed) const {
+  select::GemmProblem problem = gemm_problem(job.module, job.kernel);
+  if (!has_prologue()) problem.a_path = path(kA, may_be_transposed);
+  problem.b_path = path(kB, may_be_transposed);
+  problem.b_is_constant = b_is_constant();
+  problem.b_has_guard = op->operands[kB]->guard != 1;
+  problem.prologue_width = has_prologue() ? prologue_width(*this) : 0;
+  return problem;
 }
 
 Expr k_variable(Scalar gemm, GemmOperand operand) {
-  return Expr::index(loops::kDepth, operand == kB ? schedule::stored_depth(gemm) : gemm->index);
+  return Expr::index(loops::kK, operand == kB ? schedule::stored_k(gemm) : gemm->k());
 }
 
 bool is_copyable(const loops::Module& module, Scalar value, Expr inner) {
-  if (value->kind != loops::Kind::Load || !value->inputs.empty() || inner.is_constant() ||
-      is_by_value(module, value->buffer()))
+  const auto changes = [&](Scalar looked_up) { return (looked_up->indices & inner->indices) != 0; };
+  if (value->kind != loops::Kind::Load || inner.is_constant() ||
+      std::ranges::any_of(value->inputs, changes) || is_by_value(module, value->buffer()))
     return false;
   const Runs chunks(inner, per_chunk(value));
   return chunks.is_vector(value->index) && chunks.is_uniform(value->guard);

@@ -8,35 +8,23 @@
 
 namespace flyback::codegen::cuda {
 
-/// How threads bring an operand into shared memory.
-enum class OperandPath : uint8_t {
-  Copy,            ///< K-major, by `cp.async`.
-  TransposedCopy,  ///< M- or N-major, by `cp.async`, for `ldmatrix.trans`.
-  Gather,          ///< Through registers, by any loads and arithmetic.
-};
+using select::OperandPath;
 
-/// The positions of a GEMM's operands. A banded GEMM has its K range in place of the last three.
-enum GemmOperand : uint8_t { kA, kB, kZeroPoint, kScale, kOffset, kBandBegin = 2, kBandEnd };
+/// The positions of a GEMM's first operands.
+enum GemmOperand : uint8_t { kA, kB };
 
 struct Problem {
   explicit Problem(const Job& job);
 
-  const graph::Contraction& gemm() const { return std::get<graph::Contraction>(op->what); }
+  const graph::Contraction& gemm() const { return op->gemm(); }
   bool has_prologue() const { return !job.kernel.prologue.empty(); }
   bool has_one_gemm() const { return spans.size() == 1 && spans[0].ops.size() == 1; }
-  /// Whether all rows of a tile of this height have the same K range.
-  bool allows_tile_m(int64_t rows) const { return !gemm().is_banded || graph::kBand % rows == 0; }
 
   OperandPath path(GemmOperand operand, bool may_be_transposed) const;
   /// Whether B, and every operand after it, reads only memory that the program never writes.
   bool b_is_constant() const;
-
-  /// The quantization groups in a column of B, or 0 if it is not quantized.
-  int64_t quant_groups() const;
-  /// Whether the scales have more bits than the type that B is dequantized to.
-  bool has_wide_scales() const;
-  /// Whether the operand is absent, or is `number` everywhere.
-  bool is_always(GemmOperand operand, double number) const;
+  /// The GEMM as a family sees it, but for what fits TMA.
+  select::GemmProblem described(bool may_be_transposed) const;
 
   /// One part's range of N.
   struct Span {
@@ -60,7 +48,8 @@ Expr k_variable(Scalar gemm, GemmOperand operand);
 /// The elements of `value`'s type in a chunk of 16 bytes.
 inline int64_t per_chunk(Scalar value) { return kVectorBytes / bytes_of(value->dtype); }
 
-/// Whether `value` is a plain load whose chunks along `inner` are contiguous and aligned.
+/// Whether `value` is a load whose chunks along `inner` are contiguous and aligned. Its address may
+/// hold indices that are looked up, if they do not change along `inner`.
 bool is_copyable(const loops::Module& module, Scalar value, Expr inner);
 
 }  // namespace flyback::codegen::cuda

@@ -5,23 +5,15 @@
 namespace flyback::codegen::cuda {
 namespace {
 
-std::string_view format_name(graph::Packing packing) {
-  return packing == graph::Packing::Nibbles ? "Int4"
-         : packing == graph::Packing::Bytes ? "Int8"
-                                            : "Unquantized";
+std::string_view format_name(graph::OperandFormat::Codes codes) {
+  static constexpr std::array names = {"Unquantized", "Int8", "Int4"};
+  return names.at(static_cast<size_t>(codes));
 }
 
-void write_quant_params(Hooks& hooks, int64_t groups) {
+void write_quant_params(Hooks& hooks) {
   Printer& out = hooks.out;
   const Problem& problem = hooks.problem;
-  // In the graph, `kKey` counts stretches of `kCodeRun` codes. Here it counts groups.
-  loops::Substitution in_groups(
-      out.pool(), loops::kKey,
-      Expr::index(loops::kKey, groups) * (problem.k / (graph::kCodeRun * groups)));
-  const auto params_of = [&](Scalar gemm) {
-    return mapped(std::span(gemm->operands).subspan(kZeroPoint),
-                  [&](Scalar param) { return in_groups(param); });
-  };
+  const auto params_of = [&](Scalar gemm) { return quant_params(out.pool(), gemm); };
   // All of a kernel's GEMMs compute them alike, each from its own loads.
   const std::vector<Scalar> params = params_of(problem.op),
                             loads = loops::all_of_kind(params, loops::Kind::Load);
@@ -54,20 +46,19 @@ void write_quant_params(Hooks& hooks, int64_t groups) {
 
 void write_quantization(Hooks& hooks) {
   const Problem& problem = hooks.problem;
-  const graph::Contraction& gemm = problem.gemm();
-  const int64_t groups = problem.quant_groups();
-  const bool has_offsets = !problem.is_always(kOffset, 0);
-  hooks.out.line("static constexpr Format kFormat = Format::{};", format_name(gemm.packing));
+  const graph::OperandFormat& format = problem.gemm().b_format;
+  const graph::GemmOperands<Scalar> in = problem.op->gemm_operands();
+  hooks.out.line("static constexpr Format kFormat = Format::{};", format_name(format.codes));
   hooks.out.line("using Dequantized = {};",
-                 stored_type(problem.op->operands[groups == 0 ? kA : kZeroPoint]->dtype));
-  hooks.constant("kGroups", groups);
-  hooks.constant("kCodeBase", gemm.base);
-  hooks.constant("kHasZeroPoints", !problem.is_always(kZeroPoint, 0));
-  hooks.constant("kHasSmallZeroPoints", gemm.small_whole_zeros);
-  hooks.constant("kHasScales", !problem.is_always(kScale, 1) || has_offsets);
-  hooks.constant("kHasWideScales", problem.has_wide_scales());
-  hooks.constant("kHasOffsets", has_offsets);
-  if (groups > 0) write_quant_params(hooks, groups);
+                 stored_type(format.is_quantized() ? format.dtype : problem.element));
+  hooks.constant("kGroups", format.is_quantized() ? problem.k->value / format.block.k : 0);
+  hooks.constant("kCodeBase", format.base);
+  hooks.constant("kHasZeroPoints", in.zero_points != nullptr);
+  hooks.constant("kHasSmallZeroPoints", format.has_small_whole_zero_points);
+  hooks.constant("kHasScales", in.scales != nullptr || in.offsets != nullptr);
+  hooks.constant("kHasWideScales", format.has_wide_scales);
+  hooks.constant("kHasOffsets", in.offsets != nullptr);
+  if (format.is_quantized()) write_quant_params(hooks);
 }
 
 }  // namespace flyback::codegen::cuda

@@ -1,6 +1,7 @@
 // Convolutions, as products whose left operand is an index formula over the input.
 #include "base/error.h"
 #include "base/util.h"
+#include "graph/products.h"
 #include "graph/reducing.h"
 #include "import/operators.h"
 

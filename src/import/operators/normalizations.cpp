@@ -22,9 +22,10 @@ struct Standardized {
 };
 
 Standardized standardize(Value rows, Value eps) {
-  const Value centre = mean(rows), deviation = widen(rows) - centre;
-  const Value variance = mean(deviation * deviation), inverse = map(Op::Rsqrt, {variance + eps});
-  return {deviation * inverse, centre, inverse, variance};
+  const auto [centre, squared_deviations] = moments(rows);
+  const Value variance = squared_deviations / iota(rows.graph(), rows.size(-1), centre.dtype());
+  const Value inverse = map(Op::Rsqrt, {variance + eps});
+  return {(widen(rows) - centre) * inverse, centre, inverse, variance};
 }
 
 Value epsilon(const Call& c, double otherwise = 1e-5) {

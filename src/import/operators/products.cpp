@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "base/util.h"
+#include "graph/products.h"
 #include "graph/reducing.h"
 #include "import/operators.h"
 
@@ -67,7 +68,7 @@ Value scaled_product(const Call& c, Value left_scale, Value right_scale) {
   const Value left = c.self(), right = c.tensor("mat2");
   if (!is_float8(left.dtype()) || !is_float8(right.dtype()))
     unsupported("its operands must be float8");
-  Value y = contract(left, transpose(right), {.coarse_sums = c.flag("use_fast_accum")}) *
+  Value y = contract(left, transpose(right), {.fast_accumulation = c.flag("use_fast_accum")}) *
             scale_along(c, left_scale, 0) * scale_along(c, right_scale, 1);
   if (c.has("bias")) y = y + reshape(c.tensor("bias"), {y.size(1)});
   if (!is_float8(c.dtype())) return y;
@@ -242,9 +243,9 @@ Value cross(const Call& c, int64_t usual_axis) {
          turned(c.self(), 2) * turned(c.tensor("other"), 1);
 }
 
-Value attention(const Call& c) {
+void scaled_dot_product(Call& c) {
   if (c.real("dropout_p", 0) != 0) unsupported("attention with dropout is not supported");
-  const Shape& shape = require_axes(c.shape(), 2);
+  const Shape shape = require_axes(c.shape(), 2);
   const Shape leading(shape.begin(), shape.end() - 2);
   const Expr heads = leading.empty() ? 1 : leading.back();
   const Expr batches =
@@ -260,10 +261,10 @@ Value attention(const Call& c) {
     return reshape(expand(cast(x, c.dtype()), whole), {batches, heads, rows, columns});
   };
   const Expr queries = shape.end()[-2], keys = c.tensor("key").size(-2), width = c.self().size(-1);
-  std::vector<Value> operands = {per_head(c.self(), queries, width),
+  AttentionOperands<Value> in = {per_head(c.self(), queries, width),
                                  per_head(c.tensor("key"), keys, width),
                                  per_head(c.tensor("value"), keys, shape.back())};
-  if (element_count(shape) * keys == 0) return c.constant(0, c.dtype());
+  if (element_count(shape) * keys == 0) return c.give(c.constant(0, c.dtype()));
   if (Value bias = c.optional_tensor(c.has("attn_bias") ? "attn_bias" : "attn_mask")) {
     Shape scores = leading;
     scores.insert(scores.end(), {queries, keys});
@@ -271,9 +272,10 @@ Value attention(const Call& c) {
       bias = where(bias, c.constant(0, widened(c.dtype())), -INFINITY);
     else if (c.context.in_autocast || c.self().dtype() != c.dtype())
       bias = cast(bias, c.dtype());  // Autocast narrows it with the other operands.
-    operands.push_back(reshape(expand(bias, scores), {batches, heads, queries, keys}));
+    in.bias = reshape(expand(bias, scores), {batches, heads, queries, keys});
   }
-  Attention how{1, c.flag("is_causal")};
+  if (c.flag("is_causal")) in.key_end = key_bound(in.q, axes_of(in.q.shape())[2] + 1);
+  Attention how{1};
   if (c["scale"].as<double>() != nullptr || (!c.has("scale") && width.is_constant())) {
     how.scale =
         c.real("scale", 1 / std::sqrt(static_cast<double>(std::max<int64_t>(width.hint(), 1))));
@@ -281,10 +283,13 @@ Value attention(const Call& c) {
     const DType wide = widened(c.dtype());
     const Value scale =
         c.has("scale") ? c.operand("scale", wide) : map(Op::Rsqrt, {c.formula(width, wide)});
-    operands[0] = cast(operands[0] * scale, c.dtype());
+    in.score_mod = score_leaf(in.q, in.k) * scale;
   }
-  return reshape(
-      c.graph().add(how, operands, {{c.dtype(), {batches, heads, queries, shape.back()}}}), shape);
+  const Attended result = attention(how, in);
+  c.give(reshape(result.output, shape));
+  // Some of PyTorch's kernels pad the log-sum-exp's queries, or keep a unit axis after them.
+  if (c.wants_more() && element_count(c.shape()) == result.log_sum_exp.count())
+    c.give(reshape(result.log_sum_exp, c.shape()));
 }
 
 }  // namespace
@@ -346,11 +351,11 @@ void add_products(Operators& ops) {
   ops.add("cross", [](Call& c) {
     return cross(c, std::ranges::find(c.shape(), Expr(3)) - c.shape().begin());
   });
-  ops.add(
+  ops.define(
       "scaled_dot_product_attention _scaled_dot_product_flash_attention_for_cpu "
       "_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention "
       "_scaled_dot_product_cudnn_attention",
-      attention);
+      scaled_dot_product);
 }
 
 }  // namespace flyback::import

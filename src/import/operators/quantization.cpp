@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "base/util.h"
+#include "graph/products.h"
 #include "graph/reducing.h"
 #include "import/operators.h"
 

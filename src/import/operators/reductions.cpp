@@ -55,10 +55,11 @@ Value truth(const Call& c, Combiner combiner) {
 }
 
 void spread(Call& c, bool root) {
-  const Value x = widen(rows_of(c)), centre = mean(x), deviation = x - centre;
+  const Value x = widen(rows_of(c));
+  const auto [centre, squared_deviations] = moments(x);
   const Value correction = c.operand("correction", x.dtype(), c.flag("unbiased", true) ? 1 : 0);
   const Value variance =
-      sum(deviation * deviation) / maximum(c.formula(x.size(-1), x.dtype()) - correction, 0);
+      squared_deviations / maximum(c.formula(x.size(-1), x.dtype()) - correction, 0);
   c.give(root ? sqrt(variance) : variance);
   c.give(centre);
 }

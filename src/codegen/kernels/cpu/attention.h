@@ -56,29 +56,25 @@ class Attention {
     }
     __builtin_memset(s.o, 0, ceil_div(rows, kMr) * kMr * sizeof s.o[0]);
 
-    const i64 keys = unmasked_keys(row + rows - 1, 0, P::keys(p));
+    const KeyRange keys = keys_seen<P>(p, batch, row, row + rows - 1, 0, P::keys(p));
 #pragma GCC unroll 1
-    for (i64 key = 0; key < keys; key += P::kTileN) {
-      const int count = minimum<i64>(P::kTileN, keys - key);
+    for (i64 key = keys.begin; key < keys.end; key += P::kTileN) {
+      const int count = minimum<i64>(P::kTileN, keys.end - key);
       pack_kv(p, s, batch, key, count);
 #pragma GCC unroll 1
       for (int r = 0; r < rows; r += kMr) {
         const int present = minimum(kMr, rows - r);
-        const int unmasked = unmasked_keys(row + r + present - 1, key, count);
-        if (unmasked > 0) attend(p, s, batch, row, r, present, key, unmasked);
+        const KeyRange seen = keys_seen<P>(p, batch, row + r, row + r + present - 1, key, count);
+        if (seen.begin < seen.end) attend(p, s, batch, row, r, present, key, seen.end);
       }
     }
 #pragma GCC unroll 1
     for (int r = 0; r < rows; ++r)
-      P::epilogue(p, batch, row + r, 0, P::kHeadDimV, s.o[r], s.softmax[r].inverse_row_sum());
+      P::epilogue(p, batch, row + r, 0, P::kHeadDimV, s.o[r], s.softmax[r].inverse_row_sum(),
+                  s.softmax[r].log_sum_exp());
   }
 
  private:
-  /// How many of the `count` keys from `key` on a query sees.
-  static FLY_INLINE i64 unmasked_keys(i64 query, i64 key, i64 count) {
-    return P::kCausal ? minimum(maximum<i64>(query + 1 - key, 0), count) : count;
-  }
-
   static void pack_kv(const Params& p, Scratch& s, i64 batch, i64 key, int count) {
 #pragma GCC unroll 1
     for (int first = 0; first < count; first += kNrK) {
@@ -116,9 +112,11 @@ class Attention {
 #pragma GCC unroll 1
     for (int r = 0; r < present; ++r) {
       const i64 query = row + first + r;
+      if constexpr (P::kHasScoreMod)
+        P::load_modified(p, batch, query, key, key + count, s.scores[r]);
       if constexpr (P::kHasBias) P::load_bias(p, batch, query, key, key + count, s.bias);
-      const f32 rescale = s.softmax[first + r].update_max(s.scores[r], s.bias,
-                                                          unmasked_keys(query, key, count), count);
+      const f32 rescale = s.softmax[first + r].update_max(
+          s.scores[r], s.bias, keys_seen<P>(p, batch, query, query, key, count), count);
       if (rescale == 1) continue;
       for (f32& result : s.o[first + r]) result *= rescale;
     }

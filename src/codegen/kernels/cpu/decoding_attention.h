@@ -22,15 +22,15 @@ class DecodingAttention {
 
   static void run(const typename P::Params& p, i64 task, Scratch& s) {
     const i64 batch = task / P::queries(p), row = task % P::queries(p);
-    const i64 keys = P::kCausal ? minimum<i64>(row + 1, P::keys(p)) : P::keys(p);
+    const KeyRange keys = keys_seen<P>(p, batch, row, row, 0, P::keys(p));
     const auto floats = [](Floats* vectors) { return reinterpret_cast<f32*>(vectors); };
     const auto is_masked = [&](int k) { return P::kHasBias && s.bias[k] == -infinity(); };
     Floats query[kVectorsQK] = {}, o[kVectorsV] = {};
     P::load_q(p, batch, row, 0, P::kHeadDim, floats(query));
     OnlineSoftmax<P> softmax;
 #pragma GCC unroll 1
-    for (i64 key = 0; key < keys; key += P::kTileN) {
-      const int count = minimum<i64>(P::kTileN, keys - key);
+    for (i64 key = keys.begin; key < keys.end; key += P::kTileN) {
+      const int count = minimum<i64>(P::kTileN, keys.end - key);
       if constexpr (P::kHasBias) P::load_bias(p, batch, row, key, key + count, s.bias);
 #pragma GCC unroll 1
       for (int k = 0; k < count; ++k) {
@@ -42,7 +42,8 @@ class DecodingAttention {
         for (int v = 0; v < kVectorsQK; ++v) sums += line[v] * query[v];
         s.scores[k] = reduce_add(sums);
       }
-      const f32 rescale = softmax.update_max(s.scores, s.bias, count, count);
+      if constexpr (P::kHasScoreMod) P::load_modified(p, batch, row, key, key + count, s.scores);
+      const f32 rescale = softmax.update_max(s.scores, s.bias, {0, count}, count);
       softmax.exponentiate(s.scores, count);
       for (Floats& result : o) result *= rescale;
 #pragma GCC unroll 1
@@ -54,7 +55,8 @@ class DecodingAttention {
         for (int v = 0; v < kVectorsV; ++v) o[v] += line[v] * s.scores[k];
       }
     }
-    P::epilogue(p, batch, row, 0, P::kHeadDimV, floats(o), softmax.inverse_row_sum());
+    P::epilogue(p, batch, row, 0, P::kHeadDimV, floats(o), softmax.inverse_row_sum(),
+                softmax.log_sum_exp());
   }
 };
 

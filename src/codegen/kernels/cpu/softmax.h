@@ -8,27 +8,44 @@
 namespace fly {
 
 template <class P>
-concept AttentionProblem =
-    DotProblem<P> &&
-    requires(typename P::Params p, i64 batch, i64 query, i64 key, i64 begin, i64 end,
-             typename P::Packed* to, f32* biases, const f32* o, f32 factor) {
-      P::queries(p);  // This and the next may depend on the call's sizes.
-      P::keys(p);
-      P::kHeadDim;   // Of Q and K.
-      P::kHeadDimV;  // Of V and O.
-      P::kTileN;     // The keys of a block.
-      P::scale();    // Of the scores.
-      P::kCausal;    // Query i sees the keys up to i.
-      P::kHasBias;   // A boolean mask is a bias of 0 or -inf.
-      // These write one line, from `begin` to `end` along the head dimension.
-      P::load_q(p, batch, query, begin, end, to);
-      P::load_k(p, batch, key, begin, end, to);
-      P::load_v(p, batch, key, begin, end, to);
-      // A query's biases for the keys from `begin` to `end`.
-      requires !P::kHasBias || requires { P::load_bias(p, batch, query, begin, end, biases); };
-      // Computes and stores all outputs of a query, from o * factor.
-      P::epilogue(p, batch, query, begin, end, o, factor);
-    };
+concept AttentionProblem = DotProblem<P> && requires(typename P::Params p, i64 batch, i64 query,
+                                                     i64 key, i64 begin, i64 end,
+                                                     typename P::Packed* to, f32* biases,
+                                                     const f32* o, f32 factor) {
+  P::queries(p);  // This and the next may depend on the call's sizes.
+  P::keys(p);
+  P::kHeadDim;                    // Of Q and K.
+  P::kHeadDimV;                   // Of V and O.
+  P::kTileN;                      // The keys of a block.
+  P::scale();                     // Of the scores.
+  P::key_begin(p, batch, query);  // The keys that a query sees. Neither bound ever decreases
+  P::key_end(p, batch, query);    // from one query to the next. They are not clamped.
+  P::kHasScoreMod;
+  P::kHasBias;  // A boolean mask is a bias of 0 or -inf.
+  // These write one line, from `begin` to `end` along the head dimension.
+  P::load_q(p, batch, query, begin, end, to);
+  P::load_k(p, batch, key, begin, end, to);
+  P::load_v(p, batch, key, begin, end, to);
+  // Scales a query's scores for the keys from `begin` to `end`, and modifies them in place.
+  requires !P::kHasScoreMod || requires { P::load_modified(p, batch, query, begin, end, biases); };
+  // A query's biases for the keys from `begin` to `end`.
+  requires !P::kHasBias || requires { P::load_bias(p, batch, query, begin, end, biases); };
+  // Computes and stores all outputs of a query, from o * factor and its log-sum-exp.
+  P::epilogue(p, batch, query, begin, end, o, factor, factor);
+};
+
+struct KeyRange {
+  i64 begin, end;
+};
+
+/// Of the `count` keys from `key` on, and counted from it, those that any query from `first` to
+/// `last` sees.
+template <class P>
+FLY_INLINE KeyRange keys_seen(const typename P::Params& p, i64 batch, i64 first, i64 last, i64 key,
+                              i64 count) {
+  const auto clamped = [&](i64 at) { return minimum(maximum(at, key), key + count) - key; };
+  return {clamped(P::key_begin(p, batch, first)), clamped(P::key_end(p, batch, last))};
+}
 
 /// The row max and row sum of one query. It takes a block of scores in two steps, so that those of
 /// several queries can overlap. A block must have room for a multiple of `kPairLanes` scores.
@@ -38,18 +55,18 @@ class OnlineSoftmax {
   using Floats = Vector<f32, P::kVectorBytes>;
   static constexpr int kLanes = P::kVectorBytes / 4, kPairLanes = 2 * kLanes;
 
-  /// s = s * scale + bias, and -inf for all but the first `unmasked`. Returns the factor by which O
+  /// s = s * scale + bias, and -inf for all but those `seen`. Returns the factor by which O
   /// must be rescaled.
-  FLY_INLINE f32 update_max(f32* scores, const f32* bias, int unmasked, int count) {
+  FLY_INLINE f32 update_max(f32* scores, const f32* bias, KeyRange seen, int count) {
     // A NaN is passed over here, and spreads through the row sum.
     const auto larger = [](Floats a, Floats b) { return b > a ? b : a; };
     Floats maxima = row_max_ - Floats{};
     auto keys = iota(Iota<kLanes>());
 #pragma GCC unroll 1
     for (int k = 0; k < ceil_div(count, kPairLanes) * kPairLanes; k += kLanes, keys += kLanes) {
-      Floats score = load<Floats>(scores + k) * P::scale();
+      Floats score = load<Floats>(scores + k) * (P::kHasScoreMod ? 1 : P::scale());
       if constexpr (P::kHasBias) score += load<Floats>(bias + k);
-      score = keys < unmasked ? score : -infinity() - Floats{};
+      score = keys >= i32(seen.begin) && keys < i32(seen.end) ? score : -infinity() - Floats{};
       store(scores + k, score);
       maxima = larger(maxima, score);
     }
@@ -87,6 +104,8 @@ class OnlineSoftmax {
     const f32 row_sum = reduce_add(row_sums_);
     return row_sum == 0 ? 0 : 1 / row_sum;
   }
+
+  FLY_INLINE f32 log_sum_exp() const { return row_max_ + log(reduce_add(row_sums_)); }
 
  private:
   using Integers = Vector<i32, P::kVectorBytes>;

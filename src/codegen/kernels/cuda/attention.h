@@ -3,7 +3,7 @@
 // Warps split a block's queries, and also its keys, so that decoding's few queries do not leave the
 // GPU idle. From sm_90 the blocks of a cluster can split the keys again (split-KV), and send their
 // partial results to block 0 through distributed shared memory. After its first step, a block reads
-// no key past the last that a causal or per-key mask lets through.
+// no key past the last that its key ranges or a per-key mask let through.
 #pragma once
 
 #include "cuda/hopper.h"
@@ -16,11 +16,12 @@ concept AttentionProblem =
     AttentionShape<P> && ThreadLoaded<typename P::Q, typename P::Params> &&
     ThreadLoaded<typename P::K, typename P::Params> &&
     ThreadLoaded<typename P::V, typename P::Params> && requires {
-      P::kWarpsM;    // The warps that split a tile's queries, into multiples of 16.
-      P::kWarpsN;    // The warps that split a step's keys, likewise.
-      P::kSplitKv;   // The blocks of a cluster, which take steps in turn.
-      P::kPrefetch;  // How many steps ahead K and V are loaded.
-      P::kMaxM;      // The most queries that a tile has in any call.
+      P::kWarpsM;          // The warps that split a tile's queries, into multiples of 16.
+      P::kWarpsN;          // The warps that split a step's keys, likewise.
+      P::kSplitKv;         // The blocks of a cluster, which take steps in turn.
+      P::kPrefetch;        // How many steps ahead K and V are loaded.
+      P::kMaxM;            // The most queries that a tile has in any call.
+      P::kPrefetchesToL2;  // The keys' addresses and ranges are known before the PDL wait.
     };
 
 template <AttentionProblem P>
@@ -74,8 +75,12 @@ class Attention {
       cluster_arrive_relaxed();
     }
 
-    Index key_end = causal_key_end<P>(p, m0);
-    const auto first_key = [&](Index step) { return (step * P::kSplitKv + rank) * P::kTileN; };
+    if constexpr (!P::kPrefetchesToL2) pdl_wait();
+    const KeyRange range = key_range<P>(p, batch, m0, m0 + P::kTileM - 1);
+    Index key_end = range.end;
+    const auto first_key = [&](Index step) {
+      return range.begin + (step * P::kSplitKv + rank) * P::kTileN;
+    };
     const auto load_kv = [&](Index step) {
       const Index n0 = first_key(step);
       char* stage = stages + remainder(step, P::kStages) * kStageBytes;
@@ -88,10 +93,12 @@ class Attention {
     };
     // A KV cache comes from DRAM. L2 is coherent, so it may be prefetched there before the PDL
     // wait, even while the previous kernel writes to it.
-    prefetch_tile<typename P::K, P::kHeadDim>(p, batch, first_key(0), key_end);
-    prefetch_tile<typename P::V, kHeadDimV>(p, batch, first_key(0), key_end);
-    pdl_wait();
-    key_end = unmasked_key_end<P, P::kThreads>(p, batch, m0, [&] {
+    if constexpr (P::kPrefetchesToL2) {
+      prefetch_tile<typename P::K, P::kHeadDim>(p, batch, first_key(0), key_end);
+      prefetch_tile<typename P::V, kHeadDimV>(p, batch, first_key(0), key_end);
+      pdl_wait();
+    }
+    key_end = unmasked_key_end<P, P::kThreads>(p, batch, range.end, [&] {
       load_tile<typename P::Q, P::kTileM, P::kHeadDim, kPitchQK>(p, tile_q, batch, m0,
                                                                  P::queries(p));
       load_kv(0);
@@ -127,12 +134,14 @@ class Attention {
       multiply_qk(s, q, stage + key_warp * kWarpN * kPitchQK);
 #pragma unroll
       for (int i = 0; i < kMmasM; ++i) {
+        const Index first_query = m0 + warp_m + i * 16;
         if constexpr (P::kBiasIsPerKey) {
-          scale_and_bias<P>(s[i], [&](int, int n) { return biases[n / 8 * 2 + n % 2]; });
+          modify_scores<P>(p, s[i], batch, first_query, n0,
+                           [&](Index, Index, int n) { return biases[n / 8 * 2 + n % 2]; });
         } else {
-          scale_and_bias<P>(p, s[i], batch, m0 + warp_m + i * 16, n0);
+          modify_scores<P>(p, s[i], batch, first_query, n0);
         }
-        mask_scores<P>(s[i], m0 + warp_m + i * 16, n0, key_end);
+        mask_scores<P>(p, s[i], batch, first_query, n0, key_end);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const f32 rescale =
@@ -156,14 +165,19 @@ class Attention {
       if (rank > 0) return send_to_rank_0(rows, partial_row(P::kWarpsN + rank - 1, 0), inbox_full);
       inbox_full.wait(0);
     }
-    epilogue.apply([&](int m, int column) {
-      Combined<P::kEpilogueWidth> all =
-          combine<P::kWarpsN + P::kSplitKv - 1, P::kEpilogueWidth>(m, column);
+    constexpr int kPartials = P::kWarpsN + P::kSplitKv - 1;
+    const auto output_at = [&](int m, int column) {
+      Combined<P::kEpilogueWidth> all = combine<kPartials, P::kEpilogueWidth>(m, column);
       const f32 scale = inverse_row_sum(all.row_sum);
 #pragma unroll
       for (f32& value : all.o.values) value = cast<Element>(value * scale);
       return all.o;
-    });
+    };
+    const auto log_sum_exp_at = [&](int m) {
+      const Combined<2> all = combine<kPartials, 2>(m, 0);
+      return log_sum_exp<P>(all.row_max, all.row_sum);
+    };
+    epilogue.apply(output_at, LogSumExps<P, decltype(log_sum_exp_at)>{log_sum_exp_at});
   }
 
  private:

@@ -33,7 +33,7 @@ concept WithEpilogue =
     requires(const typename P::Params& p, Index batch, Index row, Index run,
              typename P::ColumnInputs column_inputs,    // The same in all rows: a bias, a scale.
              typename P::ElementInputs element_inputs,  // All other loads: a residual.
-             typename P::RowValues row_values,          // From the prologue. Empty without one.
+             typename P::RowValues row_values,          // From a prologue, or a log-sum-exp.
              AccRun<typename P::Acc, P::kEpilogueWidth> acc) {
       P::kEpilogueWidth;  // The columns in a run. It divides N.
       column_inputs = P::load_column_inputs(p, batch, run);
@@ -69,9 +69,9 @@ class TileEpilogue {
   }
 
   /// `acc_at(m, n)` gives the `AccRun` at that place in the tile. `row_values` has an entry for
-  /// each row of the tile, if there is a prologue.
-  template <class AccAt>
-  FLY_INLINE void apply(AccAt acc_at, const RowValues* row_values = nullptr) {
+  /// each row of the tile, unless `RowValues` is empty.
+  template <class AccAt, class Rows = const RowValues*>
+  FLY_INLINE void apply(AccAt acc_at, Rows row_values = nullptr) {
 #pragma unroll 1
     for (int first = 0; first < kIterations && m0_ + coord(first).m < m_end_; first += kPrefetch) {
 #pragma unroll

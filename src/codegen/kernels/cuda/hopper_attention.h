@@ -117,7 +117,7 @@ class HopperAttention {
 #pragma unroll 1
     for (Index i = P::kKvIsResident ? first_of(own) : own; i < end;
          i += P::kKvIsResident ? 1 : clusters) {
-      const auto [batch, from_last] = P::kCausal
+      const auto [batch, from_last] = kHasKeyRanges<P>
                                           ? rasterise(i, P::batches(p), per_head)
                                           : Coord{quotient(i, per_head), remainder(i, per_head)};
       visit(
@@ -166,17 +166,18 @@ class HopperAttention {
     State state;
     Index last_batch = -1;
     for_each_tile(p, [&](const Tile& tile) {
+      const KeyRange range = key_range<P>(p, tile.batch, tile.m0, tile.m0 + P::kTileM - 1);
       const Index key_end =
-          P::kKvIsResident ? P::keys(p) : unmasked_key_end<P, 32>(p, tile.batch, tile.m0, [] {});
+          P::kKvIsResident ? range.end : unmasked_key_end<P, 32>(p, tile.batch, range.end, [] {});
       const bool is_resident = P::kKvIsResident && tile.batch == last_batch;
       last_batch = tile.batch;
-      Index n0 = 0;
+      Index n0 = range.begin;
 #pragma unroll 1
       do {
         if (P::kBiasIsPerKey && !is_resident) load_biases(p, pipelines, state, tile.batch, n0);
         load_tile<typename P::K, kBoxesQK, kTileN, P::kCluster>(p, pipelines.k, state, stages_k(),
                                                                 tile.batch, n0, is_resident);
-        if (n0 == 0) {
+        if (n0 == range.begin) {
           pipelines.q.producer_wait(q_state);
           if (threadIdx.x % 32 == 0) pipelines.key_end = key_end;
           load_tile<typename P::Q, kBoxesQK, P::kTileM, 1>(p, pipelines.q, q_state++, tile_q(),
@@ -201,8 +202,8 @@ class HopperAttention {
     for_each_tile(p, [&](const Tile& tile) {
       const Index warp_m0 = tile.m0 + threadIdx.x / 32 * 16;
       pipelines.q.consumer_wait(q_state++);
-      const Index key_end =
-          P::kBiasIsPerKey ? shuffle(pipelines.key_end, 0) : causal_key_end<P>(p, tile.m0);
+      const KeyRange range = key_range<P>(p, tile.batch, tile.m0, tile.m0 + P::kTileM - 1);
+      const Index key_end = P::kBiasIsPerKey ? shuffle(pipelines.key_end, 0) : range.end;
       FragmentsQ q;
       if constexpr (P::kQInRegisters) {
         read_q(q);
@@ -220,14 +221,15 @@ class HopperAttention {
       const auto bias_and_mask = [&](Index n0) {
         fence_registers(s);
         if constexpr (P::kBiasIsPerKey) {
-          scale_and_bias<P>(s, [&](int, int n) {
+          modify_scores<P>(p, s, tile.batch, warp_m0, n0, [&](Index, Index, int n) {
             return load<2>(biases(state.stage) + threadIdx.x % 4 * 2 + n / 8 * 8)[n % 2];
           });
           fence_registers(s);
         } else {
-          scale_and_bias<P>(p, s, tile.batch, warp_m0, n0);
+          modify_scores<P>(p, s, tile.batch, warp_m0, n0);
         }
-        if constexpr (P::kCausal || !P::kBiasIsPerKey) mask_scores<P>(s, warp_m0, n0, key_end);
+        if constexpr (kHasKeyRanges<P> || !P::kBiasIsPerKey)
+          mask_scores<P>(p, s, tile.batch, warp_m0, n0, key_end);
       };
       const auto round_probabilities = [&] {
 #pragma unroll
@@ -256,10 +258,10 @@ class HopperAttention {
       };
 
       pipelines.k.consumer_wait(state);
-      serial_step(0);
+      serial_step(range.begin);
       // Each iteration has its own step's QK and softmax, and the previous step's PV.
 #pragma unroll 1
-      for (Index n0 = kTileN; n0 < key_end; n0 += kTileN) {
+      for (Index n0 = range.begin + kTileN; n0 < key_end; n0 += kTileN) {
         const State previous = state++;
         pipelines.k.consumer_wait(state);
         pipelines.v.consumer_wait(previous);
@@ -306,7 +308,7 @@ class HopperAttention {
                                inverse_row_sum(softmax.full_row_sum(1))};
       finish_pv(state++);
       rescale(o, inverses);
-      apply_epilogue(epilogue, o);
+      apply_epilogue(epilogue, o, softmax);
     });
   }
 
@@ -360,10 +362,19 @@ class HopperAttention {
   }
 
   /// Each warp rounds its 16 rows of O into its own part of shared memory, and reads them as runs.
+  /// A row's log-sum-exp goes into its padding.
   template <class Epilogue>
-  static FLY_INLINE void apply_epilogue(Epilogue& epilogue, const Output& o) {
+  static FLY_INLINE void apply_epilogue(Epilogue& epilogue, const Output& o,
+                                        const OnlineSoftmax& softmax) {
     char* own = tile_o() + threadIdx.x / 32 * 16 * kPitchO;
+    const auto log_sum_exp_at = [&](int m) -> f32& {
+      return *reinterpret_cast<f32*>(own + (m + 1) * kPitchO - 16);
+    };
     __syncwarp();
+#pragma unroll
+    for (int half = 0; !__is_empty(typename P::RowValues) && half < 2; ++half)
+      log_sum_exp_at(threadIdx.x % 32 / 4 + half * 8) =
+          log_sum_exp<P>(softmax.row_max[half], softmax.full_row_sum(half));
 #pragma unroll
     for (int j = 0; j < ceil_div(kHeadDimV, 16); ++j) {
       u32 pairs[4];
@@ -372,14 +383,15 @@ class HopperAttention {
                       pairs);
     }
     __syncwarp();
-    epilogue.apply([&](int m, int column) {
+    const auto output_at = [&](int m, int column) {
       constexpr int kWidth = P::kEpilogueWidth;
       const auto run = load<kWidth>(reinterpret_cast<const Element*>(own + m * kPitchO) + column);
       AccRun<f32, kWidth> acc;
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) acc.values[i] = run[i];
       return acc;
-    });
+    };
+    epilogue.apply(output_at, LogSumExps<P, decltype(log_sum_exp_at)>{log_sum_exp_at});
   }
 };
 

@@ -24,10 +24,15 @@ concept AttentionShape =
       P::kTileN;                      // The keys of a step.
       P::kStages;                     // Of the pipeline for K and V.
       P::kScale;                      // Of the scores.
-      P::kCausal;                     // Query i sees the keys up to i.
-      P::kHasBias;                    // A boolean mask is a bias of 0 or -inf.
-      P::kBiasIsPerKey;               // It is the same for all queries.
-      P::bias(p, batch, query, key);  // Added to the scaled score. 0 if there is none.
+      P::kHasKeyBegin;                // Else it is 0.
+      P::kHasKeyEnd;                  // Else it is the number of keys.
+      P::key_begin(p, batch, query);  // The keys that a query sees. Neither bound ever decreases
+      P::key_end(p, batch, query);    // from one query to the next. They are not clamped.
+      P::kHasScoreMod;                // Else it gives the score back.
+      P::score_mod(p, batch, query, key, f32());  // Takes the scaled score.
+      P::kHasBias;                                // A boolean mask is a bias of 0 or -inf.
+      P::kBiasIsPerKey;                           // It is the same for all queries.
+      P::bias(p, batch, query, key);              // Added to that. 0 if there is none.
     };
 
 /// The row max and row sum of a thread's two rows. Each thread sums only its own columns.
@@ -97,61 +102,108 @@ struct OnlineSoftmax {
 /// What normalises O. A query that saw no key gives zeros.
 FLY_INLINE f32 inverse_row_sum(f32 row_sum) { return row_sum == 0 ? 0 : fast_reciprocal(row_sum); }
 
-/// The scale is folded into the exponential, unless a bias follows it or it is not positive.
+/// The scale is folded into the exponential, unless something follows it or it is not positive.
 template <class P>
-constexpr bool kScalesFirst = P::kHasBias || P::kScale <= 0;
+constexpr bool kScalesFirst = P::kHasScoreMod || P::kHasBias || P::kScale <= 0;
 template <class P>
 constexpr f32 kLog2Scale = kScalesFirst<P> ? kLog2E : P::kScale * kLog2E;
 
-// The next three take a warp's scores of 16 queries and 8 N keys.
-
-/// s = s * scale + bias, if `kScalesFirst`. `bias(m, n)` counts from this thread's first element.
-template <class P, int N, class Bias>
-FLY_INLINE void scale_and_bias(f32 (&s)[N][4], Bias bias) {
-#pragma unroll
-  for (int n = 0; kScalesFirst<P> && n < 4 * N; ++n) {
-    f32& score = s[n / 4][n % 4];
-    score = multiply_add(score, P::kScale, bias(n % 4 / 2 * 8, n / 4 * 8 + n % 2));
-  }
-}
-
-/// The same with the problem's bias, for the scores from query `m0` and key `n0` on.
-template <class P, int N>
-FLY_INLINE void scale_and_bias(const typename P::Params& p, f32 (&s)[N][4], Index batch, Index m0,
-                               Index n0) {
-  m0 += threadIdx.x % 32 / 4, n0 += threadIdx.x % 4 * 2;
-  scale_and_bias<P>(s, [&](int m, int n) {
-    return P::bias(p, batch, minimum<Index>(m0 + m, P::queries(p) - 1),
-                   minimum<Index>(n0 + n, P::keys(p) - 1));
-  });
-}
-
-/// Applies the causal mask, and masks the keys from `key_end` on.
-template <class P, int N>
-FLY_INLINE void mask_scores(f32 (&s)[N][4], Index m0, Index n0, Index key_end) {
-  const Index query = m0 + threadIdx.x % 32 / 4, first_key = n0 + threadIdx.x % 4 * 2;
-  if (n0 + N * 8 <= key_end && (!P::kCausal || n0 + N * 8 - 1 <= m0)) return;
-#pragma unroll
-  for (int n = 0; n < 4 * N; ++n) {
-    const Index key = first_key + n / 4 * 8 + n % 2;
-    if (key >= key_end || (P::kCausal && key > query + n % 4 / 2 * 8))
-      s[n / 4][n % 4] = -infinity();
-  }
-}
-
-/// One past the last key that the tile of queries at `m0` may see, whatever the bias.
 template <class P>
-FLY_INLINE Index causal_key_end(const typename P::Params& p, Index m0) {
-  return P::kCausal ? minimum<Index>(P::keys(p), m0 + P::kTileM) : P::keys(p);
+constexpr bool kHasKeyRanges = P::kHasKeyBegin || P::kHasKeyEnd;
+
+/// -inf for a query that saw no key.
+template <class P>
+FLY_INLINE f32 log_sum_exp(f32 row_max, f32 row_sum) {
+  return multiply_add(row_max, kLog2Scale<P> / kLog2E, ::logf(row_sum));
 }
 
-/// The same, less the keys at the end that a per-key bias masks, such as the unused part of a KV
-/// cache. Each `Threads` consecutive threads find it together, and call `overlap` while their first
-/// loads are in flight.
+/// The `RowValues` of a tile, for its epilogue. `at(m)` gives a row's log-sum-exp.
+template <class P, class At>
+struct LogSumExps {
+  At at;
+
+  FLY_INLINE typename P::RowValues operator[](int m) const {
+    if constexpr (__is_empty(typename P::RowValues)) {
+      return {};
+    } else {
+      return {at(m)};
+    }
+  }
+};
+
+struct KeyRange {
+  Index begin, end;
+};
+
+/// The keys that any query from `first` to `last` may see, whatever the bias. It may be empty.
+template <class P>
+FLY_INLINE KeyRange key_range(const typename P::Params& p, Index batch, Index first, Index last) {
+  const auto query = [&](Index at) { return minimum<Index>(at, P::queries(p) - 1); };
+  const auto key = [&](i64 at) { return Index(minimum<i64>(maximum<i64>(at, 0), P::keys(p))); };
+  return {P::kHasKeyBegin ? key(P::key_begin(p, batch, query(first))) : 0,
+          P::kHasKeyEnd ? key(P::key_end(p, batch, query(last))) : P::keys(p)};
+}
+
+// The next three take a warp's scores of 16 queries from `m0` on, and 8 N keys from `n0` on.
+
+/// s = score_mod(s * scale) + bias, if `kScalesFirst`. `bias(query, key, n)` also gets the key
+/// counted from this thread's first.
+template <class P, int N, class Bias>
+FLY_INLINE void modify_scores(const typename P::Params& p, f32 (&s)[N][4], Index batch, Index m0,
+                              Index n0, Bias bias) {
+  m0 += threadIdx.x % 32 / 4, n0 += threadIdx.x % 4 * 2;
+#pragma unroll
+  for (int i = 0; kScalesFirst<P> && i < 4 * N; ++i) {
+    const int n = i / 4 * 8 + i % 2;
+    const Index query = minimum<Index>(m0 + i % 4 / 2 * 8, P::queries(p) - 1),
+                key = minimum<Index>(n0 + n, P::keys(p) - 1);
+    f32& score = s[i / 4][i % 4];
+    if constexpr (P::kHasScoreMod) {
+      score = P::score_mod(p, batch, query, key, score * P::kScale);
+      if constexpr (P::kHasBias) score += bias(query, key, n);
+    } else {
+      score = multiply_add(score, P::kScale, bias(query, key, n));
+    }
+  }
+}
+
+/// The same with the problem's own bias.
+template <class P, int N>
+FLY_INLINE void modify_scores(const typename P::Params& p, f32 (&s)[N][4], Index batch, Index m0,
+                              Index n0) {
+  modify_scores<P>(p, s, batch, m0, n0,
+                   [&](Index query, Index key, int) { return P::bias(p, batch, query, key); });
+}
+
+/// Masks the keys outside each query's range, and those from `key_end` on.
+template <class P, int N>
+FLY_INLINE void mask_scores(const typename P::Params& p, f32 (&s)[N][4], Index batch, Index m0,
+                            Index n0, Index key_end) {
+  const KeyRange common = key_range<P>(p, batch, m0 + 15, m0);  // What all 16 queries see.
+  if (n0 + N * 8 <= (P::kHasKeyEnd ? minimum(key_end, common.end) : key_end) &&
+      (!P::kHasKeyBegin || n0 >= common.begin))
+    return;
+  const Index first_key = n0 + threadIdx.x % 4 * 2;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const Index query = m0 + threadIdx.x % 32 / 4 + half * 8;
+    const KeyRange own = key_range<P>(p, batch, query, query);
+    const Index begin = own.begin - first_key,
+                end = (P::kHasKeyEnd ? minimum(key_end, own.end) : key_end) - first_key;
+#pragma unroll
+    for (int i = 0; i < 2 * N; ++i) {
+      const int n = i / 2 * 8 + i % 2;
+      if (n >= end || (P::kHasKeyBegin && n < begin)) s[i / 2][2 * half + i % 2] = -infinity();
+    }
+  }
+}
+
+/// `end`, less the keys before it that a per-key bias masks, such as the unused part of a KV cache.
+/// Each `Threads` consecutive threads find it together, and call `overlap` while their first loads
+/// are in flight.
 template <class P, int Threads, class Overlap>
-FLY_INLINE Index unmasked_key_end(const typename P::Params& p, Index batch, Index m0,
+FLY_INLINE Index unmasked_key_end(const typename P::Params& p, Index batch, Index end,
                                   Overlap overlap) {
-  const Index end = causal_key_end<P>(p, m0);
   if constexpr (!P::kBiasIsPerKey) {
     overlap();
     return end;

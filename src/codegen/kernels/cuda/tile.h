@@ -104,10 +104,10 @@ struct KRange {
   Index begin, end;
 };
 
-/// The K range of a banded GEMM, from bounds in units of `Unit`. They come from memory, so they are
+/// A K range from bounds in units of `Unit`. They come from memory, so they are
 /// clamped to a range that is within K and not empty.
 template <int Unit>
-FLY_INLINE KRange band(u32 begin, u32 end, Index k) {
+FLY_INLINE KRange clamped_k_range(u32 begin, u32 end, Index k) {
   const Index units = ceil_div<Index>(k, Unit), first = minimum<u64>(begin, units - 1);
   return {first * Unit, minimum(maximum<Index>(minimum<u64>(end, units), first + 1) * Unit, k)};
 }

@@ -2,10 +2,9 @@
 #include "graph/arithmetic.h"
 #include "graph/indexing.h"
 #include "graph/rebuild.h"
-#include "graph/reducing.h"
-#include "rewrite/passes.h"
+#include "select/passes.h"
 
-namespace flyback::rewrite {
+namespace flyback::select {
 
 using namespace graph;
 
@@ -58,4 +57,4 @@ GraphPtr keep_wide(const Graph& graph, const Context&) {
   });
 }
 
-}  // namespace flyback::rewrite
+}  // namespace flyback::select

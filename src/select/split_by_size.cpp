@@ -2,10 +2,10 @@
 
 #include "base/util.h"
 #include "graph/rebuild.h"
-#include "rewrite/passes.h"
+#include "select/passes.h"
 #include "symbolic/terms.h"
 
-namespace flyback::rewrite {
+namespace flyback::select {
 
 using namespace graph;
 
@@ -48,23 +48,49 @@ GraphPtr with_sizes(const Graph& graph, const std::unordered_map<Expr, Expr>& si
   return copy;
 }
 
-/// The work of the heaviest product or attention whose sizes the arguments give.
+/// Whether the formula is dynamic, and the arguments give all its sizes.
+bool is_given(Expr formula, const std::vector<Expr>& given) {
+  return !formula.is_constant() && std::ranges::all_of(sizes_in(formula), [&](Expr size) {
+    return size->low >= 0 && contains(given, size);
+  });
+}
+
+/// The multiplications of the heaviest GEMM or attention that is dynamic, or 0.
+Expr heaviest_work(const Graph& graph) {
+  const std::vector<Expr> given = graph.signature.sizes();
+  Expr heaviest = 0;
+  for (const Node& node : graph.nodes()) {
+    if (!node.is_heavy()) continue;
+    const Expr own = node.operands[0].count() * node.operands[1].size(-2);
+    if (is_given(own, given) && own.hint() > heaviest.hint()) heaviest = own;
+  }
+  return heaviest;
+}
+
+/// Of the dynamic Ms whose GEMMs would be skinny in a call of few rows, the one that meets the most
+/// weights, or 0.
+Expr heaviest_skinny_m(const Graph& graph, const Target& target) {
+  const std::vector<Expr> given = graph.signature.sizes();
+  std::unordered_map<Expr, int64_t> weights;
+  Expr heaviest = 0;
+  for (const Node& node : graph.nodes()) {
+    const auto* how = node.as<Contraction>();
+    if (how == nullptr) continue;
+    const GemmOperands<Value> in = how->named(node.operands);
+    const Expr m = in.a.size(1);
+    if (!is_given(m, given) || m->low > kSkinnyRows || m->high <= kSkinnyRows ||
+        !skinny_refusal(GemmProblem::of(*how, in, m), target).empty())
+      continue;
+    weights[m] += in.b.count().hint();
+    if (weights[m] > weights[heaviest]) heaviest = m;
+  }
+  return heaviest;
+}
+
+/// A formula that grows with each of its sizes.
 class Work {
  public:
-  explicit Work(const Graph& graph) {
-    sizes = graph.signature.sizes();
-    std::erase_if(sizes, [](Expr size) { return size->low < 0; });
-    for (const Node& node : graph.nodes()) {
-      const Value value{&node};
-      if (value.as<Contraction>() == nullptr && value.as<Attention>() == nullptr) continue;
-      const Expr own = value.operand(0).count() * value.operand(1).size(-2);
-      const auto is_given = [&](Expr size) { return contains(sizes, size); };
-      if (!own.is_constant() && std::ranges::all_of(sizes_in(own), is_given) &&
-          own.hint() > formula.hint())
-        formula = own;
-    }
-    sizes = sizes_in(formula);
-  }
+  explicit Work(Expr formula) : formula(formula), sizes(sizes_in(formula)) {}
 
   /// Each size this far from its lowest to its highest value, on a logarithmic scale.
   Values between(double share) const {
@@ -112,7 +138,7 @@ class Work {
     return furthest(most, alone).at(size);
   }
 
-  Expr formula = 0;
+  Expr formula;
   std::vector<Expr> sizes;
 };
 
@@ -130,12 +156,10 @@ Variant variant_for(const Graph& graph, const Work& work, double typical, double
   return {condition, with_sizes(graph, sizes)};
 }
 
-}  // namespace
-
-std::vector<Variant> split_by_size(const Graph& graph, const Target& target) {
+/// One for each doubling of the work. None if the graph itself serves all its sizes well.
+std::vector<Variant> split_by_work(const Graph& graph) {
   std::vector<Variant> variants;
-  if (!target.is_cuda()) return variants;
-  const Work work(graph);
+  const Work work(heaviest_work(graph));
   if (work.sizes.empty()) return variants;
   if (std::ranges::any_of(work.sizes, [](Expr size) { return size->high > kLargestDeclared; })) {
     // With no range to cover, the example's own sizes matter most.
@@ -159,4 +183,31 @@ std::vector<Variant> split_by_size(const Graph& graph, const Target& target) {
   return variants;
 }
 
-}  // namespace flyback::rewrite
+/// A formula of the original sizes in those of a variant, which lacks any that it fixed.
+Expr in_variant(const Variant& variant, Expr formula) {
+  const std::vector<Expr> own = variant.graph->signature.sizes();
+  return substitute(formula, [&](Expr size) {
+    const auto found = std::ranges::find(own, size->name, [](Expr each) { return each->name; });
+    return found != own.end() ? *found : Expr(size->low);
+  });
+}
+
+}  // namespace
+
+std::vector<Variant> split_by_size(const Graph& graph, const Target& target) {
+  std::vector<Variant> variants = target.is_cuda() ? split_by_work(graph) : std::vector<Variant>();
+  if (variants.empty()) variants.push_back({1, rebuild(graph)});
+  const Expr m = heaviest_skinny_m(graph, target);
+  const auto larger = std::ranges::find_if(variants, [&](const Variant& variant) {
+    return in_variant(variant, m)->high >= kSkinnyRows;
+  });
+  if (larger == variants.end() || in_variant(*larger, m)->high == kSkinnyRows) return variants;
+  Variant few = variant_for(graph, Work(m), kSkinnyRows, kSkinnyRows);
+  few.few_rows = in_variant(few, m);
+  // Without a declared range, only the example says that such calls will come.
+  few.is_tuned = m.hint() <= kSkinnyRows || m->high <= kLargestDeclared;
+  variants.insert(larger, std::move(few));
+  return variants;
+}
+
+}  // namespace flyback::select

@@ -1,0 +1,143 @@
+// The descriptors of the two heavy primitives, and their operands by name.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "base/dtype.h"
+
+namespace flyback::graph {
+
+/// A bit for each member of an operand struct that a node has. It lists those in their order.
+using Given = uint8_t;
+
+/// `T` is a value of the graph or a scalar of the loops. A null one is absent.
+template <class T>
+struct GemmOperands {
+  T a{};  ///< [batch, M, K]
+  T b{};  ///< [batch, N, K], in `Contraction::b_format`.
+  /// [batch, N / block.n, K / block.k] each. Absent ones stand for 0, 1 and 0.
+  T zero_points{}, scales{}, offsets{};
+  /// Integers [batch, M, 1], in steps of `KRanges::step`. No range is empty.
+  T k_begin{}, k_end{};
+  /// Integers [groups], ascending. A and the result then have one batch, and B one for each group,
+  /// which meets the rows from the last group's end to its own. Rows past the last give zeros.
+  T group_ends{};
+
+  auto members() {
+    return std::array{&a, &b, &zero_points, &scales, &offsets, &k_begin, &k_end, &group_ends};
+  }
+};
+
+template <class T>
+struct AttentionOperands {
+  T q{};  ///< [batch, heads, queries, head width]
+  T k{};  ///< [batch, heads, keys, head width]
+  T v{};  ///< [batch, heads, keys, value width]
+  /// Float32 [batch, heads, queries, keys]: an elementwise expression of the `Score` leaf.
+  T score_mod{};
+  T bias{};  ///< [batch, heads, queries, keys]
+  /// Integers [batch, heads, queries, 1], which never decrease from one query to the next. A query
+  /// sees only the keys in [key_begin, key_end). The range may be empty, or reach past the keys.
+  T key_begin{}, key_end{};
+
+  auto members() { return std::array{&q, &k, &v, &score_mod, &bias, &key_begin, &key_end}; }
+};
+
+template <class Named, class T>
+Named by_name(Given given, const std::vector<T>& list) {
+  Named named;
+  size_t next = 0;
+  for (T* member : named.members()) {
+    if ((given & 1) != 0) *member = list.at(next++);
+    given >>= 1;
+  }
+  return named;
+}
+
+/// The inverse of `by_name`.
+template <class T, template <class> class Named>
+std::vector<T> as_list(Named<T> named, Given& given) {
+  std::vector<T> list;
+  given = 0;
+  for (Given bit = 1; const T* member : named.members()) {
+    if (*member) given |= bit, list.push_back(*member);
+    bit <<= 1;
+  }
+  return list;
+}
+
+/// How a GEMM's B holds its numbers. A code stands for `(code - zero_point) * scale + offset`.
+struct OperandFormat {
+  enum class Codes : uint8_t {
+    None,  ///< Plain numbers.
+    Int8,
+    /// Eight to an int32, each less `base`. From bit 0 up they are codes 0, 2, 4, 6, 1, 3, 5, 7, so
+    /// that one mask takes two neighbours into the halves of a register.
+    Int4,
+  };
+  /// The elements that share a zero point, a scale and an offset.
+  struct Block {
+    int64_t n = 1, k = 1;
+    bool operator==(const Block&) const = default;
+  };
+
+  Codes codes = Codes::None;
+  /// Of the numbers that the codes stand for, and of the zero points, scales and offsets.
+  DType dtype = DType::F32;
+  bool has_wide_scales = false;  ///< They are float32 instead. Then there are no offsets.
+  Block block = {};
+  int base = 0;
+  /// Every zero point is a whole number within 100 of `base`, so half precision can subtract it
+  /// from a biased code exactly.
+  bool has_small_whole_zero_points = false;
+
+  bool is_quantized() const { return codes != Codes::None; }
+  int codes_per_element() const { return codes == Codes::Int4 ? 8 : 1; }
+  bool operator==(const OperandFormat&) const = default;
+};
+
+/// `k_begin` and `k_end` are the same for each `rows` rows, and count `step`s of K.
+struct KRanges {
+  int64_t rows, step;
+  bool operator==(const KRanges&) const = default;
+};
+
+enum class GemmFamily : uint8_t {
+  Tiled,
+  Skinny,  ///< For a few rows. It streams B, and decodes it in registers.
+};
+
+/// `GemmOperands`. Gives `A @ B^T` as [batch, M, N] in the accumulator's dtype, which is float32
+/// for a quantized B. A has B's dtype, but two float8 operands may differ, and int8 may meet int4.
+struct Contraction {
+  OperandFormat b_format = {};
+  std::optional<KRanges> k_ranges = {};  ///< Each row sums only over its own range of K.
+  bool tf32 = false;                     ///< Float32 operands may be rounded to TF32.
+  bool fast_accumulation = false;        ///< Float8 products may be summed in fewer bits.
+  GemmFamily family = GemmFamily::Tiled;
+  Given given = 0;
+
+  template <class T>
+  GemmOperands<T> named(const std::vector<T>& operands) const {
+    return by_name<GemmOperands<T>>(given, operands);
+  }
+  bool operator==(const Contraction&) const = default;
+};
+
+/// `AttentionOperands`. With `s = score_mod(scale * q @ k^T) + bias`, it gives `softmax(s) @ v` as
+/// [batch, heads, queries, value width], and `logsumexp(s)` as [batch, heads, queries] in the
+/// widened dtype. A query that sees no key gives zeros and -inf.
+struct Attention {
+  double scale;
+  Given given = 0;
+
+  template <class T>
+  AttentionOperands<T> named(const std::vector<T>& operands) const {
+    return by_name<AttentionOperands<T>>(given, operands);
+  }
+  bool operator==(const Attention&) const = default;
+};
+
+}  // namespace flyback::graph

@@ -1,0 +1,36 @@
+// Builds the heavy primitives, and spells out in lighter ones what their descriptors mean.
+#pragma once
+
+#include "graph/graph.h"
+
+namespace flyback::graph {
+
+DType accumulator_of(DType dtype);
+
+/// One `Contraction` node.
+Value gemm(Contraction how, const GemmOperands<Value>& operands);
+/// A [..., M, K] times B [..., N, K], broadcast over the leading axes, in the accumulator's dtype.
+Value contract(Value a, Value b, Contraction how = {});
+
+/// Integer codes [..., K] as `OperandFormat::Codes::Int4`.
+Value pack_int4(Value codes, int base);
+/// A quantized B's codes, one to an element.
+Value unpacked_codes(const OperandFormat& format, Value b);
+/// A zero point, scale or offset for each element of its block.
+Value spread_over_block(const OperandFormat& format, Value per_block);
+/// The numbers that B stands for, as [batch, N, K].
+Value dequantized_b(const OperandFormat& format, const GemmOperands<Value>& operands);
+
+struct Attended {
+  Value output, log_sum_exp;
+};
+/// One `Attention` node.
+Attended attention(Attention how, const AttentionOperands<Value>& operands);
+/// The same from two GEMMs and a softmax.
+Attended unfused_attention(const Attention& how, const AttentionOperands<Value>& operands);
+/// The `Score` leaf for these queries and keys.
+Value score_leaf(Value q, Value k);
+/// A formula of the axes of `q`, as `key_begin` or `key_end`.
+Value key_bound(Value q, Expr formula);
+
+}  // namespace flyback::graph

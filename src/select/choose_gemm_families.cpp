@@ -1,0 +1,98 @@
+#include "base/text.h"
+#include "base/util.h"
+#include "graph/arithmetic.h"
+#include "graph/indexing.h"
+#include "graph/products.h"
+#include "graph/rebuild.h"
+#include "graph/reducing.h"
+#include "rewrite/dequantized.h"
+#include "select/operand_layout.h"
+#include "select/passes.h"
+
+namespace flyback::select {
+
+using namespace graph;
+
+namespace {
+
+using Codes = OperandFormat::Codes;
+
+/// Each column's sum of B, as [1, 1, N]. Most of it may cancel against the GEMM, so a float32 scale
+/// counts as the two half-precision numbers that stand for it in the kernel.
+Value column_sums(const OperandFormat& format, const GemmOperands<Value>& in) {
+  const auto wide = [&](Value per_block) {
+    return spread_over_block(format, cast(per_block, DType::F32));
+  };
+  Value b = cast(unpacked_codes(format, in.b), DType::F32);
+  if (in.zero_points) b = b - wide(in.zero_points);
+  if (in.scales) {
+    Value scales = wide(in.scales);
+    if (format.has_wide_scales) {
+      const Value high = widen(pin(cast(scales, format.dtype)));
+      scales = high + pin(cast(scales - high, format.dtype));
+    }
+    b = b * scales;
+  }
+  return transpose(sum(in.offsets ? b + wide(in.offsets) : b));
+}
+
+/// W4A8: an A that the model quantized per row stays int8, for the integer tensor cores. By
+/// `((a - z) * s) @ B^T = (a @ B^T - z * column_sums(B)) * s`. Null if that does not apply.
+Value with_int8_a(const Contraction& how, GemmOperands<Value> in, GemmProblem problem,
+                  const Context& context) {
+  const bool is_b_frozen = std::ranges::all_of(std::array{in.zero_points, in.scales, in.offsets},
+                                               [](Value v) { return !v || v.is_constant(); });
+  problem.a_dtype = DType::I8;
+  // A single row gains nothing by it, and a frozen A may be multiplied on the CPU, by the packer.
+  if (how.b_format.codes != Codes::Int4 || problem.most_m == 1 || in.a.is_constant() ||
+      !is_b_frozen || !skinny_refusal(problem, context.target).empty())
+    return {};
+  const std::optional<rewrite::Dequantized> a = rewrite::dequantized_in_rows(in.a, context);
+  if (!a) return {};
+  in.a = a->codes;
+  const Value product = gemm(how, in);
+  return (a->zero_points ? product - a->zero_points * column_sums(how.b_format, in) : product) *
+         a->scales;
+}
+
+Value choose(const Node& old, GemmOperands<Value> in, const Context& context) {
+  Contraction how = *old.as<Contraction>();
+  const GemmProblem problem = GemmProblem::of(how, in, context.few_rows);
+  const Refusal refusal = skinny_refusal(problem, context.target);
+  if (refusal.empty()) {
+    how.family = GemmFamily::Skinny;
+    const Value in_integers = with_int8_a(how, in, problem, context);
+    return in_integers ? in_integers : gemm(how, in);
+  }
+
+  const OperandFormat format = std::exchange(how.b_format, {});
+  how.family = GemmFamily::Tiled;
+  const Value b = dequantized_b(format, in);
+  // A CPU widens B anyway, as it packs each panel.
+  const bool is_widened_freely = context.target.is_cuda()
+                                     ? is_widened_in_registers(b, context.target)
+                                     : format.codes == Codes::Int8;
+  if (format.is_quantized() && !is_widened_freely) {
+    context.remark(old, text("{} weights miss the decoding kernel, since {}",
+                             format.codes == Codes::Int4 ? "int4" : "int8", refusal));
+  } else if (context.target.is_cuda() && is_worth_a_remark(old)) {
+    if (!problem.uses_tensor_cores()) {
+      context.remark(old, text("a GEMM runs without tensor cores, since it is in {}{}",
+                               in.a.dtype(), in.a.dtype() == DType::F32 ? " and TF32 is off" : ""));
+    } else if (problem.most_m <= kSkinnyRows) {
+      context.remark(old, text("a GEMM of few rows misses the decoding kernel, since {}", refusal));
+    }
+  }
+  return gemm(how, {in.a, b});
+}
+
+}  // namespace
+
+GraphPtr choose_gemm_families(const Graph& graph, const Context& context) {
+  const auto is_gemm = [](const Node& node) { return node.as<Contraction>() != nullptr; };
+  return replace(graph, is_gemm, [&](const Node& old, const std::vector<Value>& in) {
+    return std::vector{choose(old, old.as<Contraction>()->named(in), context)};
+  });
+}
+
+}  // namespace flyback::select

@@ -1,0 +1,30 @@
+// What the cost models of the GPU's families share.
+#pragma once
+
+#include <algorithm>
+
+#include "base/target.h"
+
+namespace flyback::select {
+
+/// Into one SM, with all of them busy.
+inline constexpr double kL2BytesPerCycle = 28;
+/// In a kernel with TMA: static shared memory, which holds the mbarriers, padded to the alignment
+/// of the dynamic part.
+inline constexpr int64_t kStaticSharedBytes = 1 << 10;
+
+inline double real(int64_t number) { return static_cast<double>(number); }
+
+/// The time of a launch that takes this many cycles.
+inline double seconds_of(double cycles, const Target& target) {
+  return target.chip().launch_seconds() + cycles / target.chip().clock_hz;
+}
+
+/// The occupancy of blocks that each take this much shared memory and these many registers.
+inline int64_t blocks_per_sm(const Target& target, int64_t shared_bytes, int64_t registers) {
+  // An SM has 1 KiB more than the largest block may use, since the driver takes that of each.
+  const int64_t sm_shared_bytes = target.shared_bytes + 1024, sm_registers = 65536;
+  return std::max<int64_t>(std::min(sm_shared_bytes / shared_bytes, sm_registers / registers), 1);
+}
+
+}  // namespace flyback::select

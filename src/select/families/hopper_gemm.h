@@ -1,0 +1,30 @@
+// Hopper's GEMM, `kernels/cuda/hopper_gemm.h`, on TMA and `wgmma`.
+#pragma once
+
+#include "select/families/families.h"
+
+namespace flyback::select {
+
+inline constexpr int64_t kHopperTileN = 128, kHopperMaxTileM = 256;
+
+struct HopperOperands {
+  bool converts_b;  ///< B is int8 in memory, and is widened in registers.
+  DType c_dtype;    ///< Of the C tile in shared memory.
+};
+
+/// See `HopperGemmProblem`.
+struct HopperConfig {
+  int64_t tile_m, cluster;
+  bool is_persistent;
+  int64_t stages = 0, lead_steps = 0;
+  bool has_odd_tile_n = false, promotes = false;
+  Expr blocks = 0;
+
+  /// A `wgmma`'s operands must fit in the registers that each thread starts with.
+  int threads() const { return tile_m > 192 ? 384 : 512; }
+};
+
+Support<HopperConfig> hopper_gemm(const GemmProblem& problem, const HopperOperands& operands,
+                                  const Target& target);
+
+}  // namespace flyback::select

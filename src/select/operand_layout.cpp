@@ -1,0 +1,68 @@
+#include "select/operand_layout.h"
+
+#include "base/util.h"
+#include "graph/indexing.h"
+
+namespace flyback::select {
+
+using namespace graph;
+
+Viewed viewed(Value operand) {
+  const auto* view = operand.as<Reindex>();
+  if (view != nullptr && view->extents.empty()) return {operand.operand(0), view->map};
+  return {operand, {axes_of(operand.shape())}};
+}
+
+std::optional<Address> address_of(Value operand) {
+  auto [source, map] = viewed(operand);
+  Address address;
+  if (const auto* gather = source.as<Reindex>()) {
+    const auto in_operand = [outer = map.indices](Expr index) { return at_indices(index, outer); };
+    for (const Value index : std::span(source.node->operands).subspan(1)) {
+      const IndexMap picked = viewed(index).map;
+      address.indirect_axes |= in_operand(picked.guard)->indices;
+      for (const Expr at : picked.indices) address.indirect_axes |= in_operand(at)->indices;
+    }
+    address.is_indirect = true;
+    map = {mapped(gather->map.indices, in_operand), map.guard * in_operand(gather->map.guard)};
+    source = source.operand(0);
+  }
+  while (source.as<Scatter>() != nullptr) source = source.operand(0);
+  const auto* input = source.as<Input>();
+  if (input == nullptr) return std::nullopt;
+  const Parameter& parameter = source.graph().signature.parameters[input->parameter];
+  address.offset = offset_of(map.indices, parameter.spec.strides);
+  address.guard = map.guard;
+  return address;
+}
+
+bool is_copyable(Value operand, int axis) {
+  const std::optional<Address> address = address_of(operand);
+  const Expr along = axes_of(operand.shape())[axis];
+  const Runs vectors(along, kVectorBytes / bytes_of(operand.dtype()));
+  return address && (address->indirect_axes & along->indices) == 0 &&
+         vectors.is_vector(address->offset) && vectors.is_uniform(address->guard);
+}
+
+bool stays_transposed(Value operand) {
+  if (operand.is_constant()) return false;
+  const Runs pairs(axes_of(operand.shape()).back(), 2);
+  if (const std::optional<Address> address = address_of(operand))
+    return !pairs.is_vector(address->offset);
+  const auto [source, map] = viewed(operand);
+  const bool is_staged = source.as<Map>() != nullptr || source.as<Reindex>() != nullptr;
+  return !is_staged && !pairs.is_vector(offset_of(map.indices, contiguous_strides(source.shape())));
+}
+
+bool is_widened_in_registers(Value b, const Target& target) {
+  const auto [source, map] = viewed(b);
+  if (!target.chip().has.wgmma || !is_half(source.dtype()) || !source.is(Op::Cast) ||
+      source.operand(0).dtype() != DType::I8)
+    return false;
+  const Value codes = reindex(source.operand(0), {b.shape(), map});
+  const std::optional<Address> address = address_of(codes);
+  return address && address->guard == 1 && is_copyable(codes, 2) &&
+         (address->indirect_axes & axes_of(b.shape())[1]->indices) == 0;
+}
+
+}  // namespace flyback::select

@@ -1,0 +1,33 @@
+// Where the elements of a heavy primitive's operand lie, as far as the graph tells.
+#pragma once
+
+#include "base/target.h"
+#include "graph/graph.h"
+
+namespace flyback::select {
+
+/// An operand as a plain view of the value that holds its elements.
+struct Viewed {
+  graph::Value source;
+  graph::IndexMap map;
+};
+Viewed viewed(graph::Value operand);
+
+/// The address of an operand that is a view, or a gather, of a parameter.
+struct Address {
+  Expr offset, guard;  ///< Of the operand's axes, and of the gather's lookups.
+  /// The `index_bit` of each axis along which a looked-up index changes.
+  uint64_t indirect_axes = 0;
+  bool is_indirect = false;
+};
+/// A parameter that was partly overwritten, as a KV cache is, still counts.
+std::optional<Address> address_of(graph::Value operand);
+
+/// Whether it has an address from which a kernel can copy aligned vectors along `axis`.
+bool is_copyable(graph::Value operand, int axis);
+/// Whether its last axis is not the contiguous one, and staging will not make it so.
+bool stays_transposed(graph::Value operand);
+/// Whether a B is int8 parameters cast to half precision, which Hopper's GEMM widens by itself.
+bool is_widened_in_registers(graph::Value b, const Target& target);
+
+}  // namespace flyback::select

@@ -1,0 +1,44 @@
+// What `select` does to each variant, in order. Each pass is one file. It returns a new graph, or
+// null if it has nothing to change, and remarks on each slow path that it takes.
+#pragma once
+
+#include "select/families/families.h"
+#include "select/select.h"
+
+namespace flyback::select {
+
+struct Context : rewrite::Context {
+  Target target = {};
+  Expr few_rows = 0;  ///< See `Variant`.
+};
+
+/// Makes a grouped GEMM a batched one over tiles, each of which has one group's rows.
+graph::GraphPtr tile_groups(const graph::Graph& graph, const Context& context);
+/// Spells out the attention that no family supports.
+graph::GraphPtr unfuse_attention(const graph::Graph& graph, const Context& context);
+/// Spells as a reduction each GEMM whose tiles would be mostly empty.
+graph::GraphPtr reduce_thin_gemms(const graph::Graph& graph, const Context& context);
+/// Turns the float8 operands that the target cannot multiply into bfloat16, which holds them
+/// exactly.
+graph::GraphPtr widen_float8(const graph::Graph& graph, const Context& context);
+/// GQA packing: the few queries of the heads that share their keys become the rows of one head,
+/// which reads the KV cache once.
+graph::GraphPtr pack_gqa(const graph::Graph& graph, const Context& context);
+/// Spells a row's mean and squared deviations with sums. A long row is read only once.
+graph::GraphPtr spell_moments(const graph::Graph& graph, const Context& context);
+/// Splits long reductions and scans in two levels, so that many processors share them.
+graph::GraphPtr split_long_rows(const graph::Graph& graph, const Context& context);
+/// Gives each GEMM its family. One that cannot decode a quantized B gets it dequantized.
+graph::GraphPtr choose_gemm_families(const graph::Graph& graph, const Context& context);
+/// Fixes the rounding points: a value between two arithmetic steps stays wide if it has no other
+/// use. It knows no device, but must follow the passes that add arithmetic.
+graph::GraphPtr keep_wide(const graph::Graph& graph, const Context& context);
+/// Puts the operands of heavy primitives in memory, in layouts that their kernels copy whole.
+graph::GraphPtr stage_operands(const graph::Graph& graph, const Context& context);
+/// Where a mask makes most of a GEMM's A zero, gives each tile of rows the range of K that is left.
+graph::GraphPtr skip_zeros(const graph::Graph& graph, const Context& context);
+
+/// Whether a heavy node has enough work for a slow path to matter.
+bool is_worth_a_remark(const graph::Node& node);
+
+}  // namespace flyback::select

@@ -1,0 +1,41 @@
+#include "base/text.h"
+#include "graph/arithmetic.h"
+#include "graph/indexing.h"
+#include "graph/products.h"
+#include "graph/rebuild.h"
+#include "graph/reducing.h"
+#include "select/passes.h"
+
+namespace flyback::select {
+
+using namespace graph;
+
+namespace {
+
+/// With an N or a K below this, as in a depthwise convolution, tiles are mostly padding.
+constexpr int64_t kLeastExtent = 4;
+
+Refusal why_thin(const Node& node) {
+  if (node.as<Contraction>() == nullptr) return {};
+  const GemmOperands<Value> in = node.as<Contraction>()->named(node.operands);
+  if (in.a.dtype() == DType::Bool) return "it multiplies bools";
+  if (in.a.size(2)->high < kLeastExtent) return "its K is below 4";
+  return in.b.size(1)->high < kLeastExtent ? "its N is below 4" : "";
+}
+
+}  // namespace
+
+GraphPtr reduce_thin_gemms(const Graph& graph, const Context& context) {
+  const auto is_thin = [](const Node& node) { return !why_thin(node).empty(); };
+  return replace(graph, is_thin, [&](const Node& old, const std::vector<Value>& operands) {
+    if (is_worth_a_remark(old))
+      context.remark(old, text("a GEMM runs as a plain reduction, since {}", why_thin(old)));
+    const Contraction& how = *old.as<Contraction>();
+    const GemmOperands<Value> in = how.named(operands);
+    const auto& [dtype, shape] = old.results[0];
+    const Value a = unsqueeze(in.a, 2), b = unsqueeze(dequantized_b(how.b_format, in), 1);
+    return std::vector{reshape(sum(cast(a, dtype) * cast(b, dtype)), shape)};
+  });
+}
+
+}  // namespace flyback::select
