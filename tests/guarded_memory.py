@@ -86,7 +86,7 @@ class GuardedMemory:
         contents = [stored.get(name, torch.empty(0, dtype=torch.uint8)) for name in names]
         places = [self.allocate(len(content)).copy_(content).data_ptr() for content in contents]
         loaded = flyback.load(path)[entry["name"]]
-        loaded._instance = _native.Instance(loaded._instance.executable, places, True, True)
+        loaded._instance = _native.Instance(loaded._instance.executable, places, True, True, ())
         return loaded
 
     @contextlib.contextmanager
