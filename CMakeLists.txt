@@ -48,7 +48,7 @@ endif()
 find_package(CLI11 REQUIRED)
 find_library(ZLIB_LIBRARY libz.a REQUIRED)
 
-add_stages(flyback_compiler graph import rewrite select loops schedule codegen compiler report)
+add_stages(flyback_compiler graph import rewrite select loops schedule codegen compiler interpreter report)
 target_compile_definitions(flyback_compiler PUBLIC FLYBACK_VERSION="${PROJECT_VERSION}")
 target_link_libraries(flyback_compiler PUBLIC flyback_runtime PRIVATE ${ZLIB_LIBRARY})
 

@@ -33,6 +33,8 @@ DTYPES = [
 ]
 # Sums up to twice these are still whole.
 LARGEST = {torch.bfloat16: 128, torch.float16: 1024, torch.float32: 2**16, torch.float64: 2**16}
+# What the interpreter runs of a compilation for sm_90.
+INTERPRETED = ("graph", "schedule")
 MOST_ELEMENTS, MOST_FAR_ELEMENTS = 40_000, 200_000
 # For arguments and state alike. Most are also names that PyTorch or Flyback give to other things.
 NAMES = ["k", "b_k", "x", "x_0", "seed", "output_0", "literal_0", "add", "s0", "flat_args", "input"]
@@ -314,16 +316,20 @@ class Program:
         return f"{self.route} {self.inputs} {self.sizes} {self.invalid_sizes}\n{self.source()}"
 
     def judge(self, device: str) -> Verdict:
+        """The device may also be one of `INTERPRETED`."""
         draw = random.Random(self.seed)
+        interpret, route = (device, "compile") if device in INTERPRETED else ("", self.route)
+        device = "cpu" if interpret else device
         setup = routes.Setup(
             GuardedMemory(device, self.seed),
             arena=draw.random() < 0.2,
             automatic=draw.random() < 0.3,
             names_sizes=draw.random() < 0.4,
+            interpret=interpret,
         )
         calls, invalid = (list(map(self.call, sizes)) for sizes in (self.sizes, self.invalid_sizes))
         how = {"setup": setup, "invalid": invalid, "subject": self.source()}
-        return comparison.judge(self.model(), calls, self.route, device, "cpu", **how)
+        return comparison.judge(self.model(), calls, route, device, "cpu", **how)
 
 
 def overlaps(tensor: Tensor) -> bool:

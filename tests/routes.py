@@ -31,6 +31,7 @@ class Setup:
     arena: bool = True  # Without one, each temporary is an allocation of its own.
     automatic: bool = False  # torch.compile makes sizes dynamic only once they change.
     names_sizes: bool = False  # An export declares its sizes from 0 up, if PyTorch allows that.
+    interpret: str = ""  # torch.compile interprets sm_90's "graph" or "schedule".
 
 
 @dataclasses.dataclass
@@ -76,6 +77,8 @@ def by_compile(function, calls, device, setup: Setup) -> Built:
     stages = []
     torch.compiler.reset()
     options = {"observe": lambda stage, _: stages.append(stage), "reuse_memory": setup.arena}
+    if setup.interpret:
+        options |= {"interpret": setup.interpret, "arch": "sm_90"}
     fast = compiled(function, is_dynamic(calls, setup), **options)
 
     def run(*call):
@@ -85,7 +88,7 @@ def by_compile(function, calls, device, setup: Setup) -> Built:
             raise error.inner_exception from None
         except TorchDynamoException as error:
             raise Untraced(error) from None
-        if "program" not in stages:
+        if "select" not in stages:
             raise Untraced("the graph is empty")
         return results
 

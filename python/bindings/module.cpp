@@ -17,6 +17,7 @@
 #include "call.h"
 #include "compiler/package.h"
 #include "compiler/toolchain.h"
+#include "interpreter/interpreter.h"
 #include "reports.h"
 #include "runtime/cuda_driver.h"
 #include "runtime/model.h"
@@ -36,15 +37,25 @@ struct Settings {
   Observer observe;
   decltype(compiler::Options::choose) choose;
   bool thorough = false;
+  std::string interpret = {};  ///< "graph" or "schedule", for the GPU `arch`, on the CPU.
 
   compiler::Options options(DeviceKind model_device) const {
-    compiler::Options chosen = compiler::Options::for_device(
-        device.empty() ? model_device : parse_device(device), arch, tune, ordinal);
+    const DeviceKind kind = device.empty() ? model_device : parse_device(device);
+    compiler::Options chosen = interpret.empty()
+                                   ? compiler::Options::for_device(kind, arch, tune, ordinal)
+                                   : interpreted(kind);
     chosen.reuse_memory = reuse_memory;
     chosen.observe = observe;
     chosen.choose = choose;
     if (thorough) chosen.tuning_budget = compiler::kThoroughTuningBudget;
     return chosen;
+  }
+
+  compiler::Options interpreted(DeviceKind kind) const {
+    if (kind != DeviceKind::Cpu || (interpret != "graph" && interpret != "schedule"))
+      fail("the interpreter runs the 'graph' or the 'schedule', on tensors that are on the cpu");
+    return {.target = Target::named(DeviceKind::Cuda, arch),
+            .back_end = interpret == "graph" ? interpreter::of_graph : interpreter::of_schedule};
   }
 };
 
@@ -71,7 +82,9 @@ std::pair<ExecutablePtr, ExecutablePtr> compile(const std::string& json, const S
                                                 const RangeCallback& range_of) {
   const import::Model model = import::read_program(json, {}, settings.pytorch);
   const compiler::Options options = settings.options(model.device);
-  runtime::Device& device = runtime::Device::open(options.target.device, settings.ordinal);
+  runtime::Device& device = settings.interpret.empty()
+                                ? runtime::Device::open(options.target.device, settings.ordinal)
+                                : interpreter::device();
   compiler::Compiled compiled =
       compiler::compile(*model.graph, options, options.target, [&](const Parameter& weight) {
         return std::make_from_tuple<rewrite::ValueRange>(range_of(weight.name));
@@ -134,7 +147,8 @@ void define_compiler(nb::module_& module) {
           "device"_a, "arch"_a, "ordinal"_a, "tune"_a, "reuse_memory"_a, "tf32"_a,
           "observe"_a.none())
       .def_rw("choose", &Settings::choose)
-      .def_rw("thorough", &Settings::thorough);
+      .def_rw("thorough", &Settings::thorough)
+      .def_rw("interpret", &Settings::interpret);
   nb::class_<Package>(module, "Package")
       .def(nb::init<const std::filesystem::path&>())
       .def("add_entry", add_entry, unlocked)

@@ -24,6 +24,7 @@ class Overlap(Error):
 class Settings:
     choose: Callable[[list[str]], int]
     thorough: bool
+    interpret: str
     def __init__(
         self,
         device: str,

@@ -26,6 +26,8 @@ class Options:
     libraries: bool = False
     observe: Callable[[str, str], None] | None = None
     choose: Callable[[list[str]], int] | None = None
+    # For tests: "graph" or "schedule" runs that stage's result for the GPU `arch`, on the CPU.
+    interpret: str = ""
     # These three never change a result. Tests turn them off to show that.
     overlap: bool = True
     graphs: bool = True
@@ -55,7 +57,7 @@ class Options:
             tf32=(cuda and products == "tf32", cuda and convolutions_use_tf32()),
             observe=self.observe,
         )
-        settings.thorough = self.thorough
+        settings.thorough, settings.interpret = self.thorough, self.interpret
         if self.choose:
             settings.choose = self.choose
         return settings

@@ -13,6 +13,8 @@ namespace {
 using program::Operand;
 using Place = loops::Buffer::Place;
 
+}  // namespace
+
 program::Step host_step(const schedule::Schedule& plan, const schedule::Kernel& kernel) {
   const std::string origin = kernel.origins.empty() ? "" : kernel.origins.back()->str();
   if (const auto* require = std::get_if<graph::Require>(&kernel.host)) {
@@ -22,8 +24,6 @@ program::Step host_step(const schedule::Schedule& plan, const schedule::Kernel& 
   return program::Read{operand_of(plan, load->buffer()), load->dtype,
                        std::get<graph::Read>(kernel.host).size, origin};
 }
-
-}  // namespace
 
 Operand operand_of(const schedule::Schedule& plan, loops::BufferId id) {
   const loops::Buffer& buffer = plan.module.buffers[id];

@@ -37,6 +37,7 @@ class Choices {
 };
 
 program::Operand operand_of(const schedule::Schedule& plan, loops::BufferId id);
+program::Step host_step(const schedule::Schedule& plan, const schedule::Kernel& kernel);
 /// All of a launch but its code and its provenance.
 program::Launch launch_of(const schedule::Schedule& plan, const codegen::Generated& generated);
 /// Its codes have source, and no binaries yet.

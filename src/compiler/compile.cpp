@@ -9,6 +9,8 @@
 #include "compiler/tune.h"
 #include "compiler/variants.h"
 #include "graph/rebuild.h"
+#include "loops/verify.h"
+#include "schedule/verify.h"
 
 namespace flyback::compiler {
 namespace {
@@ -25,15 +27,9 @@ auto during(std::string_view doing, Work work) {
   return work();
 }
 
-program::Program compile_graph(const graph::Graph& graph, const Options& options,
-                               bool runs_once = false) {
-  loops::Module module = during("lowering", [&] { return loops::lower(graph); });
-  observed(options, "loops", module);
-  schedule::Schedule plan = during("scheduling", [&] {
-    return schedule::schedule(std::move(module), {options.target, options.reuse_memory, runs_once});
-  });
-  observed(options, "schedule", plan);
-
+program::Program compile_graph(const graph::Graph& graph, const Options& options) {
+  if (options.back_end != nullptr) return options.back_end(graph, options);
+  schedule::Schedule plan = scheduled(graph, options);
   const std::unique_ptr<Toolchain> toolchain = Toolchain::for_target(options.target);
   Choices choices = during("generating code", [&] { return Choices(plan, options.target); });
   if (options.choose) {
@@ -98,6 +94,17 @@ Options Options::for_device(DeviceKind device, std::string_view arch, bool tune,
   return options;
 }
 
+schedule::Schedule scheduled(const graph::Graph& graph, const Options& options) {
+  loops::Module module = during("lowering", [&] { return loops::lower(graph); });
+  verify(observed(options, "loops", module));
+  schedule::Schedule plan = during("scheduling", [&] {
+    return schedule::schedule(std::move(module),
+                              {options.target, options.reuse_memory, options.runs_once});
+  });
+  verify(observed(options, "schedule", plan));
+  return plan;
+}
+
 Compiled compile(const graph::Graph& graph, const Options& options, const Target& packer_target,
                  const RangeOfWeight& range_of) {
   std::vector<rewrite::Remark> remarks;
@@ -109,7 +116,9 @@ Compiled compile(const graph::Graph& graph, const Options& options, const Target
     return select::select_kernels(*rewritten, options.target, packer_target, range_of);
   });
   std::future<program::Program> packer = std::async(std::launch::async, [&] {
-    return compile_graph(*selected.packer, {packer_target}, /*runs_once=*/true);
+    return compile_graph(
+        *selected.packer,
+        {.target = packer_target, .back_end = options.back_end, .runs_once = true});
   });
   program::Program main = compile_variants(selected.variants, selected.signature, options, remarks);
   main.outline = outline_of(graph, main.signature, *selected.packer);

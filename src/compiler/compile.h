@@ -4,6 +4,7 @@
 #include "import/import.h"
 #include "program/program.h"
 #include "runtime/device.h"
+#include "schedule/schedule.h"
 #include "select/select.h"
 
 namespace flyback::compiler {
@@ -20,6 +21,9 @@ struct Options {
   std::function<size_t(const std::vector<std::string>& tiles)> choose = {};
   /// Sees each stage's result in its printed form.
   std::function<void(std::string_view stage, const std::string& printed)> observe = {};
+  /// Takes the place of the stages after `select`, for each variant and for the packer.
+  program::Program (*back_end)(const graph::Graph&, const Options&) = nullptr;
+  bool runs_once = false;  ///< See `schedule::Options`.
 
   /// For `arch`, or for this machine's device if that is empty. It tunes only where the code can
   /// run.
@@ -33,6 +37,9 @@ struct Compiled {
 };
 
 using select::RangeOfWeight;
+
+/// The stages `loops` and `schedule`, for a graph that `select` has given.
+schedule::Schedule scheduled(const graph::Graph& graph, const Options& options);
 
 /// The packer runs on `packer_target`, which is wherever the weights are.
 Compiled compile(const graph::Graph& graph, const Options& options, const Target& packer_target,

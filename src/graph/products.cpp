@@ -27,7 +27,7 @@ Value applied(Value score_mod, Value scores) {
   std::unordered_map<const Node*, Value> done;
   const std::function<Value(Value)> replaced = [&](Value value) {
     if (!value.node->uses_score) return value;
-    if (value.as<Score>() != nullptr) return cast(scores, value.dtype());
+    if (value.as<Score>() != nullptr) return reshape(cast(scores, value.dtype()), value.shape());
     if (!done.contains(value.node)) {
       const std::vector<Value> operands = mapped(value.node->operands, replaced);
       done[value.node] = copy_node(*value.node, operands, scores.graph())[0];

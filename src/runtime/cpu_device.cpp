@@ -1,3 +1,5 @@
+#include "runtime/cpu_device.h"
+
 #include <algorithm>
 #include <chrono>
 #include <cstring>
@@ -19,62 +21,55 @@ Memory allocate_aligned(size_t bytes) {
   return {memory, [](void* held) { operator delete(held, kAlignment); }};
 }
 
-class CpuDevice : public Device {
- public:
-  Target target() const override { return Target::this_cpu(); }
-
-  Memory reserve(size_t bytes) override { return allocate_aligned(bytes); }
-
-  Memory allocate(size_t bytes, uint8_t byte) override {
-    Memory memory = allocate_aligned(bytes);
-    std::memset(memory.get(), byte, bytes);
-    return memory;
-  }
-
-  void upload(void* to, std::string_view from, Stream) override {
-    from.copy(static_cast<char*>(to), from.size());
-  }
-
-  void upload_all(std::span<const std::pair<void*, Bytes>> copies, Stream) override {
-    for (const auto& [to, from] : copies) upload(to, from.view, nullptr);
-  }
-
-  void download(std::span<const Download> copies, Stream) override {
-    for (const auto& [to, from, bytes] : copies)
-      std::copy_n(static_cast<const char*>(from), bytes, static_cast<char*>(to));
-  }
-
-  Memory load(const program::Code& code, const Target& compiled_for) override {
-    Library::require_this_processor(code.binary.view);
-    if (compiled_for.level > target().level) {
-      fail("the program is for {}, but this processor lacks {}: compile it with --arch {}",
-           compiled_for.arch(), join(missing_instructions(compiled_for.level)), target().arch());
-    }
-    const auto library = std::make_shared<Library>(Library::from_image(code.binary.view));
-    CpuKernel* kernel = nullptr;
-    library->bind(kernel, code.name.c_str());
-    return {library, reinterpret_cast<void*>(kernel)};
-  }
-
-  std::unique_ptr<Replay> make_replay(const Target&, const LaunchOptions&) override {
-    return make_cpu_replay(*this);
-  }
-
-  double time(const std::function<void()>& enqueue, Stream) override {
-    const auto start = std::chrono::steady_clock::now();
-    enqueue();
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  }
-
-  int32_t* fault() override {
-    thread_local int32_t flag = 0;
-    return &flag;
-  }
-
-  std::shared_ptr<int32_t> new_fault() override { return std::make_shared<int32_t>(0); }
-};
-
 }  // namespace
+
+Memory CpuDevice::reserve(size_t bytes) { return allocate_aligned(bytes); }
+
+Memory CpuDevice::allocate(size_t bytes, uint8_t byte) {
+  Memory memory = allocate_aligned(bytes);
+  std::memset(memory.get(), byte, bytes);
+  return memory;
+}
+
+void CpuDevice::upload(void* to, std::string_view from, Stream) {
+  from.copy(static_cast<char*>(to), from.size());
+}
+
+void CpuDevice::upload_all(std::span<const std::pair<void*, Bytes>> copies, Stream) {
+  for (const auto& [to, from] : copies) upload(to, from.view, nullptr);
+}
+
+void CpuDevice::download(std::span<const Download> copies, Stream) {
+  for (const auto& [to, from, bytes] : copies)
+    std::copy_n(static_cast<const char*>(from), bytes, static_cast<char*>(to));
+}
+
+Memory CpuDevice::load(const program::Code& code, const Target& compiled_for) {
+  Library::require_this_processor(code.binary.view);
+  if (compiled_for.level > target().level) {
+    fail("the program is for {}, but this processor lacks {}: compile it with --arch {}",
+         compiled_for.arch(), join(missing_instructions(compiled_for.level)), target().arch());
+  }
+  const auto library = std::make_shared<Library>(Library::from_image(code.binary.view));
+  CpuKernel* kernel = nullptr;
+  library->bind(kernel, code.name.c_str());
+  return {library, reinterpret_cast<void*>(kernel)};
+}
+
+std::unique_ptr<Replay> CpuDevice::make_replay(const Target&, const LaunchOptions&) {
+  return make_cpu_replay(*this);
+}
+
+double CpuDevice::time(const std::function<void()>& enqueue, Stream) {
+  const auto start = std::chrono::steady_clock::now();
+  enqueue();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+int32_t* CpuDevice::fault() {
+  thread_local int32_t flag = 0;
+  return &flag;
+}
 
 Device& cpu_device() {
   static CpuDevice device;
