@@ -19,6 +19,10 @@ PINNED = {
     "a write to a 0-d float64 input can be lost": Pinned(
         "cannot compile a write to .* 0-d float64"
     ),
+    "a shift of bools is not traced": Pinned(r"rshift: Expected .* integral dtype. Got torch.bool"),
+    "a .pt2 file cannot hold abs, ceil or round of a size": Pinned(
+        r"Failed serializing .*target=(operator.abs|math.ceil|builtins.round)]", route="pt2"
+    ),
     "a bool from the data cannot be traced": Pinned(
         r"aten\.(equal|allclose)\.default|Could not guard on data-dependent",
         r"^(equal|allclose|cov|corrcoef|(nan)?quantile|nn.functional.gaussian_nll_loss)$",

@@ -532,7 +532,9 @@ def simpler(program: Program):
 
 def shrink(program: Program, kind: str, device: str) -> Program:
     """Leaves out lines and results for as long as the verdict stays of this kind."""
-    smaller = next((p for p in simpler(program) if p.judge(device).kind == kind), None)
+    smaller = next(
+        (p for p in simpler(program) if p.results and p.judge(device).kind == kind), None
+    )
     return program if smaller is None else shrink(smaller, kind, device)
 
 

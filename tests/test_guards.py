@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch.export import Dim
 from torch.testing import assert_close
 
+from .random_programs import cond
 from .support import command, saved
 
 AUTO = {0: Dim.AUTO}
@@ -111,7 +112,11 @@ def test_a_model_that_asks_whether_a_size_is_small(tmp_path):
     def agrees_at_one(x, mask=True):
         return x * (3 if x.shape[0] == 1 and not mask else 2)
 
+    def also_in_the_graph(x):
+        return x + (x.shape[0] > 1) if x.shape[0] > 1 else x * 3
+
     for function, sizes in [
+        (also_in_the_graph, [2]),
         (differs, [2]),
         (is_empty, [1, 2]),
         (agrees, [1, 2]),
@@ -119,6 +124,24 @@ def test_a_model_that_asks_whether_a_size_is_small(tmp_path):
     ]:
         program = exported(tmp_path, function, (torch.ones(5),), ({0: Dim("n", min=0)},))
         assert accepted(program, function, range(3)) == sizes
+
+
+def test_a_cond_serves_small_sizes_too(build):
+    def by_size(x):
+        return cond(x.shape[0] > 1, lambda x: x * 2, lambda x: x * 3, x)
+
+    def by_data(x):
+        return cond(x.sum() > 2, lambda x: x + (x.shape[0] > 1), lambda x: x * 3, x)
+
+    for function in (by_size, by_data):
+        program = build(function, (torch.ones(5),), ({0: Dim("n", min=0)},))
+        assert accepted(program, function, range(3)) == [0, 1, 2]
+
+
+def test_nothing_is_divided_in_an_empty_tensor(build):
+    program = build(lambda x: x.long() % x.shape[0], (torch.ones(5),), ({0: Dim("n", min=0)},))
+    assert program(torch.ones(0)).shape == (0,)
+    assert program(torch.full((3,), 7.0)).tolist() == [1, 1, 1]
 
 
 def test_a_refused_call_leaves_the_state_alone(build):

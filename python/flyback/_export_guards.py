@@ -9,7 +9,8 @@ import dataclasses
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 from unittest import mock
 
@@ -21,6 +22,14 @@ from torch.utils._sympy.printers import PythonPrinter
 
 RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+
+Export = Callable[[], ExportedProgram]
+
+
+def _formula_of(number: Any) -> sympy.Expr:
+    if isinstance(number, torch.fx.Node):
+        number = number.meta["val"]
+    return number.node.expr if hasattr(number, "node") else sympy.sympify(number)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,42 +53,77 @@ class Comparison:
         sides = (side.subs(symbol, 1) for side in (self.left, self.right))
         return bool(getattr(operator, self.relation)(*sides)) != self.outcome
 
+    def is_made_by(self, graph: torch.fx.Graph) -> bool:
+        nodes = graph.find_nodes(op="call_function", target=getattr(operator, self.relation))
+        sides = [self.left, self.right]
+        return any(node.users and list(map(_formula_of, node.args)) == sides for node in nodes)
+
     def spelled(self, spell: Callable[[sympy.Expr], str]) -> str:
         text = f"({spell(self.left)}) {RELATIONS[self.relation]} ({spell(self.right)})"
         text = text if self.outcome else f"not ({text})"
         return f"{text} or {spell(*self.symbols)} == 1" if self.waived_at_one else text
 
 
-@contextlib.contextmanager
-def _watching(seen: list[Comparison], taken_as_one: sympy.Symbol | None) -> Iterator[None]:
-    """The comparisons of `taken_as_one` come out as they would if it were 1."""
+def _is_pytorchs(frame: FrameType) -> bool:
+    """Its own code, or what it generates: a graph's `forward`, or Dynamo's guards."""
+    code = frame.f_code
+    return (
+        code.co_filename.startswith(TORCH_FOLDER)
+        or (code.co_filename, code.co_name) == ("<string>", "guard")
+        or isinstance(frame.f_locals.get("self"), torch.fx.GraphModule)
+    )
 
-    def compare(original: Any, relation: str, left: Any, right: Any) -> Any:
+
+class _Watcher:
+    """Watches one trace. The `flipped` comparisons get the other outcome."""
+
+    def __init__(self, flipped: set[Comparison]) -> None:
+        self.flipped = flipped
+        self.results: list[tuple[Comparison, Any]] = []
+        self.tested: list[torch.SymBool] = []
+
+    def compare(self, original: Any, relation: str, left: Any, right: Any) -> Any:
         result, caller = original(left, right), sys._getframe(2)
-        if caller.f_code.co_filename.startswith(TORCH_FOLDER) or result is NotImplemented:
+        if result is NotImplemented or _is_pytorchs(caller):
             return result
         outcome = shapes.statically_known_true(result)
         if not outcome and not shapes.statically_known_false(result):
             return result
-        a, b = (x.node.expr if hasattr(x, "node") else sympy.sympify(x) for x in (left, right))
+        a, b = _formula_of(left), _formula_of(right)
+        if a.is_finite is False or b.is_finite is False:
+            return result
         place = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
         comparison = Comparison(a, relation, b, outcome, place)
-        if a.is_finite is not False and b.is_finite is not False and comparison not in seen:
-            seen.append(comparison)
-        return not outcome if taken_as_one and comparison.flips_at_one(taken_as_one) else result
+        self.results.append((comparison, result))
+        return not outcome if comparison in self.flipped else result
 
-    def watched(original: Any, relation: str) -> Callable[[Any, Any], Any]:
-        return lambda left, right: compare(original, relation, left, right)
+    def trace(self, export: Export) -> tuple[ExportedProgram, list[Comparison]]:
+        """Leaves out the comparisons that the graph makes itself, as for `torch.cond`."""
+        truth_of = torch.SymBool.__bool__
 
-    with contextlib.ExitStack() as patches:
-        for kind in (torch.SymInt, torch.SymFloat):
-            is_nonzero = kind.__ne__
-            for relation in RELATIONS:
-                method = watched(getattr(kind, f"__{relation}__"), relation)
-                patches.enter_context(mock.patch.object(kind, f"__{relation}__", method))
-            truth = lambda x, original=is_nonzero: bool(compare(original, "ne", x, 0))  # noqa: E731
-            patches.enter_context(mock.patch.object(kind, "__bool__", truth))
-        yield
+        def watched(original: Any, relation: str) -> Callable[[Any, Any], Any]:
+            return lambda left, right: self.compare(original, relation, left, right)
+
+        def watched_truth(differs: Any) -> Callable[[Any], bool]:
+            return lambda number: bool(self.compare(differs, "ne", number, 0))
+
+        def test(condition: torch.SymBool) -> bool:
+            self.tested.append(condition)
+            return truth_of(condition)
+
+        with contextlib.ExitStack() as patches:
+            patches.enter_context(mock.patch.object(torch.SymBool, "__bool__", test))
+            for kind in (torch.SymInt, torch.SymFloat):
+                methods = {f"__{r}__": watched(getattr(kind, f"__{r}__"), r) for r in RELATIONS}
+                truth = watched_truth(kind.__ne__)
+                patches.enter_context(mock.patch.multiple(kind, __bool__=truth, **methods))
+            exported = export()
+        tested = set(map(id, self.tested))
+        return exported, [
+            comparison
+            for comparison, result in self.results
+            if id(result) in tested or not comparison.is_made_by(exported.graph)
+        ]
 
 
 def _are_alike(first: ExportedProgram, second: ExportedProgram) -> bool:
@@ -95,24 +139,27 @@ def _are_alike(first: ExportedProgram, second: ExportedProgram) -> bool:
     )
 
 
-def trace(export: Callable[[], ExportedProgram]) -> tuple[ExportedProgram, list[Comparison]]:
+def trace(export: Export) -> tuple[ExportedProgram, list[Comparison]]:
     """Returns the program, and the comparisons that must come out as they did for it to be right.
 
     A model often asks whether a length is 1, and then does the same either way. Tracing it again
     with the other answer shows that, and such a size may still be 1.
     """
-    seen: list[Comparison] = []
-    with _watching(seen, None):
-        exported = export()
-    harmless = set()
-    for symbol in sorted({s for c in seen for s in c.symbols if c.flips_at_one(s)}, key=str):
-        if symbol not in exported.range_constraints or exported.range_constraints[symbol].lower > 2:
+    exported, seen = _Watcher(set()).trace(export)
+    waived: set[Comparison] = set()
+    for symbol, allowed in exported.range_constraints.items():
+        flipped = {comparison for comparison in seen if comparison.flips_at_one(symbol)}
+        if not flipped or allowed.lower > 2:
             continue
         # What fails on the other path is the model's own refusal of that size.
-        with contextlib.suppress(Exception), _watching(seen, symbol):
-            if _are_alike(exported, export()):
-                harmless |= {c for c in seen if c.flips_at_one(symbol)}
-    return exported, [dataclasses.replace(c, waived_at_one=c in harmless) for c in seen]
+        with contextlib.suppress(Exception):
+            other, seen_there = _Watcher(flipped).trace(export)
+            if _are_alike(exported, other):
+                seen += seen_there
+                waived |= flipped
+    return exported, [
+        dataclasses.replace(c, waived_at_one=c in waived) for c in dict.fromkeys(seen)
+    ]
 
 
 def guards_of(exported: ExportedProgram, comparisons: list[Comparison]) -> list[dict[str, str]]:

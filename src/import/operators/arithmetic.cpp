@@ -62,8 +62,11 @@ Value add_scaled(const Call& c, Op op, bool reversed) {
 /// Eager raises an error if an integer is divided by zero, though only on the CPU.
 void require_divisor(const Call& c) {
   const Value divisor = promoted(c).b;
-  if (!c.context.on_cpu || is_float(divisor.dtype()) || element_count(c.shape()) == 0) return;
-  if (as_real(uniform_number(divisor).value_or(0)) == 0) map(Op::Assert, {divisor}, DType::Bool);
+  if (!c.context.on_cpu || is_float(divisor.dtype())) return;
+  const Expr is_used = less(0, element_count(c.shape()));
+  if (is_used == 0 || as_real(uniform_number(divisor).value_or(0)) != 0) return;
+  map(Op::Assert, {is_used == 1 ? divisor : where(c.formula(is_used, DType::Bool), divisor, 1)},
+      DType::Bool);
 }
 
 Value rest(const Call& c, Op op) {
