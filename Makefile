@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
-PACKAGES := g++ cmake ninja-build ccache python3-venv python3-dev nlohmann-json3-dev libfmt-dev \
+PACKAGES := g++ cmake ninja-build ccache pkgconf python3-venv python3-dev nlohmann-json3-dev libfmt-dev \
 	libcli11-dev libdlpack-dev libxxhash-dev zlib1g-dev libgtest-dev libgmock-dev librapidcheck-dev
 CPP_FILES := $(shell find src include python tests examples -name '*.[ch]' -o -name '*.[ch]pp')
 SOURCES := $(shell find src include python/bindings cmake tests/cpp -type f) CMakeLists.txt pyproject.toml

@@ -11,12 +11,17 @@ target_link_options(flyback_api PRIVATE LINKER:--version-script=${PROJECT_SOURCE
 include(CMakePackageConfigHelpers)
 write_basic_package_version_file(flyback-config-version.cmake COMPATIBILITY SameMajorVersion)
 
-# A wheel puts all this into its environment's own lib and include, and cannot hold a link.
+# A wheel puts all this into its environment's own lib and include, and cannot hold a link. So there
+# `-lflyback` finds a linker script.
 if(SKBUILD)
   set(prefix ${SKBUILD_DATA_DIR}/)
   set(links NAMELINK_SKIP)
+  file(WRITE ${PROJECT_BINARY_DIR}/script/libflyback.so "INPUT(libflyback.so.0)\n")
+  install(FILES ${PROJECT_BINARY_DIR}/script/libflyback.so DESTINATION ${prefix}lib)
 endif()
 install(TARGETS flyback_api LIBRARY DESTINATION ${prefix}lib ${links})
+configure_file(cmake/flyback.pc.in flyback.pc @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/flyback.pc DESTINATION ${prefix}lib/pkgconfig)
 install(DIRECTORY include/flyback DESTINATION ${prefix}include)
 install(FILES ${DLPACK_INCLUDE}/dlpack/dlpack.h DESTINATION ${prefix}include/flyback/dlpack)
 install(FILES cmake/flyback-config.cmake ${PROJECT_BINARY_DIR}/flyback-config-version.cmake

@@ -80,3 +80,14 @@ def test_missing_instructions_are_named(tmp_path, monkeypatch):
     done = command("run", tmp_path / "m.fly", "-i", tmp_path / "in", "-o", tmp_path / "out")
     assert done.returncode == 2
     assert re.search("is for avx512, but .* lacks AVX2, .*AVX512F.*--arch portable", done.stderr)
+
+
+def test_a_plain_compiler_command_links_the_library(tmp_path):
+    (tmp_path / "main.c").write_text(
+        "#include <flyback/flyback.h>\nint main(void) { return flyback_version() == 0; }\n"
+    )
+    where = os.environ | {"PKG_CONFIG_PATH": str(PREFIX / "lib" / "pkgconfig")}
+    flags = output_of("pkg-config", "--cflags", "--libs", "flyback", env=where).split()
+    assert "-lflyback" in flags
+    output_of("cc", tmp_path / "main.c", "-o", tmp_path / "main", *flags)
+    output_of(tmp_path / "main")

@@ -1,4 +1,4 @@
-"""A seeded sample of the tuner's candidates compiles, whose templates assert their shared memory."""
+"""A seeded sample of the tuner's candidates compiles. Each asserts its shared memory."""
 
 import random
 

@@ -223,6 +223,20 @@ void define_runtime(nb::module_& module) {
                                    [](const auto& entry) { return entry.first; });
                    })
       .def("fork", &runtime::Session::fork, unlocked)
+      .def("state",
+           [](const runtime::Session& self) {
+             std::map<std::string, nb::bytes> state;
+             for (const auto& [name, content] : self.state())
+               state.try_emplace(name, content.view.data(), content.view.size());
+             return state;
+           })
+      .def("set_state",
+           [](runtime::Session& self, const std::map<std::string, nb::bytes>& state) {
+             std::map<std::string, Bytes> views;
+             for (const auto& [name, content] : state)
+               views[name].view = {content.c_str(), content.size()};
+             self.set_state(views);
+           })
       .def("entry", &runtime::Session::entry, nb::rv_policy::reference_internal)
       .def(
           "reset",

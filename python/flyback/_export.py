@@ -19,6 +19,7 @@ from ._export_guards import Comparison, guards_of, trace
 from ._literals import lift_literals
 from ._options import Options
 from ._schema import Json, write_program
+from ._size_names import with_declared_names
 
 
 class _Function(torch.nn.Module):
@@ -51,15 +52,16 @@ def _as_tree(spec: TreeSpec) -> Json:
     """PyTorch's serialized form. It has none for named tuples, nor for classes without a name."""
     children = [_as_tree(child) for child in spec.children()]
     named = spec.context if isinstance(spec.context, type) else spec.type
+    place = {"class": f"{named.__module__}:{named.__qualname__}"} if named else {}
     if isinstance(named, type) and issubclass(named, tuple) and hasattr(named, "__match_args__"):
-        fields = {"name": named.__name__, "fields": named.__match_args__}
+        fields = place | {"name": named.__name__, "fields": named.__match_args__}
         return {"type": "builtins.tuple", "context": "null", "children_spec": children} | fields
     try:
         alone = TreeSpec(spec.type, spec.context, [treespec_leaf()] * len(children))
         tree: Json = json.loads(treespec_dumps(alone))[1]
     except NotImplementedError as error:
         raise _native.Unsupported(f"cannot describe an argument or a result: {error}") from None
-    return tree | {"children_spec": children}
+    return tree | place | {"children_spec": children}
 
 
 def _hold_literals_as_constants(exported: ExportedProgram) -> None:
@@ -107,7 +109,7 @@ def _as_json(exported: ExportedProgram, comparisons: list[Comparison]) -> str:
             }
         }
     ]
-    return json.dumps(program)
+    return json.dumps(with_declared_names(program, exported))
 
 
 def _give_buffers_one_name(exported: ExportedProgram) -> None:

@@ -1,61 +1,19 @@
 """Loaded `.fly` files."""
 
-import collections
-import functools
 import json
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from . import _native
+from ._file import File
 from ._frameworks import Framework, NumPy
 from ._native import Error
-
-Tree = dict[str, Any]  # PyTorch's serialized form: a type, a context and children
-
-
-def _keys(tree: Tree) -> list[Any] | None:
-    """The keys of a mapping, which may be a class such as transformers' outputs."""
-    context = tree["context"]
-    if isinstance(context, str) and context.startswith("["):
-        context = json.loads(context)
-    has_keys = isinstance(context, list) and len(context) == len(tree["children_spec"])
-    return context if has_keys else None
-
-
-def _flatten(value: Any, tree: Tree, where: str) -> Iterator[Any]:
-    if tree["type"] is None:
-        yield value
-        return
-    keys, children = _keys(tree), tree["children_spec"]
-    if keys is None:
-        if not isinstance(value, tuple | list) or len(value) != len(children):
-            raise Error(f"{where} must be a sequence of {len(children)} items")
-        keys = list(range(len(children)))
-    elif not isinstance(value, Mapping) or set(value) != set(keys):
-        raise Error(f"{where} must be a mapping with the keys {keys}")
-    for key, child in zip(keys, children, strict=True):
-        yield from _flatten(value[key], child, f"{where}[{key!r}]")
-
-
-@functools.cache
-def _named_tuple(name: str, *fields: str) -> Any:
-    return collections.namedtuple(name, fields, rename=True)
-
-
-def _nest(leaves: Iterator[Any], tree: Tree) -> Any:
-    if tree["type"] is None:
-        return next(leaves)
-    items = [_nest(leaves, child) for child in tree["children_spec"]]
-    if "fields" in tree:
-        return _named_tuple(tree["name"], *tree["fields"])(*items)
-    if (keys := _keys(tree)) is not None:
-        return dict(zip(keys, items, strict=True))
-    return items if tree["type"] == "builtins.list" else tuple(items)
+from ._trees import flatten, keys_of, nest
 
 
 class Entry:
@@ -67,23 +25,23 @@ class Entry:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments = list(self._arguments(args, kwargs))
+        framework = self._framework(arguments)
         with self._lock:
-            results = self._framework(arguments).call_checked(
-                self._instance, arguments, self._written
-            )
-        return _nest(iter(results), self._trees["results"])
+            results = framework.call_checked(self._instance, arguments, self._written)
+        # A result's class usually lives in a module that imports PyTorch.
+        return nest(iter(results), self._trees["results"], not isinstance(framework, NumPy))
 
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
         positional, keywords = self._trees["arguments"]["children_spec"]
         children = positional["children_spec"] + keywords["children_spec"]
-        names = self._trees["names"][: len(positional["children_spec"])] + (_keys(keywords) or [])
+        names = self._trees["names"][: len(positional["children_spec"])] + (keys_of(keywords) or [])
         given = dict(zip(names, args, strict=False)) | kwargs
         if len(args) + len(kwargs) != len(names) or set(given) != set(names):
             got = f"{len(args)} by position" + "".join(f", {name}" for name in kwargs)
             raise Error(f"the program takes the inputs ({', '.join(names)}), but got {got}")
         leaves = iter(self._trees["leaves"])
         for name, child in zip(names, children, strict=True):
-            for value in _flatten(given[name], child, f"the input '{name}'"):
+            for value in flatten(given[name], child, f"the input '{name}'"):
                 leaf = next(leaves)
                 if "constant" in leaf:
                     _check_constant(leaf, value)
@@ -110,10 +68,12 @@ class Entry:
 class Program:
     """A compiled model with its state. `program["name"]` is an entry point, and calling the program
     calls its first. Calls take turns: give each thread a `fork` to run them side by side.
+
+    It can be pickled and copied, with its state.
     """
 
-    def __init__(self, session: _native.Session, ordinal: int) -> None:
-        self._session, self._ordinal = session, ordinal
+    def __init__(self, session: _native.Session, ordinal: int, file: File) -> None:
+        self._session, self._ordinal, self._file = session, ordinal, file
         self._lock = threading.Lock()
         self._entries = {
             name: Entry(session.entry(name), ordinal, self._lock) for name in session.entries
@@ -147,7 +107,17 @@ class Program:
 
     def fork(self) -> "Program":
         """A program that shares this one's kernels and weights, and has a fresh state."""
-        return Program(self._session.fork(), self._ordinal)
+        return Program(self._session.fork(), self._ordinal, self._file)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self._lock:
+            return _restored, (self._file, self._ordinal, self._session.state())
+
+
+def _restored(file: File, gpu: int, state: dict[str, bytes]) -> Program:
+    session = _native.Session(file.open_path, gpu)
+    session.set_state(state)
+    return Program(session, gpu, file)
 
 
 def _as_argument(name: str, value: Any) -> Any:
@@ -172,4 +142,4 @@ def load(path: str | os.PathLike[str], *, gpu: int = 0) -> Program:
 
     The file holds native code, so trust it as you would a library.
     """
-    return Program(_native.Session(path, gpu), gpu)
+    return Program(_native.Session(path, gpu), gpu, File(path))

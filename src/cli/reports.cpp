@@ -1,5 +1,6 @@
 // The commands that show what the compiler did.
 #include <CLI/CLI.hpp>
+#include <charconv>
 #include <iostream>
 
 #include "cli/commands.h"
@@ -13,11 +14,24 @@ struct Settings {
   std::string model, other, input, entry, html, code;
   bool json = false, all = false;
   double seconds = 1;
+  std::vector<std::string> sizes;
 
   void protect_inputs() const {
     for (const std::string& read : {model, other, input}) refuse_to_overwrite(html, read);
   }
 };
+
+std::map<std::string, int64_t> parse_sizes(const std::vector<std::string>& words) {
+  std::map<std::string, int64_t> sizes;
+  for (const std::string& word : words) {
+    const size_t sign = word.find('=');
+    const char* end = word.data() + word.size();
+    const auto read = std::from_chars(word.data() + sign + 1, end, sizes[word.substr(0, sign)]);
+    if (sign == std::string::npos || read.ec != std::errc() || read.ptr != end)
+      fail("--size takes a name and a whole number, such as batch=8, but got '{}'", word);
+  }
+  return sizes;
+}
 
 void show(const report::Report& report, const Settings& settings) {
   if (!settings.html.empty()) write_file(settings.html, to_html(report));
@@ -54,12 +68,19 @@ void add_reports(CLI::App& app, int& status) {
 
   command = add_command(app, *settings, "bench", "Time a .fly file, and each of its kernels");
   add_kernel_options(*command, *settings);
-  command->add_option("-i,--input", settings->input,
-                      "A safetensors file with each input under its name (default: made up)");
+  CLI::Option* input =
+      command->add_option("-i,--input", settings->input,
+                          "A safetensors file with each input under its name (default: made up)");
+  command
+      ->add_option("--size", settings->sizes,
+                   "A dynamic size of the made-up inputs, such as batch=8 (default: the example's)")
+      ->allow_extra_args(false)
+      ->excludes(input);
   command->add_option("--seconds", settings->seconds, "How long to time calls for (default: 1)");
   command->callback([=] {
     settings->protect_inputs();
-    show(report::bench(settings->model, settings->entry, settings->input, settings->seconds),
+    show(report::bench(settings->model, settings->entry, settings->input, settings->seconds,
+                       parse_sizes(settings->sizes)),
          *settings);
   });
 

@@ -131,6 +131,30 @@ StoredTensor made_up(const Parameter& input, int64_t whole) {
           Bytes::own(std::move(content))};
 }
 
+/// Fixes the named ones among the `known` sizes.
+void resize(std::vector<Parameter>& inputs, const std::vector<Expr>& known,
+            const std::map<std::string, int64_t>& values) {
+  for (const auto& [name, value] : values) {
+    const auto size = std::ranges::find(known, name, [](Expr each) { return each->name; });
+    if (size == known.end())
+      fail("the program has no size '{}': it has {}", name, known.empty() ? "none" : join(known));
+    if (value < std::max<int64_t>((*size)->low, 0) || value > (*size)->high) {
+      fail("the size '{}' must be at least {}{}, but is {}", name, (*size)->low,
+           (*size)->high == symbolic::kUnbounded ? "" : text(" and at most {}", (*size)->high),
+           value);
+    }
+  }
+  const auto fix = [&](Expr& formula) {
+    formula = substitute(formula, [&](Expr size) {
+      return values.contains(size->name) ? values.at(size->name) : size;
+    });
+  };
+  for (Parameter& input : inputs) {
+    fix(input.value);
+    std::ranges::for_each(input.spec.shape, fix);
+  }
+}
+
 Report bench_entry(runtime::Session& session, std::string_view entry,
                    const std::vector<StoredTensor>& inputs, double seconds) {
   runtime::HostCall host(session.entry(entry), inputs);
@@ -184,12 +208,13 @@ Report bench(const Call& call, double seconds, const std::function<void()>& rese
 }
 
 Report bench(const std::string& path, std::string_view entry, const std::string& inputs,
-             double seconds) {
+             double seconds, const std::map<std::string, int64_t>& sizes) {
   const auto model = std::make_shared<runtime::Model>(program::read_package(path));
   runtime::Session session(model);
   const program::Program& program = session.entry(entry).executable().program;
   std::vector<Parameter> wanted = program.signature.parameters;
   std::erase_if(wanted, [](const Parameter& parameter) { return !parameter.is_argument(); });
+  if (!sizes.empty()) resize(wanted, program.signature.sizes(), sizes);
   const auto measure = [&](const std::vector<StoredTensor>& tensors) {
     Report report = bench_entry(session, entry, tensors, seconds);
     report.title = path;

@@ -16,8 +16,9 @@ Report trace(const Call& call);
 /// again. `reset`, if there is one, runs before each call and is not timed.
 Report bench(const Call& call, double seconds, const std::function<void()>& reset = {});
 
-/// An entry point of a file, on the inputs in a safetensors file. With none, it makes some up.
+/// An entry point of a file, on the inputs in a safetensors file. With none, it makes some up,
+/// with the given values for dynamic sizes, and the example's for the others.
 Report bench(const std::string& path, std::string_view entry, const std::string& inputs,
-             double seconds);
+             double seconds, const std::map<std::string, int64_t>& sizes = {});
 
 }  // namespace flyback::report

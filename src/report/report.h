@@ -26,9 +26,9 @@ struct Kernel {
   /// From `bench`: its time, and the least that its bytes and its FLOPs need on the device.
   double seconds = 0, memory_seconds = 0, compute_seconds = 0;
 
-  /// Those of its products, or all of them if it has none.
+  /// Those of its GEMMs or attention, or all of them if it has none.
   std::vector<std::string> main_modules() const;
-  /// Where its product comes from, or else most of its operators.
+  /// Where its GEMM or attention comes from, or else most of its operators.
   program::Site main_site() const;
   /// Without their namespaces and overloads.
   std::vector<std::string> brief_ops() const;

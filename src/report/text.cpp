@@ -32,10 +32,11 @@ std::string heading(const Report& report) {
                                   counted(report.kernels.size(), "launch", "launches"),
                                   counted(report.codes.size(), "kernel"), report.target.device,
                                   report.target.arch(), is_tuned ? "tuned (*)" : "not tuned"));
-  printed += text("Weights {}, state {}, arena {}. A call moves {} and its products take {}.\n",
-                  amount(report.weight_bytes, "B"), amount(report.state_bytes, "B"),
-                  amount(report.arena_bytes, "B"), amount(report.total(&Kernel::bytes), "B"),
-                  amount(report.total(&Kernel::flops), "FLOP"));
+  printed +=
+      text("Weights {}, state {}, arena {}. A call moves {} and its GEMMs and attention take {}.\n",
+           amount(report.weight_bytes, "B"), amount(report.state_bytes, "B"),
+           amount(report.arena_bytes, "B"), amount(report.total(&Kernel::bytes), "B"),
+           amount(report.total(&Kernel::flops), "FLOP"));
   for (const std::string& note : report.notes) printed += line(note);
   return printed;
 }

@@ -81,4 +81,25 @@ Instance& Session::entry(std::string_view name) {
 
 void Session::reset(Stream stream) { fill(model_->device, state_, model_->initial_state, stream); }
 
+std::map<std::string, Bytes> Session::state() const {
+  model_->device.synchronize();
+  std::map<std::string, Bytes> copy;
+  std::vector<Device::Download> copies;
+  for (const auto& [name, initial] : model_->initial_state) {
+    const Bytes& to = copy[name] = Bytes::zeros(initial.view.size());
+    copies.push_back({const_cast<char*>(to.view.data()), state_.at(name).get(), to.view.size()});
+  }
+  model_->device.download(copies);
+  return copy;
+}
+
+void Session::set_state(const std::map<std::string, Bytes>& state, Stream stream) {
+  const auto are_alike = [](const auto& a, const auto& b) {
+    return a.first == b.first && a.second.view.size() == b.second.view.size();
+  };
+  if (!std::ranges::equal(state, model_->initial_state, are_alike))
+    fail("the state is that of another program");
+  fill(model_->device, state_, state, stream);
+}
+
 }  // namespace flyback::runtime

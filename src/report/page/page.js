@@ -112,7 +112,7 @@ function roofline(report) {
     const tip = quantity(point.y, (point.x > 0 ? "FLOP" : "B") + (limits ? "/s" : ""));
     parts.push(mark("circle", place, report, point.kernels, `${point.modules}\n${point.kernel.name}\n${tip}`));
   }
-  const hint = `${limits ? "" : "not timed: work "}against FLOPs a byte; with no product, bytes count`;
+  const hint = `${limits ? "" : "not timed: work "}against FLOPs a byte; with no GEMM, bytes count`;
   return card("Roofline", hint, chart("roofline", width, height, parts));
 }
 
