@@ -31,6 +31,9 @@ PINNED = {
         r"aten\.(linalg_lstsq|_ctc_loss)|Pending unbacked symbols",
         r"^(linalg.lstsq|nn.functional.ctc_loss|combinations)",
     ),
+    "one_hot cannot be traced without its number of classes": Pinned(
+        "Could not extract specialized integer", "^nn.functional.one_hot$"
+    ),
     "Dynamo does not trace resizing": Pinned("Dynamo .*resize", "^resize", "compile"),
     "sparse tensors cannot be traced": Pinned("(?i)sparse", "sparse"),
     "the jiterator needs a GPU": Pinned("Jiterator is only supported on CUDA", "^jiterator"),

@@ -8,7 +8,22 @@ from torch import inf, nan, tensor
 
 NONE, SOME = -torch.ones(4), tensor([1.0, -1, 2, 3])
 ODDS = tensor([0.5, 0.25, 0.25])
+
+
+def counted(select, count):
+    def function(x):
+        chosen = select(x)
+        torch._check(chosen.shape[0] == count)
+        return chosen * 2
+
+    return function
+
+
 CASES = {  # Each has a good input and some bad ones.
+    "kthvalue": (lambda x: x[x > 0].kthvalue(4)[0], -NONE, SOME),
+    "three selected": (counted(lambda x: x[x > 0], 3), SOME, NONE, -NONE),
+    "one nonzero": (counted(lambda x: (x < 0).nonzero(), 1), SOME, NONE, -NONE),
+    "four unique": (counted(torch.unique, 4), SOME, NONE),
     "max": (lambda x: x[x > 0].max(), SOME, NONE),
     "argmin": (lambda x: x[x > 0].argmin(), SOME, NONE),
     "amax along a dimension": (lambda x: x[x > 0][None].amax(1), SOME, NONE),

@@ -83,6 +83,13 @@ def _results(output: fx.Node) -> Any:
     return output.args[0] if isinstance(output.args[0], tuple | list) else output.args[:1]
 
 
+def _is_fixed_size(node: fx.Node) -> bool:
+    """A size, or arithmetic on sizes, that the trace has found to be one number."""
+    is_operator = isinstance(node.target, torch._ops.OperatorBase)
+    is_size = node.target is torch.ops.aten.sym_size.int or not is_operator
+    return is_size and isinstance(node.meta.get("val"), int)
+
+
 def _computes_in_uint64(node: fx.Node) -> bool:
     dtypes = {getattr(n.meta.get("val"), "dtype", None) for n in (node, *node.all_input_nodes)}
     return dtypes - {torch.bool, None} == {torch.uint64}
@@ -125,6 +132,8 @@ class Writer:
                     self.written[node] = {"as_graph": {"name": node.target, "graph": nested}}
                 elif node.target is operator.getitem:
                     self.written[node] = self.written[node.args[0]][node.args[1]]
+                elif _is_fixed_size(node):
+                    self.written[node] = self.argument(node.meta["val"])
                 else:
                     nodes.append(self.node(node))
             except Unsupported as error:

@@ -33,7 +33,7 @@ _watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
 
 
 def storage_key(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def _reporting_kernel(operator: torch._ops.OpOverload) -> Any:

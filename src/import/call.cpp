@@ -6,7 +6,19 @@
 namespace flyback::import {
 namespace {
 
-constexpr std::string_view kRecordedShape = "a result has the shape that it recorded";
+bool depends_on_data(Expr formula, const Context& context) {
+  const std::vector<Expr> given = context.graph().signature.sizes();
+  return !std::ranges::all_of(sizes_in(formula), [&](Expr size) { return contains(given, size); });
+}
+
+/// `agrees` compares a result's shape with its record. Once an assertion fixes a size from the
+/// data, PyTorch records that number and folds the assertion away.
+void assume_recorded_shape(Expr agrees, const Context& context) {
+  if (depends_on_data(agrees, context) && context.undefined_sizes(agrees).empty())
+    context.require(agrees, "a size that depends on the data is not the one that the trace fixed");
+  else
+    context.assume(agrees, "a result has the shape that it recorded");
+}
 
 /// Bool, integer or floating.
 int category(DType dtype) { return is_float(dtype) ? 2 : dtype == DType::Bool ? 0 : 1; }
@@ -32,7 +44,7 @@ std::optional<Value> relabel(Value value, const Shape& shape, const Context& con
   }
   skip_units();
   if (next < shape.size()) return std::nullopt;
-  context.assume(agrees, kRecordedShape);
+  assume_recorded_shape(agrees, context);
   return graph::reindex(value, {shape, {indices}});
 }
 
@@ -54,7 +66,7 @@ std::optional<std::pair<Expr, Expr>> reach_of(Expr index, const Shape& shape) {
 void assume_broadcasts(const Shape& own, const Shape& recorded, const Context& context) {
   for (size_t back = 1; back <= std::min(own.size(), recorded.size()); ++back) {
     const Expr size = own[own.size() - back];
-    if (size != 1) context.assume(equal(size, recorded[recorded.size() - back]), kRecordedShape);
+    if (size != 1) assume_recorded_shape(equal(size, recorded[recorded.size() - back]), context);
   }
 }
 
@@ -143,8 +155,7 @@ void Context::require(Expr condition, std::string message) const {
 void Context::assume(Expr condition, std::string_view what) const {
   if (caller_checks_guards || condition.is_constant()) return;
   // What PyTorch assumes of a size from the data, it asserts in the graph.
-  const std::vector<Expr> given = graph_->signature.sizes();
-  if (std::ranges::all_of(sizes_in(condition), [&](Expr size) { return contains(given, size); }))
+  if (!depends_on_data(condition, *this))
     require(condition, text("the model was traced for larger sizes, for which {}", what));
 }
 
