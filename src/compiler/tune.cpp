@@ -184,6 +184,7 @@ void tune(const schedule::Schedule& plan, Choices& choices, const Toolchain& too
       if (log) log("tuning", report);
     }
   }
+  if (!open.empty()) device.synchronize();  // Only that unloads the candidates.
   for (const Contest& contest : contests) {
     contest.leader->is_tuned = true;
     for (Choices::Class* follower : contest.followers)
