@@ -145,13 +145,13 @@ def test_scaled_products_by_recipe(route, device):
     assert_same([run(route, device, product, a, b, *scales)], [want.to(BF16)])
 
 
-def test_scales_for_blocks_are_refused(tmp_path):
+def test_scales_for_blocks_of_e5m2_are_refused(tmp_path):
     def product(a, scale):
-        return torch._scaled_mm(a, a.T, scale, scale.T, out_dtype=BF16)
+        return torch._scaled_mm(a, a.T.to(torch.float8_e5m2), scale, scale.T, out_dtype=BF16)
 
     source = saved(product, (torch.ones(16, 256).to(E4M3), torch.ones(16, 2)), tmp_path / "m.pt2")
     done = command("compile", source, "-o", tmp_path / "m.fly")
-    assert "aten._scaled_mm" in done.stderr and "whole tensor or for each row" in done.stderr
+    assert "aten._scaled_mm" in done.stderr and "e4m3 in blocks of 128" in done.stderr
 
 
 def test_a_file_keeps_its_weights_in_float8(tmp_path, device):

@@ -76,7 +76,8 @@ void interruptibly(const std::function<void()>& work) {
   if (raised) throw std::move(*raised);
 }
 
-using RangeCallback = std::function<std::tuple<double, double, bool>(const std::string&)>;
+using RangeCallback =
+    std::function<std::tuple<double, double, bool, bool, bool>(const std::string&)>;
 
 std::pair<ExecutablePtr, ExecutablePtr> compile(const std::string& json, const Settings& settings,
                                                 const RangeCallback& range_of) {

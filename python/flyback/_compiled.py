@@ -19,20 +19,30 @@ from ._options import Options
 from ._schema import refuse, write_program
 from ._torch import Torch
 
-ValueRange = tuple[float, float, bool]
+ValueRange = tuple[float, float, bool, bool, bool]
 
 
 def value_range(weight: Tensor) -> ValueRange:
-    """Bounds on its values, and whether all are whole."""
+    """Bounds on its values, and whether all are whole. Then, of a vector of integers, whether each
+    number within the bounds occurs equally often, and whether they ascend.
+    """
     if weight.numel() == 0 or weight.dtype == torch.bool:
-        return 0, 1, True
+        return 0, 1, True, False, False
     if weight.dtype in (torch.uint16, torch.uint32, torch.uint64):  # They have no aminmax.
         weight = weight.double()
     low, high = torch.stack(weight.aminmax()).tolist()
-    return low, high, not weight.is_floating_point() or torch.equal(weight, weight.floor())
+    if weight.is_floating_point():
+        return low, high, torch.equal(weight, weight.floor()), False, False
+    if weight.dim() != 1 or len(weight) > 1 << 20:
+        return low, high, True, False, False
+    counts = weight.unique(return_counts=True)[1]
+    is_balanced = len(counts) == high - low + 1 and bool((counts == counts[0]).all())
+    return low, high, True, is_balanced, bool((weight[1:] >= weight[:-1]).all())
 
 
 def is_within(found: ValueRange, assumed: ValueRange) -> bool:
+    if assumed[3]:  # It may have been taken for an index of equal groups.
+        return found == assumed
     return assumed[0] <= found[0] and found[1] <= assumed[1] and found[2] >= assumed[2]
 
 

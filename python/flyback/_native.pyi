@@ -78,7 +78,10 @@ class Session:
     def set_state(self, state: dict[str, bytes], /) -> None: ...
 
 def compile(
-    program: str, settings: Settings, range_of: Callable[[str], tuple[float, float, bool]], /
+    program: str,
+    settings: Settings,
+    range_of: Callable[[str], tuple[float, float, bool, bool, bool]],
+    /,
 ) -> tuple[Executable, Executable]:
     """Returns the program, and the packer that makes its constants from the frozen weights."""
 

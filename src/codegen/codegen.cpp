@@ -62,8 +62,11 @@ Expr bytes_moved(const loops::Module& module, const schedule::Kernel& kernel) {
       const auto along = [&](int coordinate, Expr extent) {
         return load->uses(coordinate) ? extent : 1;
       };
-      Expr elements = along(loops::kBatch, kernel.batches) * along(loops::kRow, kernel.rows) *
-                      along(loops::kColumn, part.columns);
+      const bool is_grouped =
+          kernel.kind == schedule::Kind::Contraction && !heavy.empty() && heavy[0]->groups() != 0;
+      Expr elements =
+          along(loops::kBatch, is_grouped ? min(heavy[0]->groups(), kernel.rows) : kernel.batches) *
+          along(loops::kRow, kernel.rows) * along(loops::kColumn, part.columns);
       if (!heavy.empty())
         elements =
             elements * along(loops::kK, heavy[0]->k()) * along(loops::kKey, keys_of(heavy[0]));

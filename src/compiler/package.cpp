@@ -78,7 +78,7 @@ program::Program compile_entry(const EntryPoint& entry, Store& store) {
       compile(*entry.model.graph, entry.options, Target::this_cpu(), [&](const Parameter& weight) {
         if (!ranges.contains(weight.name)) {
           const Progress progress("scanning weights");
-          ranges[weight.name] = value_range(weights.at(weight.name), weight.spec.dtype);
+          ranges[weight.name] = value_range(weights.at(weight.name), weight.spec);
         }
         return ranges[weight.name];
       });

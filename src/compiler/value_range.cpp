@@ -13,6 +13,8 @@ namespace {
 using rewrite::ValueRange;
 
 constexpr int64_t kStepBytes = 4 << 20;
+/// A longer vector is no index along a GEMM's K.
+constexpr int64_t kLongestIndex = 1 << 20;
 
 template <class Element, class Widen>
 ValueRange range_of_elements(std::string_view bytes, Widen widen) {
@@ -57,9 +59,7 @@ ValueRange range_of(std::string_view bytes, DType dtype) {
   }
 }
 
-}  // namespace
-
-ValueRange value_range(const Bytes& elements, DType dtype) {
+ValueRange bounds_of(const Bytes& elements, DType dtype) {
   std::vector<ValueRange> parts(ceil_div(std::ssize(elements.view), kStepBytes));
   parallel_for(parts.size(), [&](size_t part) {
     const Bytes step = elements.slice(part * kStepBytes, kStepBytes);
@@ -67,9 +67,28 @@ ValueRange value_range(const Bytes& elements, DType dtype) {
     release_pages(step);
   });
   ValueRange all = parts.empty() ? ValueRange{0, 0, true} : parts[0];
-  for (const auto& [low, high, whole] : parts)
-    all = {std::min(all.low, low), std::max(all.high, high), all.whole && whole};
+  for (const ValueRange& part : parts)
+    all = {std::min(all.low, part.low), std::max(all.high, part.high), all.whole && part.whole};
   return all;
+}
+
+}  // namespace
+
+ValueRange value_range(const Bytes& elements, const TensorSpec& spec) {
+  ValueRange range = bounds_of(elements, spec.dtype);
+  if (is_float(spec.dtype) || spec.strides != Shape{1} || spec.shape[0].hint() > kLongestIndex)
+    return range;
+  std::vector<int64_t> numbers(elements.view.size() / bytes_of(spec.dtype));
+  for (size_t i = 0; i < numbers.size(); ++i)
+    numbers[i] = read_integer(elements.view.data() + i * bytes_of(spec.dtype), spec.dtype);
+  range.is_ascending = std::ranges::is_sorted(numbers);
+  std::ranges::sort(numbers);
+  const int64_t each = std::ranges::count(numbers, static_cast<int64_t>(range.low));
+  range.is_balanced = each > 0 && std::ssize(numbers) % each == 0 &&
+                      std::ranges::all_of(sequence(numbers.size()), [&](int i) {
+                        return numbers[i] - numbers[0] == i / each;
+                      });
+  return range;
 }
 
 }  // namespace flyback::compiler

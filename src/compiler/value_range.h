@@ -6,6 +6,6 @@
 namespace flyback::compiler {
 
 /// Of all the elements in host memory.
-rewrite::ValueRange value_range(const Bytes& elements, DType dtype);
+rewrite::ValueRange value_range(const Bytes& elements, const TensorSpec& spec);
 
 }  // namespace flyback::compiler

@@ -10,7 +10,7 @@
 namespace flyback::graph {
 
 /// A bit for each member of an operand struct that a node has. It lists those in their order.
-using Given = uint8_t;
+using Given = uint16_t;
 
 /// `T` is a value of the graph or a scalar of the loops. A null one is absent.
 template <class T>
@@ -24,9 +24,13 @@ struct GemmOperands {
   /// Integers [groups], ascending. A and the result then have one batch, and B one for each group,
   /// which meets the rows from the last group's end to its own. Rows past the last give zeros.
   T group_ends{};
+  T table{};  ///< [1, 1, 16]: the numbers that `Codes::Table` picks from.
+  /// Float32 [batch, M, K / block.k], by which a float8 A is multiplied.
+  T a_scales{};
 
   auto members() {
-    return std::array{&a, &b, &zero_points, &scales, &offsets, &k_begin, &k_end, &group_ends};
+    return std::array{&a,       &b,     &zero_points, &scales, &offsets,
+                      &k_begin, &k_end, &group_ends,  &table,  &a_scales};
   }
 };
 
@@ -76,6 +80,8 @@ struct OperandFormat {
     /// Eight to an int32, each less `base`. From bit 0 up they are codes 0, 2, 4, 6, 1, 3, 5, 7, so
     /// that one mask takes two neighbours into the halves of a register.
     Int4,
+    Table,  ///< Places in `GemmOperands::table`, as in NF4 and MXFP4. Eight to an int32, in order.
+    E4M3,
   };
   /// The elements that share a zero point, a scale and an offset.
   struct Block {
@@ -94,7 +100,7 @@ struct OperandFormat {
   bool has_small_whole_zero_points = false;
 
   bool is_quantized() const { return codes != Codes::None; }
-  int codes_per_element() const { return codes == Codes::Int4 ? 8 : 1; }
+  int codes_per_element() const { return codes == Codes::Int4 || codes == Codes::Table ? 8 : 1; }
   bool operator==(const OperandFormat&) const = default;
 };
 
@@ -107,6 +113,8 @@ struct KRanges {
 enum class GemmFamily : uint8_t {
   Tiled,
   Skinny,  ///< For a few rows. It streams B, and decodes it in registers.
+  /// For any number of rows, which may be in groups. It also decodes B in registers.
+  Streaming,
 };
 
 /// `GemmOperands`. Gives `A @ B^T` as [batch, M, N] in the accumulator's dtype, which is float32

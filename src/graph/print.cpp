@@ -20,14 +20,17 @@ std::string qualifiers(std::initializer_list<std::pair<bool, std::string>> words
 
 std::string describe(const Contraction& how) {
   const OperandFormat& format = how.b_format;
-  const GemmOperands<int> has = how.named(std::vector(8, 1));
+  const GemmOperands<int> has = how.named(std::vector(10, 1));
+  static constexpr std::array kCodes = {"", "int8", "int4", "table codes", "e4m3"};
   return qualifiers(
       {{how.family == GemmFamily::Skinny, "skinny"},
-       {format.is_quantized(), text("int{} in {}x{}", format.codes_per_element() > 1 ? 4 : 8,
+       {how.family == GemmFamily::Streaming, "streaming"},
+       {format.is_quantized(), text("{} in {}x{}", kCodes.at(static_cast<size_t>(format.codes)),
                                     format.block.n, format.block.k)},
        {has.zero_points, "zero points"},
        {has.scales, "scales"},
        {has.offsets, "offsets"},
+       {has.a_scales, "scales of A"},
        {has.k_begin, "K ranges"},
        {has.group_ends, "groups"}});
 }

@@ -13,8 +13,10 @@ namespace {
 
 using Codes = OperandFormat::Codes;
 
-/// The lowest bit of an int32's `code`-th int4.
-Expr int4_shift(Expr code) { return (code / 2 + code % 2 * 4) * 4; }
+/// The lowest bit of an int32's `code`-th nibble.
+Expr nibble_shift(const OperandFormat& format, Expr code) {
+  return (format.codes == Codes::Int4 ? code / 2 + code % 2 * 4 : code) * 4;
+}
 
 /// Repeats each element `count` times along `axis`.
 Value repeated(Value value, int axis, int64_t count) {
@@ -76,20 +78,21 @@ Value contract(Value a, Value b, Contraction how) {
                  with(m, n));
 }
 
-Value pack_int4(Value codes, int base) {
+Value pack_nibbles(const OperandFormat& format, Value codes) {
   Value words;
   for (int code = 0; code < 8; ++code) {
-    const Value nibbles = cast(slice(codes, -1, code, codes.size(-1) / 8, 8), DType::I32) - base;
-    const Value placed = nibbles << int4_shift(code).hint();
+    const Value nibbles =
+        cast(slice(codes, -1, code, codes.size(-1) / 8, 8), DType::I32) - format.base;
+    const Value placed = nibbles << nibble_shift(format, code).hint();
     words = words ? words | placed : placed;
   }
   return stage(words);
 }
 
 Value unpacked_codes(const OperandFormat& format, Value b) {
-  if (format.codes != Codes::Int4) return b;
+  if (format.codes_per_element() == 1) return b;
   const Value words = repeated(b, 2, 8);
-  const Expr shift = int4_shift(axes_of(words.shape()).back() % 8);
+  const Expr shift = nibble_shift(format, axes_of(words.shape()).back() % 8);
   return ((words >> iota(b.graph(), shift, DType::I32, words.shape())) & 15) + format.base;
 }
 
@@ -100,14 +103,23 @@ Value spread_over_block(const OperandFormat& format, Value per_block) {
 Value dequantized_b(const OperandFormat& format, const GemmOperands<Value>& operands) {
   if (!format.is_quantized()) return operands.b;
   const auto spread = [&](Value per_block) { return spread_over_block(format, per_block); };
+  const Value codes = unpacked_codes(format, operands.b);
   // Casts go under views, so that later passes still see which parameter B is a view of.
-  Value b = cast_under_view(unpacked_codes(format, operands.b), format.dtype);
+  Value b = operands.table
+                ? reindex(cast(operands.table, format.dtype),
+                          {codes.shape(), {{0, 0, lookup(0, 16)}}}, {codes}, {16}, /*clamps=*/true)
+                : cast_under_view(codes, format.dtype);
   if (operands.zero_points) b = pin(b - spread(operands.zero_points));
   if (operands.offsets) {
     const Operand scales = operands.scales ? Operand(spread(operands.scales)) : Operand(1);
     return map(Op::Fma, {b, scales, spread(operands.offsets)});
   }
   return operands.scales ? cast(b * spread(operands.scales), format.dtype) : b;
+}
+
+Value dequantized_a(const OperandFormat& format, const GemmOperands<Value>& operands) {
+  if (!operands.a_scales) return operands.a;
+  return cast(operands.a, DType::F32) * repeated(operands.a_scales, 2, format.block.k);
 }
 
 Attended attention(Attention how, const AttentionOperands<Value>& operands) {

@@ -12,14 +12,16 @@ Value gemm(Contraction how, const GemmOperands<Value>& operands);
 /// A [..., M, K] times B [..., N, K], broadcast over the leading axes, in the accumulator's dtype.
 Value contract(Value a, Value b, Contraction how = {});
 
-/// Integer codes [..., K] as `OperandFormat::Codes::Int4`.
-Value pack_int4(Value codes, int base);
+/// Integer codes [..., K] as `OperandFormat::Codes::Int4` or `Table`.
+Value pack_nibbles(const OperandFormat& format, Value codes);
 /// A quantized B's codes, one to an element.
 Value unpacked_codes(const OperandFormat& format, Value b);
 /// A zero point, scale or offset for each element of its block.
 Value spread_over_block(const OperandFormat& format, Value per_block);
 /// The numbers that B stands for, as [batch, N, K].
 Value dequantized_b(const OperandFormat& format, const GemmOperands<Value>& operands);
+/// A times its scales, in float32. One without scales stays as it is.
+Value dequantized_a(const OperandFormat& format, const GemmOperands<Value>& operands);
 
 struct Attended {
   Value output, log_sum_exp;

@@ -134,7 +134,13 @@ class Computation {
                   k = frame_.value_of(node_.operands[0].size(2));
     Array result(count_);
     for (int64_t i = 0; i < count_; ++i) {
-      const int64_t row = i / n, column = row / m * n + i % n;
+      const int64_t row = i / n;
+      const int64_t matrix = in.group_ends != nullptr ? group_of(row, *in.group_ends) : row / m,
+                    column = matrix * n + i % n;
+      if (in.group_ends != nullptr && matrix == std::ssize(*in.group_ends)) {
+        result[i] = convert(0, type_.dtype);
+        continue;
+      }
       const auto bound = [&](const Array* steps) {
         return std::min(std::get<int64_t>((*steps)[row]) * how.k_ranges->step, k);
       };
@@ -192,10 +198,21 @@ GraphPtr spelled_out(const Graph& graph) {
     if (old.as<Contraction>() == nullptr || !old.as<Contraction>()->b_format.is_quantized())
       return {};
     const Contraction& how = *old.as<Contraction>();
-    const Value b = dequantized_b(without_rounding(how.b_format), how.named(in));
-    return {in[0].graph().add(Contraction{.given = 0b11}, {how.named(in).a, b}, old.results)};
+    const GemmOperands<Value> quantized = how.named(in);
+    Contraction plain;
+    const std::vector<Value> operands =
+        as_list(GemmOperands<Value>{.a = dequantized_a(how.b_format, quantized),
+                                    .b = dequantized_b(without_rounding(how.b_format), quantized),
+                                    .group_ends = quantized.group_ends},
+                plain.given);
+    return {in[0].graph().add(plain, operands, old.results)};
   };
   return rebuild(*rebuild(graph, spell));
+}
+
+int64_t group_of(int64_t row, const Array& ends) {
+  return std::ranges::count_if(ends,
+                               [&](const Number& end) { return std::get<int64_t>(end) <= row; });
 }
 
 OperandFormat without_rounding(OperandFormat format) {

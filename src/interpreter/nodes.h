@@ -31,5 +31,7 @@ void for_each_position(const Shape& shape, const Frame& frame,
 graph::GraphPtr spelled_out(const graph::Graph& graph);
 /// The format in which a quantized B is taken exactly, as kernels may take it.
 graph::OperandFormat without_rounding(graph::OperandFormat format);
+/// The number of groups, if the row lies past the last.
+int64_t group_of(int64_t row, const Array& ends);
 
 }  // namespace flyback::interpreter

@@ -64,14 +64,19 @@ const Array& Scalars::dequantized_column(Scalar gemm) {
   const int64_t k = of(gemm->k());
   graph::Graph column;
   std::vector<Array> given;
-  const auto operands = mapped(gemm->operands, [&](Scalar operand) {
-    if (operand == gemm->operands[0]) return graph::Value();
-    const bool is_b = operand == gemm->operands[1];
-    const int64_t length = k / (is_b ? format.codes_per_element() : format.block.k);
-    given.push_back(operand_line(operand, is_b ? kK : kKey, 0, length));
+  const auto input = [&](Scalar operand, loops::Coordinate along, int64_t length) {
+    if (operand == nullptr) return graph::Value();
+    given.push_back(operand_line(operand, along, 0, length));
     return column.add(graph::Empty{}, {}, {{operand->dtype, {1, 1, length}}});
-  });
-  const graph::Value b = dequantized_b(without_rounding(format), gemm->gemm().named(operands));
+  };
+  const graph::GemmOperands<Scalar> in = gemm->gemm_operands();
+  const int64_t blocks = k / format.block.k;
+  const graph::Value b =
+      dequantized_b(without_rounding(format), {.b = input(in.b, kK, k / format.codes_per_element()),
+                                               .zero_points = input(in.zero_points, kKey, blocks),
+                                               .scales = input(in.scales, kKey, blocks),
+                                               .offsets = input(in.offsets, kKey, blocks),
+                                               .table = input(in.table, kKey, 16)});
   Arrays arrays(column);
   for (const graph::Node& node : column.nodes())
     node.id < std::ssize(given) ? arrays.set(node, given[node.id]) : arrays.compute(node, frame_);
@@ -91,9 +96,24 @@ Number Scalars::gemm(Scalar scalar) {
   };
   const int64_t begin = how.k_ranges ? bound(in.k_begin) : 0,
                 end = how.k_ranges ? bound(in.k_end) : k;
-  return dot(scalar->dtype, operand_line(in.a, kK, begin, end),
-             how.b_format.is_quantized() ? dequantized_column(scalar)
-                                         : operand_line(in.b, kK, begin, end));
+  Array scaled;
+  if (in.a_scales != nullptr) {
+    const int64_t block = how.b_format.block.k;
+    scaled = operand_line(in.a, kK, 0, k);
+    const Array& scales = operand_line(in.a_scales, kKey, 0, k / block);
+    for (int64_t i = 0; i < k; ++i) scaled[i] = as_real(scaled[i]) * as_real(scales[i / block]);
+  }
+  int64_t matrix = at(kBatch);
+  if (in.group_ends != nullptr) {
+    matrix = group_of(at(kRow), operand_line(in.group_ends, kKey, 0, of(scalar->groups())));
+    if (matrix == of(scalar->groups())) return convert(0, scalar->dtype);
+  }
+  const Array& a = in.a_scales != nullptr ? scaled : operand_line(in.a, kK, begin, end);
+  const int64_t batch = std::exchange(at(kBatch), matrix);
+  const Array& b =
+      how.b_format.is_quantized() ? dequantized_column(scalar) : operand_line(in.b, kK, begin, end);
+  at(kBatch) = batch;
+  return dot(scalar->dtype, a, b);
 }
 
 const Scalars::Softmax& Scalars::softmax(Scalar attention) {

@@ -337,19 +337,31 @@ class Lowering {
 
   void lower(graph::Contraction how) {
     const graph::GemmOperands<Value> in = how.named(node_->operands);
-    ensure(!in.group_ends, "a grouped GEMM reached the loops");
     const Expr m = axes_of(type().shape)[1], n = axes_of(type().shape)[2];
     // From here on, each column of B has its own index into the scales.
     const Expr block = n / std::exchange(how.b_format.block.n, 1);
+    // A grouped GEMM has one batch, so in B `kBatch` is free to count the groups.
+    const Expr groups = in.b.size(0);
+    const auto of_b = [&](Value value, Expr line, Coordinate last) {
+      const Scalar own = heavy_operand(value, line, last);
+      return own != nullptr && in.group_ends
+                 ? Substitution(pool(), 0, Expr::index(kBatch, groups))(own)
+                 : own;
+    };
     const graph::GemmOperands<Scalar> operands = {
         .a = heavy_operand(in.a, m, kK),
-        .b = heavy_operand(in.b, n, kK),
-        .zero_points = heavy_operand(in.zero_points, block, kKey),
-        .scales = heavy_operand(in.scales, block, kKey),
-        .offsets = heavy_operand(in.offsets, block, kKey),
+        .b = of_b(in.b, n, kK),
+        .zero_points = of_b(in.zero_points, block, kKey),
+        .scales = of_b(in.scales, block, kKey),
+        .offsets = of_b(in.offsets, block, kKey),
         .k_begin = heavy_operand(in.k_begin, m, kKey),
-        .k_end = heavy_operand(in.k_end, m, kKey)};
-    give_heavy(Kind::Gemm, how, operands, {in.a.size(2)}, {0, 1, 2});
+        .k_end = heavy_operand(in.k_end, m, kKey),
+        .group_ends = in.group_ends ? Substitution(pool(), 0, Expr::index(kKey, groups))(
+                                          at(in.group_ends).body)
+                                    : nullptr,
+        .table = heavy_operand(in.table, 0, kKey),
+        .a_scales = heavy_operand(in.a_scales, m, kKey)};
+    give_heavy(Kind::Gemm, how, operands, {in.a.size(2), in.group_ends ? groups : 0}, {0, 1, 2});
   }
 
   void lower(const graph::Attention& how) {

@@ -53,6 +53,7 @@ Scalar Pool::make(ScalarNode node) {
   node.indices = (node.index->indices | node.guard->indices) & ~index_bit(kFirstChecked);
   for (const Scalar input : node.inputs) node.indices |= input->indices;
   node.indices &= ~bound_by(node.kind);
+  if (node.kind == Kind::Gemm && node.groups() != 0) node.indices &= ~index_bit(kBatch);
   // These have a value of their own in each column, even if their operands do not.
   if (node.kind == Kind::Scan || node.is_heavy())
     node.indices |= index_bit(kColumn) | index_bit(Runs::kLane);

@@ -17,7 +17,7 @@ enum Coordinate : uint8_t {
   kRow,
   kColumn,  ///< Also what a reduction or a scan runs over.
   kK,       ///< What a GEMM sums over, or the head width in an attention's `q @ k^T`.
-  kKey,     ///< The keys of an attention, or the blocks of a quantized B along K.
+  kKey,     ///< The keys of an attention, or what a GEMM's scales, table or groups run over.
 };
 /// The index `kFirstChecked + id` stands for the value of the `Checked` scalar with that id.
 inline constexpr int kFirstChecked = 64;
@@ -73,6 +73,8 @@ struct ScalarNode {
   Expr rank() const { return sizes.at(1); }
   Expr k() const { return sizes.at(0); }
   Expr keys() const { return sizes.at(1); }
+  /// Of a GEMM's rows, or 0. In the operands of its B, `kBatch` counts them.
+  Expr groups() const { return sizes.at(1); }
 
   bool uses(int variable) const { return (indices & symbolic::index_bit(variable)) != 0; }
   bool is(Op operation) const { return kind == Kind::Apply && op() == operation; }

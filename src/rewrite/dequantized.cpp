@@ -6,6 +6,7 @@
 #include "base/util.h"
 #include "graph/arithmetic.h"
 #include "graph/indexing.h"
+#include "rewrite/lookups.h"
 
 namespace flyback::rewrite {
 
@@ -13,45 +14,18 @@ using namespace graph;
 
 namespace {
 
-/// One elementwise step, seen through any view that was taken of its result.
-struct Step {
-  Op op;
-  std::vector<Value> operands;
-};
-
-std::optional<Step> last_step(Value value) {
-  if (const auto* step = value.as<Map>()) return Step{step->op, value.node->operands};
-  const auto* view = value.as<Reindex>();
-  if (view == nullptr || !view->extents.empty() || view->map.guard != 1) return std::nullopt;
-  std::optional<Step> step = last_step(value.operand(0));
-  if (step)
-    step->operands =
-        mapped(step->operands, [&](Value v) { return reindex(v, {value.shape(), view->map}); });
-  return step;
-}
-
 /// The first element of each block of `length` along `axis`, if the value is a view that repeats it
 /// throughout the block.
 Value repeated(Value value, int axis, int64_t length) {
   const Runs blocks(axes_of(value.shape())[axis], length);
   const auto* view = value.as<Reindex>();
-  const bool is_uniform = value.as<Fill>() != nullptr ||
-                          (view != nullptr && view->extents.empty() && view->map.guard == 1 &&
-                           std::ranges::all_of(view->map.indices, [&](Expr index) {
-                             return blocks.is_uniform(index);
-                           }));
+  const auto* counted = value.as<Iota>();
+  const bool is_uniform =
+      value.as<Fill>() != nullptr || (counted != nullptr && blocks.is_uniform(counted->formula)) ||
+      (view != nullptr && view->extents.empty() && view->map.guard == 1 &&
+       std::ranges::all_of(view->map.indices,
+                           [&](Expr index) { return blocks.is_uniform(index); }));
   return is_uniform ? slice(value, axis, 0, value.size(axis) / length, length) : Value();
-}
-
-/// The value's last step, on what `change` makes of its operands. None if any of those is none.
-Value redone(Value value, const std::function<Value(Value)>& change) {
-  const std::optional<Step> step = last_step(value);
-  if (!step) return {};
-  std::vector<Value> operands;
-  for (const Value operand : step->operands) {
-    if (!operands.emplace_back(change(operand))) return {};
-  }
-  return value.graph().add(Map{step->op}, operands, {{value.dtype(), operands[0].shape()}});
 }
 
 /// The value's one element for each block of `length` along `axis`, if it has only one.
@@ -106,7 +80,8 @@ std::optional<ValueRange> unclamped(Value value, const Context& context, int bud
   }
   if (const auto* view = value.as<Reindex>())
     return view->map.guard == 1 ? at(0) : around(at(0), {0, 0, true});
-  if (value.is(Op::Select)) return around(at(1), at(2));
+  if (value.is(Op::Select))
+    return never_holds(value.operand(0), context, budget) ? at(2) : around(at(1), at(2));
   if (value.is(Op::Cast) && at(0).whole) return at(0);
   if (is_float(value.dtype()) && !value.is(Op::Neg)) return std::nullopt;
   if (value.is(Op::Neg)) return ValueRange{-at(0).high, -at(0).low, at(0).whole};
@@ -136,21 +111,31 @@ class Peeler {
   std::optional<Dequantized> match_blocks() {
     const Value whole = rest_;
     Value offset = peel(Op::Add);
-    const Value scale = peel(Op::Mul);
+    const Value scale = peel_scales();
     if (!scale) std::tie(rest_, offset) = std::pair(whole, Value());
     const Value zero = peel_zero();
     const bool is_wide = !is_exact(scale);
-    if (is_float(rest_.dtype()) || !is_exact(offset) ||
-        (is_wide && (offset || scale.dtype() != DType::F32)))
+    if (!is_exact(offset) || !is_exact(zero) ||
+        (is_wide && (offset || scale.dtype() == DType::F64)))
       return std::nullopt;
     const auto unless = [](Value given, double neutral) {
       const std::optional<Number> number = given ? uniform_number(given) : std::nullopt;
       return number && as_real(*number) == neutral ? Value() : given;
     };
-    const Dequantized found{rest_, unless(zero, 0),
-                            unless(is_wide || !scale ? scale : cast(scale, dtype_), 1),
-                            unless(offset, 0)};
-    return is_exact(zero) ? std::optional(found) : std::nullopt;
+    Dequantized found{rest_, unless(zero, 0),
+                      unless(scale ? cast(scale, is_wide ? DType::F32 : dtype_) : scale, 1),
+                      unless(offset, 0)};
+    const bool is_integer = !is_float(rest_.dtype());
+    if (is_integer && !rest_.is_constant()) return found;
+    if (is_integer) {
+      const ValueRange range = range_of(rest_, context_);
+      if (range.high - range.low < 16) return found;
+    }
+    if (const std::optional<Tabulated> tabulated = as_tabulated(rest_, context_)) {
+      found.codes = tabulated->codes, found.table = cast(tabulated->table, dtype_);
+      return found;
+    }
+    return is_integer || rest_.dtype() == DType::E4M3 ? std::optional(found) : std::nullopt;
   }
 
  private:
@@ -171,14 +156,25 @@ class Peeler {
     skip_casts();
     const std::optional<Step> step = last_step(rest_);
     if (!step || step->op != op) return {};
-    for (size_t i = op == Op::Sub ? 1 : 0; i < 2; ++i) {
+    for (size_t i = op == Op::Sub || op == Op::Div ? 1 : 0; i < 2; ++i) {
       const Value number = number_of_(step->operands[i]), other = step->operands[1 - i];
-      if (!number || (!is_float(rest_.dtype()) && (op == Op::Mul || may_wrap(other, number))))
+      if (!number ||
+          (!is_float(rest_.dtype()) && (op == Op::Mul || op == Op::Div || may_wrap(other, number))))
         continue;
       rest_ = other;
       return number;
     }
     return {};
+  }
+
+  /// Several levels of scale become one, in float32.
+  Value peel_scales() {
+    for (Value all;;) {
+      Value scale = peel(Op::Mul);
+      if (const Value divisor = scale ? Value() : peel(Op::Div)) scale = 1 / widen(divisor);
+      if (!scale) return all;
+      all = all ? widen(all) * scale : scale;
+    }
   }
 
   Value peel_zero() {
@@ -215,6 +211,27 @@ class Peeler {
 
 }  // namespace
 
+std::optional<Step> last_step(Value value) {
+  if (const auto* step = value.as<Map>()) return Step{step->op, value.node->operands};
+  const auto* view = value.as<Reindex>();
+  if (view == nullptr || !view->extents.empty() || view->map.guard != 1) return std::nullopt;
+  std::optional<Step> step = last_step(value.operand(0));
+  if (step)
+    step->operands =
+        mapped(step->operands, [&](Value v) { return reindex(v, {value.shape(), view->map}); });
+  return step;
+}
+
+Value redone(Value value, const std::function<Value(Value)>& change) {
+  const std::optional<Step> step = last_step(value);
+  if (!step) return {};
+  std::vector<Value> operands;
+  for (const Value operand : step->operands) {
+    if (!operands.emplace_back(change(operand))) return {};
+  }
+  return value.graph().add(Map{step->op}, operands, {{value.dtype(), operands[0].shape()}});
+}
+
 std::optional<Dequantized> dequantized_in_blocks(Value weight, const Context& context) {
   const auto per_least_block = [](Value value) { return per_block(value, 2, kLeastBlockK); };
   std::optional<Dequantized> found = Peeler(weight, context, per_least_block).match_blocks();
@@ -238,6 +255,13 @@ ValueRange range_of(Value value, const Context& context, int budget) {
   return found.low >= all.low && found.high <= all.high
              ? ValueRange{found.low, found.high, found.whole || all.whole}
              : all;
+}
+
+bool never_holds(Value condition, const Context& context, int budget) {
+  while (condition.as<Reindex>() != nullptr) condition = condition.operand(0);
+  return condition.is(Op::Less) && !is_float(condition.operand(0).dtype()) &&
+         range_of(condition.operand(0), context, budget).low >=
+             range_of(condition.operand(1), context, budget).high;
 }
 
 }  // namespace flyback::rewrite

@@ -10,18 +10,31 @@ namespace flyback::rewrite {
 struct Dequantized {
   graph::Value codes, zero_points, scales, offsets;
   graph::OperandFormat::Block block = {};
+  graph::Value table = {};  ///< If given, its 16 entries stand for the codes.
 };
 
 /// A block's extent along K is a multiple of this.
-inline constexpr int kLeastBlockK = 32;
+inline constexpr int kLeastBlockK = 16;
 
 /// Of a static [batch, N, K], in the largest blocks that its spelling allows. The weight's dtype
-/// holds all but the codes exactly. Only scales without offsets may need float32.
+/// holds zero points and offsets exactly. Only scales without offsets may need float32. The codes
+/// are integers or e4m3.
 std::optional<Dequantized> dequantized_in_blocks(graph::Value weight, const Context& context);
 /// The codes are int8. Each row has one float32 scale, maybe a zero point, and no offset.
 std::optional<Dequantized> dequantized_in_rows(graph::Value rows, const Context& context);
 
 /// Looks back through at most `budget` steps.
 ValueRange range_of(graph::Value value, const Context& context, int budget = 12);
+/// Whether it is a comparison that the ranges of its operands rule out.
+bool never_holds(graph::Value condition, const Context& context, int budget = 12);
+
+/// One elementwise step, seen through any view that was taken of its result.
+struct Step {
+  Op op;
+  std::vector<graph::Value> operands;
+};
+std::optional<Step> last_step(graph::Value value);
+/// The value's last step, on what `change` makes of its operands. None if any of those is none.
+graph::Value redone(graph::Value value, const std::function<graph::Value(graph::Value)>& change);
 
 }  // namespace flyback::rewrite

@@ -8,10 +8,7 @@ namespace flyback::rewrite {
 
 graph::GraphPtr rewrite(const graph::Graph& graph, const Context& context) {
   static constexpr std::array kPasses = {
-      narrow,
-      expand_sorts,
-      recognise_quantized,
-      find_key_ranges,
+      narrow, group_experts, recognise_quantized, expand_sorts, find_key_ranges,
   };
   return run_passes(kPasses, graph, context);
 }

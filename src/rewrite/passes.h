@@ -12,6 +12,9 @@ namespace flyback::rewrite {
 struct ValueRange {
   double low, high;
   bool whole;  ///< All are whole numbers.
+  // These are only known of a frozen vector of integers.
+  bool is_balanced = false;  ///< Each number from `low` to `high` occurs equally often.
+  bool is_ascending = false;
 };
 
 /// A slow path, and why it was taken, for `flyback explain` to point out.
@@ -34,6 +37,9 @@ struct Context {
 graph::GraphPtr narrow(const graph::Graph& graph, const Context& context);
 /// Spells sorting with reductions, gathers and scatters over integer keys.
 graph::GraphPtr expand_sorts(const graph::Graph& graph, const Context& context);
+/// Where each of many vectors meets a matrix that an index picks, as in MoE, makes the matrices B.
+/// If many share one, sorts the vectors into a grouped GEMM.
+graph::GraphPtr group_experts(const graph::Graph& graph, const Context& context);
 /// Gives a GEMM whose B is dequantized the codes, scales and zero points themselves. Frozen codes
 /// are packed in the fewest bits that their values need.
 graph::GraphPtr recognise_quantized(const graph::Graph& graph, const Context& context);

@@ -1,9 +1,11 @@
 #include "base/text.h"
 #include "base/util.h"
 #include "graph/arithmetic.h"
+#include "graph/indexing.h"
 #include "graph/products.h"
 #include "graph/rebuild.h"
 #include "rewrite/dequantized.h"
+#include "rewrite/lookups.h"
 
 namespace flyback::rewrite {
 
@@ -30,7 +32,39 @@ int int4_base(const ValueRange& codes) {
 
 bool has_plain_float_b(const Node& node) {
   const auto* how = node.as<Contraction>();
-  return how != nullptr && is_float(how->named(node.operands).b.dtype());
+  if (how == nullptr) return false;
+  const DType dtype = how->named(node.operands).b.dtype();
+  return is_float(dtype) && !is_float8(dtype);
+}
+
+/// Its codes are `None` if no format holds them.
+OperandFormat format_of(const Dequantized& weight, DType dtype, const Context& context) {
+  using Codes = OperandFormat::Codes;
+  OperandFormat format{.dtype = dtype,
+                       .has_wide_scales = weight.scales && weight.scales.dtype() != dtype,
+                       .block = weight.block};
+  if (weight.table || is_float(weight.codes.dtype())) {
+    format.codes = weight.table ? Codes::Table : Codes::E4M3;
+    return format;
+  }
+  const ValueRange codes = range_of(weight.codes, context);
+  if (codes.low < -128 || codes.high > 127) return format;
+  const bool is_int4 = weight.codes.is_constant() && codes.high - codes.low <= 15;
+  format.codes = is_int4 ? Codes::Int4 : Codes::Int8;
+  format.base = is_int4 ? int4_base(codes) : 0;
+  const ValueRange zeros =
+      weight.zero_points ? range_of(weight.zero_points, context) : ValueRange{0, 0, true};
+  format.has_small_whole_zero_points =
+      zeros.whole && zeros.low >= format.base - 100 && zeros.high <= format.base + 100;
+  return format;
+}
+
+Value stored_codes(const OperandFormat& format, Value codes) {
+  if (format.codes_per_element() > 1) return pack_nibbles(format, codes);
+  if (is_float(codes.dtype())) return codes;
+  // All variants then share one copy.
+  const bool is_computed = codes.is_constant() && (codes.dtype() != DType::I8 || last_step(codes));
+  return is_computed ? stage(cast(codes, DType::I8)) : cast(codes, DType::I8);
 }
 
 }  // namespace
@@ -39,7 +73,8 @@ GraphPtr recognise_quantized(const Graph& graph, const Context& context) {
   const auto recognise = [&](const Node& old, const std::vector<Value>& in) -> std::vector<Value> {
     Contraction how = *old.as<Contraction>();
     GemmOperands<Value> operands = how.named(in);
-    const Value b = operands.b;
+    const std::optional<Picked> picked = as_picked(operands.b);
+    const Value b = picked ? picked->all : operands.b;
     const auto unrecognised = [&](std::string_view why) {
       if (comes_from_codes(b))
         context.remark(old, text("a quantized GEMM was not recognised: {}", why));
@@ -47,32 +82,28 @@ GraphPtr recognise_quantized(const Graph& graph, const Context& context) {
     };
     if (!is_half(b.dtype()) && b.dtype() != DType::F32)
       return unrecognised(text("it is in {}", b.dtype()));
-    if (!is_static(b.shape()) || !symbolic::divides(kLeastBlockK, b.size(2)))
+    if (!is_static(b.shape()) || !symbolic::divides(32, b.size(2)))
       return unrecognised("its K is not a fixed multiple of 32");
-    const std::optional<Dequantized> weight = dequantized_in_blocks(b, context);
+    const Regrouped in_order = regrouped(b, context).value_or(Regrouped{b, {}});
+    const std::optional<Dequantized> weight = dequantized_in_blocks(in_order.weight, context);
     if (!weight)
       return unrecognised(
-          "its weights are not (code - zero_point) * scale + offset, in groups of 32n and in its "
+          "its weights are not (code - zero_point) * scale + offset, in groups of 16n and in its "
           "own dtype");
-    const ValueRange codes = range_of(weight->codes, context);
-    if (codes.low < -128 || codes.high > 127) return unrecognised("its codes do not fit int8");
+    how.b_format = format_of(*weight, b.dtype(), context);
+    if (!how.b_format.is_quantized()) return unrecognised("its codes do not fit int8");
 
-    const bool is_int4 = weight->codes.is_constant() && codes.high - codes.low <= 15;
-    const int base = is_int4 ? int4_base(codes) : 0;
-    const ValueRange zeros =
-        weight->zero_points ? range_of(weight->zero_points, context) : ValueRange{0, 0, true};
-    how.b_format = {.codes = is_int4 ? OperandFormat::Codes::Int4 : OperandFormat::Codes::Int8,
-                    .dtype = b.dtype(),
-                    .has_wide_scales = weight->scales && weight->scales.dtype() != b.dtype(),
-                    .block = weight->block,
-                    .base = base,
-                    .has_small_whole_zero_points =
-                        zeros.whole && zeros.low >= base - 100 && zeros.high <= base + 100};
     const auto as_b = [&](Value given) { return given ? cast(given, b.dtype()) : given; };
-    operands.b = is_int4 ? pack_int4(weight->codes, base) : cast(weight->codes, DType::I8);
+    operands.b = stored_codes(how.b_format, weight->codes);
     operands.zero_points = as_b(weight->zero_points);
     operands.scales = weight->scales;
     operands.offsets = as_b(weight->offsets);
+    if (weight->table) operands.table = reshape(weight->table, {1, 1, 16});
+    if (in_order.order)
+      operands.a = gather(operands.a, 2, expand(in_order.order, operands.a.shape()));
+    for (Value* of_b : {&operands.b, &operands.zero_points, &operands.scales, &operands.offsets}) {
+      if (picked && *of_b) *of_b = pick(*of_b, picked->ids);
+    }
     return {gemm(how, operands)};
   };
   return replace(graph, has_plain_float_b, recognise);

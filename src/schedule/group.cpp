@@ -232,7 +232,10 @@ bool Group::place_paired(const Nest& nest) {
   if (kernel.kind != Kind::Contraction || nest.shape.empty() ||
       heavy_scalars(*module_, part()).size() > 1)
     return false;
-  for (const Expr distance : {Expr(1), nest.shape.back() / 2}) {
+  // A gate makes one value of each pair. Pairs cost the other families their faster paths.
+  const bool is_gate = element_count(nest.shape) * 2 == kernel.batches * kernel.rows * columns() &&
+                       first_heavy(*module_, kernel)->gemm().family == graph::GemmFamily::Streaming;
+  for (const Expr distance : {Expr(1), nest.shape.back() / (is_gate ? 1 : 2)}) {
     if (!columns().is_constant() || distance == 0 || !symbolic::divides(2 * distance, columns()))
       continue;
     Group trial = *this;
@@ -241,6 +244,7 @@ bool Group::place_paired(const Nest& nest) {
                first = pair / distance * distance * 2 + pair % distance;
     trial.folds_ = {first, first + distance};
     trial.recoordinate({{{kColumn, first}}, {{kColumn, first + distance}}});
+    if (is_gate) trial.folds_ = {pair};
     if (!trial.place(nest)) continue;
     *this = std::move(trial);
     return true;

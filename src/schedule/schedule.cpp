@@ -47,6 +47,8 @@ select::GemmProblem gemm_problem(const loops::Module& module, const Kernel& kern
   for (const Part& part : kernel.parts)
     problem.n = problem.n + part.columns * std::ssize(heavy_scalars(module, part));
   problem.has_offsets = in.offsets != nullptr;
+  problem.has_a_scales = in.a_scales != nullptr;
+  problem.groups = gemm->groups();
   const bool has_few_rows = is_skinny(module, kernel) && kernel.rows->high > select::kSkinnyRows;
   problem.most_m = has_few_rows ? select::kSkinnyRows : kernel.rows->high;
   return problem;
@@ -57,7 +59,11 @@ Refusal sharing_refusal(const loops::Module& module, const Kernel& a, const Kern
   constexpr Refusal kOtherA = "the two GEMMs have different inputs";
   if (a.batches != b.batches || a.rows != b.rows) return kOtherA;
   const Scalar x = first_heavy(module, a), y = first_heavy(module, b);
-  if (x->gemm_operands().a != y->gemm_operands().a || x->k() != y->k()) return kOtherA;
+  const graph::GemmOperands<Scalar> of_x = x->gemm_operands(), of_y = y->gemm_operands();
+  if (of_x.a != of_y.a || x->sizes != y->sizes || of_x.a_scales != of_y.a_scales ||
+      of_x.group_ends != of_y.group_ends)
+    return kOtherA;
+  if (of_x.table != of_y.table) return "the two GEMMs have different tables for their codes";
   const auto has_plain_rows = [&](const Kernel& kernel, Scalar gemm) {
     Scalar weights = gemm->gemm_operands().b;
     if (weights->is(Op::Cast)) weights = weights->operands[0];

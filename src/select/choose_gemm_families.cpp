@@ -6,6 +6,7 @@
 #include "graph/rebuild.h"
 #include "graph/reducing.h"
 #include "rewrite/dequantized.h"
+#include "rewrite/lookups.h"
 #include "select/operand_layout.h"
 #include "select/passes.h"
 
@@ -16,6 +17,11 @@ using namespace graph;
 namespace {
 
 using Codes = OperandFormat::Codes;
+
+/// Beyond this, `mma.sync` is better served by expanding the weights once.
+constexpr int64_t kMostRowsWithoutWgmma = 256;
+/// Otherwise Hopper's persistent GEMM is the faster for int8 weights without scales.
+constexpr int64_t kMostRowsBoundByMemory = 128, kLeastStreamedWeights = 1 << 22;
 
 /// Each column's sum of B, as [1, 1, N]. Most of it may cancel against the GEMM, so a float32 scale
 /// counts as the two half-precision numbers that stand for it in the kernel.
@@ -55,14 +61,39 @@ Value with_int8_a(const Contraction& how, GemmOperands<Value> in, GemmProblem pr
          a->scales;
 }
 
+/// Frozen experts are packed K-major before they are picked.
+Value with_packed_experts(Value b) {
+  const auto picked = is_looked_up(b) && !is_copyable(b, 2) ? rewrite::as_picked(b) : std::nullopt;
+  return picked && picked->all.is_constant() ? rewrite::pick(stage(picked->all), picked->ids) : b;
+}
+
+/// Whether no other family has a kernel that reads only B's own bytes, as fast as they come.
+bool needs_streaming(const GemmProblem& problem, const GemmOperands<Value>& in,
+                     const Target& target) {
+  const OperandFormat& format = problem.how.b_format;
+  if (in.group_ends || (problem.m == 1 && is_looked_up(in.b))) return true;
+  if (!format.is_quantized()) return false;
+  const int64_t rows = problem.m.hint();
+  if (!target.chip().has.wgmma) return rows <= kMostRowsWithoutWgmma;
+  return !is_widened_in_registers(dequantized_b(format, in), target) ||
+         (rows <= kMostRowsBoundByMemory && in.b.count().hint() >= kLeastStreamedWeights);
+}
+
 Value choose(const Node& old, GemmOperands<Value> in, const Context& context) {
   Contraction how = *old.as<Contraction>();
+  in.b = with_packed_experts(in.b);
   const GemmProblem problem = GemmProblem::of(how, in, context.few_rows);
   const Refusal refusal = skinny_refusal(problem, context.target);
   if (refusal.empty()) {
     how.family = GemmFamily::Skinny;
     const Value in_integers = with_int8_a(how, in, problem, context);
     return in_integers ? in_integers : gemm(how, in);
+  }
+  const Refusal not_streamed = streaming_refusal(problem, context.target);
+  if (not_streamed.empty() && needs_streaming(problem, in, context.target)) {
+    how.family = GemmFamily::Streaming;
+    if (in.a_scales) in.a_scales = stage(in.a_scales);
+    return gemm(how, in);
   }
 
   const OperandFormat format = std::exchange(how.b_format, {});
@@ -71,10 +102,14 @@ Value choose(const Node& old, GemmOperands<Value> in, const Context& context) {
   // A CPU widens B anyway, as it packs each panel.
   const bool is_widened_freely = context.target.is_cuda()
                                      ? is_widened_in_registers(b, context.target)
-                                     : format.codes == Codes::Int8;
+                                     : format.codes_per_element() == 1;
   if (format.is_quantized() && !is_widened_freely) {
-    context.remark(old, text("{} weights miss the decoding kernel, since {}",
-                             format.codes == Codes::Int4 ? "int4" : "int8", refusal));
+    context.remark(
+        old, text("{} weights miss the decoding kernels, since {}",
+                  format.codes_per_element() > 1 ? "4-bit" : "8-bit",
+                  !context.target.is_cuda() ? refusal
+                  : not_streamed.empty() ? "it has more than 256 rows, and the target lacks wgmma"
+                                         : not_streamed));
   } else if (context.target.is_cuda() && is_worth_a_remark(old)) {
     if (!problem.uses_tensor_cores()) {
       context.remark(old, text("a GEMM runs without tensor cores, since it is in {}{}",

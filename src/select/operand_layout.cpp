@@ -29,12 +29,17 @@ std::optional<Address> address_of(Value operand) {
   }
   while (source.as<Scatter>() != nullptr) source = source.operand(0);
   const auto* input = source.as<Input>();
-  if (input == nullptr) return std::nullopt;
-  const Parameter& parameter = source.graph().signature.parameters[input->parameter];
-  address.offset = offset_of(map.indices, parameter.spec.strides);
+  const auto* staged = address.is_indirect && source.is_constant() ? source.as<Stage>() : nullptr;
+  if (input == nullptr && staged == nullptr) return std::nullopt;
+  address.offset = offset_of(
+      map.indices, staged != nullptr
+                       ? staged->strides(source.type())
+                       : source.graph().signature.parameters[input->parameter].spec.strides);
   address.guard = map.guard;
   return address;
 }
+
+bool is_looked_up(Value operand) { return viewed(operand).source.as<Reindex>() != nullptr; }
 
 bool is_copyable(Value operand, int axis) {
   const std::optional<Address> address = address_of(operand);

@@ -13,7 +13,8 @@ struct Viewed {
 };
 Viewed viewed(graph::Value operand);
 
-/// The address of an operand that is a view, or a gather, of a parameter.
+/// The address of an operand that is a view, or a gather, of a parameter, or a gather of a packed
+/// weight.
 struct Address {
   Expr offset, guard;  ///< Of the operand's axes, and of the gather's lookups.
   /// The `index_bit` of each axis along which a looked-up index changes.
@@ -23,6 +24,8 @@ struct Address {
 /// A parameter that was partly overwritten, as a KV cache is, still counts.
 std::optional<Address> address_of(graph::Value operand);
 
+/// Whether it is a gather, or a view of one.
+bool is_looked_up(graph::Value operand);
 /// Whether it has an address from which a kernel can copy aligned vectors along `axis`.
 bool is_copyable(graph::Value operand, int axis);
 /// Whether its last axis is not the contiguous one, and staging will not make it so.

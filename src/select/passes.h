@@ -12,14 +12,14 @@ struct Context : rewrite::Context {
   Expr few_rows = 0;  ///< See `Variant`.
 };
 
-/// Makes a grouped GEMM a batched one over tiles, each of which has one group's rows.
+/// Makes a grouped GEMM that no family supports a batched one, over tiles of one group's rows.
 graph::GraphPtr tile_groups(const graph::Graph& graph, const Context& context);
 /// Spells out the attention that no family supports.
 graph::GraphPtr unfuse_attention(const graph::Graph& graph, const Context& context);
 /// Spells as a reduction each GEMM whose tiles would be mostly empty.
 graph::GraphPtr reduce_thin_gemms(const graph::Graph& graph, const Context& context);
 /// Turns the float8 operands that the target cannot multiply into bfloat16, which holds them
-/// exactly.
+/// exactly. An A with scales is dequantized.
 graph::GraphPtr widen_float8(const graph::Graph& graph, const Context& context);
 /// GQA packing: the few queries of the heads that share their keys become the rows of one head,
 /// which reads the KV cache once.

@@ -10,10 +10,10 @@ namespace {
 
 // clang-format off
 constexpr std::array kPasses = {
+    widen_float8,
     tile_groups,
     unfuse_attention,
     reduce_thin_gemms,
-    widen_float8,
     pack_gqa,
     spell_moments,
     split_long_rows,

@@ -1,24 +1,21 @@
 #include <bit>
 
+#include "base/text.h"
 #include "base/util.h"
 #include "graph/arithmetic.h"
 #include "graph/indexing.h"
 #include "graph/products.h"
 #include "graph/rebuild.h"
 #include "graph/reducing.h"
+#include "rewrite/lookups.h"
 #include "select/passes.h"
 
 namespace flyback::select {
 
 using namespace graph;
+using rewrite::pick;
 
 namespace {
-
-/// `table[indices]`, for 1-d indices.
-Value pick(Value table, Value indices) {
-  const Shape shape = with_size(table.shape(), 0, indices.size(0));
-  return gather(table, 0, reindex(stage(indices), {shape, {{axes_of(shape)[0]}}}));
-}
 
 /// The rows of a tile: about as many as a group usually has.
 int64_t tile_height(Expr rows, Expr groups) {
@@ -64,7 +61,8 @@ Value tiled(const Contraction& how, const GemmOperands<Value>& in) {
   const Value product =
       height == 1 ? contract(dequantized_b(how.b_format, per_tile), per_tile.a, {.tf32 = how.tf32})
                   : gemm(how, per_tile);
-  const Value padded = reshape(cast(product, in.a.dtype()), {tiles * height, n});
+  const Value padded =
+      reshape(is_half(in.a.dtype()) ? cast(product, in.a.dtype()) : product, {tiles * height, n});
 
   const Value places = positions(m) + pick(padding_before, group_of(m, ends));
   const Value is_in_a_group = positions(m) < graph::select(ends, 0, groups - 1);
@@ -74,14 +72,18 @@ Value tiled(const Contraction& how, const GemmOperands<Value>& in) {
 }  // namespace
 
 GraphPtr tile_groups(const Graph& graph, const Context& context) {
-  const auto is_grouped = [](const Node& node) {
+  const auto why_tiled = [&](const Node& node) -> Refusal {
     const auto* how = node.as<Contraction>();
-    return how != nullptr && how->named(node.operands).group_ends;
+    if (how == nullptr || !how->named(node.operands).group_ends) return {};
+    return streaming_refusal(GemmProblem::of(*how, how->named(node.operands), 0), context.target);
   };
-  return replace(graph, is_grouped, [&](const Node& old, const std::vector<Value>& in) {
+  const auto must_tile = [&](const Node& node) { return !why_tiled(node).empty(); };
+  return replace(graph, must_tile, [&](const Node& old, const std::vector<Value>& in) {
     const Contraction& how = *old.as<Contraction>();
     if (is_worth_a_remark(old))
-      context.remark(old, "a grouped GEMM copies its rows into padded tiles, and back");
+      context.remark(old,
+                     text("a grouped GEMM copies its rows into padded tiles and back, since {}",
+                          why_tiled(old)));
     return std::vector{cast(unsqueeze(tiled(how, how.named(in)), 0), old.results[0].dtype)};
   });
 }

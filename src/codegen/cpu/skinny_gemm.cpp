@@ -47,8 +47,9 @@ Generated generate_skinny_gemm(const Job& job) {
   const CpuLevel level = job.target.level;
   const Scalar gemm = first_heavy(job.module, job.kernel);
   const graph::OperandFormat& format = gemm->gemm().b_format;
-  const DType packed =
-      format.codes == Codes::Int8 ? DType::F32 : packed_type(gemm->operands[0]->dtype, level);
+  const DType packed = format.is_quantized() && format.codes != Codes::Int4
+                           ? DType::F32
+                           : packed_type(gemm->operands[0]->dtype, level);
   Hooks hooks(job, packed, gemm->dtype);
 
   const int64_t k = gemm->k()->value, max_m = gemm_problem(job.module, job.kernel).most_m;
@@ -61,7 +62,7 @@ Generated generate_skinny_gemm(const Job& job) {
         return is_contiguous(job.module, each->operands[1], Expr::index(kK, elements));
       });
   const DType stored = in_place || format.is_quantized() ? given : packed;
-  const int64_t bits = format.codes == Codes::Int4 ? 4 : 8 * bytes_of(stored);
+  const int64_t bits = format.codes_per_element() > 1 ? 4 : 8 * bytes_of(stored);
   const int64_t step = vector_bytes(level) * 8 / bits, line_bytes = k * bits / 8;
   int64_t group_size = 0;
   if (format.is_quantized()) {
@@ -81,7 +82,13 @@ Generated generate_skinny_gemm(const Job& job) {
   hooks.constants({{"kK", k}, {"kBits", bits}, {"kGroupSize", group_size}, {"kMaxM", max_m}});
   hooks.constants(
       {{"kMr", mr}, {"kNr", nr}, {"kTileN", tile_n}, {"kGemms", std::ssize(hooks.ops)}});
-  hooks.flags({{"kBInPlace", in_place}});
+  const Scalar table = gemm->gemm_operands().table;
+  hooks.flags({{"kBInPlace", in_place}, {"kHasTable", table != nullptr}});
+  if (table != nullptr) {
+    hooks.out.open("static FLY_INLINE f32 table_entry(Params p, Index key)");
+    hooks.out.line("return {};", hooks.out.value(table));
+    hooks.out.close();
+  }
   hooks.write_load({.name = "a", .across = loops::kRow, .along = kK, .extent = k},
                    gemm->operands[0]);
   hooks.write_b_address();
@@ -94,7 +101,7 @@ Generated generate_skinny_gemm(const Job& job) {
   const int64_t padded_m = round_up(max_m, mr);
   const int64_t group_bytes = round_up((group_size > 0 ? k / group_size : 1) * 4, 64);
   const int64_t scratch_bytes = (padded_m + 1 + nr) * (round_up(k, step) * bytes_of(packed) + 128) +
-                                (padded_m + 2 * tile_n) * group_bytes +
+                                (padded_m + 2 * tile_n) * group_bytes + 64 +
                                 std::ssize(hooks.ops) * padded_m * tile_n * bytes_of(gemm->dtype);
   Generated generated = hooks.finish("SkinnyGemm", "cpu/skinny_gemm.h", scratch_bytes);
   generated.blocks = ceil_div(job.kernel.parts[0].columns, tile_n);

@@ -12,8 +12,12 @@ std::vector<Candidate> candidates(const Job& job) {
   const bool is_attention = job.kernel.kind == schedule::Kind::Attention;
   if (!is_attention && job.kernel.kind != schedule::Kind::Contraction) return light_candidates(job);
   if (is_skinny(job.module, job.kernel)) return skinny_gemm_candidates(job);
+  if (!is_attention &&
+      first_heavy(job.module, job.kernel)->gemm().family == graph::GemmFamily::Streaming)
+    return streaming_gemm_candidates(job);
   std::vector<Candidate> found =
       is_attention ? attention_candidates(job) : tiled_gemm_candidates(job);
+  if (!is_attention) std::ranges::move(streaming_gemm_candidates(job), std::back_inserter(found));
   if (!job.target.chip().has.wgmma) return found;
   const Refusal why = is_attention ? add_hopper_attention_candidates(job, found)
                                    : add_hopper_gemm_candidates(job, found);

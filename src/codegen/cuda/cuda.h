@@ -11,6 +11,7 @@ std::vector<Candidate> candidates(const Job& job);
 // One for each family of kernels.
 std::vector<Candidate> light_candidates(const Job& job);
 std::vector<Candidate> skinny_gemm_candidates(const Job& job);
+std::vector<Candidate> streaming_gemm_candidates(const Job& job);
 std::vector<Candidate> tiled_gemm_candidates(const Job& job);
 std::vector<Candidate> attention_candidates(const Job& job);
 // These add to those of the two before, or say why they cannot.

@@ -30,8 +30,9 @@ bool Problem::b_is_constant() const {
   };
   return std::ranges::all_of(spans, [&](const Span& span) {
     return std::ranges::all_of(span.ops, [&](Scalar gemm) {
-      return std::ranges::all_of(loops::in_order(std::span(gemm->operands).subspan(kB)),
-                                 is_constant);
+      const size_t of_a = gemm->gemm_operands().a_scales != nullptr ? 1 : 0;  // They come last.
+      const std::span of_b(gemm->operands.begin() + kB, gemm->operands.end() - of_a);
+      return std::ranges::all_of(loops::in_order(of_b), is_constant);
     });
   });
 }

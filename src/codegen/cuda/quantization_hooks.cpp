@@ -6,7 +6,7 @@ namespace flyback::codegen::cuda {
 namespace {
 
 std::string_view format_name(graph::OperandFormat::Codes codes) {
-  static constexpr std::array names = {"Unquantized", "Int8", "Int4"};
+  static constexpr std::array names = {"Unquantized", "Int8", "Int4", "Table", "E4M3"};
   return names.at(static_cast<size_t>(codes));
 }
 
@@ -23,8 +23,8 @@ void write_quant_params(Hooks& hooks) {
   out.close(";");
 
   out.open(
-      "static FLY_INLINE QuantInputs load_quant_inputs(const Params& p, Index column, Index "
-      "group)");
+      "static FLY_INLINE QuantInputs load_quant_inputs(const Params& p, Index batch, "
+      "Index column, Index group)");
   out.name_variable(loops::kKey, "group");
   const std::vector<Hooks::Alternative> alternatives = hooks.declare_alternatives("column");
   out.line("return {{{}}};", join(mapped(sequence(loads.size()), [&](int i) {
@@ -59,6 +59,10 @@ void write_quantization(Hooks& hooks) {
   hooks.constant("kHasWideScales", format.has_wide_scales);
   hooks.constant("kHasOffsets", in.offsets != nullptr);
   if (format.is_quantized()) write_quant_params(hooks);
+  if (in.table == nullptr) return;
+  hooks.out.open("static FLY_INLINE f32 table_entry(const Params& p, Index key)");
+  hooks.out.line("return {};", hooks.out.value(in.table));
+  hooks.out.close();
 }
 
 }  // namespace flyback::codegen::cuda

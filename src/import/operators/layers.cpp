@@ -96,12 +96,27 @@ Value grouped_mm(const Call& c) {
   return select(product, 0, 0);
 }
 
+/// Float8 operands, with a scale for each row of the left, and for each column of each matrix.
+Value scaled_grouped_mm(const Call& c) {
+  const Value left_scale = c.tensor("scale_a"), right_scale = c.tensor("scale_b");
+  if (c.self().rank() != 2 || left_scale.rank() != 1 || right_scale.rank() != 2 ||
+      c.has("scale_result"))
+    unsupported("its left side must be a matrix, and its scales must be for rows");
+  const Value product = grouped_mm(c);
+  const Expr m = left_scale.size(0);
+  const Value row = c.formula(axes_of({m, 1})[0], DType::I32, {m, 1});
+  const Value ends = slice(c.tensor("offs"), 0, 0, right_scale.size(0) - 1);
+  const Value group = sum(cast(ends <= row, DType::I32));
+  return product * unsqueeze(left_scale, 1) * gather(right_scale, 0, expand(group, c.shape()));
+}
+
 }  // namespace
 
 void add_layers(Operators& ops) {
   ops.define("_native_multi_head_attention", multi_head_attention);
   ops.add("_transformer_encoder_layer_fwd", encoder_layer);
   ops.add("_grouped_mm transformers.grouped_mm_fallback", grouped_mm);
+  ops.add("_scaled_grouped_mm", scaled_grouped_mm);
 }
 
 }  // namespace flyback::import

@@ -64,12 +64,42 @@ Value scale_along(const Call& c, Value scale, int axis) {
   return reshape(scale, shape);
 }
 
-Value scaled_product(const Call& c, Value left_scale, Value right_scale) {
+/// The extent along K, and along N if it is not 1, of what shares a scale in block float8.
+constexpr int64_t kScaledBlock = 128;
+
+/// The scales are [M, K / 128], and [N, K / 128] or [N / 128, K / 128]. The last may be padded.
+Value block_scaled_product(Value left, Value right, Value left_scale, Value right_scale) {
+  const Expr m = left.size(0), n = right.size(0), blocks = left.size(1) / kScaledBlock;
+  const int64_t block_n = right_scale.size(0) == n ? 1 : kScaledBlock;
+  const auto covers = [&](Value scale, Expr rows, int64_t padding) {
+    return scale.rank() == 2 && scale.dtype() == DType::F32 && scale.size(0) == rows &&
+           (scale.size(1) == blocks || scale.size(1) == ceil_div(blocks, padding) * padding);
+  };
+  if (!divides(kScaledBlock, left.size(1)) || left.dtype() != DType::E4M3 ||
+      right.dtype() != DType::E4M3 || !covers(left_scale, m, 1) ||
+      !covers(right_scale, ceil_div(n, block_n), block_n == 1 ? 1 : 4))
+    unsupported("scales must be for a tensor, for rows, or for e4m3 in blocks of 128");
+  const OperandFormat format{.codes = OperandFormat::Codes::E4M3, .block = {1, kScaledBlock}};
+  const auto per_row = [&](Value scale, Expr rows, int64_t block) {
+    return reindex(scale, {1, rows, blocks},
+                   [&](const Indices& at) { return Indices{at[1] / block, at[2]}; });
+  };
+  return select(gemm({.b_format = format}, {.a = unsqueeze(left, 0),
+                                            .b = unsqueeze(right, 0),
+                                            .scales = per_row(right_scale, n, block_n),
+                                            .a_scales = per_row(left_scale, m, 1)}),
+                0, 0);
+}
+
+/// With `has_blocks`, the right scale is as `block_scaled_product` takes it.
+Value scaled_product(const Call& c, Value left_scale, Value right_scale, bool has_blocks) {
   const Value left = c.self(), right = c.tensor("mat2");
   if (!is_float8(left.dtype()) || !is_float8(right.dtype()))
     unsupported("its operands must be float8");
-  Value y = contract(left, transpose(right), {.fast_accumulation = c.flag("use_fast_accum")}) *
-            scale_along(c, left_scale, 0) * scale_along(c, right_scale, 1);
+  Value y = has_blocks ? block_scaled_product(left, transpose(right), left_scale, right_scale)
+                       : contract(left, transpose(right),
+                                  {.fast_accumulation = c.flag("use_fast_accum")}) *
+                             scale_along(c, left_scale, 0) * scale_along(c, right_scale, 1);
   if (c.has("bias")) y = y + reshape(c.tensor("bias"), {y.size(1)});
   if (!is_float8(c.dtype())) return y;
   if (c.has("scale_result")) unsupported("a scale for its result is not supported");
@@ -77,16 +107,29 @@ Value scaled_product(const Call& c, Value left_scale, Value right_scale) {
   return c.context.on_cpu ? y : clamp(y, -largest, largest);  // cuBLAS saturates.
 }
 
-/// The same with lists of scales, whose recipes are 0 for a tensor, 1 for rows and more for blocks.
+/// The same with the kind of scales told by their shapes.
+Value scaled_product_by_shape(const Call& c) {
+  const Value left = c.tensor("scale_a"), right = c.tensor("scale_b");
+  const bool has_blocks =
+      left.rank() == 2 && right.rank() == 2 &&
+      (left.size(1) != 1 || (right.count() != 1 && right.size(1) != c.shape().at(1)));
+  return scaled_product(c, left, has_blocks ? transpose(right) : right, has_blocks);
+}
+
+/// The same with lists of scales, and a recipe for each.
 Value scaled_product_by_recipe(const Call& c) {
-  const auto scale = [&](Call::Name name, Call::Name recipe) {
-    if (c.sizes(recipe) != Shape{0} && c.sizes(recipe) != Shape{1})
-      unsupported("only scales for a whole tensor or for each row are supported");
-    return c.tensors(name).at(0);
-  };
+  const Shape of_tensor = {0}, of_rows = {1}, of_1x128 = {4}, of_128x128 = {5};
+  const Shape left = c.sizes("recipe_a"), right = c.sizes("recipe_b");
+  const bool has_blocks = left == of_1x128 && (right == of_1x128 || right == of_128x128);
+  for (const Shape& recipe : {left, right}) {
+    if (!has_blocks && recipe != of_tensor && recipe != of_rows)
+      unsupported("scales must be for a tensor, for rows, or for 1 x 128 blocks of the left side");
+  }
+  const Value right_scale = c.tensors("scale_b").at(0);
   if (!c.sizes("contraction_dim").empty())
     unsupported("its argument 'contraction_dim' is not supported");
-  return scaled_product(c, scale("scale_a", "recipe_a"), scale("scale_b", "recipe_b"));
+  return scaled_product(c, c.tensors("scale_a").at(0),
+                        right == of_128x128 ? transpose(right_scale) : right_scale, has_blocks);
 }
 
 /// A tensor with one letter for each axis.
@@ -313,8 +356,7 @@ void add_products(Operators& ops) {
     return accumulate(c, unsqueeze(widen(cast(c.tensor("vec1"), c.dtype())), 1) * c.tensor("vec2"));
   });
   ops.add("linear", linear);
-  ops.add("_scaled_mm",
-          [](Call& c) { return scaled_product(c, c.tensor("scale_a"), c.tensor("scale_b")); });
+  ops.add("_scaled_mm", scaled_product_by_shape);
   ops.add("_scaled_mm_v2", scaled_product_by_recipe);
   ops.add("bilinear", [](Call& c) {
     const std::string batch = unnamed_axes(c.self().rank() - 1);

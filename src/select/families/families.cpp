@@ -3,6 +3,7 @@
 #include "select/families/attention.h"
 #include "select/families/cpu.h"
 #include "select/families/skinny_gemm.h"
+#include "select/families/streaming_gemm.h"
 #include "select/families/tiled_gemm.h"
 #include "select/operand_layout.h"
 
@@ -21,6 +22,8 @@ GemmProblem GemmProblem::of(const Contraction& how, const GemmOperands<Value>& o
           .k = operands.a.size(2),
           .most_m = m == few_rows ? std::min<int64_t>(m->high, kSkinnyRows) : m->high,
           .has_offsets = static_cast<bool>(operands.offsets),
+          .has_a_scales = static_cast<bool>(operands.a_scales),
+          .groups = operands.group_ends ? operands.b.size(0) : 0,
           .b_path = stays_transposed(operands.b) ? OperandPath::TransposedCopy : OperandPath::Copy};
 }
 
@@ -39,7 +42,13 @@ AttentionProblem AttentionProblem::of(const Node& attention) {
 }
 
 Refusal skinny_refusal(const GemmProblem& problem, const Target& target) {
+  if (problem.groups != 0) return "its rows are in groups";
+  if (problem.has_a_scales) return "its input has scales for blocks";
   return target.is_cuda() ? skinny_gemm(problem, target).refusal : cpu_skinny_refusal(problem);
+}
+
+Refusal streaming_refusal(const GemmProblem& problem, const Target& target) {
+  return target.is_cuda() ? streaming_gemm_refusal(problem, target) : "it runs on a CPU";
 }
 
 Refusal attention_refusal(const AttentionProblem& problem, const Target& target) {
@@ -48,6 +57,7 @@ Refusal attention_refusal(const AttentionProblem& problem, const Target& target)
 
 Refusal prologue_refusal(const GemmProblem& problem, const Target& target) {
   if (!target.is_cuda()) return "on a CPU, a GEMM takes its input from the cache instead";
+  if (problem.how.family == GemmFamily::Streaming) return "a streaming GEMM has no prologue";
   if (problem.batches != 1) return "a batched GEMM has no prologue";
   if (!problem.k.is_constant() || problem.k->value % 32 != 0)
     return "a prologue needs a K that is a fixed multiple of 32";

@@ -45,7 +45,8 @@ struct GemmProblem {
   DType a_dtype;
   Expr batches = 1, m = 1, n = 0, k = 1;
   int64_t most_m = 1;
-  bool has_offsets = false;
+  bool has_offsets = false, has_a_scales = false;
+  Expr groups = 0;  ///< Of rows, each with a B of its own, or 0.
   OperandPath a_path = OperandPath::Copy, b_path = OperandPath::Copy;
 
   // Only a scheduled kernel knows the rest.
@@ -81,6 +82,7 @@ struct AttentionProblem {
 // What the stages before `codegen` ask, for either kind of device.
 
 Refusal skinny_refusal(const GemmProblem& problem, const Target& target);
+Refusal streaming_refusal(const GemmProblem& problem, const Target& target);
 Refusal attention_refusal(const AttentionProblem& problem, const Target& target);
 /// Why the GEMM's family cannot make A in a prologue, and hold it.
 Refusal prologue_refusal(const GemmProblem& problem, const Target& target);

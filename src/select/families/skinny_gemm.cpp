@@ -73,7 +73,7 @@ class SkinnyGemm {
 
   /// How many chunks of A span the same K as one of B.
   int64_t expansion() const {
-    return is_int4() ? 2 * bytes_of(problem_.a_dtype) : format().codes == Codes::Int8 ? 2 : 1;
+    return has_nibbles() ? 2 * bytes_of(problem_.a_dtype) : format().is_quantized() ? 2 : 1;
   }
 
   /// `FixedPointA`: per row, three padded planes of limbs, and four floats for every 128 elements.
@@ -87,15 +87,15 @@ class SkinnyGemm {
            (round_up(row_bytes, 128) + 32);
   }
 
-  bool is_int4() const { return format().codes == Codes::Int4; }
+  bool has_nibbles() const { return format().codes_per_element() > 1; }
 
   /// Whether one step's fragments of A take half the registers that each of 512 threads can have.
-  bool is_short_of_registers() const { return is_int4() && problem_.most_m > 8; }
+  bool is_short_of_registers() const { return has_nibbles() && problem_.most_m > 8; }
 
   /// `FixedPointA` takes blocks of 256 elements, 8 from each lane, with at most two groups in each.
   bool allows_fixed_point() const {
-    return is_int4() && is_half(problem_.a_dtype) && problem_.most_m <= 2 && k_ % 256 == 0 &&
-           format().block.k % 128 == 0 &&
+    return format().codes == Codes::Int4 && is_half(problem_.a_dtype) && problem_.most_m <= 2 &&
+           k_ % 256 == 0 && format().block.k % 128 == 0 &&
            (!problem_.has_prologue() || problem_.prologue_width == 8);
   }
 
@@ -203,6 +203,7 @@ Refusal refusal_of(const GemmProblem& problem) {
     return "its K is not a fixed multiple of 32";
   if (!format.is_quantized() && problem.b_path == OperandPath::TransposedCopy)
     return "its weights are not K-major";
+  if (format.is_quantized() && format.block.k % 32 != 0) return "its groups are not of 32n";
   const bool is_w4a8 = format.is_quantized() && problem.a_dtype == DType::I8;
   return is_w4a8 && format.block.k % 128 != 0 ? "W4A8 needs groups of 128n" : "";
 }

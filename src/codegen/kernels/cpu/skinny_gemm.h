@@ -1,8 +1,8 @@
 // The skinny GEMM for the CPU, for a small M, as in decoding. It streams each column of B once, in
 // the layout in which it is stored.
 //
-// A word of B holds several "fields": int4 or int8 codes, or plain numbers. Shifts and masks, which
-// move nothing between lanes, unpack a vector of words into "parts" that the dot-product
+// A word of B holds several "fields": codes of 4 or 8 bits, or plain numbers. Shifts and masks,
+// which move nothing between lanes, unpack a vector of words into "parts" that the dot-product
 // instruction takes. Each thread first packs A in the same order.
 //
 // Fields are multiplied without being dequantized. With weight = field * scale + shift,
@@ -22,10 +22,12 @@ concept SkinnyGemmProblem =
     requires(typename P::Params p, int gemm, i64 column, f32* scales, f32* shifts) {
       typename P::Stored;  // The type of B's elements in memory: words, for int4.
       P::kBits;            // Of a field.
-      P::kMaxM;            // The largest M of any call.
-      P::kK;               // K is static.
-      P::kNr;              // The columns of the register tile.
-      P::kGroupSize;       // Of B's quantization, or 0. It divides a step, or a step divides it.
+      P::kHasTable;        // Then a field is a place in a table of 16 numbers.
+      requires !P::kHasTable || requires { P::table_entry(p, column); };
+      P::kMaxM;       // The largest M of any call.
+      P::kK;          // K is static.
+      P::kNr;         // The columns of the register tile.
+      P::kGroupSize;  // Of B's quantization, or 0. It divides a step, or a step divides it.
       // Writes the scale and shift of each group of a column. The template argument is `kBias`.
       requires P::kGroupSize == 0 ||
                        requires { P::template quant_params<0>(p, gemm, column, scales, shifts); };
@@ -67,8 +69,12 @@ class SkinnyGemm {
     AccVector group_sums[kGroupVectors];  ///< sum(a)
     Acc initial;                          ///< See `Dot::kOffsetsB`.
   };
+  struct Table {
+    AccVector vectors[16 / kLanes];
+  };
   struct Scratch {
     bool has_packed_a;
+    Table table;
     RowOfA a[ceil_div(P::kMaxM, kMr) * kMr];
     alignas(64) Acc c[P::kGemms][ceil_div(P::kMaxM, kMr) * kMr][P::kTileN];
     alignas(64) Packed line[kSteps * kStep];
@@ -82,6 +88,9 @@ class SkinnyGemm {
       __builtin_memset(&s, 0, sizeof s);
 #pragma GCC unroll 1
       for (int r = 0; r < rows; ++r) pack_a(p, r, s.line, s.a[r]);
+      if constexpr (P::kHasTable) {
+        for (int i = 0; i < 16; ++i) s.table.vectors[i / kLanes][i % kLanes] = P::table_entry(p, i);
+      }
       s.has_packed_a = true;
     }
     const i64 column = task * P::kTileN;
@@ -124,10 +133,35 @@ class SkinnyGemm {
   /// Where in its word an int4 code lies. The order of the nibbles is 0, 2, 4, 6, 1, 3, 5, 7.
   static constexpr int bit_of(int field) { return (field / 2 + field % 2 * 4) * 4; }
 
-  static FLY_INLINE Words unpack(Words words, int part) {
+  /// By the low 4 bits of each lane.
+  static FLY_INLINE AccVector look_up(const Table& table, Words codes) {
+    const auto permuted = [&](AccVector entries) {
+      asm("vpermps %0, %1, %0" : "+v"(entries) : "v"(codes));
+      return entries;
+    };
+    if constexpr (kLanes == 16) {
+      return permuted(table.vectors[0]);
+    } else if constexpr (kLanes == 8) {
+      return Vector<i32, kBytes>(codes << 28) < 0 ? permuted(table.vectors[1])
+                                                  : permuted(table.vectors[0]);
+    } else {
+      AccVector found;
+      for (int lane = 0; lane < kLanes; ++lane)
+        found[lane] = table.vectors[codes[lane] % 16 / kLanes][codes[lane] % kLanes];
+      return found;
+    }
+  }
+
+  static FLY_INLINE Words unpack(Words words, int part, const Table& table) {
     using Integers = Vector<i32, kBytes>;
     if constexpr (kParts == 1) {
       return Simd::with_offset(words);
+    } else if constexpr (P::kHasTable) {
+      return Words(look_up(table, words >> 4 * part));
+    } else if constexpr (kSame<Stored, e4m3>) {
+      // The exponent's four bits become the lowest of float32's. The factor corrects its bias.
+      return Words(AccVector(Words(Integers(words << (24 - 8 * part)) >> 4) & 0x87f00000) *
+                   0x1p120F);
     } else if constexpr (kBias != 0) {
       constexpr u32 kBiasBits = 0x43004300;  // 128 in bf16, twice.
       return (words >> 4 * part & 0x000f000f) | kBiasBits;
@@ -157,7 +191,7 @@ class SkinnyGemm {
         for (int part = 0; part < kParts; ++part) {
           Packed* word = parts + (part * kLanes + lane) * kPerWord;
           const Packed* fields = from + lane * kFields;
-          if constexpr (P::kBits == 4 && kBias == 0) {
+          if constexpr (P::kBits == 4 && kBias == 0 && !P::kHasTable) {
             *word = fields[part] * (1.0F / (1 << bit_of(part) % 16));
           } else if constexpr (kSame<Packed, i16>) {
             for (int slot = 0; slot < kPerWord; ++slot) word[slot] = fields[field_of(part, slot)];
@@ -208,7 +242,7 @@ class SkinnyGemm {
 
   template <bool IsWhole>
   static FLY_INLINE void add_step(AccVector (&acc)[kMr][kNr], const RowOfA* a, const Columns& own,
-                                  int step) {
+                                  const Table& table, int step) {
     Words words[kNr] = {};
 #pragma GCC unroll 4
     for (int c = 0; c < kNr; ++c) {
@@ -223,7 +257,7 @@ class SkinnyGemm {
 #pragma GCC unroll 32
     for (int i = 0; i < kParts * kNr; ++i) {
       const int part = i / kNr, c = i % kNr;
-      const Words b = unpack(words[c], part);
+      const Words b = unpack(words[c], part, table);
 #pragma GCC unroll 4
       for (int r = 0; r < kMr; ++r) Simd::accumulate(acc[r][c], b, a[r].parts[step][part]);
     }
@@ -236,8 +270,8 @@ class SkinnyGemm {
       AccVector acc[kMr][kNr] = {};
       constexpr int kCount = IsWhole ? kRound : kWholeSteps % kRound;
 #pragma GCC unroll 1
-      for (int i = 0; i < kCount; ++i) add_step<true>(acc, a, own, round * kRound + i);
-      if constexpr (!IsWhole) add_step<false>(acc, a, own, kWholeSteps);
+      for (int i = 0; i < kCount; ++i) add_step<true>(acc, a, own, s.table, round * kRound + i);
+      if constexpr (!IsWhole) add_step<false>(acc, a, own, s.table, kWholeSteps);
 #pragma GCC unroll 16
       for (int i = 0; i < kMr * kNr; ++i) {
         const int r = i / kNr, c = i % kNr;

@@ -1,14 +1,28 @@
-// Dequantizes int4 and int8 weights to f16 or bf16, two at a time and without `cvt` instructions.
+// Dequantizes 4-bit and 8-bit weights to f16 or bf16, two at a time and without `cvt` instructions.
 //
 // A "code" is a quantized weight's integer. An int4 code is stored as nibble = code - kCodeBase.
 // A word holds its eight in the order 0, 2, 4, 6, 1, 3, 5, 7, so one mask takes two neighbours.
+// Codes that index a table lie in their own order.
 #pragma once
 
 #include "cuda/common.h"
 
 namespace fly {
 
-enum class Format { Unquantized, Int8, Int4 };
+enum class Format { Unquantized, Int8, Int4, Table, E4M3 };
+template <Format F>
+constexpr bool kIsNibbles = F == Format::Int4 || F == Format::Table;
+
+/// Unlike `__byte_perm`, it takes bit 3 of a selector, which spreads the byte's sign over it.
+FLY_INLINE u32 permute_bytes(u32 low, u32 high, u32 selectors) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
+  return low;
+}
+
+/// The `pair`-th two of eight bytes, each sign-extended to 16 bits.
+FLY_INLINE u32 spread_bytes(u32 low, u32 high, u32 pair) {
+  return permute_bytes(low, high, 0x9180 + pair * 0x2222);
+}
 
 /// Arithmetic on an f16x2 or bf16x2 register. There are two ways to turn an integer i into a float:
 ///
@@ -65,15 +79,24 @@ struct Half2 {
                addend);
   }
 
-  /// The signed byte itself.
-  static FLY_INLINE u32 from_int8(u32 word, int pair) {
-    const u32 spread = __byte_perm(word, 0, pair == 0 ? 0x4140 : 0x4342);
+  /// The numbers that two codes from `spread_bytes` stand for.
+  template <Format F>
+  static FLY_INLINE u32 from_spread_bytes(u32 spread) {
+    // The exponent's four bits become the lowest of the wider one. A factor corrects its bias.
+    if constexpr (F == Format::E4M3)
+      return fma(kIsBf16 ? spread << 4 & 0x87f087f0 : spread << 7 & 0xbf80bf80,
+                 power_of_two(kMaxExponent - 7), 0x80008000);
     // bf16 has 7 bits of mantissa: (128 + the low 7 bits) - (the sign bit ? 256 : 128).
     if constexpr (kIsBf16)
       return add(and_or(spread, 0x007f007f, kMagicBits),
                  and_or(spread, 0x00800080, kMagicBits | 0x80008000));
     // Flipping the sign bit adds 128: (kMagic + 128 + byte) - (kMagic + 128).
-    return add(spread ^ (kMagicBits | 0x00800080), broadcast(-kMagic - 128));
+    return add((spread & 0x00ff00ff) ^ (kMagicBits | 0x00800080), broadcast(-kMagic - 128));
+  }
+
+  /// The signed byte itself.
+  static FLY_INLINE u32 from_int8(u32 word, int pair) {
+    return from_spread_bytes<Format::Int8>(spread_bytes(word, 0, pair));
   }
 
   /// byte / kInt8Divisor. In bf16 that takes one instruction fewer than `from_int8`.
@@ -92,20 +115,58 @@ struct QuantParams {
 
 /// How B is quantized.
 template <class P>
-concept WithQuantizedB = requires(const typename P::Params& p, Index column, Index group) {
-  typename P::Dequantized;  // The type of the weights that the codes stand for.
-  P::kFormat;               // A `Format`.
-  P::kGroups;               // Quantization groups in a column, or 0 if it is unquantized.
-  P::kCodeBase;             // What was subtracted from int4 codes to make them unsigned.
-  P::kHasZeroPoints;        // Otherwise all are 0.
-  P::kHasSmallZeroPoints;   // All are integers within 100 of `kCodeBase`.
-  P::kHasScales;            // Otherwise all are 1, and there are no offsets.
-  P::kHasWideScales;        // They have more bits than `Dequantized`. Never with offsets.
-  P::kHasOffsets;           // Otherwise all are 0.
-  // A group's `QuantParams` in two parts, so that many loads can be in flight: the loads, which
-  // give a `QuantInputs`, and the arithmetic on them.
-  requires P::kGroups == 0 ||
-                   requires { P::quant_params(p, P::load_quant_inputs(p, column, group)); };
+concept WithQuantizedB =
+    requires(const typename P::Params& p, Index batch, Index column, Index group) {
+      typename P::Dequantized;  // The type of the weights that the codes stand for.
+      P::kFormat;               // A `Format`.
+      P::kGroups;               // Quantization groups in a column, or 0 if it is unquantized.
+      P::kCodeBase;             // What was subtracted from int4 codes to make them unsigned.
+      P::kHasZeroPoints;        // Otherwise all are 0.
+      P::kHasSmallZeroPoints;   // All are integers within 100 of `kCodeBase`.
+      P::kHasScales;            // Otherwise all are 1, and there are no offsets.
+      P::kHasWideScales;        // They have more bits than `Dequantized`. Never with offsets.
+      P::kHasOffsets;           // Otherwise all are 0.
+      // A group's `QuantParams` in two parts, so that many loads can be in flight: the loads, which
+      // give a `QuantInputs`, and the arithmetic on them.
+      requires P::kGroups == 0 || requires {
+        P::quant_params(p, P::load_quant_inputs(p, batch, column, group));
+      };
+      requires P::kFormat != Format::Table || requires { P::table_entry(p, group); };
+    };
+
+/// The 16 numbers of `Format::Table`, as planes of their low and high bytes, which `prmt` can
+/// index.
+template <WithQuantizedB P>
+class CodeTable {
+ public:
+  /// Whole warps must call it.
+  FLY_INLINE explicit CodeTable(const typename P::Params& p) {
+    if constexpr (P::kFormat == Format::Table) {
+      const u32 own =
+          Half2<typename P::Dequantized>::broadcast(P::table_entry(p, threadIdx.x % 16));
+      const u32 two = permute_bytes(own, shuffle(own, threadIdx.x % 32 ^ 1), 0x5140);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const u32 first = shuffle(two, 4 * i), second = shuffle(two, 4 * i + 2);
+        low_[i] = permute_bytes(first, second, 0x5410),
+        high_[i] = permute_bytes(first, second, 0x7632);
+      }
+    }
+  }
+
+  /// The first or the second two numbers of the four codes in the low half of `codes`. The two
+  /// calls share all but their last instruction.
+  FLY_INLINE u32 pair(u32 codes, int which) const {
+    const u32 within_8 = codes & 0x7777, by_bit_3 = (codes >> 1 & 0x4444) | 0x3210;
+    const auto look_up = [&](const u32(&plane)[4]) {
+      return permute_bytes(permute_bytes(plane[0], plane[1], within_8),
+                           permute_bytes(plane[2], plane[3], within_8), by_bit_3);
+    };
+    return permute_bytes(look_up(low_), look_up(high_), which == 0 ? 0x5140 : 0x7362);
+  }
+
+ private:
+  u32 low_[4], high_[4];
 };
 
 /// One group's quantization parameters, in one or two words.
@@ -140,7 +201,7 @@ class Dequantizer {
   /// The `pair`-th two weights of a chunk. Unless they are `Scaled`, the caller multiplies its
   /// accumulators by `accumulator_scale`.
   template <bool Scaled>
-  FLY_INLINE u32 weights(const u32 (&chunk)[4], int pair) const {
+  FLY_INLINE u32 weights(const u32 (&chunk)[4], int pair, const CodeTable<P>& table) const {
     if constexpr (P::kFormat == Format::Unquantized) {
       return chunk[pair];
     } else if constexpr (kFoldsBias && !Scaled) {
@@ -149,17 +210,25 @@ class Dequantizer {
       const u32 addend = H2::fma(H2::broadcast_low(words_[0]),
                                  H2::power_of_two(-H2::kSubnormalShift), H2::power_of_two(1));
       return H2::from_int4_divided(chunk[pair / 4], pair % 4, addend);
+    } else if constexpr (kIsInt4) {
+      return dequantized<Scaled>(H2::from_int4_plus_magic(chunk[pair / 4], pair % 4));
+    } else if constexpr (P::kFormat == Format::Table) {
+      return dequantized<Scaled>(table.pair(chunk[pair / 4] >> (pair % 4 / 2 * 16), pair % 2));
     } else {
-      u32 two = kIsInt4 ? H2::from_int4_plus_magic(chunk[pair / 4], pair % 4)
-                        : H2::from_int8(chunk[pair / 2], pair % 2);
-      if constexpr (kIsInt4 && !kFoldsBias) two = H2::add(two, H2::broadcast(-kBias));
-      if constexpr (kFoldsBias || P::kHasZeroPoints)
-        two = H2::add(two, H2::broadcast_low(words_[0]));
-      if constexpr (!Scaled || !P::kHasScales) return two;
-      const u32 second = kWords == 1 ? 0 : words_[kWords - 1];
-      return H2::fma(two, H2::broadcast_high(words_[0]),
-                     P::kHasWideScales ? H2::fma(two, second, 0) : second);
+      return dequantized<Scaled>(
+          H2::template from_spread_bytes<P::kFormat>(spread_bytes(chunk[pair / 2], 0, pair % 2)));
     }
+  }
+
+  /// From two codes as numbers, or for int4 from kMagic + nibble.
+  template <bool Scaled>
+  FLY_INLINE u32 dequantized(u32 two) const {
+    if constexpr (kIsInt4 && !kFoldsBias) two = H2::add(two, H2::broadcast(-kBias));
+    if constexpr (kFoldsBias || P::kHasZeroPoints) two = H2::add(two, H2::broadcast_low(words_[0]));
+    if constexpr (!Scaled || !P::kHasScales) return two;
+    const u32 second = kWords == 1 ? 0 : words_[kWords - 1];
+    return H2::fma(two, H2::broadcast_high(words_[0]),
+                   P::kHasWideScales ? H2::fma(two, second, 0) : second);
   }
 
   FLY_INLINE f32 accumulator_scale() const {

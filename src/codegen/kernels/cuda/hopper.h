@@ -26,6 +26,14 @@ class Mbarrier {
                  : "memory");
   }
 
+  FLY_INLINE void expect_tx(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+  /// Makes the phase also wait for this thread's `cp.async` copies so far.
+  FLY_INLINE void expect_cp_async() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   /// One arrival for the whole warp, at this mbarrier in each block of a cluster of `Blocks`.
   template <int Blocks = 1>
   FLY_INLINE void arrive_as_warp() {
@@ -41,11 +49,17 @@ class Mbarrier {
 
   /// Waits until the phase of this parity has completed. After `init`, phase 1 counts as completed.
   FLY_INLINE void wait(u32 phase) {
-    asm volatile(
-        "{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
-        "@!done bra again;}" ::"r"(address()),
-        "r"(phase)
-        : "memory");
+#if __CUDA_ARCH__ >= 900
+#define FLY_WAIT "try_wait"
+#else
+#define FLY_WAIT "test_wait"
+#endif
+    asm volatile("{.reg .pred done; again: mbarrier." FLY_WAIT
+                 ".parity.shared.b64 done, [%0], %1;"
+                 "@!done bra again;}" ::"r"(address()),
+                 "r"(phase)
+                 : "memory");
+#undef FLY_WAIT
   }
 
   FLY_INLINE u32 address() const { return shared_address(this); }
@@ -102,9 +116,9 @@ struct Pipeline {
   Mbarrier full[Stages], empty[Stages];
 
   /// The count includes the consumers of other blocks that this one multicasts to.
-  FLY_INLINE void init(int consumer_warps) {
+  FLY_INLINE void init(int consumer_warps, int producer_threads = 1) {
     for (int stage = 0; stage < Stages; ++stage)
-      full[stage].init(1), empty[stage].init(consumer_warps);
+      full[stage].init(producer_threads), empty[stage].init(consumer_warps);
   }
 
   FLY_INLINE void producer_wait(State state) { empty[state.stage].wait(state.phase ^ 1); }

@@ -48,7 +48,7 @@ class DequantizingEngine {
 #pragma unroll
         for (int r = 0; r < 8; ++r)
           weights[r / 4][r % 4] = dequantizers[r % 2].template weights<!kScalesAcc>(
-              codes[r % 2].words, part * 4 + r / 2);
+              codes[r % 2].words, part * 4 + r / 2, table.codes);
 #pragma unroll
         for (int j = 0; j < Shape::kMmasM; ++j) {
           const Pack<u32, 4>& a = a_[i * Shape::kExpansion + part][j];

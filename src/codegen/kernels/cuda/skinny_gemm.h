@@ -65,7 +65,6 @@ class SkinnyGemm {
 
     __shared__ typename P::RowValues row_values[P::kMaxM];
     Acc* c = reinterpret_cast<Acc*>(dynamic_shared_memory() + kOffsetC);
-    const DequantizerTable<P> table(dynamic_shared_memory() + kOffsetTable);
     const StorageA a(dynamic_shared_memory() + kOffsetA, warp);
 
     const Cursor start{.tile = int(warp / P::kSplitK * kLiveTiles),
@@ -81,6 +80,7 @@ class SkinnyGemm {
     constexpr int kBeforeWait = P::kEarlyStages,
                   kBehindA = 2 * kBeforeWait < P::kStages ? 2 * kBeforeWait : P::kStages;
     if constexpr (!P::B::kConstant) pdl_wait();
+    const DequantizerTable<P> table(p, dynamic_shared_memory() + kOffsetTable);
     table.load(p, n0, tiles * 16, [&] {
       fill_stages(0, kBeforeWait);
       prepare_a(p, a, start, row_values, [&] { fill_stages(kBeforeWait, kBehindA); });

@@ -35,9 +35,9 @@ template <class P>
 struct SkinnyShape {
   static constexpr int kThreadChunks = 2, kStepChunks = 4 * kThreadChunks;
   /// How many chunks of A span the same K as one of B.
-  static constexpr int kExpansion = P::kFormat == Format::Int4   ? 2 * sizeof(typename P::Element)
-                                    : P::kFormat == Format::Int8 ? 2
-                                                                 : 1;
+  static constexpr int kExpansion = kIsNibbles<P::kFormat> ? 2 * sizeof(typename P::Element)
+                                    : P::kFormat == Format::Unquantized ? 1
+                                                                        : 2;
   /// In all of K.
   static constexpr int kChunksA = P::kK * sizeof(typename P::Element) / 16,
                        kChunksB = kChunksA / kExpansion;
@@ -96,8 +96,10 @@ class DequantizerTable {
  public:
   static constexpr int kBytes = Shape::kBlockN * kPitch * sizeof(Dequantizer<P>);
 
-  FLY_INLINE explicit DequantizerTable(char* memory)
-      : entries_(reinterpret_cast<Dequantizer<P>*>(memory)) {}
+  const CodeTable<P> codes;
+
+  FLY_INLINE DequantizerTable(const typename P::Params& p, char* memory)
+      : codes(p), entries_(reinterpret_cast<Dequantizer<P>*>(memory)) {}
 
   /// Fills in `columns` columns from `n0` on, with many loads in flight. A thread's loads return in
   /// order, so `overlap` is called after the first of them have been issued.
@@ -114,7 +116,7 @@ class DequantizerTable {
           const u32 entry = first + i * P::kThreads;
           const int n = entry / P::kGroups;
           inputs[i] =
-              P::load_quant_inputs(p, minimum<Index>(n0 + n, P::n(p) - 1), entry % P::kGroups);
+              P::load_quant_inputs(p, 0, minimum<Index>(n0 + n, P::n(p) - 1), entry % P::kGroups);
         }
         between();
 #pragma unroll

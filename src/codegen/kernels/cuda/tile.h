@@ -65,6 +65,10 @@ FLY_INLINE char* dynamic_shared_memory() {
 /// For the size of two things that use the same shared memory at different times.
 constexpr int larger(int a, int b) { return a > b ? a : b; }
 
+FLY_INLINE void cp_async_word(void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
+}
 FLY_INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int Pending>
 FLY_INLINE void cp_async_wait() {
