@@ -101,6 +101,7 @@ format: .venv/ready
 bench: setup
 	$(BIN)/python -m benchmarks.workloads
 	$(BIN)/python -m benchmarks.kernels
+	$(BIN)/python -m benchmarks.low_bit
 	$(BIN)/python -m benchmarks.decoding
 	$(BIN)/python -m benchmarks.diffusion
 	$(BIN)/python -m benchmarks.sizes
