@@ -1,4 +1,6 @@
 // Operators that count elements. Most have results whose sizes depend on the data.
+#include <cmath>
+
 #include "import/operators/counting.h"
 
 #include "base/error.h"
