@@ -29,11 +29,13 @@ PINNED = {
     ),
     "a size from the data cannot be traced": Pinned(
         r"aten\.(linalg_lstsq|_ctc_loss)|Pending unbacked symbols",
-        r"^(linalg.lstsq|nn.functional.ctc_loss|combinations)",
+        r"^(linalg.lstsq|nn.functional.ctc_loss|combinations|narrow)",
     ),
     "one_hot cannot be traced without its number of classes": Pinned(
         "Could not extract specialized integer", "^nn.functional.one_hot$"
     ),
+    "masked_select's bound ignores broadcasting": Pinned(r"u0 <= \d+", "^masked_select$"),
+    "an export needs a tensor": Pinned("not enough values to unpack", "^broadcast_shapes$", "pt2"),
     "Dynamo does not trace resizing": Pinned("Dynamo .*resize", "^resize", "compile"),
     "sparse tensors cannot be traced": Pinned("(?i)sparse", "sparse"),
     "the jiterator needs a GPU": Pinned("Jiterator is only supported on CUDA", "^jiterator"),

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 from . import comparison
@@ -43,3 +44,25 @@ def test_long_sums_after_a_short_example(device):
     running, total = fast(x.to(device))
     assert_close(running.cpu(), x.cumsum(0), rtol=1e-5, atol=0)
     assert_close(total.cpu(), x.double().sum().float(), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("route", comparison.ROUTES)
+def test_nearest_samples_follow_the_given_factor(route, device):
+    def resized(*images):
+        return [F.interpolate(x, scale_factor=f) for x in images for f in (2.2, 1.2)]
+
+    shapes = [(1, 2, 4), (1, 1, 4, 3), (1, 1, 4, 130), (1, 1, 4, 3, 2)]
+    images = tuple(torch.arange(float(math.prod(shape))).view(shape) for shape in shapes)
+    # Each device's kernels have their own rule.
+    images = tuple(image.to(device) for image in images)
+    assert comparison.judge(resized, [images], route, device) == PASSED
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_a_byte_image_is_resized_to_the_same_bytes(mode, device):
+    def resized(x):
+        smooth = F.interpolate(x, (5, 7), mode=mode, antialias=True)
+        return F.interpolate(x, (6, 31), mode=mode), smooth
+
+    image = torch.randint(0, 256, (1, 3, 13, 17), dtype=torch.uint8)
+    assert_close(compiled(resized)(image.to(device)), resized(image), check_device=False)

@@ -109,12 +109,14 @@ class _Watcher:
 
         def test(condition: torch.SymBool) -> bool:
             self.tested.append(condition)
-            return truth_of(condition)
+            return bool(truth_of(condition))
 
         with contextlib.ExitStack() as patches:
             patches.enter_context(mock.patch.object(torch.SymBool, "__bool__", test))
             for kind in (torch.SymInt, torch.SymFloat):
-                methods = {f"__{r}__": watched(getattr(kind, f"__{r}__"), r) for r in RELATIONS}
+                methods: Any = {
+                    f"__{r}__": watched(getattr(kind, f"__{r}__"), r) for r in RELATIONS
+                }
                 truth = watched_truth(kind.__ne__)
                 patches.enter_context(mock.patch.multiple(kind, __bool__=truth, **methods))
             exported = export()

@@ -176,11 +176,6 @@ Value resize(const Call& c, Filter filter, bool antialias = false) {
   if (blends_bytes && (c.dtype() != DType::U8 || c.shape().size() != 4))
     unsupported("it needs floats, or a 2-d image of uint8");
   Value x = filter >= Filter::Linear ? widen(c.self()) : c.self();
-  for (int axis = 2; axis < x.rank(); ++axis) {
-    if (c.context.undefined_sizes(c.shape().at(axis)).empty()) continue;
-    const Value scaled = c.formula(x.size(axis), DType::F64) * given_scale(c, x.rank() - axis);
-    c.context.read_size(cast(scaled, DType::I64), c.shape().at(axis));
-  }
   for (int axis = x.rank() - 1; axis >= 2; --axis) {
     if (blends_bytes) {
       const auto window_of = antialias ? smooth_window : plain_window;
