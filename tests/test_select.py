@@ -39,10 +39,18 @@ def test_each_variant_of_a_quantized_layer_is_right(device, tmp_path):
     x = torch.randn(5, 7, 512, dtype=BF16, device=device)
     flyback.export(layer, (x,), tmp_path / "m.fly", dynamic_shapes=sizes, tune=False)
     program = flyback.load(tmp_path / "m.fly")
-    for shape in (1, 1), (2, 2), (4, 4), (1, 17), (3, 6), (16, 16):
+    for shape in (1, 1), (0, 3), (2, 2), (4, 4), (1, 17), (3, 6), (16, 16):
         x = torch.randn(*shape, 512, dtype=BF16, device=device)
         got, want = program(x).float(), layer(x).float()
-        assert (got - want).norm() < 0.01 * want.norm()
+        assert got.shape == want.shape and (got - want).norm() <= 0.01 * want.norm()
+
+
+def test_a_length_that_may_be_zero_still_reaches_wgmma(tmp_path):
+    sizes, args = [{2: Dim("length")}] * 3, tuple(torch.zeros(3, 2, 8, 1024, 64, dtype=BF16))
+    attend = lambda q, k, v: F.scaled_dot_product_attention(q, k, v)  # noqa: E731
+    flyback.export(attend, args, tmp_path / "m.fly", sizes, "cuda", arch="sm_90", tune=False)
+    (kernel,) = json.loads(command("explain", tmp_path / "m.fly", "--json").stdout)["kernels"]
+    assert kernel["tile"].startswith("wgmma")
 
 
 def windowed(q, k, v):

@@ -66,7 +66,7 @@ def _rebuilt(own: type, values: dict[str, Any]) -> Any:
 
 
 @functools.cache
-def _as_container(own: type) -> type:
+def _as_container(own: Any) -> type:
     """A subclass that also does what the plain dict or tuple, which it stands for, would."""
     members: dict[str, Any]
     if issubclass(own, collections.OrderedDict):  # transformers' outputs forbid these.

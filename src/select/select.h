@@ -36,7 +36,7 @@ Selected select_kernels(const graph::Graph& graph, const Target& target,
 // Its first and last steps. Those between, which run on each variant, are in `passes.h`.
 
 /// One variant for calls of few rows, if a skinny GEMM would serve them, and on a GPU one for each
-/// doubling of the work.
+/// doubling of the work, and one for calls with a size of 0.
 std::vector<Variant> split_by_size(const graph::Graph& graph, const Target& target);
 /// Moves what depends only on frozen weights out of the variants, unless that takes more memory.
 Selected split_frozen(const Signature& signature, std::vector<Variant> variants);

@@ -192,9 +192,7 @@ Expr in_variant(const Variant& variant, Expr formula) {
   });
 }
 
-}  // namespace
-
-std::vector<Variant> split_by_size(const Graph& graph, const Target& target) {
+std::vector<Variant> split_by_work_and_rows(const Graph& graph, const Target& target) {
   std::vector<Variant> variants = target.is_cuda() ? split_by_work(graph) : std::vector<Variant>();
   if (variants.empty()) variants.push_back({1, rebuild(graph)});
   const Expr m = heaviest_skinny_m(graph, target);
@@ -207,6 +205,29 @@ std::vector<Variant> split_by_size(const Graph& graph, const Target& target) {
   // Without a declared range, only the example says that such calls will come.
   few.is_tuned = m.hint() <= kSkinnyRows || m->high <= kLargestDeclared;
   variants.insert(larger, std::move(few));
+  return variants;
+}
+
+}  // namespace
+
+std::vector<Variant> split_by_size(const Graph& graph, const Target& target) {
+  // TMA and division by reciprocals need sizes that are not 0, so calls with one get a variant.
+  std::unordered_map<Expr, Expr> positive, original;
+  Expr has_no_zero = 1;
+  for (const Expr size : graph.signature.sizes()) {
+    if (!target.is_cuda() || size->low != 0 || size->high < 2) continue;
+    positive[size] = Expr::size(size->name, 1, size->high, std::max<int64_t>(size.hint(), 1));
+    original[positive[size]] = size;
+    has_no_zero = has_no_zero * less(0, size);
+  }
+  if (positive.empty()) return split_by_work_and_rows(graph, target);
+  std::vector<Variant> variants = split_by_work_and_rows(*with_sizes(graph, positive), target);
+  for (Variant& variant : variants) {
+    variant.condition = substitute(variant.condition, [&](Expr size) {
+      return original.contains(size) ? original.at(size) : size;
+    });
+  }
+  variants.insert(variants.begin(), {1 - has_no_zero, rebuild(graph), /*is_tuned=*/false});
   return variants;
 }
 
