@@ -30,8 +30,8 @@ class Weight(nn.Module):
         return sum(tensor.nbytes for tensor in self.buffers())
 
 
-def powers(*shape: int, dtype: torch.dtype = BF16) -> Tensor:
-    return torch.exp2(torch.randint(-4, -1, shape).float()).to(dtype)
+def powers(*shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.exp2(torch.randint(-4, -1, shape).float()).to(dtype or BF16)
 
 
 def random_bytes(*shape: int) -> Tensor:

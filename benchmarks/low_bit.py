@@ -12,6 +12,7 @@ import copy
 import statistics
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -54,10 +55,10 @@ def time_of(name: str, m: int, n: int, k: int, is_compiled: bool) -> tuple[float
     x = x.to(E4M3 if name == BLOCK_FP8 else BF16)
     inputs = [x.view(x.shape) for _ in copies.weights]  # Or the products would be merged.
     torch.compiler.reset()
-    options = {"freeze": True, "fallback": False}
+    options: dict[str, Any] = {"freeze": True, "fallback": False}
     run = torch.compile(copies, backend="flyback", options=options) if is_compiled else copies
     run(inputs)
-    (total,) = microseconds([run], Case(name, 2e2 * m * n * k, run, [inputs]))  # type: ignore[list-item]
+    (total,) = microseconds([lambda: run(inputs)], Case(name, 2e2 * m * n * k, product, []))
     return total / len(inputs), weight.nbytes()
 
 

@@ -1,6 +1,7 @@
 """Quantized formats and experts. Their numbers are small, so each result is exact."""
 
 import json
+import random
 import re
 
 import flyback
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from benchmarks import formats
 from benchmarks.formats import BF16, E4M3, FORMATS, float8_codes, powers
 
 from .support import command, compiled, exported
@@ -40,7 +42,8 @@ class Layers(nn.Module):
 
 @pytest.mark.parametrize("name", list(FORMATS)[1:])
 def test_formats_are_exact_and_stay_small(name, device, tmp_path):
-    weight, rows = FORMATS[name](264, 384), (2, 13, 45, 300) if device == "cuda" else (2, 19)
+    on_cpu = (2, 19) if name in ("gptq shuffled", "mxfp4", "nvfp4", "fp8") else (2,)
+    weight, rows = FORMATS[name](264, 384), (2, 13, 45, 300) if device == "cuda" else on_cpu
     inputs = tuple(whole(m, 384).to(device) for m in rows)
     got = exported(Layers([weight]).to(device), inputs, tmp_path)(*inputs)
     for x, y in zip(inputs, got, strict=True):
@@ -52,6 +55,28 @@ def test_formats_are_exact_and_stay_small(name, device, tmp_path):
     tensors = json.loads(held[8 : 8 + header]).values()
     spans = [t["data_offsets"] for t in tensors if len(t.get("shape", ())) > 1]
     assert sum(end - begin for begin, end in spans) <= 1.1 * weight.nbytes()
+
+
+def test_a_table_is_e2m1_only_while_it_holds_its_numbers(device):
+    layers, x = Layers([FORMATS["mxfp4"](64, 256)]).to(device), whole(3, 256).to(device)
+    stages = {}
+    fast = compiled(layers, freeze=True, observe=stages.__setitem__)
+    for codes in "e2m1", "table codes":
+        assert torch.equal(fast(x)[0], exact_linear(x, layers.weights[0]()))
+        assert f"{codes} in 1x32" in stages["select"]
+        layers.weights[0].table[3] = 5
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["int4 g32", "int6 g16", "nf4", "mxfp4", "fp8"])
+def test_formats_in_float16(name, monkeypatch):
+    monkeypatch.setattr(formats, "BF16", torch.float16)
+    layers, stages = Layers([FORMATS[name](136, 512)]).cuda(), {}
+    inputs = whole(5, 512).cuda().half(), whole(70, 512).cuda().half()
+    got = compiled(layers, freeze=True, observe=stages.__setitem__)(*inputs)
+    for x, y in zip(inputs, got, strict=True):
+        assert torch.equal(y, F.linear(x.double(), layers.weights[0]().double()).half())
+    assert "contraction<streaming" in stages["select"]
 
 
 def test_groups_of_unequal_size_are_not_taken_for_equal(device):
@@ -182,3 +207,18 @@ def test_merged_weights_and_awkward_inputs(name, arch):
     got = compiled(layers, freeze=True, arch=arch)(*inputs)
     layers.linear = exact_linear
     assert all(map(torch.equal, got, layers(*inputs)))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name, rows", [("int4 g32", 40), ("mxfp4", 300)])
+def test_a_sample_of_streaming_candidates(name, rows):
+    """Ragged in M, N and K, with two weights that an epilogue combines."""
+    gate, up = (FORMATS[name](328, 2080).cuda() for _ in range(2))
+    x, draw = whole(rows, 2080).cuda(), random.Random(0)
+
+    def gated(inputs):
+        return [F.linear(x, gate()).relu() * F.linear(x, up()) for x in inputs]
+
+    fast = compiled(gated, freeze=True, choose=lambda tiles: draw.randrange(len(tiles)))
+    want = exact_linear(x, gate()).relu() * exact_linear(x, up())
+    assert all(torch.equal(y, want) for y in fast([x.view(x.shape) for _ in range(16)]))

@@ -77,7 +77,7 @@ void interruptibly(const std::function<void()>& work) {
 }
 
 using RangeCallback =
-    std::function<std::tuple<double, double, bool, bool, bool>(const std::string&)>;
+    std::function<std::tuple<double, double, bool, bool, bool, bool>(const std::string&)>;
 
 std::pair<ExecutablePtr, ExecutablePtr> compile(const std::string& json, const Settings& settings,
                                                 const RangeCallback& range_of) {

@@ -7,7 +7,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -19,31 +19,41 @@ from ._options import Options
 from ._schema import refuse, write_program
 from ._torch import Torch
 
-ValueRange = tuple[float, float, bool, bool, bool]
+E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+LONGEST_INDEX = 1 << 20
+
+
+class ValueRange(NamedTuple):
+    """As in src/rewrite/passes.h."""
+
+    low: float
+    high: float
+    whole: bool
+    is_balanced: bool = False
+    is_ascending: bool = False
+    is_e2m1: bool = False
 
 
 def value_range(weight: Tensor) -> ValueRange:
-    """Bounds on its values, and whether all are whole. Then, of a vector of integers, whether each
-    number within the bounds occurs equally often, and whether they ascend.
-    """
     if weight.numel() == 0 or weight.dtype == torch.bool:
-        return 0, 1, True, False, False
+        return ValueRange(0, 1, True)
     if weight.dtype in (torch.uint16, torch.uint32, torch.uint64):  # They have no aminmax.
         weight = weight.double()
     low, high = torch.stack(weight.aminmax()).tolist()
     if weight.is_floating_point():
-        return low, high, torch.equal(weight, weight.floor()), False, False
-    if weight.dim() != 1 or len(weight) > 1 << 20:
-        return low, high, True, False, False
+        is_e2m1 = weight.shape == (16,) and weight.tolist() == E2M1
+        return ValueRange(low, high, torch.equal(weight, weight.floor()), is_e2m1=is_e2m1)
+    if weight.dim() != 1 or len(weight) > LONGEST_INDEX:
+        return ValueRange(low, high, True)
     counts = weight.unique(return_counts=True)[1]
     is_balanced = len(counts) == high - low + 1 and bool((counts == counts[0]).all())
-    return low, high, True, is_balanced, bool((weight[1:] >= weight[:-1]).all())
+    return ValueRange(low, high, True, is_balanced, bool((weight[1:] >= weight[:-1]).all()))
 
 
 def is_within(found: ValueRange, assumed: ValueRange) -> bool:
-    if assumed[3]:  # It may have been taken for an index of equal groups.
+    if assumed.is_balanced or assumed.is_e2m1:  # The program may rely on more than its bounds.
         return found == assumed
-    return assumed[0] <= found[0] and found[1] <= assumed[1] and found[2] >= assumed[2]
+    return assumed.low <= found.low and found.high <= assumed.high and found.whole >= assumed.whole
 
 
 def versions_of(weights: Sequence[Tensor]) -> list[int]:

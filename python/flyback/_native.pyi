@@ -80,7 +80,7 @@ class Session:
 def compile(
     program: str,
     settings: Settings,
-    range_of: Callable[[str], tuple[float, float, bool, bool, bool]],
+    range_of: Callable[[str], tuple[float, float, bool, bool, bool, bool]],
     /,
 ) -> tuple[Executable, Executable]:
     """Returns the program, and the packer that makes its constants from the frozen weights."""

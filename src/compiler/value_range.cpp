@@ -1,5 +1,6 @@
 #include "compiler/value_range.h"
 
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -72,10 +73,20 @@ ValueRange bounds_of(const Bytes& elements, DType dtype) {
   return all;
 }
 
+bool is_e2m1(std::string_view bytes, DType dtype) {
+  constexpr std::array<double, 8> kMagnitudes = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  const int size = bytes_of(dtype);
+  return std::ssize(bytes) == 16 * size && std::ranges::all_of(sequence(16), [&](int code) {
+           return range_of(bytes.substr(code * size, size), dtype).low ==
+                  kMagnitudes[code % 8] * (code < 8 ? 1 : -1);
+         });
+}
+
 }  // namespace
 
 ValueRange value_range(const Bytes& elements, const TensorSpec& spec) {
   ValueRange range = bounds_of(elements, spec.dtype);
+  range.is_e2m1 = spec.strides == Shape{1} && is_e2m1(elements.view, spec.dtype);
   if (is_float(spec.dtype) || spec.strides != Shape{1} || spec.shape[0].hint() > kLongestIndex)
     return range;
   std::vector<int64_t> numbers(elements.view.size() / bytes_of(spec.dtype));

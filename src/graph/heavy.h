@@ -24,7 +24,7 @@ struct GemmOperands {
   /// Integers [groups], ascending. A and the result then have one batch, and B one for each group,
   /// which meets the rows from the last group's end to its own. Rows past the last give zeros.
   T group_ends{};
-  T table{};  ///< [1, 1, 16]: the numbers that `Codes::Table` picks from.
+  T table{};  ///< [1, 1, 16]: the numbers that `Codes::Table` and `E2M1` pick from.
   /// Float32 [batch, M, K / block.k], by which a float8 A is multiplied.
   T a_scales{};
 
@@ -82,6 +82,10 @@ struct OperandFormat {
     Int4,
     Table,  ///< Places in `GemmOperands::table`, as in NF4 and MXFP4. Eight to an int32, in order.
     E4M3,
+    /// Places in a table that is known to hold e2m1's numbers. Of each 32 codes, word i has the
+    /// i-th two of each 8, one in each half, with their bits where shifts and masks make floats of
+    /// them.
+    E2M1,
   };
   /// The elements that share a zero point, a scale and an offset.
   struct Block {
@@ -100,7 +104,8 @@ struct OperandFormat {
   bool has_small_whole_zero_points = false;
 
   bool is_quantized() const { return codes != Codes::None; }
-  int codes_per_element() const { return codes == Codes::Int4 || codes == Codes::Table ? 8 : 1; }
+  bool has_table() const { return codes == Codes::Table || codes == Codes::E2M1; }
+  int codes_per_element() const { return codes == Codes::Int4 || has_table() ? 8 : 1; }
   bool operator==(const OperandFormat&) const = default;
 };
 

@@ -21,7 +21,7 @@ std::string qualifiers(std::initializer_list<std::pair<bool, std::string>> words
 std::string describe(const Contraction& how) {
   const OperandFormat& format = how.b_format;
   const GemmOperands<int> has = how.named(std::vector(10, 1));
-  static constexpr std::array kCodes = {"", "int8", "int4", "table codes", "e4m3"};
+  static constexpr std::array kCodes = {"", "int8", "int4", "table codes", "e4m3", "e2m1"};
   return qualifiers(
       {{how.family == GemmFamily::Skinny, "skinny"},
        {how.family == GemmFamily::Streaming, "streaming"},

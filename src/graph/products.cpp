@@ -18,6 +18,36 @@ Expr nibble_shift(const OperandFormat& format, Expr code) {
   return (format.codes == Codes::Int4 ? code / 2 + code % 2 * 4 : code) * 4;
 }
 
+/// In a word of `Codes::E2M1`: the lowest bit of a code's magnitude, and the bit of its sign. The
+/// code is the first or second of its two, in one of the four runs of 8.
+Expr magnitude_shift(Expr run, Expr half) { return (18 - run * 3) % 12 + half * 16; }
+Expr sign_shift(Expr run, Expr half) { return (run + 3) % 4 + 12 + half * 16; }
+
+Value pack_e2m1(Value codes) {
+  const Shape shape = with_size(codes.shape(), -1, codes.size(-1) / 8);
+  Value words;
+  for (int code = 0; code < 8; ++code) {
+    const int run = code / 2, half = code % 2;
+    const Value own = reindex(cast(codes, DType::I32), shape, [&](const Indices& at) {
+      return with_size(at, -1, at.back() / 4 * 32 + at.back() % 4 * 2 + run * 8 + half);
+    });
+    const Value placed =
+        (own & 7) << magnitude_shift(run, half).hint() | own >> 3 << sign_shift(run, half).hint();
+    words = words ? words | placed : placed;
+  }
+  return stage(words);
+}
+
+Value unpack_e2m1(Value b) {
+  const Shape shape = with_size(b.shape(), 2, b.size(2) * 8);
+  const Indices at = axes_of(shape);
+  const Value words = reindex(b, {shape, {with_size(at, 2, at[2] / 32 * 4 + at[2] % 8 / 2)}});
+  const auto from = [&](auto shift) {
+    return words >> iota(b.graph(), shift(at[2] % 32 / 8, at[2] % 2), DType::I32, shape);
+  };
+  return (from(magnitude_shift) & 7) | (from(sign_shift) & 1) << 3;
+}
+
 /// Repeats each element `count` times along `axis`.
 Value repeated(Value value, int axis, int64_t count) {
   return reindex(value, with_size(value.shape(), axis, value.size(axis) * count),
@@ -79,6 +109,7 @@ Value contract(Value a, Value b, Contraction how) {
 }
 
 Value pack_nibbles(const OperandFormat& format, Value codes) {
+  if (format.codes == Codes::E2M1) return pack_e2m1(codes);
   Value words;
   for (int code = 0; code < 8; ++code) {
     const Value nibbles =
@@ -91,6 +122,7 @@ Value pack_nibbles(const OperandFormat& format, Value codes) {
 
 Value unpacked_codes(const OperandFormat& format, Value b) {
   if (format.codes_per_element() == 1) return b;
+  if (format.codes == Codes::E2M1) return unpack_e2m1(b);
   const Value words = repeated(b, 2, 8);
   const Expr shift = nibble_shift(format, axes_of(words.shape()).back() % 8);
   return ((words >> iota(b.graph(), shift, DType::I32, words.shape())) & 15) + format.base;

@@ -12,7 +12,7 @@ Value gemm(Contraction how, const GemmOperands<Value>& operands);
 /// A [..., M, K] times B [..., N, K], broadcast over the leading axes, in the accumulator's dtype.
 Value contract(Value a, Value b, Contraction how = {});
 
-/// Integer codes [..., K] as `OperandFormat::Codes::Int4` or `Table`.
+/// Integer codes [..., K] in a format of 4 bits.
 Value pack_nibbles(const OperandFormat& format, Value codes);
 /// A quantized B's codes, one to an element.
 Value unpacked_codes(const OperandFormat& format, Value b);

@@ -36,7 +36,7 @@ bool fits(const Contraction& how, const GemmOperands<Value>& in, const Type& out
          given_are_shaped({in.group_ends}, {matrices}) && (format.is_quantized() || !has_blocks) &&
          given_are_shaped({in.zero_points, in.scales, in.offsets},
                           {matrices, n / format.block.n, k / format.block.k}) &&
-         (format.codes == OperandFormat::Codes::Table) == static_cast<bool>(in.table) &&
+         format.has_table() == static_cast<bool>(in.table) &&
          given_are_shaped({in.table}, {1, 1, 16}) &&
          given_are_shaped({in.a_scales}, {batches, m, k / format.block.k}) &&
          how.k_ranges.has_value() == (in.k_begin && in.k_end) &&

@@ -78,6 +78,9 @@ std::optional<ValueRange> unclamped(Value value, const Context& context, int bud
       input != nullptr && value.is_constant() && context.range_of && !is_float8(value.dtype())) {
     return context.range_of(value.graph().signature.parameters[input->parameter]);
   }
+  if (const auto* counted = value.as<Iota>())
+    return ValueRange{static_cast<double>(counted->formula->low),
+                      static_cast<double>(counted->formula->high), true};
   if (const auto* view = value.as<Reindex>())
     return view->map.guard == 1 ? at(0) : around(at(0), {0, 0, true});
   if (value.is(Op::Select))

@@ -179,6 +179,12 @@ class Tabulator {
       const std::optional<Tabulated> index = of(value.operand(1));
       if (!index || range.low < 0 || range.high >= static_cast<double>(view.extents[0]->low))
         return std::nullopt;
+      const Value bare = bare_index(index->table, context_);
+      const Expr entry = axes_of({kEntries})[0];
+      if (bare.as<Iota>() != nullptr && bare.as<Iota>()->formula == entry) {
+        const Lookup found{value.operand(0), bare, view.map.indices, view.extents[0]};
+        return Tabulated{found.at(entry, {kEntries}), index->codes};
+      }
       const Value inside = clamp(index->table, 0, view.extents[0]->low - 1);
       return Tabulated{reindex(value.operand(0), {{kEntries}, view.map}, {inside}, view.extents),
                        index->codes};

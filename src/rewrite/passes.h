@@ -15,6 +15,7 @@ struct ValueRange {
   // These are only known of a frozen vector of integers.
   bool is_balanced = false;  ///< Each number from `low` to `high` occurs equally often.
   bool is_ascending = false;
+  bool is_e2m1 = false;  ///< It is a frozen vector of the numbers of e2m1's 16 codes.
 };
 
 /// A slow path, and why it was taken, for `flyback explain` to point out.

@@ -37,6 +37,13 @@ bool has_plain_float_b(const Node& node) {
   return is_float(dtype) && !is_float8(dtype);
 }
 
+bool is_e2m1(Value table, const Context& context) {
+  while (table.is(Op::Cast) && is_float(table.dtype())) table = table.operand(0);
+  const auto* input = table.as<Input>();
+  return input != nullptr && !is_float8(table.dtype()) && context.range_of &&
+         context.range_of(table.graph().signature.parameters[input->parameter]).is_e2m1;
+}
+
 /// Its codes are `None` if no format holds them.
 OperandFormat format_of(const Dequantized& weight, DType dtype, const Context& context) {
   using Codes = OperandFormat::Codes;
@@ -44,7 +51,9 @@ OperandFormat format_of(const Dequantized& weight, DType dtype, const Context& c
                        .has_wide_scales = weight.scales && weight.scales.dtype() != dtype,
                        .block = weight.block};
   if (weight.table || is_float(weight.codes.dtype())) {
-    format.codes = weight.table ? Codes::Table : Codes::E4M3;
+    format.codes = !weight.table                                                ? Codes::E4M3
+                   : is_e2m1(weight.table, context) && weight.block.k % 32 == 0 ? Codes::E2M1
+                                                                                : Codes::Table;
     return format;
   }
   const ValueRange codes = range_of(weight.codes, context);

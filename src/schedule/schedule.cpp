@@ -63,7 +63,8 @@ Refusal sharing_refusal(const loops::Module& module, const Kernel& a, const Kern
   if (of_x.a != of_y.a || x->sizes != y->sizes || of_x.a_scales != of_y.a_scales ||
       of_x.group_ends != of_y.group_ends)
     return kOtherA;
-  if (of_x.table != of_y.table) return "the two GEMMs have different tables for their codes";
+  if (x->gemm().b_format.codes == graph::OperandFormat::Codes::Table && of_x.table != of_y.table)
+    return "the two GEMMs have different tables for their codes";
   const auto has_plain_rows = [&](const Kernel& kernel, Scalar gemm) {
     Scalar weights = gemm->gemm_operands().b;
     if (weights->is(Op::Cast)) weights = weights->operands[0];

@@ -23,7 +23,8 @@ Refusal why_thin(const Node& node, const Target& target) {
   if (in.a.size(2)->high < kLeastExtent) return "its K is below 4";
   const GemmProblem problem = GemmProblem::of(*node.as<Contraction>(), in, 0);
   if (problem.m == 1 && problem.batches != 1 && is_looked_up(in.b) &&
-      problem.b_path == OperandPath::Copy && !streaming_refusal(problem, target).empty())
+      problem.b_path == OperandPath::Copy && !streaming_refusal(problem, target).empty() &&
+      !skinny_refusal(problem, target).empty())
     return "each row has a matrix of its own";
   return in.b.size(1)->high < kLeastExtent ? "its N is below 4" : "";
 }

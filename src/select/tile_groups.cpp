@@ -57,10 +57,10 @@ Value tiled(const Contraction& how, const GemmOperands<Value>& in) {
   for (Value* of_b : {&per_tile.b, &per_tile.zero_points, &per_tile.scales, &per_tile.offsets}) {
     if (*of_b) *of_b = pick(*of_b, tile_groups);
   }
-  // With one row in a tile, B goes first. N is then 1, which makes the GEMM a reduction.
-  const Value product =
-      height == 1 ? contract(dequantized_b(how.b_format, per_tile), per_tile.a, {.tf32 = how.tf32})
-                  : gemm(how, per_tile);
+  // With one row in a tile, a plain B goes first. N is then 1, which makes the GEMM a reduction.
+  const Value product = height == 1 && !how.b_format.is_quantized()
+                            ? contract(per_tile.b, per_tile.a, {.tf32 = how.tf32})
+                            : gemm(how, per_tile);
   const Value padded =
       reshape(is_half(in.a.dtype()) ? cast(product, in.a.dtype()) : product, {tiles * height, n});
 

@@ -29,7 +29,10 @@ DType packed_type(DType element, CpuLevel level) {
 Scalar main_load(const loops::Module& module, Scalar operand) {
   std::vector<Scalar> loads = loops::all_of_kind({&operand, 1}, loops::Kind::Load);
   std::erase_if(loads, [&](Scalar load) {
-    return !load->inputs.empty() || is_by_value(module, load->buffer());
+    const auto is_per_batch = [](Scalar looked_up) {
+      return looked_up->indices == symbolic::index_bit(loops::kBatch);
+    };
+    return !std::ranges::all_of(load->inputs, is_per_batch) || is_by_value(module, load->buffer());
   });
   const auto largest = std::ranges::max_element(
       loads, {}, [&](Scalar load) { return module.buffers[load->buffer()].elements.hint(); });

@@ -19,7 +19,8 @@ void write_quant_params(Hooks& hooks, int64_t k, int64_t group_size) {
   Printer& out = hooks.out;
   out.line("template <int Bias>");
   out.open(
-      "static FLY_INLINE void quant_params(Params p, int gemm, Index column, f32* scales, "
+      "static FLY_INLINE void quant_params(Params p, int gemm, Index batch, Index column, f32* "
+      "scales, "
       "f32* shifts)");
   for (size_t i = 0; i < hooks.ops.size(); ++i) {
     const Scalar gemm = hooks.ops[i];
@@ -27,10 +28,12 @@ void write_quant_params(Hooks& hooks, int64_t k, int64_t group_size) {
     loops::Substitution per_group(out.pool(), kKey,
                                   Expr::index(kKey, k / group_size) * group_size / format.block.k);
     out.open("if (gemm == {})", i);
+    const auto roots =
+        mapped(quant_params(out.pool(), gemm), [&](Scalar param) { return per_group(param); });
+    out.hoist(roots, {kKey});
     out.line("FLY_LANES");
     out.open("for (Index key = 0; key < {}; ++key)", k / group_size);
-    const auto params = mapped(quant_params(out.pool(), gemm),
-                               [&](Scalar param) { return out.value(per_group(param)); });
+    const auto params = mapped(roots, [&](Scalar param) { return out.value(param); });
     const std::string &zero_point = params[0], &scale = params[1], &offset = params[2];
     // weight = (code - zero_point) * scale + offset, and field = code - base + Bias.
     out.line("scales[key] = {};", scale);
@@ -83,7 +86,9 @@ Generated generate_skinny_gemm(const Job& job) {
   hooks.constants(
       {{"kMr", mr}, {"kNr", nr}, {"kTileN", tile_n}, {"kGemms", std::ssize(hooks.ops)}});
   const Scalar table = gemm->gemm_operands().table;
-  hooks.flags({{"kBInPlace", in_place}, {"kHasTable", table != nullptr}});
+  hooks.flags({{"kBInPlace", in_place},
+               {"kHasTable", table != nullptr},
+               {"kIsE2M1", format.codes == Codes::E2M1}});
   if (table != nullptr) {
     hooks.out.open("static FLY_INLINE f32 table_entry(Params p, Index key)");
     hooks.out.line("return {};", hooks.out.value(table));
@@ -104,7 +109,7 @@ Generated generate_skinny_gemm(const Job& job) {
                                 (padded_m + 2 * tile_n) * group_bytes + 64 +
                                 std::ssize(hooks.ops) * padded_m * tile_n * bytes_of(gemm->dtype);
   Generated generated = hooks.finish("SkinnyGemm", "cpu/skinny_gemm.h", scratch_bytes);
-  generated.blocks = ceil_div(job.kernel.parts[0].columns, tile_n);
+  generated.blocks = job.kernel.batches * ceil_div(job.kernel.parts[0].columns, tile_n);
   generated.tile = text("skinny N={}, {}-bit weights in {}", tile_n, bits, packed);
   return generated;
 }

@@ -6,7 +6,7 @@ namespace flyback::codegen::cuda {
 namespace {
 
 std::string_view format_name(graph::OperandFormat::Codes codes) {
-  static constexpr std::array names = {"Unquantized", "Int8", "Int4", "Table", "E4M3"};
+  static constexpr std::array names = {"Unquantized", "Int8", "Int4", "Table", "E4M3", "E2M1"};
   return names.at(static_cast<size_t>(codes));
 }
 
@@ -59,7 +59,7 @@ void write_quantization(Hooks& hooks) {
   hooks.constant("kHasWideScales", format.has_wide_scales);
   hooks.constant("kHasOffsets", in.offsets != nullptr);
   if (format.is_quantized()) write_quant_params(hooks);
-  if (in.table == nullptr) return;
+  if (format.codes != graph::OperandFormat::Codes::Table) return;
   hooks.out.open("static FLY_INLINE f32 table_entry(const Params& p, Index key)");
   hooks.out.line("return {};", hooks.out.value(in.table));
   hooks.out.close();

@@ -51,13 +51,15 @@ class StreamingGemm {
     hooks.constant("kConsumerRegisters", config.consumer_registers);
     hooks.constant("kProducerRegisters", config.producer_registers);
     hooks.constant("kUsesWgmma", uses_wgmma);
+    hooks.constant("kWgmmaRows", config.wgmma_rows);
+    hooks.constant("kColumnsShareScales", columns_share_scales());
     std::vector<MappedBuffer> maps = write_operands(hooks, config);
     write_groups(hooks);
     write_a_scales(hooks);
     write_quantization(hooks);
     if (uses_wgmma) {
       write_wgmma(hooks.out, "wgmma",
-                  {.element = problem_.element, .n = config.tile_m, .a_in_registers = true});
+                  {.element = problem_.element, .n = config.wgmma_rows, .a_in_registers = true});
     }
     write_epilogue(hooks, {.max_width = config.split_k > 1 ? 4 : 8});
 
@@ -97,6 +99,20 @@ class StreamingGemm {
       write_b(hooks, described_.b_path);
     }
     return maps;
+  }
+
+  /// With TMA, a thread's two columns are of one GEMM, and lie in one run of 16.
+  bool columns_share_scales() const {
+    return described_.b_fits_tma &&
+           std::ranges::all_of(problem_.spans, [](const Problem::Span& span) {
+             const Runs runs(Expr::index(loops::kColumn, span.part->columns), 16);
+             return std::ranges::all_of(span.ops, [&](Scalar gemm) {
+               const Scalar scales = gemm->gemm_operands().scales;
+               return scales != nullptr && scales->kind == loops::Kind::Load &&
+                      scales->inputs.empty() && scales->guard == 1 &&
+                      runs.is_uniform(scales->index);
+             });
+           });
   }
 
   void write_groups(Hooks& hooks) const {

@@ -10,11 +10,11 @@ constexpr int64_t kWidestHead = 256;
 }  // namespace
 
 Refusal cpu_skinny_refusal(const GemmProblem& problem) {
-  if (problem.batches != 1) return "it is batched";
   if (problem.how.b_format.is_quantized()) {
     if (!is_float(problem.a_dtype)) return "its input is not in floating point";
     return problem.most_m > kSkinnyRows ? "it has more than 16 rows" : "";
   }
+  if (problem.batches != 1) return "it is batched";
   if (problem.most_m > kMostPlainRows) return "it has more than 8 rows";
   if (!problem.k.is_constant() || problem.k->value < kLeastPlainK || problem.k->value > kMostPlainK)
     return "its K is not fixed, and from 64 to 65,536";

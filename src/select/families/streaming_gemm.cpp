@@ -16,13 +16,13 @@ constexpr int64_t kMaxStages = 8, kMaxGroups = 1023;
 constexpr int64_t kRoundSlots = 8;
 /// Beside its accumulators: what a thread must start with for ptxas to accept a `wgmma`, and what a
 /// consumer's main loop needs.
-constexpr int64_t kLeastSpareRegisters = 32, kMainLoopRegisters = 48;
+constexpr int64_t kLeastSpareRegisters = 32, kMainLoopRegisters = 48, kPromotingRegisters = 40;
 
 // The cost model, fitted on an H100. Times are in cycles of one SM. A "slice" is one warpgroup's 64
 // columns over 32 bytes of A.
 
 /// To decode a slice, by `Codes`.
-constexpr std::array<double, 5> kDecodeCycles = {30, 47, 39, 67, 47};
+constexpr std::array<double, 6> kDecodeCycles = {30, 47, 39, 67, 47, 39};
 /// For each row of a slice: its MMA at the H100's rate, and promoting a float8 result.
 constexpr double kMmaCycles = 0.44, kPromotionCycles = 0.7, kH100Flops = 4096;
 /// A warpgroup that has an SM to itself waits for this share more.
@@ -75,6 +75,7 @@ class StreamingGemm {
     const int64_t steps = ceil_div(ceil_div(k_, config.step_k), config.split_k);
     const bool fills_gpu = tiles(config) * real(config.split_k - 1) >= 2 * real(target_.processors);
     if (config.split_k > 1 && (!has_wgmma() || steps < 2 || fills_gpu)) return std::nullopt;
+    config.wgmma_rows = config.tile_m / (promotes() && config.tile_m > 160 ? 2 : 1);
     if (!share_registers(config)) return std::nullopt;
 
     config.b_line_bytes = config.step_k * b_bits_ / 8;
@@ -94,6 +95,7 @@ class StreamingGemm {
   }
 
  private:
+  bool promotes() const { return is_float8(problem_.a_dtype); }
   bool has_wgmma() const { return target_.chip().has.wgmma; }
 
   int64_t scale_bytes() const {
@@ -106,14 +108,17 @@ class StreamingGemm {
     const int64_t start =
         std::min<int64_t>(65536 / config.threads() / config.blocks_per_sm, 255) / 8 * 8;
     const int64_t accumulators = config.tile_m / 2;
-    const int64_t needed = accumulators * (is_float8(problem_.a_dtype) ? 2 : 1) +
-                           kMainLoopRegisters + (format_.codes == Codes::Table ? 16 : 0) +
-                           (config.tile_m <= 64 && format_.is_quantized() ? 16 : 0);
+    const int64_t needed =
+        accumulators +
+        (promotes() ? config.wgmma_rows / 2 + kPromotingRegisters : kMainLoopRegisters) +
+        (format_.codes == Codes::Table ? 16 : 0) +
+        (config.tile_m <= 64 && format_.is_quantized() ? 16 : 0);
     if (needed <= start) return true;
-    const bool threads_load = !problem_.a_fits_tma || !problem_.b_fits_tma || problem_.has_a_scales;
+    const bool threads_load = !problem_.a_fits_tma || !problem_.b_fits_tma;
     const int64_t all = start * (config.warpgroups + 1);
+    const int64_t of_producer = threads_load ? 56 : problem_.has_a_scales ? 40 : 32;
     config.consumer_registers =
-        std::min<int64_t>((all - (threads_load ? 56 : 32)) / config.warpgroups, 232) / 8 * 8;
+        std::min<int64_t>((all - of_producer) / config.warpgroups, 232) / 8 * 8;
     config.producer_registers = all - config.warpgroups * config.consumer_registers;
     return has_wgmma() && needed <= config.consumer_registers &&
            accumulators + kLeastSpareRegisters <= start;
@@ -144,9 +149,8 @@ class StreamingGemm {
   /// With this many warpgroups at work on the SM.
   double slice_cycles(const StreamingConfig& config, double warpgroups, double slices) const {
     const double rows = real(config.tile_m);
-    const double decode = is_float8(problem_.a_dtype)
-                              ? kPromotionCycles * rows
-                              : kDecodeCycles.at(static_cast<size_t>(format_.codes));
+    const double decode =
+        promotes() ? kPromotionCycles * rows : kDecodeCycles.at(static_cast<size_t>(format_.codes));
     // Without `wgmma`, each warp reads all of A from shared memory, a row in a cycle.
     const double mma = rows * std::max(kMmaCycles * kH100Flops / target_.chip().flops.half,
                                        has_wgmma() ? 0.0 : 1.0);

@@ -3,7 +3,7 @@
 //
 // A word of B holds several "fields": codes of 4 or 8 bits, or plain numbers. Shifts and masks,
 // which move nothing between lanes, unpack a vector of words into "parts" that the dot-product
-// instruction takes. Each thread first packs A in the same order.
+// instruction takes. Each thread first packs its batch's A in the same order.
 //
 // Fields are multiplied without being dequantized. With weight = field * scale + shift,
 //
@@ -19,18 +19,20 @@ namespace fly {
 template <class P>
 concept SkinnyGemmProblem =
     GemmProblem<P> && LoadsA<P> && (P::kBInPlace || LoadsB<P, typename P::Stored>) &&
-    requires(typename P::Params p, int gemm, i64 column, f32* scales, f32* shifts) {
+    requires(typename P::Params p, int gemm, i64 batch, i64 column, f32* scales, f32* shifts) {
       typename P::Stored;  // The type of B's elements in memory: words, for int4.
       P::kBits;            // Of a field.
       P::kHasTable;        // Then a field is a place in a table of 16 numbers.
       requires !P::kHasTable || requires { P::table_entry(p, column); };
+      P::kIsE2M1;     // Its bits and its order are those of `Codes::E2M1` in graph/heavy.h.
       P::kMaxM;       // The largest M of any call.
       P::kK;          // K is static.
       P::kNr;         // The columns of the register tile.
       P::kGroupSize;  // Of B's quantization, or 0. It divides a step, or a step divides it.
       // Writes the scale and shift of each group of a column. The template argument is `kBias`.
-      requires P::kGroupSize == 0 ||
-                       requires { P::template quant_params<0>(p, gemm, column, scales, shifts); };
+      requires P::kGroupSize == 0 || requires {
+        P::template quant_params<0>(p, gemm, batch, column, scales, shifts);
+      };
     };
 
 template <SkinnyGemmProblem P>
@@ -73,7 +75,7 @@ class SkinnyGemm {
     AccVector vectors[16 / kLanes];
   };
   struct Scratch {
-    bool has_packed_a;
+    i64 packed_batch;  ///< One more than the batch whose A is packed, or 0.
     Table table;
     RowOfA a[ceil_div(P::kMaxM, kMr) * kMr];
     alignas(64) Acc c[P::kGemms][ceil_div(P::kMaxM, kMr) * kMr][P::kTileN];
@@ -84,37 +86,39 @@ class SkinnyGemm {
 
   static void run(const Params& p, i64 task, Scratch& s) {
     const int rows = P::m(p);
-    if (!s.has_packed_a) {
-      __builtin_memset(&s, 0, sizeof s);
+    const i64 tiles = ceil_div<i64>(P::n(p), P::kTileN), batch = task / tiles;
+    if (s.packed_batch != batch + 1) {
+      if (s.packed_batch == 0) __builtin_memset(&s, 0, sizeof s);
 #pragma GCC unroll 1
-      for (int r = 0; r < rows; ++r) pack_a(p, r, s.line, s.a[r]);
+      for (int r = 0; r < rows; ++r) pack_a(p, batch, r, s.line, s.a[r]);
       if constexpr (P::kHasTable) {
         for (int i = 0; i < 16; ++i) s.table.vectors[i / kLanes][i % kLanes] = P::table_entry(p, i);
       }
-      s.has_packed_a = true;
+      s.packed_batch = batch + 1;
     }
-    const i64 column = task * P::kTileN;
+    const i64 column = task % tiles * P::kTileN;
     const int columns = tile_extent(P::n(p), column, P::kTileN);
 #pragma GCC unroll 1
     for (int gemm = 0; gemm < P::kGemms; ++gemm) {
       if constexpr (kIsQuantized) {
 #pragma GCC unroll 1
         for (int c = 0; c < columns; ++c) {
-          P::template quant_params<kBias>(p, gemm, column + c, reinterpret_cast<Acc*>(s.scales[c]),
+          P::template quant_params<kBias>(p, gemm, batch, column + c,
+                                          reinterpret_cast<Acc*>(s.scales[c]),
                                           reinterpret_cast<Acc*>(s.shifts[c]));
         }
       }
       const int strip = ceil_div(columns, kNr);
 #pragma GCC unroll 1
       for (int c = 0; c < strip; ++c) {
-        const Columns own = columns_at(p, s, gemm, column, columns, c, strip);
+        const Columns own = columns_at(p, s, gemm, batch, column, columns, c, strip);
 #pragma GCC unroll 1
         for (int r = 0; r < rows; r += kMr) multiply(s, own, r, s.c[gemm][r]);
       }
     }
 #pragma GCC unroll 1
     for (int r = 0; r < rows; ++r)
-      P::epilogue(p, 0, r, column, column + columns, s.c[0][r], s.c[P::kGemms - 1][r]);
+      P::epilogue(p, batch, r, column, column + columns, s.c[0][r], s.c[P::kGemms - 1][r]);
   }
 
  private:
@@ -133,13 +137,15 @@ class SkinnyGemm {
   /// Where in its word an int4 code lies. The order of the nibbles is 0, 2, 4, 6, 1, 3, 5, 7.
   static constexpr int bit_of(int field) { return (field / 2 + field % 2 * 4) * 4; }
 
-  /// By the low 4 bits of each lane.
+  /// By each lane's remainder of `Entries`, which is 8 or 16.
+  template <int Entries>
   static FLY_INLINE AccVector look_up(const Table& table, Words codes) {
     const auto permuted = [&](AccVector entries) {
       asm("vpermps %0, %1, %0" : "+v"(entries) : "v"(codes));
       return entries;
     };
-    if constexpr (kLanes == 16) {
+    if constexpr (kLanes >= Entries) {
+      if constexpr (kLanes > Entries) codes %= Entries;
       return permuted(table.vectors[0]);
     } else if constexpr (kLanes == 8) {
       return Vector<i32, kBytes>(codes << 28) < 0 ? permuted(table.vectors[1])
@@ -147,7 +153,7 @@ class SkinnyGemm {
     } else {
       AccVector found;
       for (int lane = 0; lane < kLanes; ++lane)
-        found[lane] = table.vectors[codes[lane] % 16 / kLanes][codes[lane] % kLanes];
+        found[lane] = table.vectors[codes[lane] % Entries / kLanes][codes[lane] % kLanes];
       return found;
     }
   }
@@ -156,8 +162,12 @@ class SkinnyGemm {
     using Integers = Vector<i32, kBytes>;
     if constexpr (kParts == 1) {
       return Simd::with_offset(words);
+    } else if constexpr (P::kIsE2M1) {
+      const int run = part / 2, half = part % 2 * 16;
+      const Words signs = words << (19 - (run + 3) % 4 - half) & 0x80000000;
+      return Words(look_up<8>(table, words >> ((18 - run * 3) % 12 + half))) | signs;
     } else if constexpr (P::kHasTable) {
-      return Words(look_up(table, words >> 4 * part));
+      return Words(look_up<16>(table, words >> 4 * part));
     } else if constexpr (kSame<Stored, e4m3>) {
       // The exponent's four bits become the lowest of float32's. The factor corrects its bias.
       return Words(AccVector(Words(Integers(words << (24 - 8 * part)) >> 4) & 0x87f00000) *
@@ -178,8 +188,8 @@ class SkinnyGemm {
     }
   }
 
-  static void pack_a(const Params& p, int row, Packed* line, RowOfA& to) {
-    P::load_a(p, 0, row, 0, P::kK, line);
+  static void pack_a(const Params& p, i64 batch, int row, Packed* line, RowOfA& to) {
+    P::load_a(p, batch, row, 0, P::kK, line);
     if constexpr (Simd::kOffsetsB) to.initial = -Simd::compensation(line, P::kK);
 #pragma GCC unroll 1
     for (int step = 0; step < kSteps; ++step) {
@@ -193,6 +203,8 @@ class SkinnyGemm {
           const Packed* fields = from + lane * kFields;
           if constexpr (P::kBits == 4 && kBias == 0 && !P::kHasTable) {
             *word = fields[part] * (1.0F / (1 << bit_of(part) % 16));
+          } else if constexpr (P::kIsE2M1) {
+            *word = from[lane / 4 * 32 + lane % 4 * 2 + part / 2 * 8 + part % 2];
           } else if constexpr (kSame<Packed, i16>) {
             for (int slot = 0; slot < kPerWord; ++slot) word[slot] = fields[field_of(part, slot)];
           } else {
@@ -213,17 +225,17 @@ class SkinnyGemm {
   }
 
   /// Columns past the tile's end repeat its last.
-  static FLY_INLINE Columns columns_at(const Params& p, Scratch& s, int gemm, i64 tile, int columns,
-                                       int first, int strip) {
+  static FLY_INLINE Columns columns_at(const Params& p, Scratch& s, int gemm, i64 batch, i64 tile,
+                                       int columns, int first, int strip) {
     Columns own;
     for (int c = 0; c < kNr; ++c) own.n[c] = minimum(first + c * strip, columns - 1);
 #pragma GCC unroll 1
     for (int c = 0; c < kNr; ++c) {
       const i64 column = tile + own.n[c];
       if constexpr (P::kBInPlace) {
-        own.lines[c] = static_cast<const char*>(P::b_address(p, gemm, 0, column, 0));
+        own.lines[c] = static_cast<const char*>(P::b_address(p, gemm, batch, column, 0));
       } else {
-        P::load_b(p, gemm, 0, column, 0, kLineBytes / sizeof(Stored),
+        P::load_b(p, gemm, batch, column, 0, kLineBytes / sizeof(Stored),
                   reinterpret_cast<Stored*>(s.lines[c]));
         own.lines[c] = reinterpret_cast<const char*>(s.lines[c]);
       }

@@ -2,16 +2,16 @@
 //
 // A "code" is a quantized weight's integer. An int4 code is stored as nibble = code - kCodeBase.
 // A word holds its eight in the order 0, 2, 4, 6, 1, 3, 5, 7, so one mask takes two neighbours.
-// Codes that index a table lie in their own order.
+// See `OperandFormat` in graph/heavy.h for the other formats.
 #pragma once
 
 #include "cuda/common.h"
 
 namespace fly {
 
-enum class Format { Unquantized, Int8, Int4, Table, E4M3 };
+enum class Format { Unquantized, Int8, Int4, Table, E4M3, E2M1 };
 template <Format F>
-constexpr bool kIsNibbles = F == Format::Int4 || F == Format::Table;
+constexpr bool kIsNibbles = F == Format::Int4 || F == Format::Table || F == Format::E2M1;
 
 /// Unlike `__byte_perm`, it takes bit 3 of a selector, which spreads the byte's sign over it.
 FLY_INLINE u32 permute_bytes(u32 low, u32 high, u32 selectors) {
@@ -77,6 +77,18 @@ struct Half2 {
     const int place = pair % 2 * 4;
     return fma((word >> (pair / 2 * 8)) & (0x000f000f << place), power_of_two(kMaxExponent - place),
                addend);
+  }
+
+  /// The two e2m1 numbers that a word has of the `run`-th 8. In bf16, the first two runs need only
+  /// one shift and one mask each.
+  static FLY_INLINE u32 from_e2m1(u32 word, int run) {
+    constexpr int kPlace = kIsBf16 ? 6 : 9;  // Of the mantissa's highest bit.
+    constexpr u32 kMagnitudes = 0x00070007 << kPlace, kSigns = 0x80008000;
+    const int up = kPlace - (18 - run * 3) % 12, signs_up = 3 - (run + 3) % 4;
+    const u32 moved = up >= 0 ? word << up : word >> -up;
+    const u32 bits = up == signs_up ? moved & (kMagnitudes | kSigns)
+                                    : and_or(moved, kMagnitudes, word << signs_up & kSigns);
+    return fma(bits, power_of_two(kMaxExponent - 1), kSigns);
   }
 
   /// The numbers that two codes from `spread_bytes` stand for.
@@ -212,6 +224,8 @@ class Dequantizer {
       return H2::from_int4_divided(chunk[pair / 4], pair % 4, addend);
     } else if constexpr (kIsInt4) {
       return dequantized<Scaled>(H2::from_int4_plus_magic(chunk[pair / 4], pair % 4));
+    } else if constexpr (P::kFormat == Format::E2M1) {
+      return dequantized<Scaled>(H2::from_e2m1(chunk[pair % 4], pair / 4));
     } else if constexpr (P::kFormat == Format::Table) {
       return dequantized<Scaled>(table.pair(chunk[pair / 4] >> (pair % 4 / 2 * 16), pair % 2));
     } else {

@@ -34,7 +34,8 @@ class StreamingGemm {
   static constexpr bool kThreadsLoad = !P::kTmaLoadsA || !P::kTmaLoadsB || P::kHasAScales;
   /// Whether the weights' addresses and values are known before the PDL wait.
   static constexpr bool kLoadsBEarly = P::B::kConstant && P::kRowGroups == 0;
-  static constexpr int kConsumersBarrier = 1;
+  static constexpr int kConsumersBarrier = 1, kFirstTurnBarrier = 2;
+  static constexpr bool kTakesTurns = kIsFloat8<Element> && P::kWarpgroups > 1 && kTileM >= 64;
 
   // Shared memory holds the stages, their scales of A, and each warp's scales of B.
   static constexpr int kOffsetAScales = P::kStages * Shape::kStageBytes;
@@ -171,6 +172,7 @@ class StreamingGemm {
     fence_registers(acc);
     State state;
     u32 previous_stage = 0;
+    if (threadIdx.x / kWarpgroupThreads == P::kWarpgroups - 1) pass_turn();
 #pragma unroll 1
     for (int step = 0; step < tile.steps; ++step) {
       scales.begin_step(step);
@@ -191,6 +193,7 @@ class StreamingGemm {
       }
       previous_stage = (state++).stage;
     }
+    if (threadIdx.x < kWarpgroupThreads) wait_for_turn();
     if constexpr (P::kUsesWgmma) wgmma_wait<0>();
     fence_registers(acc);
     named_barrier_sync(kConsumersBarrier, kConsumerThreads);
@@ -199,8 +202,8 @@ class StreamingGemm {
     apply_epilogue(p, tile);
   }
 
-  static FLY_INLINE u64 slice_of_a(const char* stage, int slice) {
-    return SmemDescriptor<128>{shared_address(stage)}.at(slice / 4 * Shape::kBoxBytesA +
+  static FLY_INLINE u64 slice_of_a(const char* stage, int slice, int row = 0) {
+    return SmemDescriptor<128>{shared_address(stage)}.at(slice / 4 * Shape::kBoxBytesA + row * 128 +
                                                          slice % 4 * 32);
   }
 
@@ -228,31 +231,48 @@ class StreamingGemm {
   }
 
   /// Tensor cores accumulate float8 in reduced precision, so each step starts from zero. Its result
-  /// is then scaled, and added in float32.
+  /// is then scaled, and added in float32. A tall tile does so in two parts, to save registers.
   static FLY_INLINE void multiply_and_promote(ConsumerAcc& acc, const FragmentLoader<P>& weights,
                                               const Scales& scales, u32 stage) {
-    ConsumerAcc partial;
     u32 fragments[Shape::kSlices][4];
     weights.load_slices(fragments, memory_of(stage), 0, scales);
     fence_registers(fragments);
-    wgmma_fence();
 #pragma unroll
-    for (int s = 0; s < Shape::kSlices; ++s)
-      P::wgmma(partial, fragments[s], slice_of_a(memory_of(stage), s), s > 0);
-    wgmma_commit();
-    wgmma_wait<0>();
-    fence_registers(partial);
+    for (int first = 0; first < kTileM; first += P::kWgmmaRows) {
+      f32 partial[P::kWgmmaRows / 8][4];
+      wait_for_turn();
+      wgmma_fence();
 #pragma unroll
-    for (int j = 0; j < kTileM / 8; ++j) {
+      for (int s = 0; s < Shape::kSlices; ++s)
+        P::wgmma(partial, fragments[s], slice_of_a(memory_of(stage), s, first), s > 0);
+      wgmma_commit();
+      pass_turn();
+      wgmma_wait<0>();
+      fence_registers(partial);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
+      for (int n = 0; n < P::kWgmmaRows / 2; ++n) {
+        const int j = n / 4, i = n % 4;
         f32 scale = 1;
         if constexpr (P::kHasAScales)
-          scale = scales.of_slice(0).column[i / 2] *
-                  load<2>(a_scales_of(stage) + j * 8 + threadIdx.x % 4 * 2)[i % 2];
-        acc[j][i] = multiply_add(partial[j][i], scale, acc[j][i]);
+          scale = scales.of_slice(0).column[P::kColumnsShareScales ? 0 : i / 2] *
+                  load<2>(a_scales_of(stage) + first + j * 8 + threadIdx.x % 4 * 2)[i % 2];
+        f32& total = acc[first / 8 + j][i];
+        total = multiply_add(partial[j][i], scale, total);
       }
+      fence_registers(acc);
     }
+  }
+
+  // Consumers that promote take turns at the tensor cores, or all would leave them idle together.
+  static FLY_INLINE void wait_for_turn() {
+    if constexpr (kTakesTurns)
+      named_barrier_sync(kFirstTurnBarrier + threadIdx.x / kWarpgroupThreads,
+                         2 * kWarpgroupThreads);
+  }
+  static FLY_INLINE void pass_turn() {
+    const int next = (threadIdx.x / kWarpgroupThreads + 1) % P::kWarpgroups;
+    if constexpr (kTakesTurns)
+      named_barrier_arrive(kFirstTurnBarrier + next, 2 * kWarpgroupThreads);
   }
 
   static FLY_INLINE void multiply_by_mma(ConsumerAcc& acc, const FragmentLoader<P>& weights,

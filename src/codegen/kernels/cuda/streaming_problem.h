@@ -23,8 +23,10 @@ concept StreamingGemmProblem =
       P::kSplitK;             // The blocks of a cluster, which share a tile.
       P::kConsumerRegisters;  // For `setmaxnreg`, or 0 to keep those that a thread starts with.
       P::kProducerRegisters;
-      P::kUsesWgmma;  // Then there is a hook `wgmma`, whose a is in registers.
-      P::kRowGroups;  // Groups of rows, or 0. B's `batch` then counts those.
+      P::kUsesWgmma;           // Then there is a hook `wgmma`, whose a is in registers.
+      P::kWgmmaRows;           // All of a tile's, or for float8 maybe half.
+      P::kColumnsShareScales;  // A thread's two columns have the same ones.
+      P::kRowGroups;           // Groups of rows, or 0. B's `batch` then counts those.
       requires P::kRowGroups == 0 || requires { P::group_end(p, key); };
       P::kHasAScales;  // Float32, one for each row and step.
       requires !P::kHasAScales || requires { P::a_scale_address(p, batch, row, key); };

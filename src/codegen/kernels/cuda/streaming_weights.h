@@ -105,14 +105,16 @@ class FragmentLoader {
   using Shape = StreamingShape<P>;
   using H2 = Half2<typename P::Dequantized>;
   static constexpr bool kIsPlain = Shape::kBitsB == 8 * sizeof(typename P::Element);
+  /// Then a thread needs only its own word of each chunk, which `ldmatrix` gives it.
+  static constexpr bool kHasOwnWords = kIsPlain || P::kFormat == Format::E2M1;
 
  public:
   FLY_INLINE explicit FragmentLoader(const typename P::Params& p)
       : table_(p),
-        offset_(kept(kIsPlain ? Shape::offset_in_b(threadIdx.x / 32 * 16 + threadIdx.x % 16,
-                                                   threadIdx.x % 32 / 16)
-                              : Shape::offset_in_b(line(0), 0))),
-        own_(kept(kIsPlain ? 0 : threadIdx.x % 4 * (P::kFormat == Format::Int4 ? 4 : 1))) {}
+        offset_(kept(kHasOwnWords ? Shape::offset_in_b(threadIdx.x / 32 * 16 + threadIdx.x % 16,
+                                                       threadIdx.x % 32 / 16)
+                                  : Shape::offset_in_b(line(0), 0))),
+        own_(kept(kHasOwnWords ? 0 : threadIdx.x % 4 * (P::kFormat == Format::Int4 ? 4 : 1))) {}
 
   /// The line of the stage's B that holds this thread's first or second column.
   static FLY_INLINE u32 line(int i) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + i * 8; }
@@ -121,10 +123,19 @@ class FragmentLoader {
   template <int Slices>
   FLY_INLINE void load_slices(u32 (&to)[Slices][4], const char* stage, int first,
                               const ScalesOf<P>& scales) const {
+    u32 words[4];
 #pragma unroll
     for (int s = 0; s < Slices; ++s) {
       if constexpr (kIsPlain) {
         ldmatrix<false>(to[s], address(stage, (first + s) * 2));
+      } else if constexpr (kHasOwnWords) {
+        const int slice = first + s;
+        if (s == 0 || slice % 4 == 0) ldmatrix<false>(words, address(stage, slice / 4 * 2));
+        const auto dequantizers = scales.of_slice(slice);
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          to[s][i] = dequantizers.column[i % 2].template dequantized<true>(
+              H2::from_e2m1(words[slice / 2 % 2 * 2 + i % 2], slice % 2 * 2 + i / 2));
       } else {
         const auto dequantizers = scales.of_slice(first + s);
 #pragma unroll
