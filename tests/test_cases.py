@@ -17,7 +17,6 @@ QUICK = [
     "case_resize_of_byte_image",
 ]
 REFUSED = [
-    "case_flex_attention_with_document_mask",
     "case_loop_until_small",
     "case_rotary_embedding_as_complex_product",
 ]

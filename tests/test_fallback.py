@@ -8,7 +8,6 @@ import torch.distributed as distributed
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import parallel
-from torch.nn.attention.flex_attention import flex_attention
 
 from .support import compiled
 
@@ -78,11 +77,6 @@ def literal_in_a_branch(x):
     return torch.cond(x.sum() > 0, lambda y: y * y.new_tensor([2.0]), torch.neg, (x * 2,)).tanh()
 
 
-def own_attention(x):
-    heads = (x * 2)[None, None, :, :2]
-    return flex_attention(heads, heads, heads, lambda score, b, h, q, k: score + q - k).tanh()
-
-
 def complex_numbers(x):
     turn = torch.polar(x.cos(), x.sin())
     return torch.view_as_real(turn * turn).tanh()
@@ -111,7 +105,6 @@ def inside_cond(x):
         (write_after_a_view, "tests.turned", 3),
         (inside_cond, "tests.turned", 2),
         (literal_in_a_branch, "a literal tensor", 2),
-        (own_attention, "flex_attention", 2),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -158,9 +158,9 @@ def empty(*shape, dtype=BF16):
 
 
 SLOW_PATHS = {
-    "attention writes its scores to memory, since it is not in half precision": (
+    "attention writes its scores to memory, since it is in float64": (
         F.scaled_dot_product_attention,
-        heads(64, torch.float32),
+        heads(64, torch.float64),
     ),
     "a GEMM runs without tensor cores, since it is in float64": (
         torch.mm,

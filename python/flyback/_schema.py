@@ -127,7 +127,8 @@ class Writer:
                     outputs = [self.argument(result) for result in _results(node)]
                 elif node.op == "get_attr":
                     if isinstance(held := getattr(self.module, node.target), torch.Tensor):
-                        raise Unsupported("a literal tensor in a nested graph is not supported")
+                        nodes.append(self.literal(node, held))
+                        continue
                     nested = Writer(held, self.ranges).graph()
                     self.written[node] = {"as_graph": {"name": node.target, "graph": nested}}
                 elif node.target is operator.getitem:
@@ -168,6 +169,18 @@ class Writer:
             },
         }
 
+    def literal(self, node: fx.Node, held: torch.Tensor) -> Json:
+        """A number that a nested graph holds as a tensor, as from `torch.tensor(-math.inf)`."""
+        if held.ndim > 0:
+            raise Unsupported("a literal tensor in a nested graph is not supported")
+        self.written[node] = self.declare(node.name, held)
+        return {
+            "name": node.name,
+            "target": "torch.ops.aten.scalar_tensor.default",
+            "inputs": [{"name": "s", "arg": self.argument(held.item())}],
+            "outputs": [self.written[node]],
+        }
+
     def declare(self, name: str, value: Any) -> Json:
         if isinstance(value, torch.Tensor):
             if value.layout != torch.strided or value.is_nested:
@@ -206,6 +219,8 @@ class Writer:
             case fx.Node():
                 return self.written[value]  # type: ignore[no-any-return]
             case None | torch.layout() | torch.memory_format():  # The results' strides show these.
+                return {"as_none": True}
+            case dict():  # The options of PyTorch's own kernels for flex_attention.
                 return {"as_none": True}
             case bool():
                 return {"as_bool": value}

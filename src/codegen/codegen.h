@@ -31,6 +31,7 @@ struct Generated {
 struct Candidate {
   double seconds;  ///< As the model estimates it, at the hints.
   std::function<Generated()> generate;
+  bool can_be_timed = true;  ///< Else its work depends on data, which the tuner does not have.
 };
 
 /// The best first. They refer to the module and the kernel.

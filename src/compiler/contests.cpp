@@ -38,6 +38,7 @@ std::vector<Contest> plan_contests(const schedule::Schedule& plan, Choices& choi
   std::map<std::string, size_t> by_likeness;
   for (Choices::Class* group : classes) {
     if (seconds_of(group) < least) break;
+    if (!choices.candidates(group->kernels[0])[0].can_be_timed) continue;
     const auto [known, is_new] =
         by_likeness.try_emplace(likeness_of(plan, choices, group->kernels[0]), contests.size());
     if (is_new) contests.push_back({group});

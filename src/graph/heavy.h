@@ -42,11 +42,16 @@ struct AttentionOperands {
   /// Float32 [batch, heads, queries, keys]: an elementwise expression of the `Score` leaf.
   T score_mod{};
   T bias{};  ///< [batch, heads, queries, keys]
-  /// Integers [batch, heads, queries, 1], which never decrease from one query to the next. A query
-  /// sees only the keys in [key_begin, key_end). The range may be empty, or reach past the keys.
+  /// Integers [batch, heads, queries, 1]. A query sees only the keys in [key_begin, key_end). The
+  /// range may be empty, or reach past the keys.
   T key_begin{}, key_end{};
+  /// Bools [batch, heads, queries, 1]. Where it is false, the bias is 0 in all of the query's
+  /// range.
+  T needs_bias{};
 
-  auto members() { return std::array{&q, &k, &v, &score_mod, &bias, &key_begin, &key_end}; }
+  auto members() {
+    return std::array{&q, &k, &v, &score_mod, &bias, &key_begin, &key_end, &needs_bias};
+  }
 };
 
 template <class Named, class T>
@@ -139,11 +144,18 @@ struct Contraction {
   bool operator==(const Contraction&) const = default;
 };
 
+/// A bias below this, such as `finfo.min`, absorbs any score that it is added to.
+inline constexpr double kMaskingBias = -0x1p96;
+
 /// `AttentionOperands`. With `s = score_mod(scale * q @ k^T) + bias`, it gives `softmax(s) @ v` as
 /// [batch, heads, queries, value width], and `logsumexp(s)` as [batch, heads, queries] in the
 /// widened dtype. A query that sees no key gives zeros and -inf.
 struct Attention {
   double scale;
+  /// A bias below `kMaskingBias` takes the place of the score, even of a NaN, as in `masked_fill`.
+  bool bias_replaces = false;
+  bool empty_gives_nan = false;  ///< A query that sees no key gives NaN, as a plain softmax does.
+  bool tf32 = false;             ///< Float32 operands may be rounded to TF32.
   Given given = 0;
 
   template <class T>

@@ -40,7 +40,8 @@ std::string describe(const Attention& how) {
   return qualifiers({{has.score_mod, "score_mod"},
                      {has.bias, "bias"},
                      {has.key_begin, "key_begin"},
-                     {has.key_end, "key_end"}});
+                     {has.key_end, "key_end"},
+                     {has.needs_bias, "needs_bias"}});
 }
 
 }  // namespace

@@ -54,21 +54,6 @@ Value repeated(Value value, int axis, int64_t count) {
                  [&](const Indices& at) { return with_size(at, axis, at[axis] / count); });
 }
 
-/// The expression, computed on `scores` in place of the `Score` leaf.
-Value applied(Value score_mod, Value scores) {
-  std::unordered_map<const Node*, Value> done;
-  const std::function<Value(Value)> replaced = [&](Value value) {
-    if (!value.node->uses_score) return value;
-    if (value.as<Score>() != nullptr) return reshape(cast(scores, value.dtype()), value.shape());
-    if (!done.contains(value.node)) {
-      const std::vector<Value> operands = mapped(value.node->operands, replaced);
-      done[value.node] = copy_node(*value.node, operands, scores.graph())[0];
-    }
-    return done[value.node];
-  };
-  return cast(replaced(score_mod), scores.dtype());
-}
-
 }  // namespace
 
 DType accumulator_of(DType dtype) {
@@ -163,21 +148,42 @@ Attended attention(Attention how, const AttentionOperands<Value>& operands) {
   return {output, {output.node, 1}};
 }
 
-Attended unfused_attention(const Attention& how, const AttentionOperands<Value>& operands) {
-  Value scores = contract(operands.q, operands.k) * how.scale;
+Value applied(Value score_mod, Value scores) {
+  std::unordered_map<const Node*, Value> done;
+  const std::function<Value(Value)> replaced = [&](Value value) {
+    if (!value.node->uses_score) return value;
+    if (value.as<Score>() != nullptr) return reshape(cast(scores, value.dtype()), value.shape());
+    if (!done.contains(value.node)) {
+      const std::vector<Value> operands = mapped(value.node->operands, replaced);
+      done[value.node] = copy_node(*value.node, operands, scores.graph())[0];
+    }
+    return done[value.node];
+  };
+  return cast(replaced(score_mod), scores.dtype());
+}
+
+Value attention_scores(const Attention& how, const AttentionOperands<Value>& operands) {
+  Value scores = contract(operands.q, operands.k, {.tf32 = how.tf32}) * how.scale;
   if (operands.score_mod) scores = applied(operands.score_mod, scores);
-  if (operands.bias) scores = scores + cast(operands.bias, scores.dtype());
+  if (operands.bias) {
+    const Value bias = cast(operands.bias, scores.dtype());
+    scores = how.bias_replaces ? where(bias < kMaskingBias, bias, scores + bias) : scores + bias;
+  }
   const Value key =
       iota(scores.graph(), axes_of(scores.shape()).back(), DType::I64, scores.shape());
   if (operands.key_begin) scores = where(operands.key_begin <= key, scores, -INFINITY);
   if (operands.key_end) scores = where(key < operands.key_end, scores, -INFINITY);
+  return scores;
+}
 
+Attended unfused_attention(const Attention& how, const AttentionOperands<Value>& operands) {
+  const Value scores = attention_scores(how, operands);
   const Value row_max = reduce(scores, Combiner::Max), sees_nothing = equals(row_max, -INFINITY);
   const Value weights = exp(scores - where(sees_nothing, 0, row_max)), row_sum = sum(weights);
-  const Value scale = where(sees_nothing, 0, 1 / row_sum);
+  const Value scale = where(sees_nothing, how.empty_gives_nan ? NAN : 0.0, 1 / row_sum);
   const DType dtype = operands.v.dtype();
-  return {cast(contract(cast(weights, dtype), transpose(operands.v)) * scale, dtype),
-          select(row_max + log(row_sum), 3, 0)};
+  const Value mixed = contract(cast(weights, dtype), transpose(operands.v), {.tf32 = how.tf32});
+  return {cast(mixed * scale, dtype), select(row_max + log(row_sum), 3, 0)};
 }
 
 Value score_leaf(Value q, Value k) {

@@ -28,7 +28,11 @@ struct Attended {
 };
 /// One `Attention` node.
 Attended attention(Attention how, const AttentionOperands<Value>& operands);
-/// The same from two GEMMs and a softmax.
+/// The expression, computed on `scores` in place of the `Score` leaf.
+Value applied(Value score_mod, Value scores);
+/// What its softmax is taken of, as [batch, heads, queries, keys].
+Value attention_scores(const Attention& how, const AttentionOperands<Value>& operands);
+/// Attention from two GEMMs and a softmax.
 Attended unfused_attention(const Attention& how, const AttentionOperands<Value>& operands);
 /// The `Score` leaf for these queries and keys.
 Value score_leaf(Value q, Value k);

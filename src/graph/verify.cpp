@@ -49,7 +49,7 @@ bool fits(const AttentionOperands<Value>& in, const std::vector<Type>& out) {
   return in.k.shape() == Shape{b, h, keys, in.q.size(3)} &&
          in.v.shape() == Shape{b, h, keys, out[0].shape.at(3)} &&
          given_are_shaped({in.score_mod, in.bias}, {b, h, queries, keys}) &&
-         given_are_shaped({in.key_begin, in.key_end}, {b, h, queries, 1}) &&
+         given_are_shaped({in.key_begin, in.key_end, in.needs_bias}, {b, h, queries, 1}) &&
          out[1].shape == Shape{b, h, queries};
 }
 

@@ -1,6 +1,7 @@
 #include "import/body.h"
 
 #include "base/util.h"
+#include "import/flex_attention.h"
 #include "import/import.h"
 #include "import/operators.h"
 
@@ -260,6 +261,7 @@ Arguments Body::run_subgraph(const Json& input, const Arguments& arguments) {
 
 void Body::run_nested(std::string_view name, const Json& inputs, Call& call) {
   if (name == "cond") return run_cond(inputs, call);
+  if (name == "flex_attention") return run_flex_attention(inputs, call);
   if (name == "out_dtype") return Operators::all().run("higher_order.out_dtype", call);
   // The record inside already shows the dtypes that autocast chose.
   if (name != "wrap_with_set_grad_enabled" && name != "wrap_with_autocast" &&
@@ -275,6 +277,21 @@ void Body::run_nested(std::string_view name, const Json& inputs, Call& call) {
     context_.in_autocast = *enabled;
   call.results() = run_subgraph(inputs.at(body), arguments);
   context_.in_autocast = outer;
+}
+
+void Body::run_flex_attention(const Json& inputs, Call& call) {
+  const auto subgraph = [this](const Json& argument) {
+    const Json& nested = argument.at("as_graph").at("graph");
+    const Body body(nested, context_, sizes_);
+    return Subgraph{
+        mapped(nested.at("inputs"), [&](const Json& input) { return body.expected(input); }),
+        [this, &argument](const Arguments& given) {
+          return run_subgraph({{"arg", argument}}, given);
+        }};
+  };
+  const Json& block_mask = inputs.at(4).at("arg").front();
+  if (!block_mask.is_array() || block_mask.empty()) fail("its block mask is not a tuple");
+  flex_attention(call, subgraph(inputs.at(3).at("arg")), subgraph(block_mask.back()));
 }
 
 void Body::run_cond(const Json& inputs, Call& call) {

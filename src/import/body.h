@@ -24,6 +24,7 @@ class Body {
   /// The formula by which later nodes know a number that an operator has worked out as `own`.
   Expr reconcile(Expr own, const Json& output);
   void run_nested(std::string_view name, const Json& inputs, Call& call);
+  void run_flex_attention(const Json& inputs, Call& call);
   void run_cond(const Json& inputs, Call& call);
   Arguments run_subgraph(const Json& input, const Arguments& arguments);
 

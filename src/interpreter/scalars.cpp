@@ -125,14 +125,18 @@ const Scalars::Softmax& Scalars::softmax(Scalar attention) {
     return given == nullptr ? absent : std::clamp<int64_t>(std::get<int64_t>(of(given)), 0, keys);
   };
   const int64_t begin = bound(in.key_begin, 0), end = bound(in.key_end, keys);
+  const graph::Attention& how = attention->attention();
+  const bool needs_bias =
+      in.bias != nullptr && (in.needs_bias == nullptr || as_real(of(in.needs_bias)) != 0);
   std::vector<double> scores;
   double row_max = -INFINITY, row_sum = 0;
   for (at(kKey) = begin; at(kKey) < end; ++at(kKey)) {
     const Number product =
         dot(DType::F64, operand_line(in.q, kK, 0, width), operand_line(in.k, kK, 0, width));
-    score_ = as_real(product) * attention->attention().scale;
-    scores.push_back((in.score_mod != nullptr ? as_real(of(in.score_mod)) : score_) +
-                     (in.bias != nullptr ? as_real(of(in.bias)) : 0));
+    score_ = as_real(product) * how.scale;
+    const double modified = in.score_mod != nullptr ? as_real(of(in.score_mod)) : score_,
+                 bias = needs_bias ? as_real(of(in.bias)) : 0;
+    scores.push_back(how.bias_replaces && bias < graph::kMaskingBias ? bias : modified + bias);
     row_max = std::max(row_max, scores.back());
   }
   at(kKey) = 0;
@@ -172,6 +176,7 @@ Number Scalars::compute(Scalar scalar) {
     case Kind::Gemm: return gemm(scalar);
     case Kind::Attention: {
       const Softmax& found = softmax(scalar);
+      if (scalar->attention().empty_gives_nan && found.log_sum_exp == -INFINITY) return NAN;
       return dot(scalar->dtype, found.weights,
                  operand_line(scalar->attention_operands().v, kKey, found.first_key,
                               found.first_key + std::ssize(found.weights)));

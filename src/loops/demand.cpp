@@ -6,6 +6,20 @@ namespace flyback::loops {
 
 using namespace graph;
 
+namespace {
+
+/// Marks the steps of a mask that are at least as large as one head's scores.
+void mark_mostly_skipped(Value mask, Expr scores, std::vector<Demand>& demands) {
+  bool& is_marked = demands[mask.node->id].is_mostly_skipped;
+  if (is_marked || (mask.as<Map>() == nullptr && mask.as<Reindex>() == nullptr) ||
+      mask.count().hint() < scores.hint())
+    return;
+  is_marked = true;
+  for (const Value operand : mask.node->operands) mark_mostly_skipped(operand, scores, demands);
+}
+
+}  // namespace
+
 std::vector<Demand> find_demands(const Graph& graph) {
   std::vector<Demand> demands(graph.nodes().size());
   const auto wanted_in = [&](Value value, const Shape& strides) {
@@ -29,7 +43,10 @@ std::vector<Demand> find_demands(const Graph& graph) {
     if (operands.empty()) continue;
 
     const Value result{&*node}, first = operands[0];
-    if (const auto* view = result.as<Reindex>()) {
+    if (const auto* how = result.as<Attention>()) {
+      const AttentionOperands<Value> in = how->named(node->operands);
+      if (in.needs_bias) mark_mostly_skipped(in.bias, in.q.size(2) * in.k.size(2), demands);
+    } else if (const auto* view = result.as<Reindex>()) {
       Demand& source = demands[first.node->id];
       const bool is_gather = !view->extents.empty();
       const int64_t quarters = view->map.guard == 1 ? 5 : 16;  // Padding shows nothing twice.

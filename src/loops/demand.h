@@ -6,9 +6,10 @@
 namespace flyback::loops {
 
 struct Demand {
-  int readers = 0;        ///< The nodes that read it, directly or through views.
-  bool repeated = false;  ///< A view shows some of its elements more than once.
-  Shape strides;          ///< The layout that a later user wants it in, if any.
+  int readers = 0;                 ///< The nodes that read it, directly or through views.
+  bool repeated = false;           ///< A view shows some of its elements more than once.
+  Shape strides;                   ///< The layout that a later user wants it in, if any.
+  bool is_mostly_skipped = false;  ///< It is a mask that attention reads only in rows with holes.
 };
 
 /// One for each node.

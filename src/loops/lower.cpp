@@ -27,7 +27,7 @@ struct Lowered {
 /// Storing is never final: fusion puts a value back in registers wherever it can.
 bool is_worth_storing(const Lowered& value, const Demand& demand) {
   if (value.cost > 256) return true;
-  if (value.loads == 0 && value.cost <= 24) return false;
+  if ((value.loads == 0 && value.cost <= 24) || demand.is_mostly_skipped) return false;
   if (demand.readers > 1 && (value.loads > 1 || value.cost > 6)) return true;
   return demand.repeated && (value.loads > 2 || value.cost > 8);
 }
@@ -375,7 +375,8 @@ class Lowering {
         .score_mod = heavy_operand(in.score_mod, query, kKey),
         .bias = heavy_operand(in.bias, query, kKey),
         .key_begin = heavy_operand(in.key_begin, query, kKey),
-        .key_end = heavy_operand(in.key_end, query, kKey)};
+        .key_end = heavy_operand(in.key_end, query, kKey),
+        .needs_bias = heavy_operand(in.needs_bias, query, kKey)};
     // Each query's heads lie together, as the GEMM that usually follows wants them.
     give_heavy(Kind::Attention, how, operands, {in.q.size(3), in.k.size(2)}, {0, 2, 1, 3});
 

@@ -8,7 +8,7 @@ namespace flyback::rewrite {
 
 graph::GraphPtr rewrite(const graph::Graph& graph, const Context& context) {
   static constexpr std::array kPasses = {
-      narrow, group_experts, recognise_quantized, expand_sorts, find_key_ranges,
+      recognise_attention, narrow, group_experts, recognise_quantized, expand_sorts, split_scores,
   };
   return run_passes(kPasses, graph, context);
 }

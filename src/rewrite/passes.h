@@ -34,6 +34,8 @@ struct Context {
   }
 };
 
+/// Makes attention of a product, an elementwise function, a softmax and another product.
+graph::GraphPtr recognise_attention(const graph::Graph& graph, const Context& context);
 /// Computes only the part of each value that something reads.
 graph::GraphPtr narrow(const graph::Graph& graph, const Context& context);
 /// Spells sorting with reductions, gathers and scatters over integer keys.
@@ -44,8 +46,9 @@ graph::GraphPtr group_experts(const graph::Graph& graph, const Context& context)
 /// Gives a GEMM whose B is dequantized the codes, scales and zero points themselves. Frozen codes
 /// are packed in the fewest bits that their values need.
 graph::GraphPtr recognise_quantized(const graph::Graph& graph, const Context& context);
-/// Turns the part of an attention's mask that is a formula of positions into key ranges.
-graph::GraphPtr find_key_ranges(const graph::Graph& graph, const Context& context);
+/// Splits what an attention does to its scores into a scale, a `score_mod`, a bias, and the key
+/// ranges that its masks leave.
+graph::GraphPtr split_scores(const graph::Graph& graph, const Context& context);
 
 /// All of the passes above, in order.
 graph::GraphPtr rewrite(const graph::Graph& graph, const Context& context);

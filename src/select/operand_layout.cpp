@@ -41,6 +41,12 @@ std::optional<Address> address_of(Value operand) {
 
 bool is_looked_up(Value operand) { return viewed(operand).source.as<Reindex>() != nullptr; }
 
+bool has_keys_for_each(const AttentionOperands<Value>& attention, Expr rows) {
+  constexpr int64_t kLeastKeysOfRow = 16;
+  return attention.key_begin && is_looked_up(attention.k) &&
+         attention.k.size(2).hint() >= kLeastKeysOfRow * rows.hint();
+}
+
 bool is_copyable(Value operand, int axis) {
   const std::optional<Address> address = address_of(operand);
   const Expr along = axes_of(operand.shape())[axis];

@@ -26,6 +26,9 @@ std::optional<Address> address_of(graph::Value operand);
 
 /// Whether it is a gather, or a view of one.
 bool is_looked_up(graph::Value operand);
+/// Whether its keys are looked up, and so many that `rows` queries with ranges of their own are
+/// unlikely to share them: a batch of requests, packed along the sequence.
+bool has_keys_for_each(const graph::AttentionOperands<graph::Value>& attention, Expr rows);
 /// Whether it has an address from which a kernel can copy aligned vectors along `axis`.
 bool is_copyable(graph::Value operand, int axis);
 /// Whether its last axis is not the contiguous one, and staging will not make it so.

@@ -2,6 +2,7 @@
 #include "graph/indexing.h"
 #include "graph/products.h"
 #include "graph/rebuild.h"
+#include "select/operand_layout.h"
 #include "select/passes.h"
 
 namespace flyback::select {
@@ -34,13 +35,12 @@ int64_t group_size(const Node& node) {
   if (node.as<Attention>() == nullptr) return 1;
   const AttentionOperands<Value> in = node.as<Attention>()->named(node.operands);
   const Expr heads = in.q.size(1), queries = in.q.size(2);
-  // Key ranges would start again at each head's first query, but must never decrease.
-  const bool has_ranges = in.key_begin || in.key_end;
-  if (!heads.is_constant() || queries->high > (has_ranges ? 1 : kMostQueries)) return 1;
+  if (!heads.is_constant()) return 1;
   for (int64_t size = heads->value; size > 1; --size) {
     const auto is_shared = [&](Value operand) { return is_shared_by(operand, size); };
     if (heads->value % size == 0 &&
-        std::ranges::all_of(std::array{in.k, in.v, in.bias, in.key_begin, in.key_end}, is_shared))
+        (queries->high <= kMostQueries || has_keys_for_each(in, queries * size)) &&
+        std::ranges::all_of(std::array{in.k, in.v, in.bias}, is_shared))
       return size;
   }
   return 1;
@@ -56,16 +56,23 @@ GraphPtr pack_gqa(const Graph& graph, const Context& context) {
     AttentionOperands<Value> in = how.named(operands);
     const int64_t heads = group_size(old);
     const Expr groups = in.q.size(0) * (in.q.size(1) / heads);
+    const Expr queries = in.q.size(2);
+    // A query's heads are neighbouring rows, so that a tile spans few key ranges.
     for (Value* operand : in.members()) {
       if (!*operand) continue;
-      const Expr rows = operand->size(2), columns = operand->size(3);
-      *operand = operand == &in.k || operand == &in.v
-                     ? slice(reshape(*operand, {groups, heads, rows, columns}), 1, 0, 1)
-                     : reshape(*operand, {groups, 1, heads * rows, columns});
+      const Value grouped = reshape(*operand, {groups, heads, operand->size(2), operand->size(3)});
+      *operand =
+          operand == &in.k || operand == &in.v
+              ? slice(grouped, 1, 0, 1)
+              : reshape(move_axis(grouped, 1, 2), {groups, 1, queries * heads, grouped.size(3)});
     }
+    const auto unpacked = [&](Value packed, Expr columns, const Type& type) {
+      return reshape(move_axis(reshape(packed, {groups, queries, heads, columns}), 2, 1),
+                     type.shape);
+    };
     const Attended packed = attention(how, in);
-    return std::vector{reshape(packed.output, old.results[0].shape),
-                       reshape(packed.log_sum_exp, old.results[1].shape)};
+    return std::vector{unpacked(packed.output, in.v.size(3), old.results[0]),
+                       unpacked(packed.log_sum_exp, 1, old.results[1])};
   });
 }
 

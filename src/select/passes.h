@@ -16,6 +16,10 @@ struct Context : rewrite::Context {
 graph::GraphPtr tile_groups(const graph::Graph& graph, const Context& context);
 /// Spells out the attention that no family supports.
 graph::GraphPtr unfuse_attention(const graph::Graph& graph, const Context& context);
+/// Gives attention with few queries the bytes of a float8 or int8 KV cache themselves.
+graph::GraphPtr read_quantized_caches(const graph::Graph& graph, const Context& context);
+/// Split-KV beyond what a cluster does: a second kernel joins the parts by their log-sum-exps.
+graph::GraphPtr split_keys(const graph::Graph& graph, const Context& context);
 /// Spells as a reduction each GEMM whose tiles would be mostly empty.
 graph::GraphPtr reduce_thin_gemms(const graph::Graph& graph, const Context& context);
 /// Turns the float8 operands that the target cannot multiply into bfloat16, which holds them
@@ -33,6 +37,8 @@ graph::GraphPtr choose_gemm_families(const graph::Graph& graph, const Context& c
 /// Fixes the rounding points: a value between two arithmetic steps stays wide if it has no other
 /// use. It knows no device, but must follow the passes that add arithmetic.
 graph::GraphPtr keep_wide(const graph::Graph& graph, const Context& context);
+/// Puts in memory an attention's dense bias, if its kernel would gather it score by score.
+graph::GraphPtr stage_biases(const graph::Graph& graph, const Context& context);
 /// Puts the operands of heavy primitives in memory, in layouts that their kernels copy whole.
 graph::GraphPtr stage_operands(const graph::Graph& graph, const Context& context);
 /// Where a mask makes most of a GEMM's A zero, gives each tile of rows the range of K that is left.

@@ -12,13 +12,16 @@ namespace {
 constexpr std::array kPasses = {
     widen_float8,
     tile_groups,
-    unfuse_attention,
-    reduce_thin_gemms,
     pack_gqa,
+    unfuse_attention,
+    read_quantized_caches,
+    split_keys,
+    reduce_thin_gemms,
     spell_moments,
     split_long_rows,
     choose_gemm_families,
     keep_wide,
+    stage_biases,
     stage_operands,
     skip_zeros,
 };

@@ -142,7 +142,8 @@ GraphPtr stage_operands(const Graph& graph, const Context& context) {
     const Attention& how = *old.as<Attention>();
     AttentionOperands<Value> in = how.named(operands);
     in.q = staged(in.q, {.readers = 1});
-    for (Value* kv : {&in.k, &in.v}) *kv = staged(*kv, {.readers = in.q.size(2), .is_kv = true});
+    const Expr readers = has_keys_for_each(in, in.q.size(2)) ? 1 : in.q.size(2);
+    for (Value* kv : {&in.k, &in.v}) *kv = staged(*kv, {.readers = readers, .is_kv = true});
     const Attended result = attention(how, in);
     return std::vector{result.output, result.log_sum_exp};
   });

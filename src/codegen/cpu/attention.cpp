@@ -45,10 +45,13 @@ Generated generate_attention(const Job& job) {
       {{"kHeadDim", head_dim}, {"kHeadDimV", head_dim_v}, {"kTileM", tile_m}, {"kTileN", tile_n}});
   hooks.constants({{"kMr", mr}, {"kNrVectorsK", nr_vectors_k}, {"kNrVectorsV", nr_vectors_v}});
   hooks.flags({{"kHasScoreMod", in.score_mod != nullptr}, {"kHasBias", in.bias != nullptr}});
+  hooks.flags({{"kBiasReplaces", op->attention().bias_replaces},
+               {"kEmptyGivesNan", op->attention().empty_gives_nan}});
   hooks.out.line("static FLY_INLINE f32 scale() {{ return {}; }}",
                  literal(op->attention().scale, DType::F32));
-  for (const auto& [name, bound, absent] :
-       {std::tuple("key_begin", in.key_begin, "0"), {"key_end", in.key_end, "keys(p)"}}) {
+  for (const auto& [name, bound, absent] : {std::tuple("key_begin", in.key_begin, "0"),
+                                            {"key_end", in.key_end, "keys(p)"},
+                                            {"needs_bias", in.needs_bias, "true"}}) {
     hooks.out.open("static FLY_INLINE i64 {}(Params p, Index batch, Index row)", name);
     hooks.out.line("return {};", bound != nullptr ? hooks.out.value(bound) : absent);
     hooks.out.close();

@@ -20,8 +20,13 @@ struct AttentionProblem : Problem {
   }
 
   /// Writes the head dimensions, the keys and their ranges, the scale, the `score_mod` and the
-  /// bias.
-  void write_scores(Hooks& hooks) const;
+  /// bias. The last two get the load `score_input`, if there is one, from the kernel.
+  void write_scores(Hooks& hooks, int64_t tile_n, Scalar score_input = nullptr) const;
+  /// Whether memory says where the keys are. Neither the tuner nor a kernel before its PDL wait
+  /// knows that.
+  bool looks_up_keys() const;
+  /// Tells the tuner whether it can time them.
+  std::vector<Candidate> marked(std::vector<Candidate> candidates) const;
 
   graph::AttentionOperands<Scalar> in;
   select::AttentionProblem described;  ///< But for what fits TMA.

@@ -13,8 +13,12 @@ class HopperAttention {
  public:
   explicit HopperAttention(const Job& job) : problem_(job) {
     problem_.described.fits_tma = source_of(kQuery) && source_of(kKey) && source_of(kValue);
+    for (const Scalar hook : {problem_.in.score_mod, problem_.in.bias}) {
+      if (hook != nullptr && score_input_ == nullptr) find_score_input(hook);
+    }
   }
 
+  const AttentionProblem& problem() const { return problem_; }
   select::Support<HopperAttentionConfig> support() const {
     return select::hopper_attention(problem_.described, problem_.job.target);
   }
@@ -30,6 +34,11 @@ class HopperAttention {
     hooks.constant("kCluster", config.cluster);
     hooks.constant("kBoxWidth", config.box_width);
     hooks.constant("kOverlapsSoftmax", config.overlaps_softmax);
+    hooks.constant("kSpeculates", config.speculates);
+    hooks.constant("kIsPersistent", config.is_persistent);
+    hooks.constant("kHeadsTogether", config.heads_together);
+    hooks.constant("kHasScoreInput", config.loads_score_input);
+    hooks.constant("kScoreInputIsOptional", problem_.described.score_input_is_optional);
     hooks.constant("kQInRegisters", config.q_in_registers);
     hooks.constant("kKvIsResident", config.kv_is_resident);
     for (const auto& [operand, name] : kAttentionOperands) {
@@ -37,6 +46,10 @@ class HopperAttention {
           out, maps, name, source_of(operand).value(), AttentionProblem::line_of(operand),
           {.lines = operand == kQuery ? config.tile_m() : config.tile_n / config.cluster,
            .line_bytes = 2 * config.box_width});
+    }
+    if (config.loads_score_input) {
+      write_tma_operand(out, maps, "ScoreInputTile", source_of_scores(score_input_).value(),
+                        loops::kRow, {.lines = config.tile_m(), .line_bytes = 128});
     }
     write_wgmma(
         out, "wgmma_qk",
@@ -46,7 +59,7 @@ class HopperAttention {
                  .n = problem_.n->value,
                  .a_in_registers = true,
                  .b_is_transposed = true});
-    problem_.write_scores(hooks);
+    problem_.write_scores(hooks, config.tile_n, config.loads_score_input ? score_input_ : nullptr);
     write_epilogue(hooks);
     return hooks.finish(
         "cuda/hopper_attention.h", "HopperAttention",
@@ -54,9 +67,12 @@ class HopperAttention {
          .threads = static_cast<int>(128 * (config.consumers + 1)),
          .shared_bytes = static_cast<int>(offer.shared_bytes),
          .cluster = static_cast<int>(config.cluster),
-         .tile = text("wgmma {} queries x {} keys, {}{}{}", config.tile_m(), config.tile_n,
+         .tile = text("wgmma {} queries x {} keys, {}{}{}{}{}{}", config.tile_m(), config.tile_n,
                       stages_text(config.stages), config.cluster > 1 ? ", cluster of 2" : "",
-                      config.kv_is_resident ? ", resident KV" : ""),
+                      config.kv_is_resident ? ", resident KV" : "",
+                      config.loads_score_input ? ", bias by TMA" : "",
+                      config.speculates ? "" : ", running max",
+                      config.is_persistent ? "" : ", a block for each tile"),
          .maps = std::move(maps)});
   }
 
@@ -70,7 +86,28 @@ class HopperAttention {
     return found && found->coordinates[0] == line ? found : std::nullopt;
   }
 
+  std::optional<TmaSource> source_of_scores(Scalar load) const {
+    const Expr row = Expr::index(loops::kRow, problem_.m);
+    const std::optional<TmaSource> found =
+        TmaSource::of(problem_.job.module, load, row, Expr::index(loops::kKey, problem_.op->keys()),
+                      /*box_lines=*/1);
+    return found && found->coordinates[0] == row ? found : std::nullopt;
+  }
+
+  /// Looks for a load that has an element for each score, and that TMA can make.
+  void find_score_input(Scalar hook) {
+    for (const Scalar load : loops::all_of_kind({&hook, 1}, loops::Kind::Load)) {
+      if (bytes_of(load->dtype) > 4 || !source_of_scores(load)) continue;
+      score_input_ = load;
+      problem_.described.score_input_bytes = bytes_of(load->dtype);
+      problem_.described.score_input_is_optional =
+          hook == problem_.in.bias && problem_.in.needs_bias != nullptr;
+      return;
+    }
+  }
+
   AttentionProblem problem_;
+  Scalar score_input_ = nullptr;
 };
 
 }  // namespace
@@ -78,7 +115,8 @@ class HopperAttention {
 Refusal add_hopper_attention_candidates(const Job& job, std::vector<Candidate>& found) {
   const auto emitter = std::make_shared<HopperAttention>(job);
   const select::Support<HopperAttentionConfig> support = emitter->support();
-  std::ranges::move(candidates_of(support, emitter), std::back_inserter(found));
+  std::ranges::move(emitter->problem().marked(candidates_of(support, emitter)),
+                    std::back_inserter(found));
   return support.refusal;
 }
 

@@ -38,7 +38,9 @@ Projected attend(const Call& c, const std::vector<Value>& inputs, Expr heads) {
     const Value x = linear(c, inputs[i], part("qkv_weight"), part("qkv_bias"));
     return move_axis(reshape(x, {x.size(0), x.size(1), heads, each}), 2, 1);
   });
-  const Attention how{1 / std::sqrt(static_cast<double>(static_value(each)))};
+  // Unlike in `scaled_dot_product_attention`, a query that sees no key gives NaN.
+  const Attention how{.scale = 1 / std::sqrt(static_cast<double>(static_value(each))),
+                      .empty_gives_nan = true};
   Value scores = contract(in[0], in[1]) * how.scale;
   AttentionOperands<Value> operands = {in[0], in[1], in[2]};
   if (c.has("mask")) {
@@ -46,9 +48,7 @@ Projected attend(const Call& c, const std::vector<Value>& inputs, Expr heads) {
     operands.bias = expand(bias, scores.shape());
     scores = scores + bias;
   }
-  Value mixed = attention(how, operands).output;
-  // Unlike in `scaled_dot_product_attention`, a query that sees no key gives NaN.
-  if (c.has("mask")) mixed = where(reduce(hidden_keys(c), Combiner::Min), NAN, mixed);
+  const Value mixed = attention(how, operands).output;
   const Value joined = reshape(move_axis(mixed, 1, 2), shape);
   return {linear(c, joined, c.tensor("proj_weight"), c.tensor("proj_bias")), softmax(scores)};
 }

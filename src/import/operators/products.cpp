@@ -318,7 +318,7 @@ void scaled_dot_product(Call& c) {
     in.bias = reshape(expand(bias, scores), {batches, heads, queries, keys});
   }
   if (c.flag("is_causal")) in.key_end = key_bound(in.q, axes_of(in.q.shape())[2] + 1);
-  Attention how{1};
+  Attention how{.scale = 1, .tf32 = c.context.tf32_products};
   if (c["scale"].as<double>() != nullptr || (!c.has("scale") && width.is_constant())) {
     how.scale =
         c.real("scale", 1 / std::sqrt(static_cast<double>(std::max<int64_t>(width.hint(), 1))));
@@ -333,6 +333,46 @@ void scaled_dot_product(Call& c) {
   // Some of PyTorch's kernels pad the log-sum-exp's queries, or keep a unit axis after them.
   if (c.wants_more() && element_count(c.shape()) == result.log_sum_exp.count())
     c.give(reshape(result.log_sum_exp, c.shape()));
+}
+
+/// Sequences packed along the first axis of [tokens, heads, width], each with keys of its own.
+void packed_attention(Call& c) {
+  const Shape shape = c.shape();
+  const auto per_head = [&](Call::Name name) {
+    const Value x = c.tensor(name);
+    if (x.rank() != 3 || shape.size() != 3) fail("its operands must be 3-d");
+    return reindex(x, {1, shape[1], x.size(0), x.size(2)}, [&](const Indices& at) {
+      return Indices{at[2], at[1] / (shape[1] / x.size(1)), at[3]};
+    });
+  };
+  AttentionOperands<Value> in = {per_head("query"), per_head("key"), per_head("value")};
+
+  // Each query takes the bounds of the one sequence that holds it.
+  const Value query_bounds = c.tensor("cu_seq_q"), key_bounds = c.tensor("cu_seq_k");
+  const auto starts = [](Value bounds) { return slice(bounds, 0, 0, bounds.size(0) - 1); };
+  const auto ends = [](Value bounds) { return slice(bounds, 0, 1, bounds.size(0) - 1); };
+  const Value query = c.formula(axes_of({shape[0]})[0], DType::I32, {shape[0], 1});
+  const Value holds = (starts(query_bounds) <= query) & (query < ends(query_bounds));
+  const auto own = [&](Value of_each) { return sum(where(holds, of_each, 0)); };
+  Value begin = own(starts(key_bounds)), end = own(ends(key_bounds));
+
+  // Windows lie around the diagonal that ends at a sequence's last query and last key.
+  const Value diagonal = query + own(ends(key_bounds) - ends(query_bounds));
+  const Shape window = c.sizes("window_size", {-1, -1});
+  const int64_t left = static_value(window.at(0)),
+                right = c.flag("is_causal") ? 0 : static_value(window.at(1));
+  if (left >= 0) begin = maximum(begin, cast(diagonal, DType::I64) - left);
+  if (right >= 0) end = minimum(end, cast(diagonal, DType::I64) + right + 1);
+  in.key_begin = expand(begin, with_size(in.q.shape(), 3, 1));
+  in.key_end = expand(end, with_size(in.q.shape(), 3, 1));
+
+  const double usual_scale = 1 / std::sqrt(static_cast<double>(static_value(in.q.size(3))));
+  const Attended result = attention({.scale = c.real("scale", usual_scale)}, in);
+  c.give(permute(select(result.output, 0, 0), {1, 0, 2}));
+  // FlashAttention marks a query that sees no key by +inf.
+  const Value log_sum_exp = select(result.log_sum_exp, 0, 0);
+  c.give(where(equals(log_sum_exp, -INFINITY), INFINITY, log_sum_exp));
+  c.give(c.constant(0, c.dtype(), c.shape()));  // The state of a dropout that it never has.
 }
 
 }  // namespace
@@ -398,6 +438,7 @@ void add_products(Operators& ops) {
       "_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention "
       "_scaled_dot_product_cudnn_attention",
       scaled_dot_product);
+  ops.define("torch_attn._varlen_attn", packed_attention);
 }
 
 }  // namespace flyback::import

@@ -34,6 +34,7 @@ int64_t GemmProblem::least_block_m() const {
 AttentionProblem AttentionProblem::of(const Node& attention) {
   const AttentionOperands<Value> in = attention.as<Attention>()->named(attention.operands);
   return {.dtype = in.q.dtype(),
+          .kv_dtype = in.k.dtype(),
           .batches = in.q.size(0) * in.q.size(1),
           .queries = in.q.size(2),
           .keys = in.k.size(2),

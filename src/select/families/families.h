@@ -68,15 +68,24 @@ struct GemmProblem {
 struct AttentionProblem {
   static AttentionProblem of(const graph::Node& attention);
 
-  DType dtype;
+  DType dtype, kv_dtype;
   Expr batches, queries, keys;  ///< A batch is one head.
   Expr head_dim, head_dim_v;
 
   // Only a scheduled kernel knows the rest.
   bool has_key_ranges = false;
+  bool ranges_are_loaded = false;
+  bool lengths_may_differ = false;  ///< Data says how many keys each batch has.
   int64_t typical_keys = 0;         ///< How many a query sees, at the hints.
-  bool has_work_per_score = false;  ///< A `score_mod`, or a bias that differs between queries.
+  bool has_work_per_score =
+      false;                       ///< A `score_mod`, or a bias that all queries need their own of.
+  bool work_follows_keys = false;  ///< That work depends on the key's position.
+  int64_t loads_per_score = 0;     ///< Of that work, those that differ from key to key.
+  bool v_is_in_k = false;          ///< V is the first columns of K, as in MLA.
   bool fits_tma = false;
+  /// Of an element of a dense bias or mask that TMA can load, or 0.
+  int64_t score_input_bytes = 0;
+  bool score_input_is_optional = false;  ///< It is a mask that most tiles need not read.
 };
 
 // What the stages before `codegen` ask, for either kind of device.

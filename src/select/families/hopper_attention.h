@@ -8,8 +8,9 @@ namespace flyback::select {
 /// See `HopperAttentionProblem`.
 struct HopperAttentionConfig {
   int64_t consumers, tile_n, cluster;
-  int64_t stages = 0, box_width = 0;
-  bool overlaps_softmax = false, q_in_registers = false, kv_is_resident = false;
+  bool is_persistent, loads_score_input;
+  int64_t stages = 0, box_width = 0, heads_together = 0;
+  bool speculates = false, overlaps_softmax = false, q_in_registers = false, kv_is_resident = false;
   Expr blocks = 0;
 
   int64_t tile_m() const { return 64 * consumers; }

@@ -114,9 +114,12 @@ class Attention {
       const i64 query = row + first + r;
       if constexpr (P::kHasScoreMod)
         P::load_modified(p, batch, query, key, key + count, s.scores[r]);
-      if constexpr (P::kHasBias) P::load_bias(p, batch, query, key, key + count, s.bias);
+      f32* const bias = P::needs_bias(p, batch, query) ? s.bias : nullptr;
+      if constexpr (P::kHasBias) {
+        if (bias != nullptr) P::load_bias(p, batch, query, key, key + count, bias);
+      }
       const f32 rescale = s.softmax[first + r].update_max(
-          s.scores[r], s.bias, keys_seen<P>(p, batch, query, query, key, count), count);
+          s.scores[r], bias, keys_seen<P>(p, batch, query, query, key, count), count);
       if (rescale == 1) continue;
       for (f32& result : s.o[first + r]) result *= rescale;
     }

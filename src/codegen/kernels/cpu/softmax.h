@@ -18,8 +18,11 @@ concept AttentionProblem = DotProblem<P> && requires(typename P::Params p, i64 b
   P::kHeadDimV;                   // Of V and O.
   P::kTileN;                      // The keys of a block.
   P::scale();                     // Of the scores.
-  P::key_begin(p, batch, query);  // The keys that a query sees. Neither bound ever decreases
-  P::key_end(p, batch, query);    // from one query to the next. They are not clamped.
+  P::key_begin(p, batch, query);  // The keys that a query sees. They are not clamped.
+  P::key_end(p, batch, query);
+  P::needs_bias(p, batch, query);  // Else its bias is 0 for all of them.
+  P::kBiasReplaces;                // A bias below `kMaskingBias` takes the score's place.
+  P::kEmptyGivesNan;               // Else a query that sees no key gives zeros.
   P::kHasScoreMod;
   P::kHasBias;  // A boolean mask is a bias of 0 or -inf.
   // These write one line, from `begin` to `end` along the head dimension.
@@ -34,6 +37,8 @@ concept AttentionProblem = DotProblem<P> && requires(typename P::Params p, i64 b
   P::epilogue(p, batch, query, begin, end, o, factor, factor);
 };
 
+constexpr f32 kMaskingBias = -0x1p96F;
+
 struct KeyRange {
   i64 begin, end;
 };
@@ -44,7 +49,13 @@ template <class P>
 FLY_INLINE KeyRange keys_seen(const typename P::Params& p, i64 batch, i64 first, i64 last, i64 key,
                               i64 count) {
   const auto clamped = [&](i64 at) { return minimum(maximum(at, key), key + count) - key; };
-  return {clamped(P::key_begin(p, batch, first)), clamped(P::key_end(p, batch, last))};
+  KeyRange all{count, 0};
+  for (i64 query = first; query <= last; ++query) {
+    const i64 begin = clamped(P::key_begin(p, batch, query)),
+              end = clamped(P::key_end(p, batch, query));
+    if (begin < end) all = {minimum(all.begin, begin), maximum(all.end, end)};
+  }
+  return all;
 }
 
 /// The row max and row sum of one query. It takes a block of scores in two steps, so that those of
@@ -56,7 +67,7 @@ class OnlineSoftmax {
   static constexpr int kLanes = P::kVectorBytes / 4, kPairLanes = 2 * kLanes;
 
   /// s = s * scale + bias, and -inf for all but those `seen`. Returns the factor by which O
-  /// must be rescaled.
+  /// must be rescaled. `bias` may be null.
   FLY_INLINE f32 update_max(f32* scores, const f32* bias, KeyRange seen, int count) {
     // A NaN is passed over here, and spreads through the row sum.
     const auto larger = [](Floats a, Floats b) { return b > a ? b : a; };
@@ -65,7 +76,11 @@ class OnlineSoftmax {
 #pragma GCC unroll 1
     for (int k = 0; k < ceil_div(count, kPairLanes) * kPairLanes; k += kLanes, keys += kLanes) {
       Floats score = load<Floats>(scores + k) * (P::kHasScoreMod ? 1 : P::scale());
-      if constexpr (P::kHasBias) score += load<Floats>(bias + k);
+      if (P::kHasBias && bias != nullptr) {
+        const Floats own = load<Floats>(bias + k);
+        score += own;
+        if constexpr (P::kBiasReplaces) score = own < kMaskingBias ? own : score;
+      }
       score = keys >= i32(seen.begin) && keys < i32(seen.end) ? score : -infinity() - Floats{};
       store(scores + k, score);
       maxima = larger(maxima, score);
@@ -99,10 +114,10 @@ class OnlineSoftmax {
     row_sums_ = sums;
   }
 
-  /// What normalises O. A query that saw no key gives zeros.
+  /// What normalises O.
   FLY_INLINE f32 inverse_row_sum() const {
     const f32 row_sum = reduce_add(row_sums_);
-    return row_sum == 0 ? 0 : 1 / row_sum;
+    return row_sum == 0 && !P::kEmptyGivesNan ? 0 : 1 / row_sum;
   }
 
   FLY_INLINE f32 log_sum_exp() const { return row_max_ + log(reduce_add(row_sums_)); }

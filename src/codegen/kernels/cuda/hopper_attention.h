@@ -4,7 +4,8 @@
 // The softmax takes about as long as the two GEMMs, so the consumers take turns at the tensor cores
 // (ping-pong). With `kOverlapsSoftmax`, each also runs one step's softmax during the previous
 // step's PV. Head dimensions are padded only to 16 in QK, and to 8 in PV. The blocks of a cluster
-// of 2 have queries of one head, and each multicasts half of K and V.
+// of 2 have queries of one head, and each multicasts half of K and V. A dense bias or
+// mask comes by TMA too, with K.
 #pragma once
 
 #include "cuda/hopper.h"
@@ -22,7 +23,12 @@ concept HopperAttentionProblem =
       P::kCluster;          // 1 or 2 blocks.
       P::kBoxWidth;         // The elements in a line of a TMA box: 64 or 32.
       P::kOverlapsSoftmax;  // See above.
-      P::kQInRegisters;     // Then the next tile's Q can be loaded meanwhile.
+      P::kSpeculates;       // Else an overlapped softmax always finds the new row max.
+      P::kIsPersistent;     // Else a block has one tile, and O takes the place of Q and K.
+      P::kHeadsTogether;    // Tiles with key ranges are sorted by length among this many heads.
+      P::kHasScoreInput;    // Then `ScoreInputTile` is `TmaLoaded`, in kTileM lines of 128 bytes.
+      P::kScoreInputIsOptional;  // Only an optional bias reads it.
+      P::kQInRegisters;          // Then the next tile's Q can be loaded meanwhile.
       P::kKvIsResident;  // The stages hold all of a head's keys, and keep them for its next tile.
       P::wgmma_qk(s, q, k, accumulates);              // Over 16 of the head dimension.
       P::wgmma_pv(o, probabilities, v, accumulates);  // Over 16 keys.
@@ -38,8 +44,10 @@ class HopperAttention {
   /// The 512 registers that a thread of each warpgroup has in all, shared out in multiples of 8.
   static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160,
                        kProducerRegisters = kConsumers == 2 ? 40 : 32;
-  /// Named barriers, to which a consumer adds its index: for its turn, and for its votes.
-  static constexpr int kTurnBarrier = 1, kVoteBarrier = kTurnBarrier + kConsumers;
+  /// Named barriers, to which a consumer adds its index: for its turn, and for its votes. At the
+  /// last, all consumers have finished with the stages.
+  static constexpr int kTurnBarrier = 1, kVoteBarrier = kTurnBarrier + kConsumers,
+                       kEndBarrier = kVoteBarrier + kConsumers;
 
   using Scores = f32[kTileN / 8][4];
   using FragmentsP = u32[kTileN / 16][4];
@@ -54,13 +62,22 @@ class HopperAttention {
                        kBytesK = kBoxesQK * kTileN * kLineBytes,
                        kBytesV = kBoxesV * kTileN * kLineBytes;
   static constexpr int kPitchO = ceil_div(kHeadDimV, 16) * 32 + 16;  ///< Against bank conflicts.
+  using ScoreInput = typename P::ScoreInput;
+  static constexpr int kInputsPerLine = 128 / sizeof(ScoreInput),
+                       kBoxesInput = P::kHasScoreInput ? ceil_div(kTileN, kInputsPerLine) : 0,
+                       kBytesInput = kBoxesInput * P::kTileM * 128;
   static constexpr int kOffsetK = kBytesQ, kOffsetV = kOffsetK + P::kStages * kBytesK,
-                       kOffsetO = kOffsetV + P::kStages * kBytesV,
-                       kOffsetBiases = kOffsetO + P::kTileM * kPitchO;
+                       kOffsetInput = kOffsetV + P::kStages * kBytesV,
+                       kStagesEnd = kOffsetInput + P::kStages * kBytesInput,
+                       kOffsetO = P::kIsPersistent ? kStagesEnd : 0,
+                       kOffsetBiases = larger(kStagesEnd, kOffsetO + P::kTileM * kPitchO);
 
   static FLY_INLINE char* tile_q() { return dynamic_shared_memory(); }
   static FLY_INLINE char* stages_k() { return dynamic_shared_memory() + kOffsetK; }
   static FLY_INLINE char* stages_v() { return dynamic_shared_memory() + kOffsetV; }
+  static FLY_INLINE char* score_inputs(u32 stage) {
+    return dynamic_shared_memory() + kOffsetInput + stage * kBytesInput;
+  }
   static FLY_INLINE char* tile_o() { return dynamic_shared_memory() + kOffsetO; }
   /// A per-key bias travels with K's stage, and is -inf past the last key. The producer writes it
   /// with ordinary stores, so it needs no proxy fence.
@@ -71,7 +88,7 @@ class HopperAttention {
   struct Pipelines {
     Pipeline<1> q;
     Pipeline<P::kStages> k, v;
-    Index key_end;  ///< It travels with Q.
+    KeyRange keys;  ///< They travel with Q.
   };
 
   struct Tile {
@@ -104,7 +121,8 @@ class HopperAttention {
 
  private:
   /// The tile scheduler. With resident KV a block takes consecutive tiles, which mostly share a
-  /// head. Under a causal mask later queries see more keys, so they go first, in groups of 8 heads.
+  /// head. Under a causal mask later queries see more keys, so they go first, and the blocks take
+  /// them forwards and backwards in turn.
   template <class Visit>
   static FLY_INLINE void for_each_tile(const Params& p, Visit visit) {
     const Index per_head = ceil_div<Index>(P::queries(p), P::kTileM * P::kCluster);
@@ -113,17 +131,26 @@ class HopperAttention {
     const auto first_of = [&](Index i) {
       return count / clusters * i + minimum(i, count % clusters);
     };
-    const Index end = P::kKvIsResident ? first_of(own + 1) : count;
+    const auto by_length = [&](Index i) {
+      const Index group = quotient(i, P::kHeadsTogether * per_head),
+                  first = group * P::kHeadsTogether,
+                  heads = minimum<Index>(P::kHeadsTogether, P::batches(p) - first),
+                  within = i - first * per_head, place = quotient(within, heads);
+      const bool ascends = P::kIsPersistent && group % 2 == 1;  // So that lengths never jump.
+      return Coord{first + remainder(within, heads), ascends ? per_head - 1 - place : place};
+    };
+    const Index end = P::kKvIsResident ? first_of(own + 1) : P::kIsPersistent ? count : own + 1;
+    Index stride = P::kKvIsResident ? 1 : kHasKeyRanges<P> ? 2 * own + 1 : clusters;
 #pragma unroll 1
-    for (Index i = P::kKvIsResident ? first_of(own) : own; i < end;
-         i += P::kKvIsResident ? 1 : clusters) {
-      const auto [batch, from_last] = kHasKeyRanges<P>
-                                          ? rasterise(i, P::batches(p), per_head)
-                                          : Coord{quotient(i, per_head), remainder(i, per_head)};
+    for (Index i = P::kKvIsResident ? first_of(own) : own; i < end; i += stride) {
+      if constexpr (kHasKeyRanges<P>) stride = 2 * clusters - stride;
+      const auto [batch, from_last] =
+          kHasKeyRanges<P> ? by_length(i) : Coord{quotient(i, per_head), remainder(i, per_head)};
       visit(
           Tile{.batch = batch,
                .m0 = ((per_head - 1 - from_last) * P::kCluster + Index(blockIdx.x % P::kCluster)) *
                      P::kTileM});
+      if constexpr (!P::kIsPersistent) break;
     }
   }
 
@@ -151,7 +178,8 @@ class HopperAttention {
     f32 own[ceil_div(kTileN, 32)];
 #pragma unroll
     for (int i = 0; i < ceil_div(kTileN, 32); ++i)
-      own[i] = P::bias(p, batch, 0, minimum<Index>(n0 + i * 32 + threadIdx.x % 32, P::keys(p) - 1));
+      own[i] =
+          P::bias(p, batch, 0, minimum<Index>(n0 + i * 32 + threadIdx.x % 32, P::keys(p) - 1), {});
     pipelines.k.producer_wait(state);
 #pragma unroll
     for (int i = 0; i < ceil_div(kTileN, 32); ++i) {
@@ -161,25 +189,55 @@ class HopperAttention {
     __syncwarp();
   }
 
+  /// It must come before K, whose bytes complete the stage.
+  static FLY_INLINE void load_score_input(const Params& p, Pipelines& pipelines, State state,
+                                          const Tile& tile, Index n0) {
+    if (threadIdx.x % 32 == 0) {
+      pipelines.k.producer_wait(state);
+      Mbarrier& full = pipelines.k.full[state.stage];
+      full.expect_tx(kBytesInput);
+      const TmaDestination stage{shared_address(score_inputs(state.stage)), full.address()};
+#pragma unroll
+      for (int box = 0; box < kBoxesInput; ++box)
+        P::ScoreInputTile::tma_load(p, stage.after(box * P::kTileM * 128), tile.batch, tile.m0,
+                                    n0 + box * kInputsPerLine);
+    }
+    __syncwarp();
+  }
+
+  /// The hooks' input for a row of this thread's, and the `n`-th key from its first.
+  static FLY_INLINE Wide<ScoreInput> score_input(u32 stage, int half, int n) {
+    if constexpr (!P::kHasScoreInput) return {};
+    const u32 line = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4,
+              own = line * 128 + (threadIdx.x % 4 * 2 * sizeof(ScoreInput) ^ line % 8 * 16),
+              byte = n / 8 * 8 % kInputsPerLine * sizeof(ScoreInput);
+    const char* box = score_inputs(stage) + (n / kInputsPerLine * P::kTileM + half * 8) * 128;
+    return load<2>(reinterpret_cast<const ScoreInput*>(box + (own ^ byte)))[n % 2];
+  }
+
   static FLY_INLINE void producer(const Params& p, Pipelines& pipelines) {
     PipelineState<1> q_state;
     State state;
     Index last_batch = -1;
     for_each_tile(p, [&](const Tile& tile) {
-      const KeyRange range = key_range<P>(p, tile.batch, tile.m0, tile.m0 + P::kTileM - 1);
+      const TileKeys range = TileKeys::of<P, P::kTileM>(p, tile.batch, tile.m0);
       const Index key_end =
-          P::kKvIsResident ? range.end : unmasked_key_end<P, 32>(p, tile.batch, range.end, [] {});
+          P::kKvIsResident ? range.end : unmasked_key_end<P, 32>(p, tile.batch, range, [] {});
       const bool is_resident = P::kKvIsResident && tile.batch == last_batch;
       last_batch = tile.batch;
       Index n0 = range.begin;
 #pragma unroll 1
       do {
         if (P::kBiasIsPerKey && !is_resident) load_biases(p, pipelines, state, tile.batch, n0);
+        if constexpr (P::kHasScoreInput) {
+          if (!P::kScoreInputIsOptional || range.needs_bias)
+            load_score_input(p, pipelines, state, tile, n0);
+        }
         load_tile<typename P::K, kBoxesQK, kTileN, P::kCluster>(p, pipelines.k, state, stages_k(),
                                                                 tile.batch, n0, is_resident);
         if (n0 == range.begin) {
           pipelines.q.producer_wait(q_state);
-          if (threadIdx.x % 32 == 0) pipelines.key_end = key_end;
+          if (threadIdx.x % 32 == 0) pipelines.keys = {range.begin, key_end};
           load_tile<typename P::Q, kBoxesQK, P::kTileM, 1>(p, pipelines.q, q_state++, tile_q(),
                                                            tile.batch, tile.m0);
         }
@@ -201,9 +259,11 @@ class HopperAttention {
       named_barrier_arrive(kTurnBarrier, kTurnThreads);
     for_each_tile(p, [&](const Tile& tile) {
       const Index warp_m0 = tile.m0 + threadIdx.x / 32 * 16;
+      const ScoreRows<P> score_rows(p, tile.batch, warp_m0);
       pipelines.q.consumer_wait(q_state++);
-      const KeyRange range = key_range<P>(p, tile.batch, tile.m0, tile.m0 + P::kTileM - 1);
-      const Index key_end = P::kBiasIsPerKey ? shuffle(pipelines.key_end, 0) : range.end;
+      const Index key_begin = P::kHasKeyBegin ? shuffle(pipelines.keys.begin, 0) : 0,
+                  key_end = kHasKeyRanges<P> || P::kBiasIsPerKey ? shuffle(pipelines.keys.end, 0)
+                                                                 : P::keys(p);
       FragmentsQ q;
       if constexpr (P::kQInRegisters) {
         read_q(q);
@@ -214,32 +274,31 @@ class HopperAttention {
       Output o = {};
       OnlineSoftmax softmax;
       const auto release_k = [&](Index n0) {
+        if constexpr (P::kHasScoreInput) fence_proxy_async();
         __syncwarp();
         if (!P::kQInRegisters && n0 + kTileN >= key_end) pipelines.q.consumer_release(0);
         pipelines.k.template consumer_release<P::kCluster>(state.stage);
       };
       const auto bias_and_mask = [&](Index n0) {
         fence_registers(s);
-        if constexpr (P::kBiasIsPerKey) {
-          modify_scores<P>(p, s, tile.batch, warp_m0, n0, [&](Index, Index, int n) {
-            return load<2>(biases(state.stage) + threadIdx.x % 4 * 2 + n / 8 * 8)[n % 2];
-          });
-          fence_registers(s);
-        } else {
-          modify_scores<P>(p, s, tile.batch, warp_m0, n0);
-        }
-        if constexpr (kHasKeyRanges<P> || !P::kBiasIsPerKey)
-          mask_scores<P>(p, s, tile.batch, warp_m0, n0, key_end);
+        score_rows.modify(
+            p, s, n0, [&](int half, int n) { return score_input(state.stage, half, n); },
+            [&](int n) {
+              return load<2>(biases(state.stage) + threadIdx.x % 4 * 2 + n / 8 * 8)[n % 2];
+            });
+        if constexpr (P::kBiasIsPerKey) fence_registers(s);
+        if constexpr (kHasKeyRanges<P> || !P::kBiasIsPerKey) score_rows.mask(p, s, n0, key_end);
       };
       const auto round_probabilities = [&] {
 #pragma unroll
         for (int k = 0; k < kTileN / 16; ++k) to_fragment<Element>(probabilities[k], s, k);
       };
-      const auto softmax_with_new_max = [&] {
+      const auto softmax_with_new_max = [&](auto before_rescaling) {
         f32 factors[2];
 #pragma unroll
         for (int half = 0; half < 2; ++half)
           factors[half] = softmax.template update<kScalesFirst<P>>(s, half, kLog2Scale<P>);
+        before_rescaling();
         round_probabilities();
         rescale(o, factors);
       };
@@ -254,14 +313,14 @@ class HopperAttention {
         wgmma_wait<0>();
         bias_and_mask(n0);
         release_k(n0);
-        softmax_with_new_max();
+        softmax_with_new_max([] {});
       };
 
       pipelines.k.consumer_wait(state);
-      serial_step(range.begin);
+      serial_step(key_begin);
       // Each iteration has its own step's QK and softmax, and the previous step's PV.
 #pragma unroll 1
-      for (Index n0 = range.begin + kTileN; n0 < key_end; n0 += kTileN) {
+      for (Index n0 = key_begin + kTileN; n0 < key_end; n0 += kTileN) {
         const State previous = state++;
         pipelines.k.consumer_wait(state);
         pipelines.v.consumer_wait(previous);
@@ -271,7 +330,12 @@ class HopperAttention {
         if constexpr (P::kOverlapsSoftmax) issue_pv(o, probabilities, previous.stage);
         if constexpr (kConsumers > 1)
           named_barrier_arrive(kTurnBarrier + (warpgroup + 1) % kConsumers, kTurnThreads);
-        if constexpr (P::kOverlapsSoftmax) {
+        if constexpr (P::kOverlapsSoftmax && !P::kSpeculates) {
+          wgmma_wait<1>();
+          bias_and_mask(n0);
+          release_k(n0);
+          softmax_with_new_max([&] { finish_pv(previous); });
+        } else if constexpr (P::kOverlapsSoftmax) {
           wgmma_wait<1>();
           bias_and_mask(n0);
           // PV still reads `probabilities`, so P overwrites S. The rare step whose speculation
@@ -296,7 +360,7 @@ class HopperAttention {
             probabilities[n / 4][n % 4] = pair_of<Element>(a, b);
           });
           __all_sync(kFullMask, speculation.is_safe) ? softmax.commit(speculation)
-                                                     : softmax_with_new_max();
+                                                     : softmax_with_new_max([] {});
         }
       }
       pipelines.v.consumer_wait(state);
@@ -304,10 +368,12 @@ class HopperAttention {
       TileEpilogue<P, 16, kHeadDimV, 32> epilogue(p, threadIdx.x % 32, tile.batch, warp_m0, 0,
                                                   P::queries(p), kHeadDimV);
       epilogue.prefetch();
-      const f32 inverses[2] = {inverse_row_sum(softmax.full_row_sum(0)),
-                               inverse_row_sum(softmax.full_row_sum(1))};
+      const f32 inverses[2] = {inverse_row_sum<P>(softmax.full_row_sum(0)),
+                               inverse_row_sum<P>(softmax.full_row_sum(1))};
       finish_pv(state++);
       rescale(o, inverses);
+      if constexpr (!P::kIsPersistent)
+        named_barrier_sync(kEndBarrier, kConsumers * kWarpgroupThreads);
       apply_epilogue(epilogue, o, softmax);
     });
   }

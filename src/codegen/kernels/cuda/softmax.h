@@ -12,8 +12,9 @@ namespace fly {
 /// A batch is one head. With GQA packing, the queries of all heads that share K and V are its rows.
 template <class P>
 concept AttentionShape =
-    WithEpilogue<P> && requires(const typename P::Params& p, Index batch, Index query, Index key) {
-      typename P::Element;  // Of Q, K and V: f16 or bf16.
+    WithEpilogue<P> && requires(const typename P::Params& p, Index batch, Index query, Index key,
+                                Wide<typename P::ScoreInput> input) {
+      typename P::Element;  // Of Q, P and O.
       P::kThreads;          // In a block.
       P::batches(p);        // This and the next two may depend on the call's sizes.
       P::queries(p);
@@ -23,17 +24,39 @@ concept AttentionShape =
       P::kTileM;                      // The queries of a block's tile.
       P::kTileN;                      // The keys of a step.
       P::kStages;                     // Of the pipeline for K and V.
+      P::kKeyAlignment;               // A tile's first key is a multiple of it.
+      P::kStepsAreWhole;              // No step reaches past the last key.
       P::kScale;                      // Of the scores.
+      P::kEmptyGivesNan;              // Else a query that sees no key gives zeros.
       P::kHasKeyBegin;                // Else it is 0.
       P::kHasKeyEnd;                  // Else it is the number of keys.
-      P::key_begin(p, batch, query);  // The keys that a query sees. Neither bound ever decreases
-      P::key_end(p, batch, query);    // from one query to the next. They are not clamped.
-      P::kHasScoreMod;                // Else it gives the score back.
-      P::score_mod(p, batch, query, key, f32());  // Takes the scaled score.
-      P::kHasBias;                                // A boolean mask is a bias of 0 or -inf.
-      P::kBiasIsPerKey;                           // It is the same for all queries.
-      P::bias(p, batch, query, key);              // Added to that. 0 if there is none.
+      P::key_begin(p, batch, query);  // The keys that a query sees. They are not clamped.
+      P::key_end(p, batch, query);
+      P::kHasBias;
+      P::kBiasIsPerKey;                // It is the same for all queries, and always needed.
+      P::kBiasIsBoolean;               // It is 0 or -inf.
+      P::kBiasReplaces;                // Below `kMaskingBias`, it takes the score's place.
+      P::kBiasIsOptional;              // Else every query needs it.
+      P::needs_bias(p, batch, query);  // Else it is 0 in all of the query's range.
+      P::kHasScoreMod;                 // Else it gives the score back.
+      // These two may take one `input` that the kernel has loaded for them, such as a dense bias.
+      P::score_mod(p, batch, query, key, input, f32());  // Takes the scaled score.
+      P::bias(p, batch, query, key, input);              // Added to that. 0 if there is none.
     };
+
+constexpr f32 kMaskingBias = -0x1p96F;
+
+/// The `tanh` of a `score_mod`. Its error is far below the rounding of Q and K.
+template <class Element>
+struct ScoreTanh {
+  FLY_INLINE f64 operator()(f64 x) const { return tanh(x); }
+  FLY_INLINE f32 operator()(f32 x) const {
+    if constexpr (kSame<Element, f32>) return tanh(x);
+    if constexpr (kSame<Element, f16>) return 2 * sigmoid(2 * x) - 1;
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+};
 
 /// The row max and row sum of a thread's two rows. Each thread sums only its own columns.
 ///
@@ -99,12 +122,21 @@ struct OnlineSoftmax {
   FLY_INLINE f32 full_row_sum(int half) const { return all_reduce<4>(row_sum[half], add<f32>); }
 };
 
-/// What normalises O. A query that saw no key gives zeros.
-FLY_INLINE f32 inverse_row_sum(f32 row_sum) { return row_sum == 0 ? 0 : fast_reciprocal(row_sum); }
-
-/// The scale is folded into the exponential, unless something follows it or it is not positive.
+/// What normalises O.
 template <class P>
-constexpr bool kScalesFirst = P::kHasScoreMod || P::kHasBias || P::kScale <= 0;
+FLY_INLINE f32 inverse_row_sum(f32 row_sum) {
+  return row_sum == 0 && !P::kEmptyGivesNan ? 0 : fast_reciprocal(row_sum);
+}
+
+/// Such a bias is not added, but chooses between the score and -inf.
+template <class P>
+constexpr bool kBiasSelects = P::kBiasIsBoolean && !P::kBiasIsPerKey;
+
+/// The scale is folded into the exponential, unless something follows it, it is not positive, or
+/// the result is to be exact in float32.
+template <class P>
+constexpr bool kScalesFirst = P::kHasScoreMod || (P::kHasBias && !kBiasSelects<P>) ||
+                              P::kScale <= 0 || kSame<typename P::Element, f32>;
 template <class P>
 constexpr f32 kLog2Scale = kScalesFirst<P> ? kLog2E : P::kScale * kLog2E;
 
@@ -135,80 +167,147 @@ struct KeyRange {
   Index begin, end;
 };
 
-/// The keys that any query from `first` to `last` may see, whatever the bias. It may be empty.
 template <class P>
-FLY_INLINE KeyRange key_range(const typename P::Params& p, Index batch, Index first, Index last) {
-  const auto query = [&](Index at) { return minimum<Index>(at, P::queries(p) - 1); };
+FLY_INLINE KeyRange key_range(const typename P::Params& p, Index batch, Index query) {
+  query = minimum<Index>(query, P::queries(p) - 1);
   const auto key = [&](i64 at) { return Index(minimum<i64>(maximum<i64>(at, 0), P::keys(p))); };
-  return {P::kHasKeyBegin ? key(P::key_begin(p, batch, query(first))) : 0,
-          P::kHasKeyEnd ? key(P::key_end(p, batch, query(last))) : P::keys(p)};
+  return {P::kHasKeyBegin ? key(P::key_begin(p, batch, query)) : 0,
+          P::kHasKeyEnd ? key(P::key_end(p, batch, query)) : P::keys(p)};
 }
 
-// The next three take a warp's scores of 16 queries from `m0` on, and 8 N keys from `n0` on.
+FLY_INLINE Index warp_min(Index own) {
+  if constexpr (sizeof(Index) == 4) return __reduce_min_sync(kFullMask, i32(own));
+  return all_reduce<32>(own, minimum<Index>);
+}
+FLY_INLINE Index warp_max(Index own) { return -warp_min(-own); }
 
-/// s = score_mod(s * scale) + bias, if `kScalesFirst`. `bias(query, key, n)` also gets the key
-/// counted from this thread's first.
-template <class P, int N, class Bias>
-FLY_INLINE void modify_scores(const typename P::Params& p, f32 (&s)[N][4], Index batch, Index m0,
-                              Index n0, Bias bias) {
-  m0 += threadIdx.x % 32 / 4, n0 += threadIdx.x % 4 * 2;
+/// The keys that any query of a tile sees. The range may be empty.
+struct TileKeys {
+  Index begin, end;
+  bool needs_bias;
+
+  /// A warp finds them together, for the `Rows` queries from `m0` on.
+  template <class P, int Rows>
+  static FLY_INLINE TileKeys of(const typename P::Params& p, Index batch, Index m0) {
+    if constexpr (!kHasKeyRanges<P>) return {0, P::keys(p), true};
+    TileKeys all{P::keys(p), 0, !P::kBiasIsOptional};
 #pragma unroll
-  for (int i = 0; kScalesFirst<P> && i < 4 * N; ++i) {
-    const int n = i / 4 * 8 + i % 2;
-    const Index query = minimum<Index>(m0 + i % 4 / 2 * 8, P::queries(p) - 1),
-                key = minimum<Index>(n0 + n, P::keys(p) - 1);
-    f32& score = s[i / 4][i % 4];
-    if constexpr (P::kHasScoreMod) {
-      score = P::score_mod(p, batch, query, key, score * P::kScale);
-      if constexpr (P::kHasBias) score += bias(query, key, n);
-    } else {
-      score = multiply_add(score, P::kScale, bias(query, key, n));
+    for (int first = 0; first < Rows; first += 32) {
+      const Index query =
+          minimum<Index>(m0 + minimum<int>(first + threadIdx.x % 32, Rows - 1), P::queries(p) - 1);
+      const KeyRange own = key_range<P>(p, batch, query);
+      if (own.begin < own.end)
+        all.begin = minimum(all.begin, own.begin), all.end = maximum(all.end, own.end);
+      if constexpr (P::kBiasIsOptional) all.needs_bias |= P::needs_bias(p, batch, query);
+    }
+    if constexpr (Rows > 1) {
+      all.end = warp_max(all.end);
+      if constexpr (P::kHasKeyBegin) all.begin = warp_min(all.begin);
+      if constexpr (P::kBiasIsOptional) all.needs_bias = __any_sync(kFullMask, all.needs_bias);
+    }
+    all.begin =
+        P::kHasKeyBegin && all.end > 0 ? all.begin - remainder(all.begin, P::kKeyAlignment) : 0;
+    return all;
+  }
+};
+
+/// What happens to a warp's scores of 16 queries before the softmax. Its functions take those of
+/// the 8 N keys from `n0` on.
+template <class P>
+class ScoreRows {
+  using Params = typename P::Params;
+
+ public:
+  ScoreRows() = default;
+  FLY_INLINE ScoreRows(const Params& p, Index batch, Index m0) : batch_(batch), m0_(m0) {
+    const Index query = minimum<Index>(m0 + threadIdx.x % 16, P::queries(p) - 1);
+    const KeyRange own = key_range<P>(p, batch, query);
+    if constexpr (P::kHasKeyBegin) common_.begin = warp_max(own.begin);
+    if constexpr (P::kHasKeyEnd) common_.end = warp_min(own.end);
+    if constexpr (P::kBiasIsOptional)
+      needs_bias_ = __any_sync(kFullMask, P::needs_bias(p, batch, query));
+  }
+
+  /// s = score_mod(s * scale) + bias, but unscaled unless `kScalesFirst`. `input_at(half, n)` gives
+  /// the hooks' input, and `key_bias_at(n)` a per-key bias, where n counts from this thread's first
+  /// key.
+  template <int N, class InputAt, class KeyBiasAt>
+  FLY_INLINE void modify(const Params& p, f32 (&s)[N][4], Index n0, InputAt input_at,
+                         KeyBiasAt key_bias_at) const {
+    // Spelled so that the compiler sees which bits of a key are the same for the whole step.
+    constexpr int kKnown = P::kKeyAlignment % 8 == 0 ? P::kKeyAlignment & -P::kKeyAlignment : 1;
+    constexpr int kAligned = kKnown < (8 * N & -8 * N) ? kKnown : 8 * N & -8 * N;
+    const Index first_key = (n0 & -kAligned) + threadIdx.x % 4 * 2;
+    const auto for_each_score = [&](auto change) {
+#pragma unroll
+      for (int i = 0; i < 4 * N; ++i) {
+        const int half = i % 4 / 2, n = i / 4 * 8 + i % 2;
+        const Index query =
+                        minimum<Index>(m0_ + threadIdx.x % 32 / 4 + half * 8, P::queries(p) - 1),
+                    key = P::kStepsAreWhole ? first_key + n
+                                            : minimum<Index>(first_key + n, P::keys(p) - 1);
+        s[i / 4][i % 4] = change(s[i / 4][i % 4], query, key, n, input_at(half, n));
+      }
+    };
+    const auto modified = [&](f32 score, Index query, Index key, int, auto input) {
+      return kScalesFirst<P> ? P::score_mod(p, batch_, query, key, input, score * P::kScale)
+                             : score;
+    };
+    const auto biased = [&](f32 score, Index query, Index key, int n, auto input) {
+      const f32 bias = P::kBiasIsPerKey ? key_bias_at(n) : P::bias(p, batch_, query, key, input);
+      if constexpr (!P::kBiasIsOptional && !P::kHasScoreMod && !kBiasSelects<P>) {
+        score = multiply_add(score, P::kScale, bias);
+      } else {
+        if constexpr (!P::kBiasIsOptional) score = modified(score, query, key, n, input);
+        if constexpr (!kBiasSelects<P>) score += bias;
+      }
+      return (P::kBiasReplaces || kBiasSelects<P>) && bias < kMaskingBias ? bias : score;
+    };
+    if constexpr (kScalesFirst<P> && (P::kBiasIsOptional || !P::kHasBias)) for_each_score(modified);
+    if (P::kHasBias && (!P::kBiasIsOptional || needs_bias_)) for_each_score(biased);
+  }
+
+  /// Masks the keys outside each query's range, and those from `key_end` on.
+  template <int N>
+  FLY_INLINE void mask(const Params& p, f32 (&s)[N][4], Index n0, Index key_end) const {
+    if (n0 + N * 8 <= (P::kHasKeyEnd ? minimum(key_end, common_.end) : key_end) &&
+        (!P::kHasKeyBegin || n0 >= common_.begin))
+      return;
+    const Index first_key = n0 + threadIdx.x % 4 * 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const KeyRange own = key_range<P>(p, batch_, m0_ + threadIdx.x % 32 / 4 + half * 8);
+      const Index begin = own.begin - first_key,
+                  end = (P::kHasKeyEnd ? minimum(key_end, own.end) : key_end) - first_key;
+#pragma unroll
+      for (int i = 0; i < 2 * N; ++i) {
+        const int n = i / 2 * 8 + i % 2;
+        if (n >= end || (P::kHasKeyBegin && n < begin)) s[i / 2][2 * half + i % 2] = -infinity();
+      }
     }
   }
-}
 
-/// The same with the problem's own bias.
-template <class P, int N>
-FLY_INLINE void modify_scores(const typename P::Params& p, f32 (&s)[N][4], Index batch, Index m0,
-                              Index n0) {
-  modify_scores<P>(p, s, batch, m0, n0,
-                   [&](Index query, Index key, int) { return P::bias(p, batch, query, key); });
-}
+ private:
+  Index batch_, m0_;
+  KeyRange common_;  ///< What all 16 queries see.
+  bool needs_bias_;
+};
 
-/// Masks the keys outside each query's range, and those from `key_end` on.
-template <class P, int N>
-FLY_INLINE void mask_scores(const typename P::Params& p, f32 (&s)[N][4], Index batch, Index m0,
-                            Index n0, Index key_end) {
-  const KeyRange common = key_range<P>(p, batch, m0 + 15, m0);  // What all 16 queries see.
-  if (n0 + N * 8 <= (P::kHasKeyEnd ? minimum(key_end, common.end) : key_end) &&
-      (!P::kHasKeyBegin || n0 >= common.begin))
-    return;
-  const Index first_key = n0 + threadIdx.x % 4 * 2;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const Index query = m0 + threadIdx.x % 32 / 4 + half * 8;
-    const KeyRange own = key_range<P>(p, batch, query, query);
-    const Index begin = own.begin - first_key,
-                end = (P::kHasKeyEnd ? minimum(key_end, own.end) : key_end) - first_key;
-#pragma unroll
-    for (int i = 0; i < 2 * N; ++i) {
-      const int n = i / 2 * 8 + i % 2;
-      if (n >= end || (P::kHasKeyBegin && n < begin)) s[i / 2][2 * half + i % 2] = -infinity();
-    }
-  }
-}
-
-/// `end`, less the keys before it that a per-key bias masks, such as the unused part of a KV cache.
-/// Each `Threads` consecutive threads find it together, and call `overlap` while their first loads
-/// are in flight.
+/// The range's end, less the keys before it that a per-key bias masks, such as the unused part of a
+/// KV cache. Each `Threads` consecutive threads find it together, and call `overlap` while their
+/// first loads are in flight.
 template <class P, int Threads, class Overlap>
-FLY_INLINE Index unmasked_key_end(const typename P::Params& p, Index batch, Index end,
+FLY_INLINE Index unmasked_key_end(const typename P::Params& p, Index batch, const TileKeys& range,
                                   Overlap overlap) {
+  const Index end = range.end;
   if constexpr (!P::kBiasIsPerKey) {
     overlap();
     return end;
   }
   constexpr int kInFlight = Threads > 32 ? 16 : 4;
+  // A finite bias masks only if the queries see some other key. Times this, it becomes -inf.
+  constexpr bool kMayBeFinite = !P::kBiasIsBoolean && !P::kHasKeyBegin;
+  constexpr f32 kOverflow = kMayBeFinite ? -0x1p127F / kMaskingBias * 2 : 1;
   Index own_end = 0;
   const auto search_from = [&](Index first, auto between) {
     const auto key = [&](int i) {
@@ -217,21 +316,22 @@ FLY_INLINE Index unmasked_key_end(const typename P::Params& p, Index batch, Inde
     f32 biases[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i)
-      biases[i] = first + i * Threads < end ? P::bias(p, batch, 0, key(i)) : -infinity();
+      biases[i] = first + i * Threads < end ? P::bias(p, batch, 0, key(i), {}) : -infinity();
     between();
     // The last i whose bias is not -inf: min(bias, 0) * 0 + i is NaN for -inf and i otherwise, and
     // fmaxf ignores NaN. With comparisons instead, ptxas makes each load wait for the one before.
     f32 last = -1;
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i)
-      last = ::fmaxf(last, multiply_add(::fminf(biases[i], 0), 0.0F, f32(i)));
+      last = ::fmaxf(last, multiply_add(::fminf(biases[i], 0) * kOverflow, 0.0F, f32(i)));
     if (last >= 0) own_end = key(int(last)) + 1;
   };
-  search_from(0, overlap);
+  search_from(range.begin, overlap);
 #pragma unroll 1
-  for (Index first = kInFlight * Threads; first < end; first += kInFlight * Threads)
+  for (Index first = range.begin + kInFlight * Threads; first < end; first += kInFlight * Threads)
     search_from(first, [] {});
-  return all_reduce<Threads>(own_end, maximum<Index>);
+  const Index found = all_reduce<Threads>(own_end, maximum<Index>);
+  return kMayBeFinite && found == 0 ? end : found;
 }
 
 /// Rounds the `k`-th 16 columns of accumulators into an MMA's A fragment.
