@@ -25,10 +25,23 @@ find_path(FMT_INCLUDE fmt/core.h REQUIRED)
 find_path(XXHASH_INCLUDE xxhash.h REQUIRED)
 find_path(DLPACK_INCLUDE dlpack/dlpack.h REQUIRED)
 
+# With CMAKE_UNITY_BUILD, each folder is one translation unit, which parses the headers only once.
+function(unite_folders target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
+    string(MAKE_C_IDENTIFIER ${folder} group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
+
 function(add_stages library)
   list(TRANSFORM ARGN REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/\\0/*.cpp" OUTPUT_VARIABLE patterns)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${patterns})
   add_library(${library} STATIC ${sources})
+  unite_folders(${library})
 endfunction()
 
 add_stages(flyback_runtime base symbolic program runtime)
@@ -39,6 +52,8 @@ target_link_libraries(flyback_runtime PUBLIC nlohmann_json::nlohmann_json
 
 # These go through every byte of the weights.
 set_source_files_properties(src/base/hash.cpp src/compiler/value_range.cpp PROPERTIES COMPILE_OPTIONS -O3)
+# This one holds fmt's definitions.
+set_source_files_properties(src/base/text.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 include(cmake/runtime.cmake)
 if(NOT FLYBACK_COMPILER)
@@ -49,6 +64,9 @@ find_package(CLI11 REQUIRED)
 find_library(ZLIB_LIBRARY libz.a REQUIRED)
 
 add_stages(flyback_compiler graph import rewrite select loops schedule codegen compiler interpreter report)
+# Each kernel family has constants of its own, under the names that the others use.
+file(GLOB families src/select/families/*.cpp)
+set_source_files_properties(${families} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_definitions(flyback_compiler PUBLIC FLYBACK_VERSION="${PROJECT_VERSION}")
 target_link_libraries(flyback_compiler PUBLIC flyback_runtime PRIVATE ${ZLIB_LIBRARY})
 
@@ -90,6 +108,7 @@ if(FLYBACK_TESTS)
   find_package(rapidcheck REQUIRED)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   add_executable(flyback_tests ${test_sources})
+  unite_folders(flyback_tests)
   target_link_libraries(flyback_tests PRIVATE flyback_compiler GTest::gmock_main rapidcheck)
   # Tests build these themselves. Here they tell clang-tidy their flags.
   add_subdirectory(examples/deploy EXCLUDE_FROM_ALL)

@@ -90,8 +90,8 @@ lint: setup
 	$(BIN)/ruff check --quiet
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
-	@echo $(filter %.cpp,$(CPP_FILES)) | xargs -n 4 -P $$(nproc) $(BIN)/clang-tidy --quiet -p build/release \
-		--extra-arg=-w $(GCC_OPENMP:%=--extra-arg=%) --extra-arg=-fno-caret-diagnostics
+	$(BIN)/run-clang-tidy.py -quiet -hide-progress -p build/release -source-filter '(?!.*/site-packages/)' \
+		-extra-arg=-w $(GCC_OPENMP:%=-extra-arg=%) -extra-arg=-fno-caret-diagnostics
 
 format: .venv/ready
 	$(BIN)/ruff check --quiet --fix-only

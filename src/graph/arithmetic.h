@@ -61,6 +61,7 @@ inline Value clamp(Value a, Operand low, Operand high) { return minimum(maximum(
 inline Value is_nan(Value a) { return ~equals(a, a); }
 inline Value abs(Value a) { return map(Op::Abs, {a}); }
 inline Value exp(Value a) { return map(Op::Exp, {a}); }
+inline Value sigmoid(Value a) { return map(Op::Sigmoid, {a}); }
 inline Value log(Value a) { return map(Op::Log, {a}); }
 inline Value sqrt(Value a) { return map(Op::Sqrt, {a}); }
 inline Value floor(Value a) { return map(Op::Floor, {a}); }

@@ -10,7 +10,6 @@ namespace {
 using loops::BufferId;
 using loops::Store;
 using schedule::Kernel;
-using schedule::Kind;
 
 /// One thread takes each row of a light kernel, and each position of a heavy one.
 class Launch {
@@ -27,7 +26,8 @@ class Launch {
       run_part({first_heavy(module_, kernel_)->k(), kernel_.prologue}, false);
     memory_.barrier();
     for (const schedule::Part& part : kernel_.parts)
-      run_part(part, kernel_.kind == Kind::Contraction || kernel_.kind == Kind::Attention);
+      run_part(part, kernel_.kind == schedule::Kind::Contraction ||
+                         kernel_.kind == schedule::Kind::Attention);
     memory_.commit();
   }
 
@@ -40,7 +40,7 @@ class Launch {
 
   void run_part(const schedule::Part& part, bool is_heavy) {
     std::vector<Store> by_row, by_column = part.stores;
-    if (!is_heavy && kernel_.kind != Kind::Scatter) {
+    if (!is_heavy && kernel_.kind != schedule::Kind::Scatter) {
       by_row = codegen::plan_passes(module_.pool, part.stores).row_stores;
       std::erase_if(by_column, [&](const Store& each) {
         return std::ranges::any_of(by_row, [&](const Store& own) {
@@ -56,7 +56,7 @@ class Launch {
       for (column = 0; column < columns && !by_column.empty(); ++column) {
         memory_.thread += is_heavy ? 1 : 0;
         for (const Store& each : by_column) store(each);
-        if (kernel_.kind == Kind::Scatter) memory_.commit(), scalars_.forget();
+        if (kernel_.kind == schedule::Kind::Scatter) memory_.commit(), scalars_.forget();
       }
       column = 0;
       for (const Store& each : by_row) store(each);
@@ -76,7 +76,7 @@ program::Program of_schedule(const graph::Graph& graph, const compiler::Options&
   const loops::Module& module = plan->module;
   Steps steps(module.signature, plan->memory.arena_bytes);
   for (const Kernel& kernel : plan->kernels) {
-    if (kernel.kind == Kind::Host) {
+    if (kernel.kind == schedule::Kind::Host) {
       steps.on_host(compiler::host_step(*plan, kernel), kernel.condition);
       continue;
     }

@@ -6,7 +6,7 @@ namespace {
 
 constexpr size_t kMostParts = 8;
 /// How many kernels may lie between two that merge. Several layers often project one context.
-constexpr size_t kReach = 48;
+constexpr size_t kMergeReach = 48;
 
 }  // namespace
 
@@ -23,7 +23,7 @@ void merge_gemms(loops::Module& module, std::vector<Kernel>& kernels, const Targ
   // The second of the two moves up to the first, past what it does not depend on, or the first
   // down.
   const auto partner_of = [&](Kernel& kernel) {
-    for (size_t back = 1; back <= std::min(kReach, merged.size()); ++back) {
+    for (size_t back = 1; back <= std::min(kMergeReach, merged.size()); ++back) {
       const auto earlier = merged.end() - static_cast<ptrdiff_t>(back);
       if (earlier->kind != Kind::Contraction) continue;
       if (const Refusal why = refusal(*earlier, kernel); !why.empty()) {

@@ -12,7 +12,7 @@ using loops::kRow;
 
 /// Up to this many queries each read the keys for themselves.
 constexpr int64_t kMaxDecodingQueries = 3;
-constexpr int64_t kMaxTileM = 288, kMaxTileN = 512;
+constexpr int64_t kMaxTileQueries = 288, kMaxTileKeys = 512;
 
 }  // namespace
 
@@ -32,12 +32,12 @@ Generated generate_attention(const Job& job) {
                 nr_vectors_v = ceil_div(vectors, panels);
   const int64_t mr = level == CpuLevel::Portable ? 4 : nr_vectors_v == 5 ? 5 : 6;
   const int64_t max_queries =
-      std::min(queries->high, queries.is_constant() ? queries->high : kMaxTileM);
-  int64_t tile_m = round_up(ceil_div(max_queries, ceil_div(max_queries, kMaxTileM)), mr);
+      std::min(queries->high, queries.is_constant() ? queries->high : kMaxTileQueries);
+  int64_t tile_m = round_up(ceil_div(max_queries, ceil_div(max_queries, kMaxTileQueries)), mr);
   while (tile_m > kTileGrain && (job.kernel.batches * ceil_div(queries, tile_m)).hint() < kMinTasks)
     tile_m = round_up(ceil_div(tile_m, 2), mr);
   if (is_decoding) tile_m = 1;
-  const int64_t tile_n = round_up(std::clamp<int64_t>(keys->high, 1, kMaxTileN), kTileGrain);
+  const int64_t tile_n = round_up(std::clamp<int64_t>(keys->high, 1, kMaxTileKeys), kTileGrain);
 
   Hooks hooks(job, packed, DType::F32);
   hooks.size("keys", keys);

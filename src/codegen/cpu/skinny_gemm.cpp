@@ -13,7 +13,7 @@ using loops::kK;
 using loops::kKey;
 
 /// A task streams about this many bytes of B.
-constexpr int64_t kBytesPerTask = 256 << 10, kMaxTileN = 1024;
+constexpr int64_t kBytesPerTask = 256 << 10, kMaxColumnsPerTask = 1024;
 
 void write_quant_params(Hooks& hooks, int64_t k, int64_t group_size) {
   Printer& out = hooks.out;
@@ -79,7 +79,7 @@ Generated generate_skinny_gemm(const Job& job) {
   const int64_t mr = ceil_div(max_m, ceil_div(max_m, 4));
   const int64_t nr = std::bit_floor<uint64_t>(std::min<int64_t>(accumulators / mr, 4));
   const int64_t tile_n =
-      std::min(round_up(ceil_div(kBytesPerTask, line_bytes), kTileGrain), kMaxTileN);
+      std::min(round_up(ceil_div(kBytesPerTask, line_bytes), kTileGrain), kMaxColumnsPerTask);
 
   hooks.out.line("using Stored = {};", stored_type(stored));
   hooks.constants({{"kK", k}, {"kBits", bits}, {"kGroupSize", group_size}, {"kMaxM", max_m}});

@@ -13,7 +13,6 @@ using namespace graph;
 
 namespace {
 
-Value sigmoid(Value x) { return map(Op::Sigmoid, {x}); }
 Value softplus(Value x) { return map(Op::Log1p, {exp(x)}); }
 Value log_sigmoid(Value x) { return minimum(x, 0) - softplus(-abs(x)); }
 Value elu(Value x, Operand alpha, Operand input_scale) {

@@ -14,7 +14,7 @@ using namespace graph;
 
 namespace {
 
-Value linear(const Call& c, Value x, Value weight, Value bias) {
+Value projected(const Call& c, Value x, Value weight, Value bias) {
   return cast(contract(x, weight, {.tf32 = c.context.tf32_products}) + bias, x.dtype());
 }
 
@@ -35,7 +35,7 @@ Projected attend(const Call& c, const std::vector<Value>& inputs, Expr heads) {
   const Expr width = shape[2], each = width / heads;
   const std::vector<Value> in = mapped(sequence(3), [&](int i) {
     const auto part = [&](Call::Name name) { return slice(c.tensor(name), 0, i * width, width); };
-    const Value x = linear(c, inputs[i], part("qkv_weight"), part("qkv_bias"));
+    const Value x = projected(c, inputs[i], part("qkv_weight"), part("qkv_bias"));
     return move_axis(reshape(x, {x.size(0), x.size(1), heads, each}), 2, 1);
   });
   // Unlike in `scaled_dot_product_attention`, a query that sees no key gives NaN.
@@ -50,7 +50,7 @@ Projected attend(const Call& c, const std::vector<Value>& inputs, Expr heads) {
   }
   const Value mixed = attention(how, operands).output;
   const Value joined = reshape(move_axis(mixed, 1, 2), shape);
-  return {linear(c, joined, c.tensor("proj_weight"), c.tensor("proj_bias")), softmax(scores)};
+  return {projected(c, joined, c.tensor("proj_weight"), c.tensor("proj_bias")), softmax(scores)};
 }
 
 void multi_head_attention(Call& c) {
@@ -76,10 +76,10 @@ Value encoder_layer(const Call& c) {
     return attend(c, {x, x, x}, c.size("num_heads")).output;
   };
   const auto feed_forward = [&](Value x) {
-    const Value y = widen(linear(c, x, c.tensor("ffn_weight_1"), c.tensor("ffn_bias_1")));
+    const Value y = widen(projected(c, x, c.tensor("ffn_weight_1"), c.tensor("ffn_bias_1")));
     const Value active =
         c.flag("use_gelu") ? y * 0.5 * (1 + map(Op::Erf, {y * std::sqrt(0.5)})) : maximum(y, 0);
-    return linear(c, cast(active, x.dtype()), c.tensor("ffn_weight_2"), c.tensor("ffn_bias_2"));
+    return projected(c, cast(active, x.dtype()), c.tensor("ffn_weight_2"), c.tensor("ffn_bias_2"));
   };
   return with_residual(with_residual(c.self(), 1, self_attention), 2, feed_forward);
 }

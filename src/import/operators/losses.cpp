@@ -25,7 +25,7 @@ Value reduced(const Call& c, Value losses) {
 Value weighted(const Call& c, Value losses) {
   return c.has("weight") ? losses * c.tensor("weight") : losses;
 }
-Value softplus(Value x) { return maximum(x, 0) + map(Op::Log1p, {exp(-abs(x))}); }
+Value stable_softplus(Value x) { return maximum(x, 0) + map(Op::Log1p, {exp(-abs(x))}); }
 
 /// `scores` has the classes along its last axis.
 void negative_log_likelihood(Call& c, Value scores) {
@@ -78,7 +78,7 @@ void add_losses(Operators& ops) {
     const double delta = c.real("delta", 1);
     return where(abs(x - y) < delta, (x - y) * (x - y) * 0.5, (abs(x - y) - 0.5 * delta) * delta);
   });
-  add("soft_margin_loss", [](Call&, Value x, Value y) { return softplus(-x * y); });
+  add("soft_margin_loss", [](Call&, Value x, Value y) { return stable_softplus(-x * y); });
   add("kl_div", [](Call& c, Value x, Value y) {
     return c.flag("log_target") ? exp(y) * (y - x) : where(equals(y, 0), 0, y * log(y)) - y * x;
   });
@@ -87,7 +87,7 @@ void add_losses(Operators& ops) {
     return weighted(c, (y - 1) * maximum(map(Op::Log1p, {-x}), -100) - y * maximum(log(x), -100));
   });
   add("binary_cross_entropy_with_logits", [](Call& c, Value x, Value y) {
-    const Value miss = softplus(-x);
+    const Value miss = stable_softplus(-x);
     return weighted(
         c,
         (1 - y) * x + (c.has("pos_weight") ? ((c.tensor("pos_weight") - 1) * y + 1) * miss : miss));

@@ -49,7 +49,7 @@ Value accumulate(const Call& c, Value term) {
   return scaled(term, "alpha") + scaled(cast(cast(c.self(), c.dtype()), term.dtype()), "beta");
 }
 
-Value linear(const Call& c) {
+Value linear_layer(const Call& c) {
   const Value weight = c.tensor("weight");
   const Value y = matmul(c, c.self(), weight.rank() == 1 ? weight : transpose(weight), c.dtype());
   return c.has("bias") ? y + cast(c.tensor("bias"), c.dtype()) : y;
@@ -395,7 +395,7 @@ void add_products(Operators& ops) {
   ops.add("addr", [](Call& c) {
     return accumulate(c, unsqueeze(widen(cast(c.tensor("vec1"), c.dtype())), 1) * c.tensor("vec2"));
   });
-  ops.add("linear", linear);
+  ops.add("linear", linear_layer);
   ops.add("_scaled_mm", scaled_product_by_shape);
   ops.add("_scaled_mm_v2", scaled_product_by_recipe);
   ops.add("bilinear", [](Call& c) {

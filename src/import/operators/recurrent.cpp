@@ -19,7 +19,6 @@ using State = std::vector<Value>;
 /// Takes the products of the input and of the hidden state, with all gates side by side.
 using Cell = State (*)(Value from_input, Value from_hidden, const State& state);
 
-Value sigmoid(Value x) { return map(Op::Sigmoid, {x}); }
 Value tanh(Value x) { return map(Op::Tanh, {x}); }
 
 Value gate(Value gates, int number, const State& state) {

@@ -53,12 +53,12 @@ Value step_along(const Call& c, Value x, int axis, DType real) {
 }
 
 /// For each position of the result, the pixels that it is made of: both are [positions, taps].
-struct Window {
+struct Taps {
   Value index, weight;
 };
 
 /// When it shrinks an image, the filter widens to cover all the pixels.
-Window smooth_window(const Call& c, Value x, int axis, Filter filter, DType real) {
+Taps smooth_window(const Call& c, Value x, int axis, Filter filter, DType real) {
   const Expr from = x.size(axis), to = c.shape().at(axis);
   const int radius = filter == Filter::Linear ? 1 : 2;
   const Expr widest_step = ceil_div(from, max(to - 1, 1));
@@ -76,7 +76,7 @@ Window smooth_window(const Call& c, Value x, int axis, Filter filter, DType real
 }
 
 /// The taps of a filter that does not widen. Those beyond an edge add to the edge's weight.
-Window plain_window(const Call& c, Value x, int axis, Filter filter, DType real) {
+Taps plain_window(const Call& c, Value x, int axis, Filter filter, DType real) {
   const Shape taps = {c.shape().at(axis), filter == Filter::Linear ? 2 : 4};
   const Indices at = axes_of(taps);
   const Value step = step_along(c, x, axis, real), position = c.formula(at[0], real, taps);
@@ -92,7 +92,7 @@ Window plain_window(const Call& c, Value x, int axis, Filter filter, DType real)
   return {minimum(index, last), weight};
 }
 
-Value weighted_sum(Value x, int axis, const Window& window) {
+Value weighted_sum(Value x, int axis, const Taps& window) {
   const Value rows = move_axis(x, axis, -1);
   Shape windows = with_size(rows.shape(), -1, window.index.size(0));
   const Indices source = with_size(axes_of(windows), -1, lookup(0, x.size(axis)));
@@ -103,7 +103,7 @@ Value weighted_sum(Value x, int axis, const Window& window) {
 }
 
 /// As eager does it: with weights of 16 bits in fixed point, and rounded to bytes after each axis.
-Value resize_bytes(const Call& c, Value x, int axis, Window window) {
+Value resize_bytes(const Call& c, Value x, int axis, Taps window) {
   if (x.size(axis) == c.shape().at(axis)) return x;
   constexpr int kMostBits = 22;
   const Value largest = reduce(flattened(window.weight), Combiner::Max);
