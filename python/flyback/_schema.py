@@ -30,8 +30,10 @@ DTYPE_CODES = {
         "uint16": 28,
         "float8_e4m3fn": 29,
         "float8_e5m2": 30,
+        "float8_e8m0fnu": 33,
         "uint32": 34,
         "uint64": 35,
+        "float4_e2m1fn_x2": 1000,  # As in src/import/microscaling.cpp.
     }.items()
 }
 SYMBOLIC_KINDS = {torch.SymInt: "sym_int", torch.SymBool: "sym_bool", torch.SymFloat: "sym_float"}

@@ -31,6 +31,8 @@ std::optional<Expr> apply(Op op, bool on_bools, const std::vector<Expr>& in) {
     case Op::Mul:
       return in[0].is_constant() || in[1].is_constant() ? std::optional(in[0] * in[1])
                                                         : std::nullopt;
+    case Op::FloorDiv:
+      return in[1].is_constant() && in[1]->value > 0 ? std::optional(in[0] / in[1]) : std::nullopt;
     case Op::Neg: return -in[0];
     case Op::Abs: return max(in[0], -in[0]);
     case Op::Min: return min(in[0], in[1]);

@@ -93,6 +93,14 @@ Value contract(Value a, Value b, Contraction how) {
                  with(m, n));
 }
 
+Value e2m1_numbers(Value codes) {
+  // From 2 on, a magnitude's bits are the lowest of an exponent and the highest of a mantissa.
+  const Value bits = codes & 7;
+  const Value size = where(bits < 2, cast(bits, DType::F32) / 2,
+                           map(Op::Bitcast, {(bits + 252) << 22}, DType::F32));
+  return where(codes < 8, size, -size);
+}
+
 Value pack_nibbles(const OperandFormat& format, Value codes) {
   if (format.codes == Codes::E2M1) return pack_e2m1(codes);
   Value words;

@@ -12,6 +12,8 @@ Value gemm(Contraction how, const GemmOperands<Value>& operands);
 /// A [..., M, K] times B [..., N, K], broadcast over the leading axes, in the accumulator's dtype.
 Value contract(Value a, Value b, Contraction how = {});
 
+/// The float32 numbers that int32 codes of e2m1 stand for.
+Value e2m1_numbers(Value codes);
 /// Integer codes [..., K] in a format of 4 bits.
 Value pack_nibbles(const OperandFormat& format, Value codes);
 /// A quantized B's codes, one to an element.

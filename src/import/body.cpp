@@ -3,6 +3,7 @@
 #include "base/util.h"
 #include "import/flex_attention.h"
 #include "import/import.h"
+#include "import/microscaling.h"
 #include "import/operators.h"
 
 namespace flyback::import {
@@ -84,6 +85,22 @@ std::vector<Json> flat_outputs(const Json& node) {
     for (const Json& item : value) outputs.push_back({{kind.substr(0, kind.size() - 1), item}});
   }
   return outputs;
+}
+
+/// The codes of the dtypes of a node's tensors: its arguments, and then its results.
+std::vector<int> dtypes_of(const Json& node, const Json& graph) {
+  std::vector<int> codes;
+  const std::function<void(const Json&)> add = [&](const Json& json) {
+    if (json.is_object() && json.size() == 1 && json.contains("name")) {
+      const auto record = graph.at("tensor_values").find(json.at("name").get<std::string>());
+      if (record != graph.at("tensor_values").end()) codes.push_back(record->at("dtype"));
+    } else if (json.is_structured()) {
+      for (const Json& item : json) add(item);
+    }
+  };
+  add(node.at("inputs"));
+  add(node.at("outputs"));
+  return codes;
 }
 
 /// Where the record has a symbol that nothing defines, the operator's own formula stands for it.
@@ -186,7 +203,7 @@ Arguments Body::run(const Arguments& inputs) {
 void Body::run_node(const Json& node) {
   const auto [name, overload] = split_target(node.at("target").get_ref<const std::string&>());
   const std::vector<Json> outputs = flat_outputs(node);
-  const auto arguments = mapped(node.at("inputs"), [&](const Json& input) {
+  auto arguments = mapped(node.at("inputs"), [&](const Json& input) {
     const Argument argument = read(input.at("arg"));
     if (const auto* tensor = argument.as<Tensor>()) {
       const Json& record = graph_.at("tensor_values").at(name_in_graph(input.at("arg")));
@@ -196,6 +213,8 @@ void Body::run_node(const Json& node) {
     }
     return std::pair(input.at("name").get<std::string>(), argument);
   });
+  if (!name.starts_with(kNestedPrefix))
+    check_bytes(name, overload, dtypes_of(node, graph_), arguments);
   Call call(context_, overload, arguments,
             mapped(outputs, [&](const Json& o) { return expected(o); }));
 

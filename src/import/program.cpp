@@ -8,6 +8,7 @@
 #include "import/body.h"
 #include "import/guards.h"
 #include "import/import.h"
+#include "import/microscaling.h"
 #include "import/pools.h"
 
 namespace flyback::import {
@@ -256,6 +257,8 @@ class ProgramReader {
   Result read_result(const Argument& output, const Json& argument) {
     if (const auto* tensor = output.as<Tensor>()) {
       if (is_off_device(argument)) unsupported("the model returns a CPU tensor from a GPU");
+      if (is_held_as_bytes(source_.at("tensor_values").at(name_in_graph(argument)).at("dtype")))
+        unsupported("the model returns e8m0 or float4: view it as uint8");
       return read_tensor_result(*tensor);
     }
     if (const auto* later = output.as<RuntimeFloat>()) {

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/util.h"
+#include "import/microscaling.h"
 #include "symbolic/syntax.h"
 
 namespace flyback::import {
@@ -29,10 +30,11 @@ std::pair<std::string, const Json&> open_union(const Json& json) {
 }
 
 DType read_dtype(int code) {
+  if (is_held_as_bytes(code)) return DType::U8;
   if (const std::optional<DType> dtype = find_dtype(&DTypeTraits::export_code, code)) return *dtype;
   static const std::map<int, std::string_view> names = {
       {9, "complex32"},        {10, "complex64"},       {11, "complex128"},
-      {31, "float8_e4m3fnuz"}, {32, "float8_e5m2fnuz"}, {33, "float8_e8m0fnu"}};
+      {31, "float8_e4m3fnuz"}, {32, "float8_e5m2fnuz"}};
   const auto name = names.find(code);
   unsupported("the dtype {} is not supported",
               name == names.end() ? text("#{}", code) : name->second);

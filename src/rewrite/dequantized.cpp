@@ -66,7 +66,11 @@ int64_t shrink_to_blocks(std::span<Value* const> tensors, int axis, int64_t exte
 
 /// Its range if no step wraps.
 std::optional<ValueRange> unclamped(Value value, const Context& context, int budget) {
-  const auto at = [&](size_t i) { return range_of(value.operand(i), context, budget); };
+  std::array<std::optional<ValueRange>, 3> of_operands;
+  const auto at = [&](size_t i) {
+    if (!of_operands.at(i)) of_operands.at(i) = range_of(value.operand(i), context, budget);
+    return of_operands.at(i).value();
+  };
   const auto around = [](ValueRange a, ValueRange b) {
     return ValueRange{std::min(a.low, b.low), std::max(a.high, b.high), a.whole && b.whole};
   };
@@ -83,13 +87,36 @@ std::optional<ValueRange> unclamped(Value value, const Context& context, int bud
                       static_cast<double>(counted->formula->high), true};
   if (const auto* view = value.as<Reindex>())
     return view->map.guard == 1 ? at(0) : around(at(0), {0, 0, true});
-  if (value.is(Op::Select))
-    return never_holds(value.operand(0), context, budget) ? at(2) : around(at(1), at(2));
+  if (value.as<Sort>() != nullptr) {
+    const auto last = static_cast<double>(value.operand(0).size(1)->high) - 1;
+    return value.result == 0 ? at(0) : ValueRange{0, last, true};
+  }
+  if (const auto* write = value.as<Scatter>(); write != nullptr && !write->combiner)
+    return value.operand(0).as<Empty>() != nullptr ? at(1) : around(at(0), at(1));
+  if (value.is(Op::Select)) {
+    const ValueRange holds = at(0);
+    return holds.high == 0 ? at(2) : holds.low == 1 ? at(1) : around(at(1), at(2));
+  }
+  if ((value.is(Op::Less) || value.is(Op::LessEqual)) && !is_float(value.operand(0).dtype())) {
+    // Beyond 2^53, equal doubles may stand for different integers.
+    const auto is_below = [](double a, double b, bool or_equal) {
+      return a < b || (or_equal && a == b && std::abs(a) < 0x1p53);
+    };
+    const bool always = is_below(at(0).high, at(1).low, value.is(Op::LessEqual)),
+               never = is_below(at(1).high, at(0).low, value.is(Op::Less));
+    return ValueRange{always ? 1.0 : 0.0, never ? 0.0 : 1.0, true};
+  }
+  if (value.is(Op::And) && value.dtype() == DType::Bool)
+    return ValueRange{std::min(at(0).low, at(1).low), std::min(at(0).high, at(1).high), true};
   if (value.is(Op::Cast) && at(0).whole) return at(0);
   if (is_float(value.dtype()) && !value.is(Op::Neg)) return std::nullopt;
   if (value.is(Op::Neg)) return ValueRange{-at(0).high, -at(0).low, at(0).whole};
   if (value.is(Op::Add)) return ValueRange{at(0).low + at(1).low, at(0).high + at(1).high, true};
   if (value.is(Op::Sub)) return ValueRange{at(0).low - at(1).high, at(0).high - at(1).low, true};
+  if (value.is(Op::Min))
+    return ValueRange{std::min(at(0).low, at(1).low), std::min(at(0).high, at(1).high), true};
+  if (value.is(Op::FloorDiv) && at(0).low >= 0 && at(1).low >= 1)
+    return ValueRange{0, at(0).high, true};
   if (value.is(Op::And) && at(1).low >= 0) return ValueRange{0, at(1).high, true};
   if (value.is(Op::ShiftRight) && at(1).low == at(1).high && at(1).low >= 0) {
     const double divisor = std::exp2(at(1).low);
@@ -258,13 +285,6 @@ ValueRange range_of(Value value, const Context& context, int budget) {
   return found.low >= all.low && found.high <= all.high
              ? ValueRange{found.low, found.high, found.whole || all.whole}
              : all;
-}
-
-bool never_holds(Value condition, const Context& context, int budget) {
-  while (condition.as<Reindex>() != nullptr) condition = condition.operand(0);
-  return condition.is(Op::Less) && !is_float(condition.operand(0).dtype()) &&
-         range_of(condition.operand(0), context, budget).low >=
-             range_of(condition.operand(1), context, budget).high;
 }
 
 }  // namespace flyback::rewrite

@@ -25,8 +25,6 @@ std::optional<Dequantized> dequantized_in_rows(graph::Value rows, const Context&
 
 /// Looks back through at most `budget` steps.
 ValueRange range_of(graph::Value value, const Context& context, int budget = 12);
-/// Whether it is a comparison that the ranges of its operands rule out.
-bool never_holds(graph::Value condition, const Context& context, int budget = 12);
 
 /// One elementwise step, seen through any view that was taken of its result.
 struct Step {

@@ -11,9 +11,6 @@ using namespace graph;
 
 namespace {
 
-/// Sorting the rows takes about as long as reading this many weights again.
-constexpr int64_t kLeastSavedWeights = 1 << 24;
-
 /// Rows [count, 1, K] by their own matrices, as a grouped GEMM of the sorted rows.
 Value in_groups(const Contraction& how, Value rows, const Picked& experts) {
   Graph& graph = rows.graph();
@@ -47,9 +44,7 @@ GraphPtr group_experts(const Graph& graph, const Context&) {
         const Value rows = in[swaps ? 1 : 0], matrices = in[swaps ? 0 : 1];
         const std::optional<Picked> experts = as_picked(matrices);
         if (!experts) return {};
-        const int64_t repeats = rows.size(0).hint() - experts->all.size(0).hint() / 2;
-        const bool sorts =
-            repeats * (matrices.size(1) * matrices.size(2)).hint() >= kLeastSavedWeights;
+        const bool sorts = is_worth_sorting(rows.size(0).hint(), experts->all);
         const Value product = sorts ? in_groups(how, rows, *experts) : gemm(how, {rows, matrices});
         return {reshape(product, old.results[0].shape)};
       });

@@ -1,5 +1,6 @@
 #include "rewrite/lookups.h"
 
+#include <cmath>
 #include <unordered_set>
 
 #include "base/util.h"
@@ -16,6 +17,8 @@ namespace {
 /// The most nodes that a weight's spelling may have.
 constexpr size_t kMostNodes = 200;
 constexpr int kEntries = 16;
+/// Sorting rows by their experts takes about as long as reading this many weights again.
+constexpr double kLeastSavedWeights = 1 << 23;
 
 /// A gather by one index, seen through any view that was taken of its result.
 struct Lookup {
@@ -102,7 +105,7 @@ Value with_inputs(Value value, const std::function<Value(Value)>& change) {
 /// An index before it was widened, and before negative ones were made to count from the end.
 Value bare_index(Value index, const Context& context) {
   const std::optional<Step> step = last_step(index);
-  if (step && step->op == Op::Select && never_holds(step->operands[0], context))
+  if (step && step->op == Op::Select && range_of(step->operands[0], context).high == 0)
     return bare_index(step->operands[2], context);
   const bool widens = step && step->op == Op::Cast && index.dtype() == DType::I64 &&
                       !is_float(step->operands[0].dtype());
@@ -315,6 +318,12 @@ std::optional<Picked> as_picked(Value matrices) {
 Value pick(Value all, Value ids) {
   const Shape shape = with_size(all.shape(), 0, ids.size(0));
   return gather(all, 0, reindex(stage(ids), {shape, {{axes_of(shape)[0]}}}));
+}
+
+bool is_worth_sorting(int64_t rows, Value all) {
+  const auto picks = static_cast<double>(rows), matrices = static_cast<double>(all.size(0).hint());
+  const double repeats = picks - matrices * (1 - std::pow(1 - 1 / matrices, picks));
+  return repeats * static_cast<double>((all.size(1) * all.size(2)).hint()) >= kLeastSavedWeights;
 }
 
 Value sorting_order(Value keys) {

@@ -31,6 +31,8 @@ std::optional<Picked> as_picked(graph::Value matrices);
 /// `all[ids]`, for 1-d indices.
 graph::Value pick(graph::Value all, graph::Value ids);
 
+/// Whether so many rows, which pick from `all` at random, gain by sharing the reads of a matrix.
+bool is_worth_sorting(int64_t rows, graph::Value all);
 /// The positions that sort a vector, stably.
 graph::Value sorting_order(graph::Value keys);
 

@@ -40,6 +40,8 @@ graph::GraphPtr recognise_attention(const graph::Graph& graph, const Context& co
 graph::GraphPtr narrow(const graph::Graph& graph, const Context& context);
 /// Spells sorting with reductions, gathers and scatters over integer keys.
 graph::GraphPtr expand_sorts(const graph::Graph& graph, const Context& context);
+/// Drops the sort around grouped GEMMs with so few rows that each may as well pick its matrix.
+graph::GraphPtr unsort_experts(const graph::Graph& graph, const Context& context);
 /// Where each of many vectors meets a matrix that an index picks, as in MoE, makes the matrices B.
 /// If many share one, sorts the vectors into a grouped GEMM.
 graph::GraphPtr group_experts(const graph::Graph& graph, const Context& context);

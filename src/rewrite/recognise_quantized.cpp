@@ -39,6 +39,7 @@ bool has_plain_float_b(const Node& node) {
 
 bool is_e2m1(Value table, const Context& context) {
   while (table.is(Op::Cast) && is_float(table.dtype())) table = table.operand(0);
+  if (table == e2m1_numbers(iota(table.graph(), axes_of({16})[0], DType::I32, {16}))) return true;
   const auto* input = table.as<Input>();
   return input != nullptr && !is_float8(table.dtype()) && context.range_of &&
          context.range_of(table.graph().signature.parameters[input->parameter]).is_e2m1;

@@ -48,6 +48,7 @@ class StreamingGemm {
     hooks.constant("kStepK", config.step_k);
     hooks.constant("kStages", config.stages);
     hooks.constant("kSplitK", config.split_k);
+    hooks.constant("kBlocksN", config.blocks_n);
     hooks.constant("kConsumerRegisters", config.consumer_registers);
     hooks.constant("kProducerRegisters", config.producer_registers);
     hooks.constant("kUsesWgmma", uses_wgmma);
@@ -72,11 +73,13 @@ class StreamingGemm {
          .threads = static_cast<int>(config.threads()),
          .shared_bytes = static_cast<int>(shared_bytes),
          .min_blocks_per_sm = static_cast<int>(config.blocks_per_sm),
-         .cluster = static_cast<int>(config.split_k),
+         .cluster = static_cast<int>(config.split_k * config.blocks_n),
          .tile = text("streaming {}x{}x{}, split-K {}, {}, {} per SM{}{}", config.tile_m,
                       config.tile_n(), config.step_k, config.split_k, stages_text(config.stages),
                       config.blocks_per_sm, described_.groups != 0 ? ", grouped" : "",
-                      loads_all_by_tma() ? ", TMA" : ""),
+                      config.blocks_n > 1  ? ", TMA multicast"
+                      : loads_all_by_tma() ? ", TMA"
+                                           : ""),
          .maps = std::move(maps)},
         /*padding_bytes=*/shared_bytes - offer.shared_bytes);
   }
@@ -88,7 +91,7 @@ class StreamingGemm {
     hooks.constant("kTmaLoadsB", described_.b_fits_tma);
     if (described_.a_fits_tma) {
       write_tma_operand(hooks.out, maps, "A", source_of_a_.value(), kRow,
-                        {.lines = config.tile_m, .line_bytes = 128});
+                        {.lines = config.tile_m / config.blocks_n, .line_bytes = 128});
     } else {
       write_a(hooks, described_.a_path);
     }

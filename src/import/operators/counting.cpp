@@ -127,7 +127,22 @@ void bincount(Call& c) {
                             c.operand("weights", dtype, 1)));
 }
 
+/// With a bin for each whole number from 0 on, as for MoE's experts, an integer is its own bin.
+Value histogram_of_integers(const Call& c) {
+  constexpr int64_t kMostExactBins = 2048;
+  Value x = c.self();
+  if (x.is(Op::Cast) && x.dtype() == DType::F32) x = x.operand(0);
+  const Expr bins = c.shape().at(0);
+  if (is_float(x.dtype()) || x.dtype() == DType::U64 || !bins.is_constant() || bins->low < 2 || bins->high > kMostExactBins ||
+      c.real("min", 0) != 0 || c.real("max", 0) != static_cast<double>(bins->low - 1))
+    return {};
+  x = cast(flattened(x), DType::I64);
+  const Value inside = (x >= 0) & (x < c.formula(bins));
+  return tally(c, bins, where(inside, x, 0), cast(inside, DType::I64));
+}
+
 Value histogram(const Call& c) {
+  if (const Value counts = histogram_of_integers(c)) return counts;
   const Value x = widen(flattened(is_float(c.dtype()) ? c.self() : cast(c.self(), DType::F64)));
   const bool is_given = c.real("min", 0) != c.real("max", 0);
   Value low = is_given ? c.operand("min", x.dtype(), 0) : reduce(x, Combiner::Min);

@@ -5,6 +5,7 @@
 #include "base/util.h"
 #include "graph/products.h"
 #include "graph/reducing.h"
+#include "import/microscaling.h"
 #include "import/operators.h"
 
 namespace flyback::import {
@@ -91,15 +92,8 @@ Value block_scaled_product(Value left, Value right, Value left_scale, Value righ
                 0, 0);
 }
 
-/// With `has_blocks`, the right scale is as `block_scaled_product` takes it.
-Value scaled_product(const Call& c, Value left_scale, Value right_scale, bool has_blocks) {
-  const Value left = c.self(), right = c.tensor("mat2");
-  if (!is_float8(left.dtype()) || !is_float8(right.dtype()))
-    unsupported("its operands must be float8");
-  Value y = has_blocks ? block_scaled_product(left, transpose(right), left_scale, right_scale)
-                       : contract(left, transpose(right),
-                                  {.fast_accumulation = c.flag("use_fast_accum")}) *
-                             scale_along(c, left_scale, 0) * scale_along(c, right_scale, 1);
+/// Adds the bias of a `_scaled_mm`, and fits the sum to its dtype.
+Value finish_scaled(const Call& c, Value y) {
   if (c.has("bias")) y = y + reshape(c.tensor("bias"), {y.size(1)});
   if (!is_float8(c.dtype())) return y;
   if (c.has("scale_result")) unsupported("a scale for its result is not supported");
@@ -107,9 +101,28 @@ Value scaled_product(const Call& c, Value left_scale, Value right_scale, bool ha
   return c.context.on_cpu ? y : clamp(y, -largest, largest);  // cuBLAS saturates.
 }
 
+/// With `has_blocks`, the right scale is as `block_scaled_product` takes it.
+Value scaled_product(const Call& c, Value left_scale, Value right_scale, bool has_blocks) {
+  const Value left = c.self(), right = c.tensor("mat2");
+  if (!is_float8(left.dtype()) || !is_float8(right.dtype()))
+    unsupported("its operands must be float8");
+  return finish_scaled(c, has_blocks ? block_scaled_product(left, transpose(right), left_scale, right_scale)
+                       : contract(left, transpose(right),
+                                  {.fast_accumulation = c.flag("use_fast_accum")}) *
+                             scale_along(c, left_scale, 0) * scale_along(c, right_scale, 1));
+}
+
+/// MX has an e8m0 for each 32 along K, and NVFP4 an e4m3 for each 16.
+Value microscaled_product(const Call& c, Value left_scale, Value right_scale, bool is_swizzled) {
+  const int64_t block = left_scale.dtype() == DType::U8 ? 32 : 16;
+  return contract(microscaled(c.self(), left_scale, block, is_swizzled),
+                  microscaled(transpose(c.tensor("mat2")), right_scale, block, is_swizzled));
+}
+
 /// The same with the kind of scales told by their shapes.
 Value scaled_product_by_shape(const Call& c) {
   const Value left = c.tensor("scale_a"), right = c.tensor("scale_b");
+  if (bytes_of(left.dtype()) == 1) return finish_scaled(c, microscaled_product(c, left, right, true));
   const bool has_blocks =
       left.rank() == 2 && right.rank() == 2 &&
       (left.size(1) != 1 || (right.count() != 1 && right.size(1) != c.shape().at(1)));
@@ -120,14 +133,23 @@ Value scaled_product_by_shape(const Call& c) {
 Value scaled_product_by_recipe(const Call& c) {
   const Shape of_tensor = {0}, of_rows = {1}, of_1x128 = {4}, of_128x128 = {5};
   const Shape left = c.sizes("recipe_a"), right = c.sizes("recipe_b");
+  if (!c.sizes("contraction_dim").empty())
+    unsupported("its argument 'contraction_dim' is not supported");
+  const Shape of_1x16 = {2}, of_1x32 = {3}, in_two_levels = {2, 0};
+  if (left == right && (left == of_1x16 || left == of_1x32 || left == in_two_levels)) {
+    const std::vector<Value> a = c.tensors("scale_a"), b = c.tensors("scale_b");
+    const bool is_swizzled = contains(c.sizes("swizzle_a"), Expr(1));
+    if (is_swizzled != contains(c.sizes("swizzle_b"), Expr(1)))
+      unsupported("the scales of both sides must be swizzled alike");
+    const Value y = microscaled_product(c, a.at(0), b.at(0), is_swizzled);
+    return finish_scaled(c, left == in_two_levels ? y * reshape(a.at(1), {}) * reshape(b.at(1), {}) : y);
+  }
   const bool has_blocks = left == of_1x128 && (right == of_1x128 || right == of_128x128);
   for (const Shape& recipe : {left, right}) {
     if (!has_blocks && recipe != of_tensor && recipe != of_rows)
-      unsupported("scales must be for a tensor, for rows, or for 1 x 128 blocks of the left side");
+      unsupported("scales must be for a tensor, for rows, for MX, for NVFP4 or for blocks of 128");
   }
   const Value right_scale = c.tensors("scale_b").at(0);
-  if (!c.sizes("contraction_dim").empty())
-    unsupported("its argument 'contraction_dim' is not supported");
   return scaled_product(c, c.tensors("scale_a").at(0),
                         right == of_128x128 ? transpose(right_scale) : right_scale, has_blocks);
 }

@@ -11,7 +11,7 @@ namespace {
 using Codes = graph::OperandFormat::Codes;
 
 constexpr std::array<int64_t, 11> kHeights = {8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256};
-constexpr int64_t kMaxStages = 8, kMaxGroups = 1023;
+constexpr int64_t kMaxStages = 8, kMaxGroups = 1023, kLeastMulticastRows = 96;
 /// `StreamedScales` holds this many of each column at a time.
 constexpr int64_t kRoundSlots = 8;
 /// Beside its accumulators: what a thread must start with for ptxas to accept a `wgmma`, and what a
@@ -75,6 +75,9 @@ class StreamingGemm {
     const int64_t steps = ceil_div(ceil_div(k_, config.step_k), config.split_k);
     const bool fills_gpu = tiles(config) * real(config.split_k - 1) >= 2 * real(target_.processors);
     if (config.split_k > 1 && (!has_wgmma() || steps < 2 || fills_gpu)) return std::nullopt;
+    if (config.blocks_n > 1 &&
+        (!problem_.a_fits_tma || config.split_k > 1 || config.tile_m < kLeastMulticastRows))
+      return std::nullopt;
     config.wgmma_rows = config.tile_m / (promotes() && config.tile_m > 160 ? 2 : 1);
     if (!share_registers(config)) return std::nullopt;
 
@@ -90,7 +93,8 @@ class StreamingGemm {
     config.stages = std::min((room - scales) / stage, kMaxStages);
     if (config.stages < 3 || c > room) return std::nullopt;
     config.stages = std::min(config.stages, std::max<int64_t>(steps, 2));
-    config.blocks = most_tiles_m(config) * ceil_div(problem_.n, config.tile_n()) * config.split_k;
+    config.blocks = most_tiles_m(config) * ceil_div(problem_.n, config.tile_n() * config.blocks_n) *
+                    config.blocks_n * config.split_k;
     return {{config, std::max(config.stages * stage + scales, c), estimate(config, steps)}};
   }
 
@@ -176,7 +180,8 @@ class StreamingGemm {
                           chip.memory_bytes_per_second * chip.clock_hz;
     const double ends =
         kStartCycles + kEpilogueRowCycles * real(config.tile_m) * warpgroups +
-        (config.split_k > 1 ? kClusterCycles + kClusterBlockCycles * real(config.split_k) : 0);
+        (config.split_k > 1 ? kClusterCycles + kClusterBlockCycles * real(config.split_k) : 0) +
+        (config.blocks_n > 1 ? 300 : 0);
     // One block's ends overlap the main loop of another on its SM.
     return seconds_of(std::max(main_loops, memory) + kUnhiddenShare * std::min(main_loops, memory) +
                           ends * (1 + (waves - 1) / together),
@@ -215,9 +220,11 @@ Support<StreamingConfig> streaming_gemm(const GemmProblem& problem, const Target
   for (const int64_t tile_m : family.heights()) {
     for (const auto& [warpgroups, blocks_per_sm] :
          {std::pair(1, 2), {1, 3}, {2, 1}, {2, 2}, {3, 1}, {4, 1}}) {
-      for (const int64_t split_k : {1, 2, 3, 4, 6, 8}) {
+      for (const auto& [split_k, blocks_n] :
+           {std::pair(1, 1), {1, 2}, {2, 1}, {3, 1}, {4, 1}, {6, 1}, {8, 1}}) {
         for (const int64_t step_k : family.step_ks()) {
-          if (const auto offer = family.offer({tile_m, warpgroups, blocks_per_sm, split_k, step_k}))
+          if (const auto offer =
+                  family.offer({tile_m, warpgroups, blocks_per_sm, split_k, blocks_n, step_k}))
             support.offers.push_back(*offer);
         }
       }

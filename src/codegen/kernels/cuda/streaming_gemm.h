@@ -50,12 +50,14 @@ class StreamingGemm {
   static FLY_INLINE void run(const Params& p) {
     pdl_launch_dependents();
     __shared__ Stages stages;
-    if (threadIdx.x == 0) stages.init(kConsumerThreads / 32, kThreadsLoad ? kWarpgroupThreads : 1);
+    if (threadIdx.x == 0)
+      stages.init(P::kBlocksN * kConsumerThreads / 32, kThreadsLoad ? kWarpgroupThreads : 1);
     if constexpr (P::kTmaLoadsA || P::kTmaLoadsB) {
       prefetch_tensor_maps(p);
       fence_mbarrier_init();
     }
     __syncthreads();
+    if constexpr (P::kBlocksN > 1) cluster_arrive_relaxed(), cluster_wait();
     if constexpr (!kLoadsBEarly) pdl_wait();
     const Tile tile(p);
     if (P::kRowGroups > 0 && tile.is_surplus()) return;
@@ -95,6 +97,7 @@ class StreamingGemm {
       full.arrive();
     }
     if constexpr (kThreadsLoad) cp_async_commit(), cp_async_wait<0>();
+    if constexpr (P::kBlocksN > 1) stages.producer_tail(state);
   }
 
   static FLY_INLINE bool issues_tma() { return !kThreadsLoad || threadIdx.x == kConsumerThreads; }
@@ -120,10 +123,13 @@ class StreamingGemm {
     if constexpr (P::kTmaLoadsA) {
       if (!issues_tma()) return;
       full.expect_tx(Shape::kBytesA);
-      const TmaDestination to{shared_address(memory_of(stage)), full.address()};
+      const u32 first = blockIdx.x % P::kBlocksN * (kTileM / P::kBlocksN);
+      const TmaDestination to{.address = shared_address(memory_of(stage)) + first * 128,
+                              .mbarrier = full.address(),
+                              .multicast = P::kBlocksN > 1};
 #pragma unroll
       for (int box = 0; box < Shape::kLineBytesA / 128; ++box)
-        P::A::tma_load(p, to.after(box * Shape::kBoxBytesA), tile.batch, tile.m0,
+        P::A::tma_load(p, to.after(box * Shape::kBoxBytesA), tile.batch, tile.m0 + first,
                        step * P::kStepK + box * 128 / sizeof(Element));
     } else {
       constexpr int kChunks = Shape::kLineBytesA / 16;
@@ -180,7 +186,7 @@ class StreamingGemm {
       if constexpr (P::kUsesWgmma && !P::kTmaLoadsA) fence_proxy_async();
       if constexpr (P::kUsesWgmma && !kIsFloat8<Element>) {
         multiply_by_wgmma(acc, weights, scales, memory_of(state.stage), [&] {
-          if (step > 0) stages.consumer_release(previous_stage);
+          if (step > 0) stages.template consumer_release<P::kBlocksN>(previous_stage);
         });
       } else {
         if constexpr (P::kUsesWgmma) {
@@ -189,12 +195,15 @@ class StreamingGemm {
           multiply_by_mma(acc, weights, scales, memory_of(state.stage));
         }
         __syncwarp();
-        stages.consumer_release(state.stage);
+        stages.template consumer_release<P::kBlocksN>(state.stage);
       }
       previous_stage = (state++).stage;
     }
     if (threadIdx.x < kWarpgroupThreads) wait_for_turn();
     if constexpr (P::kUsesWgmma) wgmma_wait<0>();
+    if constexpr (P::kBlocksN > 1 && !kIsFloat8<Element>) {
+      if (tile.steps > 0) stages.template consumer_release<P::kBlocksN>(previous_stage);
+    }
     fence_registers(acc);
     named_barrier_sync(kConsumersBarrier, kConsumerThreads);
     store_c(p, tile, acc);

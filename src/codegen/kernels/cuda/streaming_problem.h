@@ -10,8 +10,9 @@ namespace fly {
 template <class P>
 concept StreamingGemmProblem =
     GemmShape<P> && WithEpilogue<P> && WithQuantizedB<P> &&
-    (P::kTmaLoadsA ? TmaLoaded<typename P::A, typename P::Params>  // In boxes of kTileM rows.
-                   : ThreadLoaded<typename P::A, typename P::Params>) &&
+    (P::kTmaLoadsA
+         ? TmaLoaded<typename P::A, typename P::Params>  // In boxes of kTileM / kBlocksN rows.
+         : ThreadLoaded<typename P::A, typename P::Params>) &&
     (P::kTmaLoadsB ? TmaLoadedB<typename P::B, typename P::Params>  // In boxes of 64 columns.
                    : ThreadLoaded<typename P::B, typename P::Params>) &&
     requires(const typename P::Params& p, Index batch, Index row, Index key) {
@@ -21,6 +22,7 @@ concept StreamingGemmProblem =
       P::kStepK;              // The elements of K in a stage.
       P::kStages;             // At least 2.
       P::kSplitK;             // The blocks of a cluster, which share a tile.
+      P::kBlocksN;            // Or 2 blocks of a cluster with the same rows, which multicast A.
       P::kConsumerRegisters;  // For `setmaxnreg`, or 0 to keep those that a thread starts with.
       P::kProducerRegisters;
       P::kUsesWgmma;           // Then there is a hook `wgmma`, whose a is in registers.
@@ -67,19 +69,22 @@ struct StreamingTile {
 
   /// Groups make it read what other kernels write. Whole warps must call it.
   FLY_INLINE explicit StreamingTile(const typename P::Params& p) {
-    const Index tile = blockIdx.x / P::kSplitK, tiles_n = ceil_div<Index>(P::n(p), Shape::kTileN);
+    constexpr int kClusterN = P::kBlocksN * Shape::kTileN;
+    const Index tile = blockIdx.x / (P::kSplitK * P::kBlocksN),
+                tiles_n = ceil_div<Index>(P::n(p), kClusterN);
     const int split = blockIdx.x % P::kSplitK;
     first_step = Shape::kSteps * split / P::kSplitK;
     steps = Shape::kSteps * (split + 1) / P::kSplitK - first_step;
     if constexpr (P::kRowGroups > 0) {
-      batch = 0, n0 = remainder(tile, tiles_n) * Shape::kTileN;
+      batch = 0, n0 = remainder(tile, tiles_n) * kClusterN;
       find_in_groups(p, quotient(tile, tiles_n));
     } else {
       const Index tiles_m = ceil_div<Index>(P::m(p), P::kTileM);
       const Coord at = rasterise(remainder(tile, tiles_m * tiles_n), tiles_m, tiles_n);
       batch = b_batch = quotient(tile, tiles_m * tiles_n);
-      m0 = at.m * P::kTileM, m_end = P::m(p), n0 = at.n * Shape::kTileN;
+      m0 = at.m * P::kTileM, m_end = P::m(p), n0 = at.n * kClusterN;
     }
+    n0 += blockIdx.x % P::kBlocksN * Shape::kTileN;
     m_end = minimum<Index>(m_end, m0 + P::kTileM);
   }
 
