@@ -30,8 +30,9 @@ def test_a_file_takes_the_setting_of_each_kind_of_product(name, tmp_path, allow_
     args, path = tuple(map(torch.ones, shapes)), tmp_path / "m.fly"
     for _, backend, *_ in PRODUCTS.values():
         allow_tf32(backend)
+        # On this chip float32 is never split, so only the setting brings TF32 instructions.
         flyback.export(
-            lambda a, b: function(a, b), args, path, device="cuda", arch="sm_80", tune=False
+            lambda a, b: function(a, b), args, path, device="cuda", arch="sm_89", tune=False
         )
         ptx = torch.cat([part for key, part in load_file(path).items() if key.endswith("ptx")])
         assert (b".tf32.tf32" in ptx.numpy().tobytes()) == (backend is own)
@@ -87,3 +88,56 @@ def test_fixed_point_activations_keep_their_bound_beside_outliers(rows):
     block_max = x.abs().view(rows, -1, 256).amax(-1).repeat_interleave(256, -1)
     bound = 2**-17 * block_max @ weight.abs().T + 2**-16 * layer.SCALE * x.abs().sum(-1, True)
     assert ((got - exact).abs() <= bound + 2**-8 * got.abs()).all()
+
+
+def wide_range(*shape):
+    return torch.randn(shape) * torch.exp2(torch.randint(-20, 20, shape))
+
+
+def cancelling(rows, k):
+    """Its products with a matrix of nearly equal numbers are far smaller than their terms."""
+    half = torch.randn(rows, k // 2)
+    return torch.cat([half, -half], 1)
+
+
+SPLIT_OPERANDS = {
+    "short": lambda: (torch.randn(1000, 128), torch.randn(1100, 128)),
+    "ragged": lambda: (torch.randn(3001, 388), torch.randn(1532, 388)),
+    "deep": lambda: (torch.randn(1024, 65536), torch.randn(2048, 65536)),
+    "positive": lambda: (torch.rand(2048, 1024), torch.rand(1024, 1024)),
+    "wide range": lambda: (wide_range(2048, 1024), wide_range(1024, 1024)),
+    "cancelling": lambda: (cancelling(2048, 1024), 1 + torch.randn(1024, 1024) / 1000),
+}
+
+
+@pytest.fixture(params=["mma", "wgmma"])
+def split_product(request):
+    if torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only sm_90 has both families")
+    return compiled(
+        lambda a, b: a @ b.T,
+        choose=lambda tiles: next(
+            i for i, tile in enumerate(tiles) if tile.startswith(request.param) and "3xTF32" in tile
+        ),
+    )
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", SPLIT_OPERANDS)
+def test_split_float32_is_as_accurate_as_cublas(name, split_product):
+    with torch.device("cuda"):
+        a, b = SPLIT_OPERANDS[name]()
+    exact = a.double() @ b.double().T
+    own, eager = ((y - exact).norm() / exact.norm() for y in (split_product(a, b), a @ b.T))
+    print(f"{name}: {own:.3g} against {eager:.3g}")
+    assert own <= 1.5 * eager
+
+
+@pytest.mark.cuda
+def test_split_float32_keeps_special_values(split_product):
+    """Each row has one value that is not 0, so each result is one product."""
+    special = [torch.inf, -torch.inf, torch.nan, 0, 1, -1 - 2**-20, 3e38, 2**-130, 3 * 2**-100]
+    a = torch.zeros(len(special), 128, device="cuda").repeat(16, 1)
+    a[:, 5] = torch.tensor(special).repeat(16)
+    b = a.clone()
+    torch.testing.assert_close(split_product(a, b), a @ b.T, rtol=1e-6, atol=0, equal_nan=True)

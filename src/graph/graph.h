@@ -122,6 +122,8 @@ struct Score {
 struct Stage {
   int axis;
   int row_alignment = 0;  ///< In bytes. Each row along the axis is padded to a multiple of it.
+  /// It needs a stride for each axis, as TMA does. Otherwise any view with aligned vectors serves.
+  bool is_strided = false;
   Shape strides(const Type& type) const;
   bool operator==(const Stage&) const = default;
 };

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/dtype.h"
+#include "symbolic/shape.h"
 
 namespace flyback::graph {
 
@@ -120,6 +121,28 @@ struct KRanges {
   bool operator==(const KRanges&) const = default;
 };
 
+/// Says that A is a convolution's patches (im2col): a view of an image [images, groups * channels,
+/// sides...], with a batch for each group and a row for each position. It adds nothing to the
+/// meaning of A, which is its index formula.
+struct Window {
+  /// Tap `t` of position `p` reads `p * stride + t * dilation - padding`.
+  struct Axis {
+    Expr size = 1, positions = 1, taps = 1;
+    Expr stride = 1, dilation = 1, padding = 0, padding_after = 0;
+    bool operator==(const Axis&) const = default;
+  };
+
+  Expr images, channels;
+  std::vector<Axis> axes = {};
+  bool is_transposed = false;  ///< Then position `p` of the image reaches that of the result.
+  bool channels_last = false;  ///< K runs over taps and within them channels, else the other way.
+  /// Only in the loops, and only if it has them: the image's strides and offset in its buffer.
+  Shape strides = {};
+  Expr offset = 0;
+
+  bool operator==(const Window&) const = default;
+};
+
 enum class GemmFamily : uint8_t {
   Tiled,
   Skinny,  ///< For a few rows. It streams B, and decodes it in registers.
@@ -132,8 +155,9 @@ enum class GemmFamily : uint8_t {
 struct Contraction {
   OperandFormat b_format = {};
   std::optional<KRanges> k_ranges = {};  ///< Each row sums only over its own range of K.
-  bool tf32 = false;                     ///< Float32 operands may be rounded to TF32.
-  bool fast_accumulation = false;        ///< Float8 products may be summed in fewer bits.
+  std::optional<Window> window = {};
+  bool tf32 = false;               ///< Float32 operands may be rounded to TF32.
+  bool fast_accumulation = false;  ///< Float8 products may be summed in fewer bits.
   GemmFamily family = GemmFamily::Tiled;
   Given given = 0;
 

@@ -31,6 +31,7 @@ std::string describe(const Contraction& how) {
        {has.scales, "scales"},
        {has.offsets, "offsets"},
        {has.a_scales, "scales of A"},
+       {how.window.has_value(), "window"},
        {has.k_begin, "K ranges"},
        {has.group_ends, "groups"}});
 }

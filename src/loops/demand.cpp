@@ -53,6 +53,11 @@ std::vector<Demand> find_demands(const Graph& graph) {
       if (!is_gather) source.readers += own.readers - 1;
       source.repeated = source.repeated || own.repeated ||
                         4 * result.count().hint() > quarters * first.count().hint();
+    } else if (result.is(Op::Cast) && is_half(first.dtype()) && result.dtype() == DType::F32) {
+      // If anything is stored for the readers of a widened value, it should be the narrow one.
+      Demand& source = demands[first.node->id];
+      source.readers += own.readers - 1;
+      source.repeated = source.repeated || own.repeated;
     } else if (const auto* staged = result.as<Stage>()) {
       wanted_in(first, staged->strides(first.type()));
     } else if (result.as<Scatter>() != nullptr) {

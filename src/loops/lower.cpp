@@ -34,6 +34,19 @@ bool is_worth_storing(const Lowered& value, const Demand& demand) {
 
 bool uses_lookups(Expr formula) { return formula.uses(~uint64_t{0} << graph::kFirstLookup); }
 
+/// The strides of a load whose address is a weighted sum of the axes, or none.
+Shape strides_of(Scalar load, const Shape& shape) {
+  if (load->kind != Kind::Load || load->guard != 1 || !load->inputs.empty()) return {};
+  const Indices axes = axes_of(shape), origin(shape.size(), 0);
+  const Expr offset = at_indices(load->index, origin);
+  const Shape strides = mapped(sequence(shape.size()), [&](int axis) {
+    Indices next = origin;
+    next[axis] = 1;
+    return at_indices(load->index, next) - offset;
+  });
+  return offset + offset_of(axes, strides) == load->index ? strides : Shape();
+}
+
 class Lowering {
  public:
   explicit Lowering(const graph::Graph& graph)
@@ -139,6 +152,18 @@ class Lowering {
     return content_of(buffer, spec);
   }
 
+  /// A looked-up index counts as moving by one along the axes that it depends on, as in a resize.
+  double typical_stride(Scalar load, Expr axis) const {
+    double stride = slope(load->index, axis);
+    if (stride != 0) return stride;
+    walk(load->index, [&](Expr part) {
+      if (part->kind == symbolic::Kind::Index && part->value >= kFirstChecked &&
+          (module_.pool.behind(part)->indices & axis->indices) != 0)
+        stride = std::max(stride, slope(load->index, part));
+    });
+    return stride;
+  }
+
   /// The layout that a user wants, else that of the first load that runs over all the axes.
   TensorSpec layout_for(Scalar body, const graph::Type& type) const {
     const Shape& wanted = demands_[node_->id].strides;
@@ -147,7 +172,7 @@ class Lowering {
     std::vector<int> order = sequence(axes.size());
     for (const Scalar load : all_of_kind({&body, 1}, Kind::Load)) {
       const std::vector<double> slopes =
-          mapped(axes, [&](Expr axis) { return axis == 0 ? 1e30 : slope(load->index, axis); });
+          mapped(axes, [&](Expr axis) { return axis == 0 ? 1e30 : typical_stride(load, axis); });
       if (contains(slopes, 0.0)) continue;
       std::ranges::stable_sort(order, std::greater(), [&](int axis) { return slopes[axis]; });
       break;
@@ -338,6 +363,12 @@ class Lowering {
   void lower(graph::Contraction how) {
     const graph::GemmOperands<Value> in = how.named(node_->operands);
     const Expr m = axes_of(type().shape)[1], n = axes_of(type().shape)[2];
+    if (how.window && in.a.as<graph::Reindex>() != nullptr) {
+      const Value image = in.a.operand(0);
+      if (image.rank() == std::ssize(how.window->axes) + 2)
+        how.window->strides = strides_of(at(image).body, image.shape());
+      how.window->offset = at_indices(at(image).body->index, Indices(image.rank(), 0));
+    }
     // From here on, each column of B has its own index into the scales.
     const Expr block = n / std::exchange(how.b_format.block.n, 1);
     // A grouped GEMM has one batch, so in B `kBatch` is free to count the groups.
@@ -400,7 +431,8 @@ class Lowering {
         !spec.shape.empty()) {
       const Runs runs(axes_of(spec.shape)[stage.axis], kVectorBytes / bytes_of(spec.dtype));
       const bool is_staged = value.body->index == offset_of(axes_of(spec.shape), spec.strides);
-      if (is_staged || runs.is_vector(value.body->index)) return give(value);
+      const bool is_regular = !stage.is_strided || !strides_of(value.body, spec.shape).empty();
+      if (is_staged || (is_regular && runs.is_vector(value.body->index))) return give(value);
     }
     give(store(value, spec));
   }

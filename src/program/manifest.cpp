@@ -38,6 +38,8 @@ void fields(Is<TensorMap>, auto& x, auto field) {
   field("base", x.base), field("offset", x.offset), field("element_bytes", x.element_bytes);
   field("sizes", x.sizes), field("strides", x.strides), field("box", x.box),
       field("swizzle_bytes", x.swizzle_bytes);
+  field("tf32", x.rounds_to_tf32), field("lower_corner", x.lower_corner);
+  field("upper_corner", x.upper_corner), field("steps", x.steps);
 }
 void fields(Is<Site>, auto& x, auto field) {
   field("module", x.module), field("line", x.line), field("statement", x.statement);
@@ -101,6 +103,14 @@ size_t position_in(std::span<const std::string_view> known, const std::string& n
   return found - known.begin();
 }
 
+/// A program runs without its provenance, and most tensor maps without these keys.
+template <class T>
+bool is_optional(std::string_view key) {
+  constexpr std::array<std::string_view, 4> kOfMaps = {"tf32", "lower_corner", "upper_corner",
+                                                       "steps"};
+  return std::is_same_v<T, Provenance> || (std::is_same_v<T, TensorMap> && contains(kOfMaps, key));
+}
+
 template <class T>
 concept Plain = std::is_arithmetic_v<T> || std::is_same_v<T, std::string>;
 
@@ -154,8 +164,7 @@ class Reader {
       value = static_cast<T>(position_in(names(value), from));
     } else {
       fields(Is<T>(), value, [&](const char* key, auto& member) {
-        // A program runs without its provenance, so any of that may be left out.
-        if (!std::is_same_v<T, Provenance> || from.contains(key)) this->read(from.at(key), member);
+        if (!is_optional<T>(key) || from.contains(key)) this->read(from.at(key), member);
       });
     }
   }

@@ -46,6 +46,12 @@ struct TensorMap {
   Shape sizes = {}, strides = {};
   std::vector<int> box = {};
   int swizzle_bytes = 0;
+  bool rounds_to_tf32 = false;
+  /// For im2col, along each side of an image: how far the first and the last window's start lie
+  /// from its ends, and the distance between windows. `box` is then channels and pixels.
+  std::vector<int> lower_corner = {}, upper_corner = {}, steps = {};
+
+  bool is_im2col() const { return !steps.empty(); }
 };
 
 /// The operators that one line of one module gave to a kernel.

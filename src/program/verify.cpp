@@ -66,8 +66,10 @@ void verify(const Program& program, const Launch& launch) {
   require(launch.threads > 0 && launch.scratch_bytes >= 0, "a launch of an impossible size");
   for (const Operand& operand : launch.operands) verify(program.signature, operand);
   for (const TensorMap& map : launch.maps) {
-    require(verify(program.signature, map.base) && !map.box.empty() &&
-                map.sizes.size() == map.box.size() && map.strides.size() + 1 >= map.box.size(),
+    const size_t sides = map.steps.size(), rank = map.box.size() + sides;
+    require(verify(program.signature, map.base) && !map.box.empty() && map.sizes.size() == rank &&
+                map.strides.size() + 1 >= rank && (sides == 0 || map.box.size() == 2) &&
+                map.lower_corner.size() == sides && map.upper_corner.size() == sides,
             "a malformed tensor map");
   }
 }

@@ -38,8 +38,8 @@ std::vector<Box> needed_of_operands(const Node& node, const Box& box) {
                                  rows.push_back(all);
                                  return Boxes{rows};
                                },
-                               [&](const Contraction&) {
-                                 if (node.operands.size() > 2) return Boxes();
+                               [&](const Contraction& how) {
+                                 if (node.operands.size() > 2 || how.window) return Boxes();
                                  return Boxes{{box[0], box[1], all}, {box[0], box[2], all}};
                                },
                                [](const auto&) { return Boxes(); }},

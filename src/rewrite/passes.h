@@ -45,6 +45,9 @@ graph::GraphPtr unsort_experts(const graph::Graph& graph, const Context& context
 /// Where each of many vectors meets a matrix that an index picks, as in MoE, makes the matrices B.
 /// If many share one, sorts the vectors into a grouped GEMM.
 graph::GraphPtr group_experts(const graph::Graph& graph, const Context& context);
+/// Multiplies the codes of a convolution whose image and weights are both dequantized from int8, as
+/// PT2E leaves them, and applies the zero point and the scales to the sums.
+graph::GraphPtr recognise_int8_convolutions(const graph::Graph& graph, const Context& context);
 /// Gives a GEMM whose B is dequantized the codes, scales and zero points themselves. Frozen codes
 /// are packed in the fewest bits that their values need.
 graph::GraphPtr recognise_quantized(const graph::Graph& graph, const Context& context);

@@ -150,22 +150,31 @@ class CudaDevice : public Device {
 
   void encode(const program::TensorMap& map, uint64_t address,
               const std::function<int64_t(Expr)>& value_of, uint64_t* words) const override {
-    constexpr int kPromoteTo128Bytes = 2;
+    constexpr int kPromoteTo128Bytes = 2, kTf32 = 11;
     const auto numbers = [&](const Shape& formulas) {
       return mapped(formulas, [&](Expr formula) -> uint64_t {
         return std::max<int64_t>(value_of(formula), 1);
       });
     };
-    const std::vector<uint32_t> box(map.box.begin(), map.box.end()), steps(box.size(), 1);
-    const int type = std::countr_zero(static_cast<unsigned>(map.element_bytes));
+    const std::vector<uint64_t> sizes = numbers(map.sizes), strides = numbers(map.strides);
+    const std::vector<uint32_t> box(map.box.begin(), map.box.end());
+    std::vector<uint32_t> steps(sizes.size(), 1);
+    std::ranges::copy(map.steps, steps.begin() + 1);
+    const int type =
+        map.rounds_to_tf32 ? kTf32 : std::countr_zero(static_cast<unsigned>(map.element_bytes));
     const int swizzle = map.swizzle_bytes == 0 ? 0 : std::countr_zero(map.swizzle_bytes / 16U);
     alignas(64) std::array<uint64_t, kTensorMapWords> encoded{};
     const Current current(context_);
-    check(
-        driver().encode_tensor_map(encoded.data(), type, box.size(), address + value_of(map.offset),
-                                   numbers(map.sizes).data(), numbers(map.strides).data(),
-                                   box.data(), steps.data(), 0, swizzle, kPromoteTo128Bytes, 0),
-        "describe a tensor to the GPU");
+    address += value_of(map.offset);
+    check(map.is_im2col()
+              ? driver().encode_im2col_map(encoded.data(), type, sizes.size(), address,
+                                           sizes.data(), strides.data(), map.lower_corner.data(),
+                                           map.upper_corner.data(), box[0], box[1], steps.data(), 0,
+                                           swizzle, kPromoteTo128Bytes, 0)
+              : driver().encode_tensor_map(encoded.data(), type, sizes.size(), address,
+                                           sizes.data(), strides.data(), box.data(), steps.data(),
+                                           0, swizzle, kPromoteTo128Bytes, 0),
+          "describe a tensor to the GPU");
     std::ranges::copy(encoded, words);
   }
 

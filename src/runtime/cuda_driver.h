@@ -96,7 +96,10 @@ inline constexpr unsigned kNoDestructorSync = 1, kMoveReference = 1;
   X(event_synchronize, cuEventSynchronize, Handle)                                               \
   X(event_elapsed, cuEventElapsedTime, float*, Handle, Handle)                                   \
   X(encode_tensor_map, cuTensorMapEncodeTiled, void*, int, uint32_t, uint64_t, const uint64_t*,  \
-    const uint64_t*, const uint32_t*, const uint32_t*, int, int, int, int)
+    const uint64_t*, const uint32_t*, const uint32_t*, int, int, int, int)                       \
+  X(encode_im2col_map, cuTensorMapEncodeIm2col, void*, int, uint32_t, uint64_t, const uint64_t*, \
+    const uint64_t*, const int*, const int*, uint32_t, uint32_t, const uint32_t*, int, int, int, \
+    int)
 
 struct Driver {
 #define FLYBACK_DECLARE(name, exported, ...) int (*name)(__VA_ARGS__) = nullptr;

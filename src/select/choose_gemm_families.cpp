@@ -7,6 +7,7 @@
 #include "graph/reducing.h"
 #include "rewrite/dequantized.h"
 #include "rewrite/lookups.h"
+#include "select/families/gpu_model.h"
 #include "select/operand_layout.h"
 #include "select/passes.h"
 
@@ -111,7 +112,7 @@ Value choose(const Node& old, GemmOperands<Value> in, const Context& context) {
                   : not_streamed.empty() ? "it has more than 256 rows, and the target lacks wgmma"
                                          : not_streamed));
   } else if (context.target.is_cuda() && is_worth_a_remark(old)) {
-    if (!problem.uses_tensor_cores()) {
+    if (!problem.uses_tensor_cores() && !splits_float32(problem, context.target)) {
       context.remark(old, text("a GEMM runs without tensor cores, since it is in {}{}",
                                in.a.dtype(), in.a.dtype() == DType::F32 ? " and TF32 is off" : ""));
     } else if (problem.most_m <= kSkinnyRows) {

@@ -7,6 +7,52 @@ namespace flyback::select {
 
 using namespace graph;
 
+namespace {
+
+/// How many nodes `contiguous_axis` looks at.
+constexpr int kMostTraced = 256;
+
+std::optional<int> first_axis(Value value, const std::function<bool(int)>& is_contiguous) {
+  for (int axis = value.rank() - 1; axis >= 0; --axis) {
+    if (value.size(axis) != 1 && is_contiguous(axis)) return axis;
+  }
+  return std::nullopt;
+}
+
+std::optional<int> trace_contiguous_axis(Value value, int& budget) {
+  if (--budget < 0) return std::nullopt;
+  if (const auto* input = value.as<Input>()) {
+    const Shape& strides = value.graph().signature.parameters[input->parameter].spec.strides;
+    return first_axis(value, [&](int axis) { return strides[axis] == 1; });
+  }
+  if (const auto* staged = value.as<Stage>()) return staged->axis;
+  if (value.node->is_heavy()) return first_axis(value, [](int) { return true; });
+  if (const auto* view = value.as<Reindex>()) {
+    const Indices axes = axes_of(value.shape());
+    uint64_t used = 0;
+    for (const Expr index : view->map.indices) used |= index->indices;
+    const auto repeats = [&](int axis) { return !axes[axis].uses(used); };
+    if (view->extents.empty() && first_axis(value, repeats)) return std::nullopt;
+    const std::optional<int> source = trace_contiguous_axis(value.operand(0), budget);
+    if (!source) return std::nullopt;
+    const Expr index = view->map.indices[*source];
+    return first_axis(
+        value, [&](int axis) { return replaced(index, axes[axis], 1).hint() == index.hint() + 1; });
+  }
+  for (const Value operand : value.node->operands) {
+    const std::optional<int> axis = trace_contiguous_axis(operand, budget);
+    if (axis && *axis < value.rank()) return axis;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<int> contiguous_axis(Value value) {
+  int budget = kMostTraced;
+  return trace_contiguous_axis(value, budget);
+}
+
 Viewed viewed(Value operand) {
   const auto* view = operand.as<Reindex>();
   if (view != nullptr && view->extents.empty()) return {operand.operand(0), view->map};

@@ -33,6 +33,9 @@ bool has_keys_for_each(const graph::AttentionOperands<graph::Value>& attention, 
 bool is_copyable(graph::Value operand, int axis);
 /// Whether its last axis is not the contiguous one, and staging will not make it so.
 bool stays_transposed(graph::Value operand);
+/// The axis along which a value is likely to be contiguous. An elementwise result takes the layout
+/// of its first operand that is not a broadcast.
+std::optional<int> contiguous_axis(graph::Value value);
 /// Whether a B is int8 parameters cast to half precision, which Hopper's GEMM widens by itself.
 bool is_widened_in_registers(graph::Value b, const Target& target);
 

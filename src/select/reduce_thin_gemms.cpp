@@ -26,6 +26,8 @@ Refusal why_thin(const Node& node, const Target& target) {
       problem.b_path == OperandPath::Copy && !streaming_refusal(problem, target).empty() &&
       !skinny_refusal(problem, target).empty())
     return "each row has a matrix of its own";
+  // Even mostly empty tiles go through a convolution's patches faster than a reduction does.
+  if (target.is_cuda() && node.as<Contraction>()->window) return {};
   return in.b.size(1)->high < kLeastExtent ? "its N is below 4" : "";
 }
 

@@ -16,6 +16,7 @@ constexpr std::array kPasses = {
     unfuse_attention,
     read_quantized_caches,
     split_keys,
+    lay_out_convolutions,
     reduce_thin_gemms,
     spell_moments,
     split_long_rows,

@@ -31,6 +31,15 @@ GraphPtr with_sizes(const Graph& graph, const std::unordered_map<Expr, Expr>& si
     each(how.map.indices), one(how.map.guard), each(how.extents);
   };
 
+  const auto windowed = [&](Contraction& how) {
+    if (!how.window) return;
+    one(how.window->images), one(how.window->channels);
+    for (Window::Axis& axis : how.window->axes) {
+      one(axis.size), one(axis.positions), one(axis.taps), one(axis.stride);
+      one(axis.dilation), one(axis.padding), one(axis.padding_after);
+    }
+  };
+
   auto copy = std::make_unique<Graph>();
   copy->signature = graph.signature;
   for (Parameter& p : copy->signature.parameters) each(p.spec.shape), each(p.spec.strides);
@@ -41,7 +50,8 @@ GraphPtr with_sizes(const Graph& graph, const std::unordered_map<Expr, Expr>& si
     std::visit(
         Overloaded{[&](Iota& how) { one(how.formula); }, [&](Reindex& how) { indexing(how); },
                    [&](Scatter& how) { indexing(how); }, [&](Rank& how) { one(how.rank); },
-                   [&](Require& how) { one(how.condition); }, [](auto&) {}},
+                   [&](Require& how) { one(how.condition); },
+                   [&](Contraction& how) { windowed(how); }, [](auto&) {}},
         node.primitive);
     return copy_node(node, in, *copy);
   });

@@ -1,8 +1,11 @@
+#include <bit>
+
 #include "base/util.h"
 #include "graph/arithmetic.h"
 #include "graph/indexing.h"
 #include "graph/rebuild.h"
 #include "graph/reducing.h"
+#include "select/operand_layout.h"
 #include "select/passes.h"
 
 namespace flyback::select {
@@ -13,48 +16,109 @@ namespace {
 
 constexpr int64_t kLongestReduction = 32768, kLongestScan = 8192, kPiece = 2048;
 
-/// [..., n] as [..., pieces, kPiece], filled up with what changes nothing.
-Value in_pieces(Value rows, Combiner combiner) {
-  Shape shape = with_size(rows.shape(), -1, ceil_div(rows.size(-1), kPiece));
-  shape.push_back(kPiece);
+/// A channels-last image is read in about this many pieces of a channel, which fill a GPU.
+constexpr int64_t kChannelPieces = 1 << 17, kShortestChannelPiece = 64, kLongestChannelPiece = 1024;
+/// With fewer elements than this, more launches would cost more than scattered loads do.
+constexpr int64_t kLeastSplitImage = 1 << 16;
+
+/// [..., n] as [..., pieces, length], filled up with what changes nothing.
+Value in_pieces(Value rows, Combiner combiner, int64_t length = kPiece) {
+  Shape shape = with_size(rows.shape(), -1, ceil_div(rows.size(-1), length));
+  shape.push_back(length);
   Indices at = axes_of(shape);
   const Expr inside = at.back();
   at.pop_back();
-  return reindex_padded(rows, shape, with_size(at, -1, at.back() * kPiece + inside),
+  return reindex_padded(rows, shape, with_size(at, -1, at.back() * length + inside),
                         neutral(combiner, rows.dtype()));
 }
 
 Value without_unit_axis(Value value) { return graph::select(value, -1, 0); }
 
-std::vector<Value> reduce_in_pieces(Value rows, Combiner combiner) {
-  const Value pieces = in_pieces(rows, combiner);
+std::vector<Value> reduce_in_pieces(Value rows, Combiner combiner, int64_t length) {
+  const Value pieces = in_pieces(rows, combiner, length);
   if (!finds_index(combiner)) {
     return {without_unit_axis(reduce(without_unit_axis(reduce(pieces, combiner)), combiner))};
   }
   const Found each = find_extreme(pieces, combiner);
   const Found best = find_extreme(without_unit_axis(each.values), combiner);
   const Value index =
-      best.indices * kPiece + gather(without_unit_axis(each.indices), -1, best.indices);
+      best.indices * length + gather(without_unit_axis(each.indices), -1, best.indices);
   return {without_unit_axis(best.values), without_unit_axis(index)};
 }
 
-/// Each piece is read once, and has its own mean `m_i` and squared deviations `d_i`. With `n_i`
-/// elements in it, the row's are `m = sum(n_i * m_i) / n` and `sum(d_i + n_i * (m_i - m)^2)`.
-Moments moments_in_pieces(Value rows) {
-  Graph& graph = rows.graph();
-  const Value pieces = in_pieces(rows, Combiner::Sum);
-  const Indices at = axes_of(pieces.shape());
-  const Expr rest = rows.size(-1) - at.end()[-2] * kPiece;
-  const Value counts =
-      iota(graph, min(rest, kPiece), rows.dtype(), with_size(pieces.shape(), -1, 1));
-  const Value sums = sum(pieces), means = sums / counts;
-  const Value is_inside = iota(graph, less(at.back(), rest), DType::Bool, pieces.shape());
-  const Value deviations = where(is_inside, pieces - means, 0);
+/// Rows [..., n] in pieces of `length`, the last of which may be shorter.
+struct Pieces {
+  Pieces(Value rows, int64_t length) : values(in_pieces(rows, Combiner::Sum, length)) {
+    const Indices at = axes_of(values.shape());
+    const Expr rest = rows.size(-1) - at.end()[-2] * length;
+    counts = iota(rows.graph(), min(rest, length), rows.dtype(), with_size(values.shape(), -1, 1));
+    is_inside = iota(rows.graph(), less(at.back(), rest), DType::Bool, values.shape());
+  }
 
-  const Value mean = sum(without_unit_axis(sums)) / iota(graph, rows.size(-1), rows.dtype());
-  const Value shifts = without_unit_axis(means) - mean;
-  return {mean, sum(without_unit_axis(sum(deviations * deviations)) +
-                    without_unit_axis(counts) * shifts * shifts)};
+  Value values, counts, is_inside;
+};
+
+/// Of a row of `n` elements, from each of its pieces' count `n_i`, mean `m_i` and squared
+/// deviations `d_i`. The row's are `m = sum(n_i * m_i) / n` and `sum(d_i + n_i * (m_i - m)^2)`.
+Moments combined(const Moments& each, Value counts, Expr n) {
+  // Staged, or each element of the row would repeat the division.
+  const Value mean = stage(sum(counts * each.mean) / iota(counts.graph(), n, counts.dtype()));
+  const Value shifts = each.mean - mean;
+  return {mean, sum(each.squared_deviations + counts * shifts * shifts)};
+}
+
+/// Each piece is read once, and stays in registers for its two passes.
+Moments moments_in_pieces(Value rows) {
+  const Pieces pieces(rows, kPiece);
+  const Value means = sum(pieces.values) / pieces.counts;
+  const Value deviations = where(pieces.is_inside, pieces.values - means, 0);
+  return combined({without_unit_axis(means), without_unit_axis(sum(deviations * deviations))},
+                  without_unit_axis(pieces.counts), rows.size(-1));
+}
+
+/// Rows that are groups of channels in a channels-last image, as [..., channels, pixels]. Null for
+/// other rows.
+Value as_channels_last(Value rows) {
+  const Value narrow = rows.is(Op::Cast) ? rows.operand(0) : rows;
+  const Expr column = axes_of(rows.shape()).back(), n = rows.size(-1);
+  Shape lengths;
+  for (const Expr index : viewed(narrow).map.indices) {
+    walk(index, [&](Expr part) {
+      if (part->kind == symbolic::Kind::Div && part->operands[0] == column)
+        push_unique(lengths, part->operands[1]);
+    });
+  }
+  if (n.hint() >= kPiece) lengths.push_back(n);
+  for (const Expr pixels : lengths) {
+    const std::optional<Expr> channels = exact_quotient(n, pixels);
+    if (!channels || pixels.hint() < kShortestChannelPiece / 2) continue;
+    Shape shape = with_size(rows.shape(), -1, *channels);
+    shape.push_back(pixels);
+    const Value image = reshape(narrow, shape);
+    const std::optional<int> axis = contiguous_axis(image);
+    if (axis && (*channels == 1 ? *axis < rows.rank() : *axis == rows.rank() - 1))
+      return cast(image, rows.dtype());
+  }
+  return {};
+}
+
+/// Pieces of neighbouring channels are read together, in one pass. That sums the distances from
+/// each piece's first element and their squares, which cancel little however large the mean is.
+Moments moments_by_channel(Value image) {
+  const int64_t length = std::clamp<int64_t>(
+      static_cast<int64_t>(std::bit_floor<uint64_t>(image.count().hint() / kChannelPieces)),
+      kShortestChannelPiece, kLongestChannelPiece);
+  const Pieces pieces(image, length);
+  const Value first = slice(pieces.values, -1, 0, 1);
+  const Value sums = sum(where(pieces.is_inside, pieces.values - first, 0));
+  // With the other sign, since a value that two reductions read would be stored.
+  const Value distances = where(pieces.is_inside, first - pieces.values, 0);
+  const Value squares = sum(distances * distances), shifts = sums / pieces.counts;
+  const auto in_rows = [&](Value each) {
+    return merge_last(transpose(without_unit_axis(each)), {image.rank() - 2, image.rank() - 1});
+  };
+  return combined({in_rows(first + shifts), in_rows(maximum(squares - sums * shifts, 0))},
+                  in_rows(pieces.counts), image.size(-2) * image.size(-1));
 }
 
 Value scan_in_pieces(Value rows, Combiner combiner) {
@@ -76,6 +140,17 @@ bool is_long(const Node& node) {
   const auto length = [&] { return node.operands[0].size(-1).hint(); };
   return (std::holds_alternative<Reduce>(node.primitive) && length() > kLongestReduction) ||
          (std::holds_alternative<Scan>(node.primitive) && length() > kLongestScan);
+}
+
+/// A GPU's thread takes a vector of neighbouring rows, as the channels of an NHWC image are. So few
+/// such rows leave most of it idle, even where they are not long.
+bool has_few_strided_rows(const Node& node, const Target& target) {
+  constexpr int64_t kLeastLength = 4096, kMostRows = 4096;
+  if (!target.is_cuda() || node.as<Reduce>() == nullptr) return false;
+  const Value rows = node.operands[0];
+  return rows.size(-1).hint() >= kLeastLength && Value{&node}.count().hint() <= kMostRows &&
+         rows.count().hint() >= 16 * kLeastSplitImage &&
+         contiguous_axis(rows).value_or(rows.rank()) < rows.rank() - 1;
 }
 
 /// Whether float32 could lose more than eager does: in a row that is short only in the example, or
@@ -102,21 +177,26 @@ Value in_doubles(const Node& node, Value rows) {
 
 }  // namespace
 
-GraphPtr spell_moments(const Graph& graph, const Context&) {
-  return replace(graph, finds_moments, [](const Node& old, const std::vector<Value>& in) {
-    const Moments found = is_long(old) ? moments_in_pieces(in[0]) : moments_in_two_passes(in[0]);
+GraphPtr spell_moments(const Graph& graph, const Context& context) {
+  return replace(graph, finds_moments, [&](const Node& old, const std::vector<Value>& in) {
+    const bool may_split = context.target.is_cuda() && in[0].count().hint() >= kLeastSplitImage;
+    const Value image = may_split ? as_channels_last(in[0]) : Value();
+    const Moments found = image          ? moments_by_channel(image)
+                          : is_long(old) ? moments_in_pieces(in[0])
+                                         : moments_in_two_passes(in[0]);
     return std::vector{without_unit_axis(found.mean), without_unit_axis(found.squared_deviations)};
   });
 }
 
 GraphPtr split_long_rows(const Graph& graph, const Context& context) {
   const auto changes = [&](const Node& node) {
-    return is_long(node) || needs_doubles(node, context.target);
+    return is_long(node) || needs_doubles(node, context.target) ||
+           has_few_strided_rows(node, context.target);
   };
   return replace(graph, changes, [&](const Node& old, const std::vector<Value>& in) {
     if (needs_doubles(old, context.target)) return std::vector{in_doubles(old, in[0])};
     if (const auto* reduction = old.as<Reduce>())
-      return reduce_in_pieces(in[0], reduction->combiner);
+      return reduce_in_pieces(in[0], reduction->combiner, is_long(old) ? kPiece : kPiece / 8);
     return std::vector{scan_in_pieces(in[0], old.as<Scan>()->combiner)};
   });
 }

@@ -1,5 +1,7 @@
 #include "codegen/cuda/cuda.h"
 
+#include "select/families/gpu_model.h"
+
 namespace flyback::codegen::cuda {
 namespace {
 
@@ -21,8 +23,10 @@ std::vector<Candidate> candidates(const Job& job) {
   if (!job.target.chip().has.wgmma) return found;
   const Refusal why = is_attention ? add_hopper_attention_candidates(job, found)
                                    : add_hopper_gemm_candidates(job, found);
-  const bool has_tensor_cores =
-      is_attention || gemm_problem(job.module, job.kernel).uses_tensor_cores();
+  const auto suits_wgmma = [&](const select::GemmProblem& gemm) {
+    return gemm.uses_tensor_cores() || select::splits_float32(gemm, job.target);
+  };
+  const bool has_tensor_cores = is_attention || suits_wgmma(gemm_problem(job.module, job.kernel));
   if (why.empty() || !has_tensor_cores ||
       flops(job.module, job.kernel).hint() < kLeastRemarkedFlops)
     return found;

@@ -12,7 +12,9 @@ constexpr uint64_t kPerBatch =
     symbolic::index_bit(loops::kBatch) | symbolic::index_bit(loops::kFirstChecked);
 constexpr int64_t kMaxExtent = (int64_t{1} << 31) - 1;
 
-std::string_view ptx_type(DType dtype) { return dtype == DType::I8 ? "s8" : traits(dtype).brief; }
+std::string_view ptx_type(DType dtype) {
+  return dtype == DType::I8 ? "s8" : dtype == DType::F32 ? "tf32" : traits(dtype).brief;
+}
 
 void open_tma_load(Printer& out) {
   out.open(

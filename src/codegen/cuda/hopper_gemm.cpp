@@ -2,6 +2,7 @@
 #include "select/families/hopper_gemm.h"
 
 #include "codegen/cuda/hopper.h"
+#include "codegen/cuda/im2col.h"
 
 namespace flyback::codegen::cuda {
 namespace {
@@ -10,16 +11,18 @@ using loops::kColumn;
 using loops::kRow;
 using select::HopperConfig;
 
-/// The columns of B that one consumer warpgroup takes.
-constexpr int64_t kConsumerN = select::kHopperTileN / 2;
-
 class HopperGemm {
  public:
   explicit HopperGemm(const Job& job) : problem_(job) {
+    if (!source_of_a()) im2col_ = Im2colSource::of(problem_);
     const Scalar b = problem_.op->operands[kB];
     converts_b_ = b->is(Op::Cast) && b->operands[0]->dtype == DType::I8;
-    b_ = {.lines = kConsumerN, .line_bytes = converts_b_ ? 64 : 128, .before_cast = converts_b_};
+    b_ = {.lines = select::kHopperBoxN,
+          .line_bytes = converts_b_ ? 64 : 128,
+          .before_cast = converts_b_};
     b_.is_transposed = is_half(problem_.element) && !converts_b_ && !b_.fits(problem_);
+    if (problem_.has_one_gemm() && !b_.is_transposed && problem_.n.is_constant())
+      b_.lines = std::min(b_.lines, problem_.n->value);
     const auto rounding = [&](const Problem::Span& span) {
       return first_rounding(job.module.pool, span.part->stores).rounded;
     };
@@ -32,7 +35,8 @@ class HopperGemm {
 
   select::Support<HopperConfig> support() const {
     select::GemmProblem described = problem_.described(/*may_be_transposed=*/true);
-    described.a_fits_tma = source_of_a().has_value();
+    described.a_fits_tma = im2col_ || source_of_a();
+    if (im2col_) described.k = im2col_->padded_k();
     described.b_fits_tma = b_.fits(problem_);
     return select::hopper_gemm(described, {converts_b_, c_dtype_}, problem_.job.target);
   }
@@ -44,6 +48,9 @@ class HopperGemm {
     std::vector<MappedBuffer> maps;
     out.line("using ElementC = {};", stored_type(c_dtype_));
     hooks.constant("kTileM", config.tile_m);
+    hooks.constant("kTileN", config.tile_n);
+    hooks.constant("kBoxN", b_.lines);
+    hooks.constant("kSharesEpilogue", config.shares_epilogue);
     hooks.constant("kStages", config.stages);
     hooks.constant("kCluster", config.cluster);
     hooks.constant("kHasOddTileN", config.has_odd_tile_n);
@@ -52,15 +59,16 @@ class HopperGemm {
     hooks.constant("kEpiloguePrefetch", epilogue_prefetch(config));
     hooks.constant("kConvertsB", converts_b_);
     hooks.constant("kPromotes", config.promotes);
-    write_k_range(hooks);
-    write_tma_operand(out, maps, "A", source_of_a().value(), kRow,
-                      {.lines = config.tile_m / config.cluster, .line_bytes = 128});
+    hooks.constant("kSplits", config.splits);
+    write_a(hooks, maps, config.tile_m / config.cluster);
     b_.write(hooks, maps);
+    // `wgmma` would truncate, which biases every product.
+    for (MappedBuffer& mapped : maps) mapped.map.rounds_to_tf32 = problem_.gemm().tf32;
     // The kernel computes C^T, so B is the instruction's a.
     write_wgmma(out, "wgmma",
                 {.element = problem_.element,
-                 .n = config.tile_m,
-                 .a_in_registers = converts_b_,
+                 .n = config.consumer_m(),
+                 .a_in_registers = converts_b_ || config.splits,
                  .a_is_transposed = b_.is_transposed});
     write_bias(hooks);
     write_epilogue(hooks, {.takes_rounded = is_half(c_dtype_)});
@@ -70,9 +78,11 @@ class HopperGemm {
          .threads = config.threads(),
          .shared_bytes = static_cast<int>(offer.shared_bytes),
          .cluster = static_cast<int>(config.cluster),
-         .tile = text("wgmma {}x{}, {}{}{}", config.tile_m, select::kHopperTileN,
+         .tile = text("wgmma {}x{}, {}{}{}{}{}{}", config.tile_m, config.tile_n,
                       stages_text(config.stages), config.is_persistent ? ", persistent" : "",
-                      config.cluster > 1 ? ", cluster of 2" : ""),
+                      config.shares_epilogue ? ", shared epilogue" : "",
+                      config.cluster > 1 ? ", cluster of 2" : "", im2col_ ? ", im2col" : "",
+                      config.splits ? ", 3xTF32" : ""),
          .maps = std::move(maps)});
   }
 
@@ -81,6 +91,24 @@ class HopperGemm {
     return TmaSource::of(problem_.job.module, problem_.op->operands[kA],
                          Expr::index(kRow, problem_.m), k_variable(problem_.op, kA),
                          select::kHopperMaxTileM);
+  }
+
+  /// With the K that the main loop runs over.
+  void write_a(Hooks& hooks, std::vector<MappedBuffer>& maps, int64_t box_rows) const {
+    Printer& out = hooks.out;
+    const Expr k = Expr::index(loops::kK, im2col_ ? im2col_->padded_k() : problem_.k);
+    out.line("static FLY_INLINE Index k_of_b(const Params& p, Index k) {{ return {}; }}",
+             im2col_ ? out.index(im2col_->unpadded(k)) : "k");
+    if (im2col_) {
+      out.line(
+          "static FLY_INLINE KRange k_range(const Params& p, Index, Index) {{ return {{0, {}}}; }}",
+          out.index(im2col_->padded_k()));
+      im2col_->write(out, maps, box_rows);
+    } else {
+      write_k_range(hooks);
+      write_tma_operand(out, maps, "A", source_of_a().value(), kRow,
+                        {.lines = box_rows, .line_bytes = 128});
+    }
   }
 
   void write_bias(Hooks& hooks) const {
@@ -104,11 +132,13 @@ class HopperGemm {
           bytes += bytes_of(load->dtype) * (load->uses(kColumn) ? 8 : 2);
       }
     }
+    if (config.splits) return bytes <= 32 ? 2 : 1;
     return (bytes <= 16 ? 4 : bytes <= 48 ? 2 : 1) * (config.threads() == 384 ? 2 : 1);
   }
 
   Problem problem_;
   bool converts_b_ = false;
+  std::optional<Im2colSource> im2col_;
   TmaB b_;
   DType c_dtype_;  ///< Of the C tile in shared memory.
 };

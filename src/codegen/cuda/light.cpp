@@ -90,10 +90,18 @@ std::vector<Candidate> light_candidates(const Job& job) {
   if (job.kernel.kind == Kind::Rank) return only(generate_rank);
   if (job.kernel.kind == Kind::Scan) return only(generate_scan);
   if (job.kernel.kind == Kind::Scatter) return only(generate_scatter);
-  if (job.kernel.parts[0].columns == 1) return only(generate_elementwise);
-  return mapped(reduction_teams(job), [&](const RowTeam& team) {
-    return Candidate{seconds, [=] { return generate_reduction(job, team); }};
-  });
+  if (job.kernel.parts[0].columns == 1) {
+    const std::vector<Candidate> tiled = transposition_candidates(job, seconds);
+    return tiled.empty() ? only(generate_elementwise) : tiled;
+  }
+  // A smaller reduction needs more threads rather than wider loads.
+  constexpr int64_t kLeastStencilElements = 1 << 16;
+  std::vector<Candidate> found;
+  if ((job.kernel.rows * job.kernel.parts[0].columns).hint() >= kLeastStencilElements)
+    found = stencil_candidates(job, seconds);
+  for (const RowTeam& team : reduction_teams(job))
+    found.push_back({seconds, [=] { return generate_reduction(job, team); }});
+  return found;
 }
 
 }  // namespace flyback::codegen::cuda

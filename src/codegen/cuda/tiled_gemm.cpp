@@ -2,6 +2,7 @@
 #include "select/families/tiled_gemm.h"
 
 #include "codegen/cuda/hooks.h"
+#include "select/families/gpu_model.h"
 
 namespace flyback::codegen::cuda {
 namespace {
@@ -29,7 +30,9 @@ class TiledGemm {
     hooks.constant("kStagesB", config.stages_b);
     hooks.constant("kPrefetchA", config.prefetch_a);
     hooks.constant("kPrefetchB", config.prefetch_b);
-    hooks.constant("kUsesTensorCores", described_.uses_tensor_cores());
+    const bool splits = select::splits_float32(described_, problem_.job.target);
+    hooks.constant("kUsesTensorCores", described_.uses_tensor_cores() || splits);
+    hooks.constant("kSplits", splits);
     hooks.constant("kPrefetchesBToL2", config.prefetches_b_to_l2);
     write_k_range(hooks);
     write_a(hooks, described_.a_path);
@@ -42,9 +45,9 @@ class TiledGemm {
          .threads = static_cast<int>(config.threads()),
          .shared_bytes = static_cast<int>(offer.shared_bytes),
          .min_blocks_per_sm = static_cast<int>(std::min<int64_t>(config.blocks_per_sm, 2)),
-         .tile = text("mma {}x{}, warps {}x{}, split-K {}, prefetch {}+{}", config.tile_m,
+         .tile = text("mma {}x{}, warps {}x{}, split-K {}, prefetch {}+{}{}", config.tile_m,
                       config.tile_n, config.warps_m, config.warps_n, config.split_k,
-                      config.prefetch_a, config.prefetch_b)});
+                      config.prefetch_a, config.prefetch_b, splits ? ", 3xTF32" : "")});
   }
 
  private:

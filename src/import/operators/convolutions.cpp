@@ -1,8 +1,8 @@
-// Convolutions, as products whose left operand is an index formula over the input.
+// Convolutions, as GEMMs whose A is a window over the input.
 #include "base/error.h"
 #include "base/util.h"
-#include "graph/products.h"
 #include "graph/reducing.h"
+#include "graph/windows.h"
 #include "import/operators.h"
 
 namespace flyback::import {
@@ -11,119 +11,156 @@ using namespace graph;
 
 namespace {
 
-struct Geometry {
-  Shape kernel, stride, padding, dilation;
-  bool transposed = false;
+using Axes = std::vector<Window::Axis>;
 
-  /// The input position that a tap of an output position reads, and whether there is one.
-  std::pair<Expr, Expr> source(size_t axis, Expr position, Expr tap, Expr size) const {
-    if (!transposed) {
-      const Expr index = position * stride[axis] + tap * dilation[axis] - padding[axis];
-      return {index, within(index, size)};
-    }
-    const Expr spread = position + padding[axis] - tap * dilation[axis],
-               index = spread / stride[axis];
-    return {index, within(index, size) * less(spread % stride[axis], 1)};
-  }
-};
-
-Geometry geometry_of(const Call& c, Shape kernel, bool transposed) {
+/// Without their sizes and positions.
+Axes axes_from(const Call& c, const Shape& kernel) {
   const size_t rank = kernel.size();
-  Geometry g{std::move(kernel), c.sizes("stride", {1}, rank), Shape(rank, 0),
-             c.sizes("dilation", {1}, rank), transposed};
-  if (c["padding"].as<std::string>() == nullptr) {
-    g.padding = c.sizes("padding", {0}, rank);
-  } else if (c.word("padding") == "same") {
-    for (size_t i = 0; i < rank; ++i) g.padding[i] = g.dilation[i] * (g.kernel[i] - 1) / 2;
-  }
-  return g;
+  const bool is_named = c["padding"].as<std::string>() != nullptr;
+  const Shape stride = c.sizes("stride", {1}, rank), dilation = c.sizes("dilation", {1}, rank),
+              padding = is_named ? Shape(rank, 0) : c.sizes("padding", {0}, rank);
+  return mapped(sequence(rank), [&](int i) {
+    const Expr both =
+        is_named && c.word("padding") == "same" ? dilation[i] * (kernel[i] - 1) : 2 * padding[i];
+    return Window::Axis{.taps = kernel[i],
+                        .stride = stride[i],
+                        .dilation = dilation[i],
+                        .padding = both / 2,
+                        .padding_after = both - both / 2};
+  });
 }
 
-Value convolve(const Call& c, bool transposed) {
+/// Convolves, adds the bias and rounds. The result is [groups, pixels, N], where N may hold the
+/// group's `outputs` several times.
+Value convolved(const Call& c, Value x, Value filters, const Window& window, Expr outputs) {
+  Value y = convolve(x, filters, window, c.context.tf32_convolutions);
+  if (c.has("bias")) {
+    const Value bias = reshape(cast(c.tensor("bias"), c.dtype()), {filters.size(0), outputs});
+    y = y + reindex(bias, with_size(y.shape(), 1, 1),
+                    [&](const Indices& at) { return Indices{at[0], at[2] % outputs}; });
+  }
+  return cast(y, c.dtype());
+}
+
+bool has_equal_phases(const Window::Axis& axis) {
+  return axis.dilation == 1 && is_static(std::array{axis.taps, axis.stride, axis.padding}) &&
+         divides(axis.stride, axis.taps);
+}
+
+/// A transposed convolution without its zeros. With `o + padding = q * stride + phase`, pixel `o`
+/// is the sum over `j` of `x[q - j] * weight[phase + stride * j]`. That is a plain convolution
+/// with a set of output channels for each phase, and then a pixel shuffle.
+Value convolve_by_phases(const Call& c, Value x, Value weight, const Window& whole, Expr groups) {
+  const Expr outputs = weight.size(1);
+  Window window{.images = whole.images, .channels = whole.channels};
+  for (const Window::Axis& axis : whole.axes) {
+    const Expr taps = axis.taps / axis.stride, first = axis.padding / axis.stride,
+               positions = (axis.positions - 1 + axis.padding) / axis.stride - first + 1;
+    window.axes.push_back({.size = axis.size,
+                           .positions = positions,
+                           .taps = taps,
+                           .padding = taps - 1 - first,
+                           .padding_after = positions + first - axis.size});
+  }
+  Shape columns = along_axes(whole, &Window::Axis::stride);
+  columns.push_back(outputs);
+  const Expr k = window.channels * element_count(along_axes(window, &Window::Axis::taps));
+  const Value filters =
+      reindex(weight, {groups, element_count(columns), k}, [&](const Indices& at) {
+        const Indices column = unflatten(at[1], columns), tap = channel_and_tap(window, at[2]);
+        Indices indices = {at[0] * window.channels + tap[0], column.back()};
+        for (const int i : sequence(window.axes.size()))
+          indices.push_back(column[i] + columns[i] * (window.axes[i].taps - 1 - tap[i + 1]));
+        return indices;
+      });
+
+  Shape shape = along_axes(whole, &Window::Axis::positions),
+        pixels = along_axes(window, &Window::Axis::positions);
+  shape.insert(shape.begin(), {window.images, groups * outputs});
+  pixels.insert(pixels.begin(), window.images);
+  return reindex(convolved(c, x, filters, window, outputs), shape, [&](const Indices& at) {
+    Indices pixel = {at[0]}, column;
+    for (const int i : sequence(window.axes.size())) {
+      const Expr spread = at[i + 2] + whole.axes[i].padding % columns[i];
+      pixel.push_back(spread / columns[i]);
+      column.push_back(spread % columns[i]);
+    }
+    column.push_back(at[1] % outputs);
+    return Indices{at[1] / outputs, offset_of(pixel, contiguous_strides(pixels)),
+                   offset_of(column, contiguous_strides(columns))};
+  });
+}
+
+Value convolution(const Call& c, bool transposed) {
   Value x = cast(c.self(), c.dtype());
   const Value weight = cast(c.tensor("weight"), c.dtype());
   for (const Shape& shape : {weight.shape(), c.shape()})
     require_axes(shape, std::max(weight.rank() - 1, 2));
   if (x.rank() < weight.rank()) x = unsqueeze(x, 0);
-  const size_t rank = weight.shape().size() - 2;
-  const Geometry g = geometry_of(c, {weight.shape().begin() + 2, weight.shape().end()}, transposed);
+  const Shape kernel(weight.shape().begin() + 2, weight.shape().end());
   const Expr groups = c.size("groups", 1), inputs = x.size(1) / groups;
   const Expr outputs = transposed ? weight.size(1) : weight.size(0) / groups;
-  Shape pixels(c.shape().end() - static_cast<ptrdiff_t>(rank), c.shape().end());
-  for (const Expr side : pixels) c.context.assume(less(0, side), "a window fits");
-  pixels.insert(pixels.begin(), x.size(0));
-
-  // The product's depth runs over channels and taps. Channels go innermost where they fill vectors.
-  const bool channels_last = symbolic::divides(8, inputs);
-  Shape depth = g.kernel;
-  depth.insert(depth.begin(), inputs);
-  std::vector<int> order = sequence(depth.size());
-  if (channels_last) {
-    std::ranges::rotate(order, order.begin() + 1);
-    x = move_axis(stage(move_axis(x, 1, -1)), -1, 1);
+  Shape pixels(c.shape().end() - std::ssize(kernel), c.shape().end());
+  Window window{x.size(0), inputs, axes_from(c, kernel), transposed};
+  for (const int i : sequence(kernel.size())) {
+    c.context.assume(less(0, pixels[i]), "a window fits");
+    window.axes[i].size = x.shape().at(i + 2);
+    window.axes[i].positions = pixels[i];
   }
+  if (transposed && inputs != 1 && std::ranges::all_of(window.axes, has_equal_phases))
+    return convolve_by_phases(c, x, weight, window, groups);
 
-  const Shape left = {groups, element_count(pixels), element_count(depth)};
-  const Indices at = axes_of(left), pixel = unflatten(at[1], pixels),
-                tap = unflatten(at[2], depth, order);
-  IndexMap patches{{pixel[0], at[0] * inputs + tap[0]}};
-  for (size_t i = 0; i < rank; ++i) {
-    const auto [index, exists] = g.source(i, pixel[i + 1], tap[i + 1], x.shape().at(i + 2));
-    patches.indices.push_back(index);
-    patches.guard = patches.guard * exists;
-  }
-  Value filters = reindex(weight, with_size(left, 1, outputs), [&](const Indices& own) {
-    Indices indices = tap;
-    indices.insert(indices.begin() + (transposed ? 1 : 0), own[1]);
-    indices[0] = indices[0] + own[0] * (transposed ? inputs : outputs);
+  const Shape shape = {groups, outputs, inputs * element_count(kernel)};
+  const Value filters = reindex(weight, shape, [&](const Indices& at) {
+    Indices indices = channel_and_tap(window, at[2]);
+    indices.insert(indices.begin() + (transposed ? 1 : 0), at[1]);
+    indices[0] = indices[0] + at[0] * (transposed ? inputs : outputs);
     return indices;
   });
-  if (channels_last) filters = stage(filters);
-
-  Value y = contract(reindex(x, {left, patches}), filters, {.tf32 = c.context.tf32_convolutions});
-  if (c.has("bias")) y = y + reshape(cast(c.tensor("bias"), c.dtype()), {groups, 1, outputs});
+  pixels.insert(pixels.begin(), x.size(0));
   pixels.push_back(groups * outputs);
-  return move_axis(reshape(move_axis(cast(y, c.dtype()), 0, 1), pixels), -1, 1);
+  const Value y = convolved(c, x, filters, window, outputs);
+  return move_axis(reshape(move_axis(y, 0, 1), pixels), -1, 1);
 }
 
-Geometry plane_geometry_of(const Call& c, bool transposed) {
+/// The windows that fit along the two `sides` of an image.
+Axes axes_over(const Call& c, std::span<const Expr> sides) {
   const Shape kernel = c.sizes("kernel_size", {}, 2);
   if (kernel.size() != 2) fail("its argument 'kernel_size' needs 2 integers");
-  return geometry_of(c, kernel, transposed);
-}
-
-/// How many windows fit along each side of an image.
-Shape windows_in(const Geometry& g, std::span<const Expr> sides) {
-  return mapped(sequence(2), [&](int i) {
-    return (sides[i] + 2 * g.padding[i] - g.dilation[i] * (g.kernel[i] - 1) - 1) / g.stride[i] + 1;
-  });
+  Axes axes = axes_from(c, kernel);
+  for (const int i : sequence(2)) {
+    Window::Axis& axis = axes[i];
+    axis.size = sides[i];
+    axis.positions =
+        (sides[i] + 2 * axis.padding - axis.dilation * (axis.taps - 1) - 1) / axis.stride + 1;
+  }
+  return axes;
 }
 
 Value image_to_columns(const Call& c) {
   const Value x = c.self();
-  const Geometry g = plane_geometry_of(c, false);
-  const std::span<const Expr> sides = std::span(require_axes(x.shape(), 3)).last(2);
+  const Axes axes = axes_over(c, std::span(require_axes(x.shape(), 3)).last(2));
   const Indices at = axes_of(require_axes(c.shape(), 2));
-  const Indices tap = unflatten(at.end()[-2], {x.size(-3), g.kernel[0], g.kernel[1]});
-  const Indices window = unflatten(at.back(), windows_in(g, sides));
+  const Indices tap = unflatten(at.end()[-2], {x.size(-3), axes[0].taps, axes[1].taps});
+  const Indices position = unflatten(at.back(), {axes[0].positions, axes[1].positions});
   Indices indices(at.begin(), at.end() - 2);
   indices.push_back(tap[0]);
-  for (size_t i = 0; i < 2; ++i)
-    indices.push_back(g.source(i, window[i], tap[i + 1], sides[i]).first);
+  for (const int i : sequence(2))
+    indices.push_back(tapped_pixel(axes[i], false, position[i], tap[i + 1]).first);
   return reindex_padded(x, c.shape(), indices);
 }
 
 /// Each pixel sums the taps that cover it.
 Value columns_to_image(const Call& c) {
-  const Geometry g = plane_geometry_of(c, true);
-  const Shape windows = windows_in(g, std::span(require_axes(c.shape(), 3)).last(2));
+  Axes axes = axes_over(c, std::span(require_axes(c.shape(), 3)).last(2));
+  for (Window::Axis& axis : axes) std::swap(axis.size, axis.positions);
   Shape shape = c.shape();
-  shape.push_back(element_count(g.kernel));
-  const Indices at = axes_of(shape), tap = unflatten(at.back(), g.kernel);
-  const auto [y, has_y] = g.source(0, at.end()[-3], tap[0], windows[0]);
-  const auto [x, has_x] = g.source(1, at.end()[-2], tap[1], windows[1]);
+  shape.push_back(axes[0].taps * axes[1].taps);
+  const Indices at = axes_of(shape), tap = unflatten(at.back(), {axes[0].taps, axes[1].taps});
+  const auto [y, has_y] = tapped_pixel(axes[0], true, at.end()[-3], tap[0]);
+  const auto [x, has_x] = tapped_pixel(axes[1], true, at.end()[-2], tap[1]);
   Indices indices(at.begin(), at.end() - 4);
-  indices.insert(indices.end(), {at.end()[-4] * shape.back() + at.back(), y * windows[1] + x});
+  indices.insert(indices.end(), {at.end()[-4] * shape.back() + at.back(), y * axes[1].size + x});
   return sum(reindex(c.self(), {shape, {indices, has_y * has_x}}));
 }
 
@@ -131,9 +168,9 @@ Value columns_to_image(const Call& c) {
 
 void add_convolutions(Operators& ops) {
   ops.add("convolution _convolution conv1d conv2d conv3d",
-          [](Call& c) { return convolve(c, c.flag("transposed")); });
+          [](Call& c) { return convolution(c, c.flag("transposed")); });
   ops.add("conv_transpose1d conv_transpose2d conv_transpose3d",
-          [](Call& c) { return convolve(c, true); });
+          [](Call& c) { return convolution(c, true); });
   ops.add("im2col", image_to_columns);
   ops.add("col2im", columns_to_image);
 }

@@ -82,7 +82,14 @@ void group_norm(Call& c, Expr groups) {
   const Expr width =
       element_count(std::span(require_axes(x.shape(), 2)).subspan(2)) * (x.size(1) / groups);
   const Standardized found = standardize(reshape(x, {x.size(0), groups, width}), epsilon(c));
-  give_with_statistics(c, affine(c, reshape(found.values, x.shape()), per_channel(x)), found);
+  // In the input's own shape, so that the result can keep the input's layout.
+  const auto spread = [&](Value per_group) {
+    return reindex(per_group, x.shape(), [&](const Indices& at) {
+      return Indices{at[0], at[1] / (x.size(1) / groups), 0};
+    });
+  };
+  const Value values = (widen(x) - spread(found.mean)) * spread(found.inverse_deviation);
+  give_with_statistics(c, affine(c, values, per_channel(x)), found);
   update_running_statistics(c, found);
 }
 

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "base/target.h"
+#include "select/families/families.h"
 
 namespace flyback::select {
 
@@ -14,6 +14,14 @@ inline constexpr double kL2BytesPerCycle = 28;
 inline constexpr int64_t kStaticSharedBytes = 1 << 10;
 
 inline double real(int64_t number) { return static_cast<double>(number); }
+
+/// Whether a float32 GEMM takes three TF32 products of split operands (3xTF32). Those have a sixth
+/// of half precision's rate. With a short K, splitting loses more than float32's own sums do.
+inline bool splits_float32(const GemmProblem& problem, const Target& target) {
+  const Chip::Flops& flops = target.chip().flops;
+  return problem.a_dtype == DType::F32 && !problem.how.tf32 && problem.k.hint() >= 128 &&
+         flops.half / 6 > 1.5 * flops.f32;
+}
 
 /// The time of a launch that takes this many cycles.
 inline double seconds_of(double cycles, const Target& target) {

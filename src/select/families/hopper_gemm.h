@@ -5,7 +5,7 @@
 
 namespace flyback::select {
 
-inline constexpr int64_t kHopperTileN = 128, kHopperMaxTileM = 256;
+inline constexpr int64_t kHopperBoxN = 64, kHopperMaxTileM = 256;
 
 struct HopperOperands {
   bool converts_b;  ///< B is int8 in memory, and is widened in registers.
@@ -14,15 +14,20 @@ struct HopperOperands {
 
 /// See `HopperGemmProblem`.
 struct HopperConfig {
-  int64_t tile_m, cluster;
-  bool is_persistent;
+  int64_t tile_m, tile_n, cluster;
+  bool is_persistent, shares_epilogue;
   int64_t stages = 0, lead_steps = 0;
-  bool has_odd_tile_n = false, promotes = false;
+  bool has_odd_tile_n = false, promotes = false, splits = false;
   Expr blocks = 0;
 
+  /// The rows of one `wgmma`.
+  int64_t consumer_m() const { return tile_m * tile_n / (2 * kHopperBoxN); }
   /// A `wgmma`'s operands must fit in the registers that each thread starts with.
-  int threads() const { return tile_m > 192 ? 384 : 512; }
+  int threads() const { return consumer_m() > 192 ? 384 : 512; }
 };
+
+/// Why TMA's im2col mode cannot load these patches from a channels-last image.
+Refusal im2col_refusal(const graph::Window& window, Expr groups, DType dtype);
 
 Support<HopperConfig> hopper_gemm(const GemmProblem& problem, const HopperOperands& operands,
                                   const Target& target);

@@ -18,8 +18,10 @@ constexpr int64_t kMaxPrefetch = 3, kMaxPrefetchInOneWave = 6, kMaxPrefetchBefor
 
 // The cost model, fitted on an H100. Times are in cycles of one SM.
 
-/// For each element of C and K tile, on tensor cores and without.
-constexpr double kMmaCycles = 1.0 / 20, kSimtCycles = 0.4;
+/// For each element of C and K tile, on tensor cores, in 3xTF32, and without.
+constexpr double kMmaCycles = 1.0 / 20, kSplitCycles = 0.17, kSimtCycles = 0.4;
+/// Splitting one line of a K tile, which each warp that reads it does again.
+constexpr double kSplitLineCycles = 1.25;
 /// A gathered line costs as much as this many copied ones.
 constexpr double kGatherCost = 3;
 /// How much of its cost a load saves by coming before the PDL wait.
@@ -80,7 +82,8 @@ class TiledGemm {
   int64_t occupancy(const TiledConfig& config) const {
     // Fragments take about a quarter as many as the accumulators. The rest is a guess at the hooks.
     const int64_t registers =
-        accumulator_registers(config) * 5 / 4 + (problem_.has_prologue() ? 96 : 72);
+        accumulator_registers(config) * (splits_float32(problem_, target_) ? 7 : 5) / 4 +
+        (problem_.has_prologue() ? 96 : 72);
     return blocks_per_sm(target_, shared_bytes(config) + kReservedBytes,
                          registers * config.threads());
   }
@@ -139,9 +142,12 @@ class TiledGemm {
         lines(config.tile_n, problem_.b_path) * (1 - kEarlyLoadSaving * early_share);
 
     // Cycles of one block that has an SM to itself. Warps are dealt to four schedulers.
-    const double arithmetic = k_tiles * area *
-                              (problem_.uses_tensor_cores() ? kMmaCycles : kSimtCycles) *
-                              real(round_up(config.threads(), 128)) / real(config.threads());
+    const double per_element = problem_.uses_tensor_cores() ? kMmaCycles
+                               : splits_float32(problem_, target_)
+                                   ? kSplitCycles + kSplitLineCycles * read_lines / area
+                                   : kSimtCycles;
+    const double arithmetic = k_tiles * area * per_element * real(round_up(config.threads(), 128)) /
+                              real(config.threads());
     const double shared =
         k_tiles * (read_lines + loaded_lines) * (warps < 8 ? kFewWarpsPenalty : 1);
     const double l2 = k_tiles * loaded_lines * 128 / kL2BytesPerCycle;
@@ -157,7 +163,9 @@ class TiledGemm {
     // Blocks that share an SM hide each other's waits, but not each other's work.
     const double blocks_on_sm = real(ceil_div(config.blocks(problem_).hint(), target_.processors));
     const double resident = std::min(real(occupancy(config)), blocks_on_sm),
-                 busy = std::max({arithmetic, shared, l2});
+                 // Splitting leaves no spare instructions to issue the loads with.
+        busy = splits_float32(problem_, target_) ? arithmetic + l2 / 2
+                                                 : std::max({arithmetic, shared, l2});
     const double cycles =
         blocks_on_sm * (busy + ends / resident + std::max(latency - busy, kLoadLatency) / resident);
     return seconds_of(cycles, target_);
@@ -167,6 +175,9 @@ class TiledGemm {
     const int64_t threads = config.threads();
     if (config.tile_m % (16 * config.warps_m) != 0 || config.tile_n % (16 * config.warps_n) != 0 ||
         threads < 128 || threads > 512)
+      return false;
+    // Split fragments take twice the registers, which 64 accumulators leave only to 256 threads.
+    if (splits_float32(problem_, target_) && threads > 256 && accumulator_registers(config) > 32)
       return false;
     return accumulator_registers(config) <=
                (problem_.uses_tensor_cores() && threads <= 256 ? 128 : 64) &&

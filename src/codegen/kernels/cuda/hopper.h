@@ -122,10 +122,12 @@ struct Pipeline {
   }
 
   FLY_INLINE void producer_wait(State state) { empty[state.stage].wait(state.phase ^ 1); }
-  /// Waits until the stage is empty, and expects it to be filled. Stage 0 is at `memory`.
-  FLY_INLINE TmaDestination producer_acquire(State state, const char* memory, int stage_bytes) {
+  /// Waits until the stage is empty, and expects it to be filled, or to get `loaded_bytes`. Stage 0
+  /// is at `memory`.
+  FLY_INLINE TmaDestination producer_acquire(State state, const char* memory, int stage_bytes,
+                                             int loaded_bytes = 0) {
     producer_wait(state);
-    full[state.stage].arrive_expect_tx(stage_bytes);
+    full[state.stage].arrive_expect_tx(loaded_bytes > 0 ? loaded_bytes : stage_bytes);
     return {shared_address(memory) + state.stage * stage_bytes, full[state.stage].address()};
   }
   /// Keeps the block alive while consumers of another block may still arrive at its mbarriers.
@@ -208,6 +210,36 @@ FLY_INLINE void tma_load_4d(const TensorMap& map, TmaDestination to, i32 x, i32 
 #undef FLY_BOX
 #undef FLY_TMA
 #undef FLY_OWN_BLOCK
+}
+
+/// Loads the pixels that one tap reads for consecutive positions of a window. `start` is the first
+/// channel, the first position's corner from the innermost side on, and its image.
+template <int Sides>
+FLY_INLINE void tma_load_im2col(const TensorMap& map, TmaDestination to,
+                                const i32 (&start)[Sides + 2], const i32 (&tap)[Sides]) {
+#define FLY_FORM(rank, cast, starts, taps, mask)                                                 \
+  asm volatile("cp.async.bulk.tensor." rank                                                      \
+               ".shared::cluster.global.im2col.mbarrier::complete_tx::bytes" cast                \
+               " [%0], [%1, {%3, %4, " starts "}], [%2], {" taps "}" mask ";" ::"r"(to.address), \
+               "l"(&map), "r"(to.mbarrier), "r"(start[0]), "r"(start[1]), "r"(start[2]),         \
+               "r"(start[Sides]), "r"(start[Sides + 1]), "h"(u16(tap[0])),                       \
+               "h"(u16(tap[Sides / 2])), "h"(u16(tap[Sides - 1])), "h"(u16(0b11))                \
+               : "memory")
+#define FLY_TMA(rank, starts, taps)                               \
+  if (to.multicast) {                                             \
+    FLY_FORM(rank, ".multicast::cluster", starts, taps, ", %11"); \
+  } else {                                                        \
+    FLY_FORM(rank, "", starts, taps, "");                         \
+  }
+  if constexpr (Sides == 1) {
+    FLY_TMA("3d", "%5", "%8")
+  } else if constexpr (Sides == 2) {
+    FLY_TMA("4d", "%5, %7", "%8, %9")
+  } else {
+    FLY_TMA("5d", "%5, %6, %7", "%8, %9, %10")
+  }
+#undef FLY_TMA
+#undef FLY_FORM
 }
 
 // The shuffle tells the compiler that these are warp-uniform, so it can use uniform registers.

@@ -1,7 +1,7 @@
 // The Hopper GEMM: persistent, warp-specialised blocks, with TMA and `wgmma`.
 //
-//   consumers       Two warpgroups. Each multiplies 64 of the tile's 128 columns, and leaves its
-//                   accumulators in a C tile in shared memory.
+//   consumers       Two warpgroups. Each multiplies 64 of the tile's 128 columns, or half the rows
+//                   of a tile of 64, and leaves its accumulators in a C tile in shared memory.
 //   epilogue warps  Apply the epilogue to the C tile, while the consumers are on the next tile.
 //   producer        One thread of the last warp, which issues the TMA loads.
 //
@@ -9,6 +9,9 @@
 // registers, so int8 weights are converted on the way (W8A16). It also lets a tile have any
 // multiple of 16 rows. The blocks of a cluster of 2 take tiles side by side in N, and each
 // multicasts half of their common A.
+//
+// Float32 operands are split into two TF32 parts each, and take three products (3xTF32). Four warps
+// split A in shared memory, and the consumers split B in registers.
 #pragma once
 
 #include "cuda/dequantize.h"
@@ -21,24 +24,28 @@ template <class P>
 concept HopperGemmProblem =
     GemmShape<P> && WithEpilogue<P> &&
     TmaLoaded<typename P::A, typename P::Params> &&   // In boxes of kTileM / kCluster rows.
-    TmaLoadedB<typename P::B, typename P::Params> &&  // In boxes of 64 columns.
+    TmaLoadedB<typename P::B, typename P::Params> &&  // In boxes of kBoxN columns.
     requires(const typename P::Params& p, Index batch, Index m0, Index column,
-             typename P::Acc (&acc)[P::kTileM / 8][4], Choose<P::kConvertsB, u32[4], u64>& b, u64 a,
-             bool accumulates) {
+             typename P::Acc (&acc)[P::kTileM * P::kTileN / 1024][4],
+             Choose<P::kConvertsB || P::kSplits, u32[4], u64>& b, u64 a, bool accumulates) {
       // The C tile's type: `Acc`, or f16 or bf16 if the epilogue starts by rounding to that.
       typename P::ElementC;
       P::bias(p, batch, column);  // Added before that rounding.
-      P::kTileM;                  // A tile's rows. It has 128 columns.
-      P::kStages;                 // Each holds 128 bytes of K.
-      P::kCluster;                // 1 or 2 blocks.
-      P::kHasOddTileN;            // In a cluster of 2, the last column of tiles has no partner.
-      P::kPersistent;             // Otherwise a block has one tile, and C replaces the stages.
-      P::kLeadSteps;              // How far the first consumer starts ahead of the second.
-      P::kEpiloguePrefetch;       // How many runs' inputs an epilogue thread has in flight.
-      P::kConvertsB;              // B is int8, and becomes `Element` in registers.
-      P::kPromotes;               // Each step's fp8 result is added to accumulators of its own.
-      P::k_range(p, batch, m0);   // The `KRange` of the tile that starts at row `m0`.
-      P::wgmma(acc, b, a, accumulates);  // 64 columns by kTileM rows, over 32 bytes of K.
+      P::kTileM, P::kTileN;       // A tile has 128 or 64 columns.
+      P::kBoxN;                   // The columns in a box of B: 64, or all that there are.
+      P::kSharesEpilogue;    // The consumers take half of every epilogue, and not only of the last.
+      P::kStages;            // Each holds 128 bytes of K.
+      P::kCluster;           // 1 or 2 blocks.
+      P::kHasOddTileN;       // In a cluster of 2, the last column of tiles has no partner.
+      P::kPersistent;        // Otherwise a block has one tile, and C replaces the stages.
+      P::kLeadSteps;         // How far the first consumer starts ahead of the second.
+      P::kEpiloguePrefetch;  // How many runs' inputs an epilogue thread has in flight.
+      P::kConvertsB;         // B is int8, and becomes `Element` in registers.
+      P::kPromotes;          // Each step's result is added to accumulators of its own.
+      P::kSplits;            // 3xTF32.
+      P::k_of_b(p, column);  // Where a step starts in B, whose K may lack padding that A's has.
+      P::k_range(p, batch, m0);          // The `KRange` of the tile that starts at row `m0`.
+      P::wgmma(acc, b, a, accumulates);  // A consumer's part of the tile, over 32 bytes of K.
     };
 
 template <HopperGemmProblem P>
@@ -49,27 +56,34 @@ class HopperGemm {
   using ElementC = typename P::ElementC;
   using State = PipelineState<P::kStages>;
 
-  static constexpr int kTileM = P::kTileM, kTileN = 128, kStepK = 128 / sizeof(Element);
-  /// A stage holds A, and then each consumer's half of B.
-  static constexpr int kBytesA = kTileM * 128, kHalfBytesB = 64 * (P::kConvertsB ? 64 : 128),
-                       kStageBytes = kBytesA + 2 * kHalfBytesB;
-  static constexpr int kOffsetC = P::kPersistent ? P::kStages * kStageBytes : 0;
+  static constexpr int kTileM = P::kTileM, kTileN = P::kTileN, kStepK = 128 / sizeof(Element);
+  static constexpr int kBoxesB = kTileN / 64, kConsumerM = kTileM * kBoxesB / 2;
+  /// A stage holds A, and then each box of B.
+  static constexpr int kBytesA = kTileM * 128, kLineBytesB = P::kConvertsB ? 64 : 128,
+                       kBoxBytesB = 64 * kLineBytesB, kStageBytes = kBytesA + kBoxesB * kBoxBytesB;
+  /// The low parts of a split A follow all stages.
+  static constexpr int kOffsetLow = P::kStages * kStageBytes,
+                       kPipelineBytes = kOffsetLow + (P::kSplits ? P::kStages * kBytesA : 0),
+                       kOffsetC = P::kPersistent ? kPipelineBytes : 0;
   static constexpr int kConsumerThreads = 2 * kWarpgroupThreads,
-                       kEpilogueThreads = P::kThreads - kConsumerThreads - 32;
+                       kSplitterThreads = P::kSplits ? 128 : 0,
+                       kEpilogueThreads = P::kThreads - kConsumerThreads - kSplitterThreads - 32;
   /// 512 threads start with 128 registers each, and share them out anew. 384 start with 168.
   static constexpr bool kMovesRegisters = P::kThreads > 384;
-  static constexpr int kConsumerRegisters = 168, kOtherRegisters = 2 * 128 - kConsumerRegisters;
+  static constexpr int kConsumerRegisters = P::kSplits ? 192 : 168,
+                       kOtherRegisters = 2 * 128 - kConsumerRegisters;
   static constexpr int kConsumerPrefetch = (kMovesRegisters ? 2 : 1) * P::kEpiloguePrefetch;
   /// Named barriers.
   static constexpr int kMainLoopDone = 1, kLeadTaken = 2;
   /// Undoes the scaling of converted weights.
   static constexpr f32 kAccScale = P::kConvertsB ? Half2<Element>::kInt8Divisor : 1;
   /// acc[j][i] is in row j * 8 + lane % 4 * 2 + i % 2, and in the thread's column i / 2.
-  using ConsumerAcc = Acc[kTileM / 8][4];
+  using ConsumerAcc = Acc[kConsumerM / 8][4];
 
   struct Barriers {
     Pipeline<P::kStages> pipeline;
     Mbarrier c_full, c_empty;
+    Mbarrier is_split[P::kStages];
   };
 
   struct Tile {
@@ -80,7 +94,7 @@ class HopperGemm {
 
  public:
   static constexpr int kSharedBytes =
-      larger(P::kStages * kStageBytes, kOffsetC + kTileM * kTileN * sizeof(ElementC));
+      larger(kPipelineBytes, kOffsetC + kTileM * kTileN * sizeof(ElementC));
 
   static FLY_INLINE void run(const Params& p) {
     pdl_launch_dependents();
@@ -88,7 +102,9 @@ class HopperGemm {
     if (threadIdx.x == 0) {
       barriers.pipeline.init(kConsumerThreads / 32 * P::kCluster);
       barriers.c_full.init(kConsumerThreads / 32);
-      barriers.c_empty.init(kEpilogueThreads / 32);
+      barriers.c_empty.init((kEpilogueThreads + (P::kSharesEpilogue ? kConsumerThreads : 0)) / 32);
+      for (int stage = 0; P::kSplits && stage < P::kStages; ++stage)
+        barriers.is_split[stage].init(kSplitterThreads / 32);
     }
     prefetch_tensor_maps(p);
     fence_mbarrier_init();
@@ -101,6 +117,8 @@ class HopperGemm {
       if constexpr (kMovesRegisters) setmaxnreg_dec<kOtherRegisters>();
       if (threadIdx.x < kConsumerThreads + kEpilogueThreads) {
         epilogue_warps(p, barriers);
+      } else if (P::kSplits && threadIdx.x < P::kThreads - 32) {
+        if constexpr (P::kSplits) splitter_warps(p, barriers);
       } else if (threadIdx.x % 32 == 0) {
         producer(p, barriers);
       }
@@ -145,10 +163,13 @@ class HopperGemm {
     State state;
     for_each_tile(p, [&](const Tile& tile, u32) {
       const KRange range = P::k_range(p, tile.batch, tile.m0);
+      // TMA is slow to fill lines with zeros, and nothing reads the results past the last column.
+      const int boxes = tile.n0 + 64 < P::n(p) ? kBoxesB : 1;
 #pragma unroll 1
       for (Index k = range.begin; k < range.end; k += kStepK) {
         const TmaDestination stage =
-            barriers.pipeline.producer_acquire(state++, dynamic_shared_memory(), kStageBytes);
+            barriers.pipeline.producer_acquire(state++, dynamic_shared_memory(), kStageBytes,
+                                               kBytesA + boxes * P::kBoxN * kLineBytesB);
 #pragma unroll
         for (int box = 0; box < P::kCluster; ++box) {
           if (!tile.multicasts || box == blockIdx.x % P::kCluster)
@@ -159,9 +180,11 @@ class HopperGemm {
                            tile.batch, tile.m0 + box * kBoxM, k);
         }
 #pragma unroll
-        for (int half = 0; half < 2; ++half)
-          P::B::tma_load(p, stage.after(kBytesA + half * kHalfBytesB), tile.batch,
-                         tile.n0 + half * 64, k);
+        for (int box = 0; box < kBoxesB; ++box) {
+          if (box < boxes)
+            P::B::tma_load(p, stage.after(kBytesA + box * kBoxBytesB), tile.batch,
+                           tile.n0 + box * 64, P::k_of_b(p, k));
+        }
       }
     });
     if constexpr (P::kCluster > 1) barriers.pipeline.producer_tail(state);
@@ -169,13 +192,16 @@ class HopperGemm {
 
   static FLY_INLINE void consumer(const Params& p, Barriers& barriers, int warpgroup) {
     State state;
+    // Where its part of a tile starts.
+    const int own_m = kBoxesB == 1 ? warpgroup * kConsumerM : 0,
+              own_box = kBoxesB == 1 ? 0 : warpgroup;
     // With one consumer ahead, each has the tensor cores to itself while the other stores its C.
     bool is_taking_lead = P::kLeadSteps > 0 && warpgroup == 0;
     if (P::kLeadSteps > 0 && warpgroup == 1) named_barrier_sync(kLeadTaken, kConsumerThreads);
     for_each_tile(p, [&](const Tile& tile, u32 c_phase) {
       ConsumerAcc acc;  // Unless it is promoted into, the first `wgmma` overwrites it.
 #pragma unroll
-      for (int i = 0; P::kPromotes && i < kTileM / 2; ++i) acc[i / 4][i % 4] = 0;
+      for (int i = 0; P::kPromotes && i < kConsumerM / 2; ++i) acc[i / 4][i % 4] = 0;
       u32 previous_stage = 0;
       const auto release_previous = [&] {
         barriers.pipeline.template consumer_release<P::kCluster>(previous_stage);
@@ -185,10 +211,17 @@ class HopperGemm {
 #pragma unroll 1
       do {
         barriers.pipeline.consumer_wait(state);
-        const char* a = dynamic_shared_memory() + state.stage * kStageBytes;
-        multiply(acc, a, a + kBytesA + warpgroup * kHalfBytesB, k > range.begin, [&] {
+        const char* stage = dynamic_shared_memory() + state.stage * kStageBytes;
+        const char *a = stage + own_m * 128, *b = stage + kBytesA + own_box * kBoxBytesB;
+        const auto previous_done = [&] {
           if (k > range.begin) release_previous();
-        });
+        };
+        if constexpr (P::kSplits) {
+          previous_done();
+          multiply_split(acc, a, low_parts(state) + own_m * 128, b, barriers, state);
+        } else {
+          multiply(acc, a, b, k > range.begin, previous_done);
+        }
         previous_stage = (state++).stage;
         if (is_taking_lead && (state.stage == P::kLeadSteps || k + kStepK >= range.end)) {
           named_barrier_arrive(kLeadTaken, kConsumerThreads);
@@ -201,7 +234,7 @@ class HopperGemm {
       f32 biases[2];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        columns[i] = warpgroup * 64 + P::B::column_of(p, tile.n0 + warpgroup * 64, line + i * 8);
+        columns[i] = own_box * 64 + P::B::column_of(p, tile.n0 + own_box * 64, line + i * 8);
         biases[i] = P::bias(p, tile.batch, minimum<Index>(tile.n0 + columns[i], P::n(p) - 1));
       }
       wgmma_wait<0>();
@@ -209,13 +242,17 @@ class HopperGemm {
       release_previous();
       if constexpr (!P::kPersistent) named_barrier_sync(kMainLoopDone, kConsumerThreads);
       barriers.c_empty.wait(c_phase ^ 1);
-      store_c(acc, columns, biases);
+      store_c(acc, own_m, columns, biases);
       __syncwarp();
       barriers.c_full.arrive_as_warp();
       // With nothing left to multiply, the consumers take the lower half of the last epilogue.
-      if (tile.is_last)
+      if (tile.is_last || P::kSharesEpilogue)
         apply_epilogue<kConsumerThreads, kConsumerPrefetch>(p, barriers, tile, c_phase, kTileM / 2,
                                                             kTileM);
+      if constexpr (P::kSharesEpilogue) {
+        __syncwarp();
+        barriers.c_empty.arrive_as_warp();
+      }
     });
   }
 
@@ -247,12 +284,75 @@ class HopperGemm {
       wgmma_wait<0>();
       fence_registers(partial);
 #pragma unroll
-      for (int i = 0; i < kTileM / 2; ++i) acc[i / 4][i % 4] += partial[i / 4][i % 4];
+      for (int i = 0; i < kConsumerM / 2; ++i) acc[i / 4][i % 4] += partial[i / 4][i % 4];
     } else {
       issue_wgmmas(acc, a, tile_b, accumulates);
       wgmma_wait<1>();
       previous_done();
     }
+  }
+
+  static FLY_INLINE char* low_parts(State state) {
+    return dynamic_shared_memory() + kOffsetLow + state.stage * kBytesA;
+  }
+
+  /// Leaves the high parts of each stage's A in its place.
+  static FLY_INLINE void splitter_warps(const Params& p, Barriers& barriers) {
+    const int first = (threadIdx.x - kConsumerThreads - kEpilogueThreads) * 16;
+    State state;
+    for_each_tile(p, [&](const Tile& tile, u32) {
+      const KRange range = P::k_range(p, tile.batch, tile.m0);
+#pragma unroll 1
+      for (Index k = range.begin; k < range.end; k += kStepK, state++) {
+        char* a = dynamic_shared_memory() + state.stage * kStageBytes + first;
+        barriers.pipeline.consumer_wait(state);
+        constexpr int kStride = kSplitterThreads * 16, kChunks = kBytesA / kStride;
+        Pack<f32, 4> high[kChunks], low;
+#pragma unroll
+        for (int i = 0; i < kChunks; ++i)
+          high[i] = load<4>(reinterpret_cast<const f32*>(a + i * kStride));
+#pragma unroll
+        for (int i = 0; i < kChunks; ++i) {
+          split_tf32(high[i].words, low.words);
+          store(a + i * kStride, high[i]);
+          store(low_parts(state) + first + i * kStride, low);
+        }
+        fence_proxy_async();
+        __syncwarp();
+        barriers.is_split[state.stage].arrive_as_warp();
+      }
+    });
+  }
+
+  /// One step of 3xTF32. Tensor cores truncate their sums, so the small products come first, and
+  /// only one step is summed there.
+  static FLY_INLINE void multiply_split(ConsumerAcc& acc, const char* tile_a, const char* tile_low,
+                                        const char* tile_b, Barriers& barriers, State state) {
+    const u32 lane = threadIdx.x % 32, line = threadIdx.x % kWarpgroupThreads / 32 * 16 + lane % 16;
+    u32 b_high[4][4], b_low[4][4];
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      ldmatrix<false>(b_high[k], tile_b + line * 128 + ((k * 2 + lane / 16) ^ lane % 8) * 16);
+      split_tf32(b_high[k], b_low[k]);
+    }
+    fence_registers(b_high);
+    fence_registers(b_low);
+    const SmemDescriptor<128> a_high{shared_address(tile_a)}, a_low{shared_address(tile_low)};
+    barriers.is_split[state.stage].wait(state.phase);
+    ConsumerAcc partial;
+    wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      P::wgmma(partial, b_low[k], a_high.at(k * 32), k > 0);
+      P::wgmma(partial, b_high[k], a_low.at(k * 32), true);
+    }
+#pragma unroll
+    for (int k = 0; k < 4; ++k) P::wgmma(partial, b_high[k], a_high.at(k * 32), true);
+    wgmma_commit();
+    wgmma_wait<0>();
+    fence_registers(partial);
+#pragma unroll
+    for (int i = 0; i < kConsumerM / 2; ++i) acc[i / 4][i % 4] += partial[i / 4][i % 4];
   }
 
   /// One step with both operands in shared memory.
@@ -286,13 +386,14 @@ class HopperGemm {
   }
 
   /// Transposes this thread's accumulators, which are of these two columns, into the C tile.
-  static FLY_INLINE void store_c(const ConsumerAcc& acc, const int (&columns)[2],
+  static FLY_INLINE void store_c(const ConsumerAcc& acc, int first_row, const int (&columns)[2],
                                  const f32 (&biases)[2]) {
     const u32 lane = threadIdx.x % 32;
     if constexpr (kIsHalf<ElementC>) {
-      char* row = c_address(lane / 16 * 8 + lane % 8, columns[0] / 16 * 16 + (lane & 8));
+      char* row =
+          c_address(first_row + lane / 16 * 8 + lane % 8, columns[0] / 16 * 16 + (lane & 8));
 #pragma unroll
-      for (int j = 0; j < kTileM / 16; ++j) {
+      for (int j = 0; j < kConsumerM / 16; ++j) {
         u32 pairs[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -305,17 +406,18 @@ class HopperGemm {
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        Acc* first = reinterpret_cast<Acc*>(c_address(lane % 4 * 2 + i % 2, columns[i / 2]));
+        Acc* first =
+            reinterpret_cast<Acc*>(c_address(first_row + lane % 4 * 2 + i % 2, columns[i / 2]));
 #pragma unroll
-        for (int j = 0; j < kTileM / 8; ++j) first[j * 8 * kTileN] = acc[j][i] * Acc(kAccScale);
+        for (int j = 0; j < kConsumerM / 8; ++j) first[j * 8 * kTileN] = acc[j][i] * Acc(kAccScale);
       }
     }
   }
 
   static FLY_INLINE void epilogue_warps(const Params& p, Barriers& barriers) {
     for_each_tile(p, [&](const Tile& tile, u32 c_phase) {
-      apply_epilogue<kEpilogueThreads, P::kEpiloguePrefetch>(p, barriers, tile, c_phase, 0,
-                                                             tile.is_last ? kTileM / 2 : kTileM);
+      apply_epilogue<kEpilogueThreads, P::kEpiloguePrefetch>(
+          p, barriers, tile, c_phase, 0, tile.is_last || P::kSharesEpilogue ? kTileM / 2 : kTileM);
       __syncwarp();
       barriers.c_empty.arrive_as_warp();
     });
@@ -325,7 +427,10 @@ class HopperGemm {
   template <int Threads, int Prefetch>
   static FLY_INLINE void apply_epilogue(const Params& p, Barriers& barriers, const Tile& tile,
                                         u32 c_phase, int begin, int end) {
-    TileEpilogue<P, kTileM, kTileN, Threads, Prefetch> epilogue(
+    // Each run that is loaded ahead is one more copy of the epilogue to compile.
+    constexpr bool kLoadsForEachRun =
+        !__is_empty(typename P::ElementInputs) || Threads % (kTileN / P::kEpilogueWidth) != 0;
+    TileEpilogue<P, kTileM, kTileN, Threads, kLoadsForEachRun ? Prefetch : 1> epilogue(
         p, threadIdx.x % kConsumerThreads, tile.batch, tile.m0 + begin, tile.n0,
         minimum<Index>(tile.m0 + end, P::m(p)), P::n(p));
     epilogue.prefetch();

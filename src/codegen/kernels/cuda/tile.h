@@ -160,6 +160,20 @@ FLY_INLINE void ldmatrix(u32 (&to)[4], const char* row) {
   }
 }
 
+/// Splits float32 numbers: `high` keeps the nearest TF32 number, and `low` gets the rest. The high
+/// part of an infinity is 1 with its sign, since it must not meet the other operand's low part.
+FLY_INLINE void split_tf32(u32 (&high)[4], u32 (&low)[4]) {
+  constexpr u32 kHalfUlp = 0x1000, kKept = 0xffffe000;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const f32 whole = __uint_as_float(high[i]);
+    f32 nearest = __uint_as_float((high[i] + kHalfUlp) & kKept);
+    if (::fabsf(nearest) == infinity()) nearest = ::copysignf(1.0F, whole);
+    high[i] = __float_as_uint(nearest);
+    low[i] = __float_as_uint(whole - nearest);
+  }
+}
+
 /// c += a b, by an m16n8 `mma.sync` over 32 bytes of K. `f32` means TF32, and `u8` an unsigned `a`
 /// with a signed `b`. c[i] is in row lane / 4 + i / 2 * 8 and column lane % 4 * 2 + i % 2.
 template <class Element, class Acc>

@@ -22,6 +22,7 @@ concept TiledGemmProblem =
       P::kStagesA, P::kStagesB;      // The steps that each pipeline has room for.
       P::kPrefetchA, P::kPrefetchB;  // How many steps ahead each loads. B's is at least A's.
       P::kUsesTensorCores;           // Otherwise SIMT.
+      P::kSplits;                    // Float32 takes three TF32 products (3xTF32).
       P::kPrefetchesBToL2;           // Also what its pipeline has no room for, before the PDL wait.
       P::k_range(p, batch, m0);      // The `KRange` of the tile that starts at row `m0`.
     };
@@ -76,7 +77,7 @@ struct OperandPipeline {
         to, tile + (Operand::kTransposed
                         ? (k * 16 + lane / 16 * 8 + lane % 8) * kPitch + (mn + (lane & 8)) * 2
                         : swizzled(mn + lane % 16, k * 2 + lane / 16)));
-    if constexpr (kSame<typename P::Element, f32>) {
+    if constexpr (kSame<typename P::Element, f32> && !P::kSplits) {
 #pragma unroll
       for (u32& word : to)
         asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
@@ -206,7 +207,9 @@ class TiledGemm {
   /// Adds one K tile to the warp's accumulators, which start at (`m`, `n`) in the block's tile.
   static FLY_INLINE void multiply(WarpAcc& acc, const char* tile_a, int m, const char* tile_b,
                                   int n) {
-    if constexpr (P::kUsesTensorCores) {
+    if constexpr (P::kSplits) {
+      multiply_split(acc, tile_a, m, tile_b, n);
+    } else if constexpr (P::kUsesTensorCores) {
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
         u32 a[kWarpM / 16][4], b[kWarpN / 16][4];
@@ -223,6 +226,36 @@ class TiledGemm {
       }
     } else {
       multiply_simt(acc, tile_a, m + threadIdx.x % 32 / 4, tile_b, n + threadIdx.x % 4 * 2);
+    }
+  }
+
+  /// Tensor cores truncate their sums, so the small products come first, and the long sum is ours.
+  static FLY_INLINE void multiply_split(WarpAcc& acc, const char* tile_a, int m, const char* tile_b,
+                                        int n) {
+#pragma unroll 2
+    for (int k = 0; k < 4; ++k) {
+      u32 a[kWarpM / 16][4], a_low[kWarpM / 16][4];
+#pragma unroll
+      for (int i = 0; i < kWarpM / 16; ++i) {
+        PipelineA::load_fragment(a[i], tile_a, m + i * 16, k);
+        split_tf32(a[i], a_low[i]);
+      }
+#pragma unroll
+      for (int j = 0; j < kWarpN / 16; ++j) {
+        u32 b[4], b_low[4];
+        PipelineB::load_fragment(b, tile_b, n + j * 16, k);
+        split_tf32(b, b_low);
+#pragma unroll
+        for (int tile = 0; tile < kWarpM / 8; ++tile) {
+          const int i = tile / 2, half = tile % 2;
+          f32 partial[4] = {};
+          mma<f32>(partial, a_low[i], b[half], b[half + 2]);
+          mma<f32>(partial, a[i], b_low[half], b_low[half + 2]);
+          mma<f32>(partial, a[i], b[half], b[half + 2]);
+#pragma unroll
+          for (int c = 0; c < 4; ++c) acc[i][j * 2 + half][c] += partial[c];
+        }
+      }
     }
   }
 

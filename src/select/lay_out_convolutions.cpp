@@ -1,0 +1,174 @@
+#include "base/util.h"
+#include "graph/arithmetic.h"
+#include "graph/indexing.h"
+#include "graph/products.h"
+#include "graph/rebuild.h"
+#include "graph/reducing.h"
+#include "graph/windows.h"
+#include "select/families/hopper_gemm.h"
+#include "select/operand_layout.h"
+#include "select/passes.h"
+
+namespace flyback::select {
+
+using namespace graph;
+
+namespace {
+
+/// In elements of the patches. Below this, a launch for a better layout costs more than it saves.
+constexpr int64_t kLeastRearranged = 1 << 21;
+/// Fewer channels than this take taps in to fill their vectors, and more take only zeros.
+constexpr int64_t kLeastUnfoldedChannels = 16;
+/// Patches up to this long are stored whole, and no folded pixel is longer than the second.
+constexpr int64_t kLongestStoredPatch = 32, kMostFoldedChannels = 256;
+
+class Convolution {
+ public:
+  Convolution(const Contraction& how, const GemmOperands<Value>& in, const Target& target)
+      : how_(how),
+        window_(*how.window),
+        in_(in),
+        image_(image_of(in.a)),
+        groups_(in.a.size(0)),
+        target_(target),
+        vector_(target.is_cuda() ? kVectorBytes / bytes_of(in.a.dtype()) : 8) {
+    how_.window.reset();
+  }
+
+  Value lay_out() const {
+    if (!image_ || image_.rank() != std::ssize(window_.axes) + 2) return gemm(how_, in_);
+    if (is_stencil()) return as_stencil();
+    if (symbolic::divides(vector_, window_.channels)) return channels_last();
+    if (const std::optional<int> count = axes_to_fold()) return folded(*count);
+    return with_a(patches(image_, window_, groups_));
+  }
+
+ private:
+  Value with_a(Value a) const {
+    GemmOperands<Value> in = in_;
+    in.a = a;
+    return gemm(how_, in);
+  }
+
+  bool is_large() const { return in_.a.count().hint() >= kLeastRearranged; }
+
+  bool is_stencil() const {
+    return target_.is_cuda() && window_.channels == 1 && in_.b.size(1) == 1 &&
+           symbolic::divides(4, groups_) && is_float(image_.dtype()) &&
+           (is_large() || contiguous_axis(image_) == 1);
+  }
+
+  /// Each channel sums its own taps, with the channels of both operands side by side in memory.
+  Value as_stencil() const {
+    Shape shape = along_axes(window_, &Window::Axis::positions);
+    shape.insert(shape.begin(), {window_.images, groups_});
+    shape.push_back(in_.a.size(2));
+    const Indices at = axes_of(shape),
+                  tap = unflatten(at.back(), along_axes(window_, &Window::Axis::taps));
+    const Value pixels = reindex(stage(image_, 1),
+                                 {shape, tapped_element(window_, {at.begin(), at.end() - 1}, tap)});
+    const Value weights = stage(graph::select(dequantized_b(how_.b_format, in_), 1, 0), 0);
+    const Value sums = sum(widen(pixels) * widen(reindex(weights, {shape, {{at[1], at.back()}}})));
+    return reshape(move_axis(sums, 1, 0), with_size(in_.a.shape(), 2, 1));
+  }
+
+  /// The filters, where `channel_and_tap_of` gives what each of `k` columns holds, and whether any.
+  template <class Function>
+  Value rearranged_filters(Expr k, Function channel_and_tap_of) const {
+    Shape depth = along_axes(window_, &Window::Axis::taps);
+    depth.insert(depth.begin(), window_.channels);
+    const Value b = dequantized_b(how_.b_format, in_);
+    const Shape shape = with_size(b.shape(), 2, k);
+    const Indices at = axes_of(shape);
+    const IndexMap own = channel_and_tap_of(at[2]);
+    const Expr old_k = offset_of(own.indices, contiguous_strides(depth));
+    return stage(reindex(b, {shape, {{at[0], at[1], old_k}, own.guard}}));
+  }
+
+  Value multiply(Value image, const Window& window, Value filters) const {
+    Contraction how{.tf32 = how_.tf32};
+    if (!is_pointwise(window)) how.window = window;
+    const Stage nhwc{.axis = 1,
+                     .is_strided = how.window && is_large() && target_.chip().has.wgmma &&
+                                   im2col_refusal(window, groups_, image.dtype()).empty()};
+    const Value staged = image.graph().add(nhwc, {image}, {image.type()});
+    return gemm(how, {patches(staged, window, groups_), filters});
+  }
+
+  Value channels_last() const {
+    if (is_pointwise(window_) && how_.b_format.is_quantized())
+      return with_a(patches(stage(image_, 1), window_, groups_));
+    Window window = window_;
+    window.channels_last = true;
+    return multiply(image_, window, rearranged_filters(in_.a.size(2), [&](Expr k) {
+                      return IndexMap{channel_and_tap(window, k)};
+                    }));
+  }
+
+  /// How many of the last axes should give their taps to the channels. None if the patches are best
+  /// read from the image as it is.
+  std::optional<int> axes_to_fold() const {
+    const Expr k = in_.a.size(2);
+    if (!target_.is_cuda() || groups_ != 1 || !is_large() || !k.is_constant() ||
+        window_.is_transposed || is_pointwise(window_) ||
+        is_copyable(patches(image_, window_, groups_), 2))
+      return std::nullopt;
+    const int64_t channels = window_.channels.hint();
+    if (channels >= kLeastUnfoldedChannels) return 0;
+    const bool overlaps = in_.a.count().hint() > image_.count().hint();
+    if (k->value <= kLongestStoredPatch || !overlaps) return window_.axes.size();
+    if (channels * window_.axes.back().taps.hint() <= kMostFoldedChannels) return 1;
+    return std::nullopt;
+  }
+
+  /// Stores an image whose pixels hold the channels of all taps along the last `count` axes, and
+  /// zeros up to a whole vector. A stem's 3 channels by 7 taps so become 24 channels.
+  Value folded(int count) const {
+    const int kept = static_cast<int>(window_.axes.size()) - count;
+    Window inner = window_, outer = window_;
+    inner.channels_last = outer.channels_last = true;
+    for (const int i : sequence(window_.axes.size())) {
+      const Expr side = i < kept ? window_.axes[i].size : window_.axes[i].positions;
+      (i < kept ? inner : outer).axes[i] = {.size = side, .positions = side};
+    }
+    const Expr used = window_.channels * element_count(along_axes(inner, &Window::Axis::taps));
+    outer.channels = ceil_div(used, vector_) * vector_;
+
+    Shape shape = along_axes(inner, &Window::Axis::positions);
+    shape.insert(shape.begin(), {window_.images, outer.channels});
+    const Indices at = axes_of(shape), tap = channel_and_tap(inner, at[1]);
+    IndexMap map = tapped_element(inner, with_size(at, 1, tap[0]), {tap.begin() + 1, tap.end()});
+    map.guard = map.guard * less(at[1], used);
+
+    const Expr k = outer.channels * element_count(along_axes(outer, &Window::Axis::taps));
+    return multiply(reindex(image_, {shape, map}), outer, rearranged_filters(k, [&](Expr column) {
+                      const Indices own = channel_and_tap(outer, column);
+                      Indices whole = channel_and_tap(inner, own[0]);
+                      std::copy_n(own.begin() + 1, kept, whole.begin() + 1);
+                      return IndexMap{whole, less(own[0], used)};
+                    }));
+  }
+
+  Contraction how_;
+  Window window_;
+  GemmOperands<Value> in_;
+  Value image_;
+  Expr groups_;
+  const Target& target_;
+  int64_t vector_;  ///< The channels that fill one.
+};
+
+}  // namespace
+
+GraphPtr lay_out_convolutions(const Graph& graph, const Context& context) {
+  const auto lacks_layout = [](const Node& node) {
+    const auto* how = node.as<Contraction>();
+    return how != nullptr && how->window && !how->window->channels_last;
+  };
+  return replace(graph, lacks_layout, [&](const Node& old, const std::vector<Value>& in) {
+    const Contraction& how = *old.as<Contraction>();
+    return std::vector{Convolution(how, how.named(in), context.target).lay_out()};
+  });
+}
+
+}  // namespace flyback::select
