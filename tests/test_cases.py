@@ -3,9 +3,7 @@
 Of `reported_more`, only a selection runs unless pytest has `--all-cases`.
 """
 
-import flyback
 import pytest
-import torch
 
 from .cases import check, quantized, reported, reported_more
 
@@ -15,10 +13,6 @@ QUICK = [
     "case_nearest_resize_by_awkward_factor",
     "case_quantize_to_float8",
     "case_resize_of_byte_image",
-]
-REFUSED = [
-    "case_loop_until_small",
-    "case_rotary_embedding_as_complex_product",
 ]
 
 
@@ -41,8 +35,4 @@ def test_case(name, device):
 
 @pytest.mark.parametrize("export", [False, True], ids=["compile", "export"])
 def test_case_by_each_route(more, export, device):
-    if more in REFUSED:
-        with pytest.raises((flyback.Unsupported, torch._dynamo.exc.BackendCompilerFailed)):
-            check.check(MORE[more], "flyback", device, export)
-    else:
-        check.check(MORE[more], "flyback", device, export)
+    check.check(MORE[more], "flyback", device, export)

@@ -79,7 +79,7 @@ def literal_in_a_branch(x):
 
 def complex_numbers(x):
     turn = torch.polar(x.cos(), x.sin())
-    return torch.view_as_real(turn * turn).tanh()
+    return torch.view_as_real(turn.atan()).tanh()
 
 
 def write_after_a_view(x):
@@ -101,7 +101,7 @@ def inside_cond(x):
         (data_dependent_size, "tests.turned", 2),
         (custom_with_data_dependent_size, "tests.positives", 2),
         (numbers_from_data, "tests.turned", 2),
-        (complex_numbers, "polar", 2),
+        (complex_numbers, "atan", 2),
         (write_after_a_view, "tests.turned", 3),
         (inside_cond, "tests.turned", 2),
         (literal_in_a_branch, "a literal tensor", 2),

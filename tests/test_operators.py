@@ -46,8 +46,8 @@ def test_every_inference_operator_of_core_aten_is_known():
     core = {name.removeprefix("aten::").partition(".")[0] for name in names if is_core(name)}
     assert len(core) > 150
     unknown = {name for name in core if "backward" not in name and not _native.knows_operator(name)}
-    # The first two need complex numbers. The others give sizes, which the graph's record holds.
-    assert {name for name in unknown if not name.startswith("sym_")} == {"_fft_c2r", "_fft_r2c"}
+    # These give sizes, which the graph's record holds.
+    assert {name for name in unknown if not name.startswith("sym_")} == set()
 
 
 def test_a_sample_of_opinfo(device):

@@ -69,6 +69,17 @@ def picker(positions: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     return lambda items: [items[position] for position in positions]
 
 
+def complex_positions(nodes: Iterable[Any]) -> list[int]:
+    values = [node.meta.get("val") if isinstance(node, fx.Node) else node for node in nodes]
+    return [i for i, value in enumerate(values) if isinstance(value, Tensor) and value.is_complex()]
+
+
+def changed_at(
+    positions: list[int], change: Callable[[Any], Any], items: Sequence[Any]
+) -> list[Any]:
+    return [change(item) if i in positions else item for i, item in enumerate(items)]
+
+
 def device_of(graph: fx.Graph) -> torch.device:
     """A program runs on one GPU, so the first operator that touches another is refused."""
 
@@ -120,7 +131,9 @@ class CompiledGraph:
         negated = {name for name, v in values.items() if isinstance(v, Tensor) and v.is_neg()}
         self.has_negated_inputs, frozen = bool(negated), frozen - negated
         weights = {node.name: str(i) for i, node in enumerate(inputs) if node.name in frozen}
-        program = write_program(module, weights)
+        program = write_program(module, weights) | {"caller_splits_complex": True}
+        self.complex_inputs = complex_positions(inputs)
+        self.complex_results = complex_positions(tree_leaves(module.graph.output_node().args))
         self.program, self.options = json.dumps(program), options
         _native.check(self.program)
         specs = program["graph_module"]["signature"]["input_specs"]
@@ -135,6 +148,8 @@ class CompiledGraph:
             _writes.watch(self)
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        if self.complex_inputs:
+            inputs = changed_at(self.complex_inputs, torch.view_as_real, inputs)
         weights = self.pick_weights(inputs)
         addresses = tuple(map(Tensor.data_ptr, weights))
         versions = versions_of(weights)
@@ -147,8 +162,12 @@ class CompiledGraph:
                     packed = self.pack(inputs, addresses, versions)
             instance, arguments = packed.instance, self.pick_arguments(inputs)
             if self.has_negated_inputs:
-                return self.framework.call_checked(instance, list(arguments), instance.written)
-            return self.framework.call(instance, arguments)
+                results = self.framework.call_checked(instance, list(arguments), instance.written)
+            else:
+                results = self.framework.call(instance, arguments)
+        if self.complex_results:
+            return changed_at(self.complex_results, torch.view_as_complex, results)
+        return results
 
     def forget(self, written: set[int], /) -> None:
         for addresses, packed in list(self.packed.items()):

@@ -53,7 +53,6 @@ def table() -> dict[Any, Callable[..., Any]]:
         for op, decomposition in torch._decomp.decomposition_table.items()
         if isinstance(op, torch._ops.OpOverload)
         and op.namespace == "aten"
-        and op.overloadpacket not in (aten.complex, aten.polar)  # Theirs write in place.
         and not _native.knows_operator(str(op.overloadpacket))
     } | {aten.unfold_backward.default: _write_windows}
 

@@ -25,6 +25,8 @@ DTYPE_CODES = {
         "float16": 6,
         "float32": 7,
         "float64": 8,
+        "complex64": 10,
+        "complex128": 11,
         "bool": 12,
         "bfloat16": 13,
         "uint16": 28,
@@ -92,6 +94,17 @@ def _is_fixed_size(node: fx.Node) -> bool:
     return is_size and isinstance(node.meta.get("val"), int)
 
 
+def _real(value: float) -> float | str:
+    special = "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    return value if math.isfinite(value) else special
+
+
+def _refuse_lazy_conjugates(values: Any) -> None:
+    """The memory of such an input or result lacks the sign."""
+    if any(isinstance(value, torch.Tensor) and value.is_conj() for value in values):
+        raise Unsupported("a lazily conjugated input or result is not supported")
+
+
 def _computes_in_uint64(node: fx.Node) -> bool:
     dtypes = {getattr(n.meta.get("val"), "dtype", None) for n in (node, *node.all_input_nodes)}
     return dtypes - {torch.bool, None} == {torch.uint64}
@@ -123,9 +136,11 @@ class Writer:
         for node in self.module.graph.nodes:
             try:
                 if node.op == "placeholder":
+                    _refuse_lazy_conjugates([node.meta.get("val")])
                     self.written[node] = self.declare(node.name, node.meta.get("val"))
                     inputs.append(self.written[node])
                 elif node.op == "output":
+                    _refuse_lazy_conjugates(n.meta.get("val") for n in node.all_input_nodes)
                     outputs = [self.argument(result) for result in _results(node)]
                 elif node.op == "get_attr":
                     if isinstance(held := getattr(self.module, node.target), torch.Tensor):
@@ -229,8 +244,9 @@ class Writer:
             case int() if -(2**63) <= value < 2**63:
                 return {"as_int": value}
             case float():
-                special = "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
-                return {"as_float": value if math.isfinite(value) else special}
+                return {"as_float": _real(value)}
+            case complex():
+                return {"as_complex": {"real": _real(value.real), "imag": _real(value.imag)}}
             case str():
                 return {"as_string": value}
             case tuple() | list():  # The schema's list of unions, whatever they hold.

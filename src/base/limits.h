@@ -13,7 +13,7 @@ inline constexpr int kJsonDepth = 256;
 
 inline constexpr size_t kArchiveEntries = 1'000'000;
 inline constexpr size_t kNodes = 250'000;
-/// Of one recurrent operator or repeated difference, which are unrolled.
+/// Of a repeated difference, which is unrolled.
 inline constexpr int64_t kRecurrentSteps = 20'000;
 inline constexpr int64_t kTensorElements = int64_t{1} << 44;
 

@@ -118,7 +118,13 @@ std::vector<Candidate> candidates(loops::Module& module, const schedule::Kernel&
 
 Generated assemble(const Job& job, const Printer& printer, std::string_view header,
                    const std::string& entry, int tensor_maps) {
-  const std::vector<Expr>& magnitudes = printer.magnitudes();
+  const auto with_starts = [&](Expr formula) {
+    for (const auto& start : job.kernel.starts)
+      formula =
+          substitute(formula, [&](Expr leaf) { return leaf == start.first ? start.second : leaf; });
+    return formula;
+  };
+  const std::vector<Expr> magnitudes = mapped(printer.magnitudes(), with_starts);
   const std::vector<Expr> given = magnitudes.empty() ? magnitudes : job.module.signature.sizes();
   // A call chooses its variant from the arguments alone.
   const auto may_fit = [&](Expr magnitude) {
@@ -137,6 +143,9 @@ Generated assemble(const Job& job, const Printer& printer, std::string_view head
   Generated generated{.name = job.name(),
                       .source = source_with(is_wide ? "long long" : "int"),
                       .arguments = printer.arguments()};
+  for (Argument& argument : generated.arguments) {
+    if (auto* formula = std::get_if<Expr>(&argument)) *formula = with_starts(*formula);
+  }
   if (!is_wide && !magnitudes.empty()) {
     generated.magnitudes = magnitudes;
     generated.wide_source = source_with("long long");

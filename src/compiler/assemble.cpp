@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/util.h"
 #include "compiler/provenance.h"
+#include "compiler/step_tree.h"
 #include "compiler/variants.h"
 
 namespace flyback::compiler {
@@ -26,6 +27,7 @@ program::Step host_step(const schedule::Schedule& plan, const schedule::Kernel& 
 }
 
 Operand operand_of(const schedule::Schedule& plan, loops::BufferId id) {
+  id = plan.module.owner_of(id);
   const loops::Buffer& buffer = plan.module.buffers[id];
   if (buffer.place == Place::Parameter) return {Operand::Kind::Parameter, buffer.index};
   if (buffer.place == Place::Output) return {Operand::Kind::Output, buffer.index};
@@ -135,20 +137,16 @@ program::Program assemble(const schedule::Schedule& plan, Choices& choices) {
     launch.provenance.tuned = choices.is_tuned(index);
     return launch;
   };
+  StepTree tree(program.steps);
   for (size_t index = 0; index < plan.kernels.size(); ++index) {
-    const Expr condition = plan.kernels[index].condition;
-    if (condition == 1) {
-      program.steps.push_back(step_of(index));
-      continue;
+    const schedule::Kernel& kernel = plan.kernels[index];
+    if (const auto* begin = std::get_if<graph::LoopBegin>(&kernel.host)) {
+      tree.open_loop(begin->counter, begin->turns, kernel.condition);
+    } else if (const auto* repeat = std::get_if<loops::Repeat>(&kernel.host)) {
+      tree.close_loop(repeat->stops);
+    } else {
+      tree.add(step_of(index), kernel.condition);
     }
-    auto* branch =
-        program.steps.empty() ? nullptr : std::get_if<program::Branch>(&program.steps.back());
-    if (branch == nullptr ||
-        (branch->condition != condition && branch->condition != 1 - condition) ||
-        (branch->condition == condition && !branch->otherwise.empty())) {
-      branch = &std::get<program::Branch>(program.steps.emplace_back(program::Branch{condition}));
-    }
-    (branch->condition == condition ? branch->then : branch->otherwise).push_back(step_of(index));
   }
   const Expr fits = fits_narrow_indices(plan, choices);
   if (fits == 1) return program;

@@ -15,6 +15,7 @@ void for_each_step(std::vector<Step>& steps, const std::function<void(Step&)>& v
       for_each_step(branch->then, visit);
       for_each_step(branch->otherwise, visit);
     }
+    if (auto* loop = std::get_if<program::Loop>(&step)) for_each_step(loop->steps, visit);
   }
 }
 
@@ -49,6 +50,7 @@ void restate(program::Program& program, const Signature& signature) {
                             for (Expr* formula : formulas_of(launch)) rename(*formula);
                           },
                           [&](program::Read& read) { rename(read.source.value); },
+                          [&](program::Loop& loop) { rename(loop.turns); },
                           [&](auto& other) { rename(other.condition); }},
                step);
   });

@@ -60,7 +60,8 @@ bool is_constant(const Node& node) {
                  [&](const Rank& p) { return !mentions_sizes(p.rank); },
                  [&](const Reindex& p) { return is_fixed(p.map); },
                  [&](const Scatter& p) { return is_fixed(p.map); },
-                 [](const Score&) { return false; }, [](const auto&) { return true; }},
+                 [](const Score&) { return false; }, [](const LoopBegin&) { return false; },
+                 [](const auto&) { return true; }},
              node.primitive);
 }
 
@@ -86,7 +87,7 @@ bool Fill::operator==(const Fill& other) const { return bits_of(number) == bits_
 
 bool Node::has_effect() const {
   const auto* map = std::get_if<Map>(&primitive);
-  return results.empty() || (map != nullptr && map->op == Op::Assert);
+  return results.empty() || as<LoopEnd>() != nullptr || (map != nullptr && map->op == Op::Assert);
 }
 
 Value Graph::add(Primitive primitive, std::vector<Value> operands, std::vector<Type> results) {

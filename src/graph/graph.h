@@ -89,7 +89,7 @@ struct Scatter {
   IndexMap map;
   std::vector<Expr> extents = {};
   std::optional<Combiner> combiner = {};  ///< None overwrites.
-  bool distinct = false;                  ///< The index operands send no two updates to one place.
+  bool distinct = false;  ///< The index operands send no two unequal updates to one place.
   bool operator==(const Scatter&) const = default;
 };
 /// One tensor, whose last axis goes. It has a result for each member of the combiner's tuple.
@@ -113,6 +113,22 @@ struct Rank {
   Expr rank;
   bool operator==(const Rank&) const = default;
 };
+/// Int32 or int64 keys [rows, n]. The int32 positions that put each row in stable order.
+struct Order {
+  bool operator==(const Order&) const = default;
+};
+/// Sorted rows [rows, n], and values [rows, m] of their dtype. For each value, the int64 place at
+/// which a binary search of its row ends: before its equals, or after them.
+struct Search {
+  bool right;
+  bool operator==(const Search&) const = default;
+};
+/// Items [n, width], then int64 `begin` and `end` [segments], from 0 to n. Joins the items of each
+/// segment, which may be empty, to give [segments, width].
+struct SegmentReduce {
+  Combiner combiner;
+  bool operator==(const SegmentReduce&) const = default;
+};
 /// None. Stands for `scale * q @ k^T` in an attention's `score_mod`. Only maps and views may lie
 /// between the two.
 struct Score {
@@ -127,6 +143,20 @@ struct Stage {
   Shape strides(const Type& type) const;
   bool operator==(const Stage&) const = default;
 };
+/// The first values of what is `carried`, then tensors with a row for each turn. Gives a token, and
+/// the carried values and the rows of one turn. The loop's body is whatever depends on these, and
+/// lies before its `LoopEnd`.
+struct LoopBegin {
+  Expr counter;  ///< A size that counts the turns. Only later stages use it.
+  Expr turns;
+  int carried;
+  bool operator==(const LoopBegin&) const = default;
+};
+/// The loop's token; a bool that ends it early if false; what is carried into the next turn; then
+/// rows. Gives a token, the last carried values, and the rows of all turns stacked.
+struct LoopEnd {
+  bool operator==(const LoopEnd&) const = default;
+};
 /// One element, which the host reads as the value of `size`. No results.
 struct Read {
   Expr size;
@@ -140,7 +170,8 @@ struct Require {
 };
 
 using Primitive = std::variant<Input, Empty, Fill, Iota, Map, Reindex, Scatter, Reduce, Scan, Sort,
-                               Rank, Contraction, Attention, Score, Stage, Read, Require>;
+                               Rank, Order, Search, SegmentReduce, Contraction, Attention, Score,
+                               Stage, LoopBegin, LoopEnd, Read, Require>;
 
 class Graph;
 struct Node;

@@ -21,6 +21,12 @@ int from_front(int axis, int rank) {
 
 }  // namespace
 
+int divisions_in(const Indices& formulas) {
+  int count = 0;
+  for (const Expr formula : formulas) count += formula->divisions;
+  return count;
+}
+
 View reshaped(const Shape& from, const Shape& to) {
   const Indices axes = axes_of(to);
   Indices indices(from.size());
@@ -103,7 +109,9 @@ Value reindex(Value source, View view, std::vector<Value> indices, Shape extents
       return iota(graph, at_indices(counted->formula, map.indices), source.dtype(), shape);
     }
   }
-  if (const auto* inner = source.as<Reindex>(); inner != nullptr && inner->extents.empty()) {
+  if (const auto* inner = source.as<Reindex>();
+      inner != nullptr && inner->extents.empty() &&
+      (divisions_in(inner->map.indices) <= kMostDivisions || divisions_in(map.indices) == 0)) {
     const auto composed = [&](Expr index) { return at_indices(index, view.map.indices); };
     const IndexMap whole{mapped(inner->map.indices, composed),
                          map.guard * composed(inner->map.guard)};

@@ -11,6 +11,11 @@ struct View {
   IndexMap map;
 };
 
+/// Each reshape of a view can multiply the divisions in its formulas. With more than this, the view
+/// is stored first.
+inline constexpr int kMostDivisions = 64;
+int divisions_in(const Indices& formulas);
+
 View reshaped(const Shape& from, const Shape& to);
 View permuted(const Shape& from, const std::vector<int>& order);
 View expanded(const Shape& from, const Shape& to);

@@ -45,14 +45,20 @@ const OpTraits& traits(Op op) {
 }
 
 std::string_view name_of(Combiner combiner) {
-  static constexpr std::array names = {"Sum",     "Product", "Min",   "Max",
-                                       "Moments", "ArgMin",  "ArgMax"};
+  static constexpr std::array names = {"Sum",       "Product", "Min",    "Max",
+                                       "LogSumExp", "Moments", "ArgMin", "ArgMax"};
   return names[static_cast<size_t>(combiner)];
 }
 
 Op joining_op(Combiner combiner) {
-  static constexpr std::array ops = {Op::Add, Op::Mul, Op::Min, Op::Max, Op::Add, Op::Min, Op::Max};
+  static constexpr std::array ops = {Op::Add,       Op::Mul, Op::Min, Op::Max,
+                                     Op::LogAddExp, Op::Add, Op::Min, Op::Max};
   return ops[static_cast<size_t>(combiner)];
+}
+
+bool has_atomics(Combiner combiner, DType dtype) {
+  return (dtype == DType::I32 || dtype == DType::I64) &&
+         (combiner == Combiner::Sum || combiner == Combiner::Min || combiner == Combiner::Max);
 }
 
 double as_real(const Number& number, DType dtype) {

@@ -65,10 +65,17 @@ std::string Node::str(const std::string& in) const {
           [&](const Scan& p) { return text("scan<{}>({})", p.combiner, in); },
           [&](const Sort& p) { return text("sort{}({})", p.descending ? "<descending>" : "", in); },
           [&](const Rank& p) { return text("rank<{}>({})", p.rank, in); },
+          [&](const Order&) { return text("order({})", in); },
+          [&](const Search& p) { return text("search{}({})", p.right ? "<right>" : "", in); },
+          [&](const SegmentReduce& p) { return text("segment_reduce<{}>({})", p.combiner, in); },
           [&](const Contraction& p) { return text("contraction{}({})", describe(p), in); },
           [&](const Attention& p) { return text("attention{}({})", describe(p), in); },
           [&](const Score&) { return Text("score"); },
           [&](const Stage&) { return text("stage({})", in); },
+          [&](const LoopBegin& p) {
+            return text("loop<{} turns, {} carried>({})", p.turns, p.carried, in);
+          },
+          [&](const LoopEnd&) { return text("end_loop({})", in); },
           [&](const Read& p) { return text("read {} from {}", p.size, in); },
           [&](const Require& p) { return text("require {}", p.condition); }},
       primitive);

@@ -86,8 +86,26 @@ bool is_well_formed(const Node& node) {
                  [&](const Scan&) { return in[0].rank() > 0 && in[0].type() == out; },
                  [&](const Sort&) { return in[0].rank() == 2 && node.results.size() == 2; },
                  [&](const Rank&) { return in[0].rank() == 2 && !is_float(in[0].dtype()); },
+                 [&](const Order&) {
+                   return in[0].rank() == 2 && out == Type{DType::I32, in[0].shape()} &&
+                          (in[0].dtype() == DType::I32 || in[0].dtype() == DType::I64);
+                 },
+                 [&](const Search&) {
+                   return all_ranked(in, 2) && in[0].dtype() == in[1].dtype() &&
+                          in[0].size(0) == in[1].size(0) && out == Type{DType::I64, in[1].shape()};
+                 },
+                 [&](const SegmentReduce&) {
+                   return in[0].rank() == 2 && all_shaped(in.subspan(1), {out.shape.at(0)}) &&
+                          out == Type{in[0].dtype(), {out.shape[0], in[0].size(1)}};
+                 },
                  [&](const Contraction& p) { return fits(p, p.named(node.operands), out); },
                  [&](const Attention& p) { return fits(p.named(node.operands), node.results); },
+                 [&](const LoopBegin& p) {
+                   return in.size() + 1 == node.results.size() && p.carried <= std::ssize(in);
+                 },
+                 [&](const LoopEnd&) {
+                   return in.size() == node.results.size() + 1 && in[0].as<LoopBegin>() != nullptr;
+                 },
                  [&](const Stage&) { return in[0].type() == out; },
                  [&](const auto&) { return in.empty(); }},
       node.primitive);

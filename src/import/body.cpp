@@ -2,6 +2,7 @@
 
 #include "base/util.h"
 #include "import/flex_attention.h"
+#include "import/complex.h"
 #include "import/import.h"
 #include "import/microscaling.h"
 #include "import/operators.h"
@@ -134,7 +135,10 @@ void give_either(Call& call, Expr taken, Value first, Value second) {
 
 }  // namespace
 
-bool knows_operator(std::string_view name) { return Operators::all().knows(after(name, "aten.")); }
+bool knows_operator(std::string_view name) {
+  name = after(name, "aten.");
+  return Operators::all().knows(name) || Operators::complex().knows(name);
+}
 
 std::string name_in_graph(const Json& argument) {
   const auto [kind, value] = open_union(argument);
@@ -171,6 +175,9 @@ Argument Body::read(const std::string& kind, const Json& value) const {
   if (kind.starts_with("as_sym_") || kind == "as_optional_tensor") return read(value);
   if (kind == "as_int" || kind == "as_memory_format") return Expr(value.get<int64_t>());
   if (kind == "as_float") return read_real(value);
+  if (kind == "as_complex")
+    return complex_constant(context_.graph(), read_real(value.at("real")),
+                            read_real(value.at("imag")));
   if (kind == "as_bool") return value.get<bool>();
   if (kind == "as_string") return value.get<std::string>();
   if (kind == "as_operator") return split_target(value.get<std::string>()).first;
@@ -205,9 +212,10 @@ void Body::run_node(const Json& node) {
   const std::vector<Json> outputs = flat_outputs(node);
   auto arguments = mapped(node.at("inputs"), [&](const Json& input) {
     const Argument argument = read(input.at("arg"));
-    if (const auto* tensor = argument.as<Tensor>()) {
-      const Json& record = graph_.at("tensor_values").at(name_in_graph(input.at("arg")));
-      if (record.at("sizes").size() != tensor->shape().size() ||
+    const std::string source = name_in_graph(input.at("arg"));
+    if (const auto* tensor = argument.as<Tensor>(); tensor != nullptr && !source.empty()) {
+      const Json& record = graph_.at("tensor_values").at(source);
+      if (record.at("sizes").size() != shape_without_parts(tensor->layout()).size() ||
           read_dtype(record.at("dtype")) != tensor->layout().spec.dtype)
         unsupported("PyTorch recorded another shape or dtype for its argument than eager's");
     }
@@ -247,7 +255,10 @@ void Body::run_node(const Json& node) {
 void Body::run_operator(const std::string& name, Call& call) {
   const std::deque<graph::Node>& nodes = context_.graph().nodes();
   const size_t first = nodes.size();
-  Operators::all().run(name, call);
+  const bool is_real = !has_complex(call) && Operators::all().knows(name);
+  if (has_complex(call) && !Operators::complex().knows(name))
+    unsupported("this operator is not supported for complex numbers");
+  (is_real ? Operators::all() : Operators::complex()).run(name, call);
   for (size_t id = first, end = nodes.size(); id < end; ++id) {
     const graph::Node& node = nodes[id];
     const auto* read = std::get_if<graph::Reindex>(&node.primitive);
@@ -281,6 +292,8 @@ Arguments Body::run_subgraph(const Json& input, const Arguments& arguments) {
 void Body::run_nested(std::string_view name, const Json& inputs, Call& call) {
   if (name == "cond") return run_cond(inputs, call);
   if (name == "flex_attention") return run_flex_attention(inputs, call);
+  if (name == "while_loop") return run_while_loop(inputs, call);
+  if (name == "scan" || name == "map_impl") return run_scan(inputs, call, name == "scan");
   if (name == "out_dtype") return Operators::all().run("higher_order.out_dtype", call);
   // The record inside already shows the dtypes that autocast chose.
   if (name != "wrap_with_set_grad_enabled" && name != "wrap_with_autocast" &&

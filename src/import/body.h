@@ -26,6 +26,12 @@ class Body {
   void run_nested(std::string_view name, const Json& inputs, Call& call);
   void run_flex_attention(const Json& inputs, Call& call);
   void run_cond(const Json& inputs, Call& call);
+  void run_while_loop(const Json& inputs, Call& call);
+  /// A `map` is a scan that `carries` nothing.
+  void run_scan(const Json& inputs, Call& call, bool carries);
+  /// A loop's body or test. It takes the turn's `own` values, and then what all turns share.
+  std::vector<Value> run_turn(const Json& input, const std::vector<Value>& own,
+                              const Arguments& shared);
   Arguments run_subgraph(const Json& input, const Arguments& arguments);
 
   const Json& graph_;

@@ -92,6 +92,7 @@ class Call {
   // Arguments. One that is left out or None takes the default given here.
   const Argument& operator[](Name name) const;
   const Argument& at(size_t position) const;
+  const std::vector<std::pair<std::string, Argument>>& arguments() const { return arguments_; }
   size_t argument_count() const { return arguments_.size(); }
   bool has(Name name) const { return !(*this)[name].is_none(); }
   /// The first argument, whatever its name.

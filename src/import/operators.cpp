@@ -61,9 +61,20 @@ const Operators& Operators::all() {
          {add_activations, add_arithmetic, add_convolutions, add_copies,       add_counting,
           add_creation,    add_indexing,   add_layers,       add_losses,       add_normalizations,
           add_numbers,     add_pooling,    add_products,     add_quantization, add_random,
-          add_recurrent,   add_reductions, add_resampling,   add_special,      add_views}) {
+          add_recurrent,   add_reductions, add_resampling,   add_special,      add_triangular,
+          add_views}) {
       add(table);
     }
+    return table;
+  }();
+  return operators;
+}
+
+const Operators& Operators::complex() {
+  static const Operators operators = [] {
+    Operators table;
+    add_complex(table);
+    add_fourier(table);
     return table;
   }();
   return operators;

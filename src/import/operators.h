@@ -13,6 +13,8 @@ class Operators {
   using Meaning = std::function<void(Call&)>;
 
   static const Operators& all();
+  /// Their meanings where an argument or a result is complex.
+  static const Operators& complex();
 
   /// `names` are separated by spaces, and leave out the overload and the namespace `aten`.
   void define(std::string_view names, const Meaning& meaning);
@@ -33,10 +35,12 @@ class Operators {
 
 void add_activations(Operators& operators);
 void add_arithmetic(Operators& operators);
+void add_complex(Operators& operators);
 void add_convolutions(Operators& operators);
 void add_copies(Operators& operators);
 void add_counting(Operators& operators);
 void add_creation(Operators& operators);
+void add_fourier(Operators& operators);
 void add_indexing(Operators& operators);
 void add_layers(Operators& operators);
 void add_losses(Operators& operators);
@@ -50,6 +54,7 @@ void add_recurrent(Operators& operators);
 void add_reductions(Operators& operators);
 void add_resampling(Operators& operators);
 void add_special(Operators& operators);
+void add_triangular(Operators& operators);
 void add_views(Operators& operators);
 
 }  // namespace flyback::import

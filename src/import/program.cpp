@@ -53,6 +53,7 @@ class ProgramReader {
       : module_(program.at("graph_module")),
         source_(module_.at("graph")),
         guards_(program.value("guards_code", Json::array())),
+        caller_splits_complex_(program.value("caller_splits_complex", false)),
         model_(model),
         graph_(*model.graph),
         context_(graph_),
@@ -121,6 +122,13 @@ class ProgramReader {
     return device_of(argument) != name_of(model_.device);
   }
 
+  void refuse_complex(const Layout& layout) const {
+    if (layout.is_complex && !caller_splits_complex_)
+      unsupported(
+          "a file's arguments and results cannot be complex: pass them as torch.view_as_real gives "
+          "them");
+  }
+
   Tensor add_parameter(Parameter parameter, const Layout& layout) {
     std::vector<Parameter>& parameters = graph_.signature.parameters;
     const int index = static_cast<int>(parameters.size());
@@ -153,7 +161,8 @@ class ProgramReader {
       return pool.view(whole, bytes, layout);
     }
     for (auto [twin, end] = weights_.equal_range(bytes.data()); twin != end; ++twin) {
-      if (twin->second.layout().spec == layout.spec)
+      if (twin->second.layout().spec == layout.spec &&
+          twin->second.layout().is_complex == layout.is_complex)
         return by_name_.insert_or_assign({false, name}, twin->second).first->second;
     }
     const Tensor tensor = add_parameter({.name = name, .role = Role::Constant}, layout);
@@ -173,6 +182,7 @@ class ProgramReader {
         kind == "constant_input" ? spec.at("name").get<std::string>() : name_in_graph(argument);
     leaves_.push_back({{"name", name}});
     if (layout != nullptr) {
+      refuse_complex(*layout);
       const bool on_host = is_off_device(argument);
       if (on_host && element_count(layout->spec.shape) != 1) {
         unsupported("the input '{}' is on the CPU, but the rest of the model is on a GPU", name);
@@ -259,6 +269,7 @@ class ProgramReader {
       if (is_off_device(argument)) unsupported("the model returns a CPU tensor from a GPU");
       if (is_held_as_bytes(source_.at("tensor_values").at(name_in_graph(argument)).at("dtype")))
         unsupported("the model returns e8m0 or float4: view it as uint8");
+      refuse_complex(tensor->layout());
       return read_tensor_result(*tensor);
     }
     if (const auto* later = output.as<RuntimeFloat>()) {
@@ -285,6 +296,7 @@ class ProgramReader {
 
   const Json &module_, &source_;
   Json guards_;
+  bool caller_splits_complex_;  ///< It passes and takes them as `view_as_real` shows them.
   Model& model_;
   graph::Graph& graph_;
   Context context_;

@@ -11,7 +11,7 @@
 namespace flyback::import {
 namespace {
 
-constexpr int kStridedLayout = 7;
+constexpr int kStridedLayout = 7, kComplex64 = 10, kComplex128 = 11;
 
 bool is_float_symbol(std::string_view name) {
   return name.starts_with("zuf") || name.starts_with("zf");
@@ -29,12 +29,14 @@ std::pair<std::string, const Json&> open_union(const Json& json) {
   return {json.begin().key(), json.begin().value()};
 }
 
+bool is_complex_dtype(int code) { return code == kComplex64 || code == kComplex128; }
+
 DType read_dtype(int code) {
   if (is_held_as_bytes(code)) return DType::U8;
+  if (is_complex_dtype(code)) return code == kComplex64 ? DType::F32 : DType::F64;
   if (const std::optional<DType> dtype = find_dtype(&DTypeTraits::export_code, code)) return *dtype;
   static const std::map<int, std::string_view> names = {
-      {9, "complex32"},        {10, "complex64"},       {11, "complex128"},
-      {31, "float8_e4m3fnuz"}, {32, "float8_e5m2fnuz"}};
+      {9, "complex32"}, {31, "float8_e4m3fnuz"}, {32, "float8_e5m2fnuz"}};
   const auto name = names.find(code);
   unsupported("the dtype {} is not supported",
               name == names.end() ? text("#{}", code) : name->second);
@@ -123,8 +125,14 @@ Layout Sizes::read_layout(const Json& tensor_meta) {
   const auto list = [&](const char* key) {
     return mapped(tensor_meta.at(key), [&](const Json& size) { return read(size); });
   };
-  const Layout layout{{read_dtype(tensor_meta.at("dtype")), list("sizes"), list("strides")},
-                      read(tensor_meta.at("storage_offset"))};
+  Layout layout{{read_dtype(tensor_meta.at("dtype")), list("sizes"), list("strides")},
+                read(tensor_meta.at("storage_offset"))};
+  if (is_complex_dtype(tensor_meta.at("dtype"))) {
+    for (Expr& stride : layout.spec.strides) stride = stride * 2;
+    layout.spec.shape.emplace_back(2);
+    layout.spec.strides.emplace_back(1);
+    layout = {layout.spec, layout.offset * 2, true};
+  }
   const auto is_negative = [](Expr size) { return size->high < 0; };
   const auto& [dtype, shape, strides] = layout.spec;
   if (shape.size() != strides.size() || std::ranges::any_of(shape, is_negative) ||

@@ -11,7 +11,9 @@ namespace flyback::import {
 
 /// The schema's unions are objects with one key, which says what the value is.
 std::pair<std::string, const Json&> open_union(const Json& json);
+/// A complex dtype gives that of its parts.
 DType read_dtype(int code);
+bool is_complex_dtype(int code);
 double read_real(const Json& json);
 
 /// Makes one `Expr` for each symbol, with its declared range.

@@ -45,6 +45,17 @@ Tensor Tensor::viewed(const graph::View& view, const Layout& layout) const {
   return result;
 }
 
+Tensor Tensor::paired_with(const Tensor& imaginary) const {
+  Tensor result = *this;
+  result.layout_.spec.shape.emplace_back(2);
+  result.layout_.spec.strides.emplace_back(1);
+  result.layout_.is_complex = true;
+  const Expr part = axes_of(result.shape()).back();
+  for (size_t axis = 0; axis < indices_.size(); ++axis)
+    result.indices_[axis] = indices_[axis] + part * (imaginary.indices_[axis] - indices_[axis]);
+  return result;
+}
+
 Tensor Tensor::whole() const {
   Tensor result = *this;
   result.layout_ = storage_->layout;

@@ -9,6 +9,7 @@ namespace flyback::import {
 struct Layout {
   TensorSpec spec;
   Expr offset = 0;
+  bool is_complex = false;  ///< Then `spec` has one more axis, for the two parts of each element.
 };
 
 class Tensor;
@@ -36,6 +37,9 @@ class Tensor {
   Tensor viewed(const graph::View& view, const Layout& layout) const;
   /// Its bytes as the dtype of `layout`. Writes through either reach the other.
   Tensor reinterpreted(const Layout& layout) const;
+
+  /// The complex view whose parts are this and another view of its storage.
+  Tensor paired_with(const Tensor& imaginary) const;
 
   /// All of its storage.
   Tensor whole() const;

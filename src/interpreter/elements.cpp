@@ -123,6 +123,7 @@ double on_reals(Op op, double a, double b, double c) {
     case Op::Erf: return std::erf(a);
     case Op::Erfc: return std::erfc(a);
     case Op::Lgamma: return std::lgamma(a);
+    case Op::LogAddExp: return std::max(a, b) + std::log1p(std::exp(a == b ? 0 : -std::abs(a - b)));
     case Op::Hypot: return std::hypot(a, b);
     case Op::Copysign: return std::copysign(a, b);
     case Op::Sigmoid: return 1 / (1 + std::exp(-a));
@@ -254,6 +255,25 @@ Number reduced(Combiner combiner, DType dtype, std::span<const Number> row) {
 Number of_rank(int64_t rank, std::vector<Number> row) {
   std::ranges::sort(row);
   return row.empty() ? Number() : row[std::clamp<int64_t>(rank, 0, std::ssize(row) - 1)];
+}
+
+std::vector<Number> order_of(std::span<const Number> row) {
+  std::vector<int> order = sequence(row.size());
+  std::ranges::stable_sort(order, {}, [&](int position) { return row[position]; });
+  return mapped(order, [](int position) { return Number(int64_t{position}); });
+}
+
+int64_t bisected(int64_t count, const std::function<bool(int64_t)>& goes_right) {
+  int64_t low = 0;
+  for (int64_t high = count; low < high;) {
+    const int64_t middle = (low + high) / 2;
+    if (goes_right(middle)) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
 }
 
 Number dot(DType dtype, std::span<const Number> a, std::span<const Number> b) {

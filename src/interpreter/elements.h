@@ -1,6 +1,7 @@
 // Operations on single elements, written plainly and apart from the kernels' own.
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "graph/op.h"
@@ -24,6 +25,10 @@ std::vector<Number> scanned(Combiner combiner, DType dtype, std::span<const Numb
 /// With `ArgMax` and `ArgMin`, the index.
 Number reduced(Combiner combiner, DType dtype, std::span<const Number> row);
 Number of_rank(int64_t rank, std::vector<Number> row);
+/// The positions that put a row of signed integers in stable order.
+std::vector<Number> order_of(std::span<const Number> row);
+/// Where a binary search over `count` places ends.
+int64_t bisected(int64_t count, const std::function<bool(int64_t)>& goes_right);
 /// In double precision, or wrapping for integers.
 Number dot(DType dtype, std::span<const Number> a, std::span<const Number> b);
 

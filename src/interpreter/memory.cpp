@@ -29,7 +29,7 @@ bool Memory::touch(BufferId id, int64_t offset, bool writes) {
   if (offset < 0 || offset >= buffer.elements)
     ensure(false, "a kernel reaches {}[{}], of {}", module_.name(id), offset, buffer.elements);
   if (buffer.touches.empty()) return false;
-  auto& [reader, writer] = buffer.touches[offset];
+  auto& [reader, writer, written] = buffer.touches[offset];
   const auto is_other = [&](const std::optional<int64_t>& earlier) {
     return earlier && (*earlier != thread || thread == kManyThreads);
   };
@@ -49,9 +49,12 @@ Number Memory::read(BufferId buffer, int64_t offset) {
 void Memory::write(BufferId buffer, int64_t offset, const Number& number) {
   // What only checks is stored nowhere, so any number of threads may store it.
   const loops::Buffer& held = module_.buffers[buffer];
-  const bool is_unspecified =
-      held.place != loops::Buffer::Place::Nowhere && touch(buffer, offset, true);
-  pending_.push_back({buffer, offset, is_unspecified ? poison(held.dtype) : number});
+  if (held.place == loops::Buffer::Place::Nowhere)
+    return pending_.push_back({buffer, offset, number});
+  const bool overwrites = touch(buffer, offset, true);
+  Number& written = buffers_.at(buffer).touches[offset].written;
+  written = overwrites && written != number ? poison(held.dtype) : number;
+  pending_.push_back({buffer, offset, written});
 }
 
 void Memory::commit() {

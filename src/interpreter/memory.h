@@ -20,13 +20,14 @@ class Memory {
   void barrier();
 
   /// Whoever makes the accesses now. It is an error if one thread reads an element that another
-  /// writes. An element that several write becomes poison.
+  /// writes. An element that several write differently becomes poison.
   int64_t thread = 0;
   static constexpr int64_t kManyThreads = -1;
 
  private:
   struct Touches {
     std::optional<int64_t> reader, writer;
+    Number written = {};
   };
   struct Buffer {
     void* address = nullptr;

@@ -128,6 +128,35 @@ class Computation {
     })};
   }
 
+  std::vector<Array> of(const Order&) const { return {by_row(order_of)}; }
+
+  std::vector<Array> of(const Search& search) const {
+    const Value sorted = node_.operands[0];
+    const int64_t n = frame_.value_of(sorted.size(1)), m = frame_.value_of(type_.shape[1]);
+    Array result(count_);
+    for (int64_t i = 0; i < count_; ++i) {
+      result[i] = bisected(n, [&](int64_t k) {
+        const std::array pair = {(*in_[1])[i], (*in_[0])[i / m * n + k]};
+        return as_real(apply(search.right ? Op::Less : Op::LessEqual, DType::Bool, sorted.dtype(),
+                             pair, frame_.fault)) == 0;
+      });
+    }
+    return {result};
+  }
+
+  std::vector<Array> of(const SegmentReduce& reduce) const {
+    const int64_t width = frame_.value_of(type_.shape[1]);
+    Array result(count_);
+    for (int64_t i = 0; i < count_; ++i) {
+      const auto bound = [&](int operand) { return std::get<int64_t>((*in_[operand])[i / width]); };
+      Array items;
+      for (int64_t k = bound(1); k < bound(2); ++k)
+        items.push_back(in_[0]->at(k * width + i % width));
+      result[i] = reduced(reduce.combiner, type_.dtype, items);
+    }
+    return {result};
+  }
+
   std::vector<Array> of(const Contraction& how) const {
     const GemmOperands<const Array*> in = how.named(in_);
     const int64_t m = frame_.value_of(type_.shape[1]), n = frame_.value_of(type_.shape[2]),
@@ -168,6 +197,33 @@ class Computation {
 
 void Arrays::compute(const Node& node, const Frame& frame) {
   results_[node.id] = Computation(node, *this, frame).results();
+}
+
+void Arrays::start_loop(const Node& end, const Frame& frame) {
+  const Value begin = end.operands[0];
+  results_[end.id].assign(end.results.size(), {});
+  for (const int i : sequence(begin.as<LoopBegin>()->carried))
+    results_[end.id][i + 1] = of(begin.operand(i), frame);
+}
+
+void Arrays::begin_turn(const Node& end, const Frame& frame) {
+  const Node& begin = *end.operands[0].node;
+  const LoopBegin& loop = *begin.as<LoopBegin>();
+  std::vector<Array> own(results_[end.id].begin(), results_[end.id].begin() + loop.carried + 1);
+  for (const Value rows : std::span(begin.operands).subspan(loop.carried)) {
+    const int64_t length = frame.value_of(element_count(std::span(rows.shape()).subspan(1)));
+    const auto first = of(rows, frame).begin() + frame.value_of(loop.counter) * length;
+    own.emplace_back(first, first + length);
+  }
+  results_[begin.id] = std::move(own);
+}
+
+void Arrays::end_turn(const Node& end, const Frame& frame) {
+  for (int i = 1; i < std::ssize(end.results); ++i) {
+    Array& result = results_[end.id][i];
+    if (i <= end.operands[0].as<LoopBegin>()->carried) result.clear();
+    std::ranges::copy(of(end.operands[i + 1], frame), back_inserter(result));
+  }
 }
 
 const Array& Arrays::of(Value value, const Frame& frame) {

@@ -16,6 +16,10 @@ class Arrays {
   /// The graph must be `spelled_out`.
   void compute(const graph::Node& node, const Frame& frame);
   void set(const graph::Node& node, Array array) { results_[node.id] = {std::move(array)}; }
+  /// These take a loop's `LoopEnd`, whose results are always those of the turns so far.
+  void start_loop(const graph::Node& end, const Frame& frame);
+  void begin_turn(const graph::Node& end, const Frame& frame);
+  void end_turn(const graph::Node& end, const Frame& frame);
   /// Poison, if its node is on a branch that was not taken.
   const Array& of(graph::Value value, const Frame& frame);
 

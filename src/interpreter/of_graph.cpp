@@ -19,6 +19,28 @@ void for_each_element(const TensorSpec& spec, const Frame& frame,
   });
 }
 
+/// The nodes, each before the loops that it does not depend on. A `LoopEnd` also stands in the
+/// place of its `LoopBegin`.
+std::vector<const Node*> in_running_order(const Graph& graph) {
+  std::vector<std::vector<const Node*>> open(1);
+  std::vector<size_t> depths(graph.nodes().size());
+  for (const Node& node : graph.nodes()) {
+    size_t& depth = depths[node.id];
+    for (const Value operand : node.operands) depth = std::max(depth, depths[operand.node->id]);
+    if (node.as<LoopBegin>() != nullptr) {
+      depth = open.size();
+      open.emplace_back();
+      continue;
+    }
+    open[depth].push_back(&node);
+    if (node.as<LoopEnd>() == nullptr) continue;
+    open[--depth].push_back(&node);
+    std::ranges::copy(open.back(), back_inserter(open[depth]));
+    open.pop_back();
+  }
+  return open[0];
+}
+
 /// What the launches of one program share. So it serves one call at a time.
 struct State {
   explicit State(GraphPtr spelled) : graph(std::move(spelled)), arrays(*graph) {}
@@ -41,7 +63,18 @@ program::Program of_graph(const Graph& graph, const compiler::Options&) {
       });
     });
   };
-  for (const Node& node : state->graph->nodes()) {
+  const auto launch = [&](const Node& node, auto work) {
+    steps.launch({}, node.condition,
+                 [state, &node, work](const Frame& frame) { (state->arrays.*work)(node, frame); });
+  };
+  const auto read_on_host = [&](const Node& node, Value value, Expr size) {
+    const Operand place{Operand::Kind::Late, node.id, 8};
+    store(value, place, {value.dtype()}, node.condition);
+    steps.on_host(program::Read{place, value.dtype(), size}, node.condition);
+  };
+  std::vector<const Node*> begun;
+  for (const Node* next : in_running_order(*state->graph)) {
+    const Node& node = *next;
     if (const auto* input = node.as<Input>()) {
       const TensorSpec& spec = signature.parameters[input->parameter].spec;
       steps.launch({{Operand::Kind::Parameter, input->parameter}}, 1,
@@ -53,14 +86,21 @@ program::Program of_graph(const Graph& graph, const compiler::Options&) {
                      state->arrays.set(node, std::move(array));
                    });
     } else if (const auto* read = node.as<Read>()) {
-      const Operand place{Operand::Kind::Late, node.id, 8};
-      store(node.operands[0], place, {node.operands[0].dtype()}, node.condition);
-      steps.on_host(program::Read{place, node.operands[0].dtype(), read->size}, node.condition);
+      read_on_host(node, node.operands[0], read->size);
+    } else if (node.as<LoopEnd>() != nullptr && !contains(begun, next)) {
+      begun.push_back(next);
+      launch(node, &Arrays::start_loop);
+      steps.open_loop(*node.operands[0].as<LoopBegin>(), node.condition);
+      launch(node, &Arrays::begin_turn);
+    } else if (node.as<LoopEnd>() != nullptr) {
+      const Expr goes_on = Expr::size(text("goes_on{}", node.id), 0, 1, 1);
+      launch(node, &Arrays::end_turn);
+      read_on_host(node, node.operands[1], goes_on);
+      steps.close_loop(1 - goes_on);
     } else if (const auto* require = node.as<Require>()) {
       steps.on_host(program::Require{require->condition, require->message}, node.condition);
     } else {
-      steps.launch({}, node.condition,
-                   [state, &node](const Frame& frame) { state->arrays.compute(node, frame); });
+      launch(node, &Arrays::compute);
     }
   }
   for (const auto& [index, value] : state->graph->outputs)

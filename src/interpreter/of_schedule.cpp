@@ -77,7 +77,13 @@ program::Program of_schedule(const graph::Graph& graph, const compiler::Options&
   Steps steps(module.signature, plan->memory.arena_bytes);
   for (const Kernel& kernel : plan->kernels) {
     if (kernel.kind == schedule::Kind::Host) {
-      steps.on_host(compiler::host_step(*plan, kernel), kernel.condition);
+      std::visit(
+          Overloaded{[&](const graph::LoopBegin& loop) { steps.open_loop(loop, kernel.condition); },
+                     [&](const loops::Repeat& repeat) { steps.close_loop(repeat.stops); },
+                     [&](const auto&) {
+                       steps.on_host(compiler::host_step(*plan, kernel), kernel.condition);
+                     }},
+          kernel.host);
       continue;
     }
     std::vector<BufferId> buffers = module.buffers_read(kernel.all_stores());
@@ -87,7 +93,8 @@ program::Program of_schedule(const graph::Graph& graph, const compiler::Options&
     });
     steps.launch(
         mapped(buffers, [&](BufferId buffer) { return compiler::operand_of(*plan, buffer); }),
-        kernel.condition, [plan, &kernel, buffers](const Frame& frame) {
+        kernel.condition, [plan, &kernel, buffers](Frame frame) {
+          for (const auto& [name, value] : kernel.starts) frame.sizes[name] = frame.value_of(value);
           Launch(plan->module, kernel, buffers, frame).run();
         });
   }

@@ -171,6 +171,23 @@ Number Scalars::compute(Scalar scalar) {
       if (is_new) entry->second = scanned(scalar->combiner(), scalar->dtype, row());
       return entry->second.at(at(kColumn));
     }
+    case Kind::Order: {
+      const auto [order, is_new] = by_line_.try_emplace({scalar, at(kBatch), at(kRow)});
+      if (is_new)
+        order->second = order_of(line(scalar->operands[0], kColumn, 0, of(scalar->extent())));
+      return order->second.at(at(kColumn));
+    }
+    case Kind::Search:
+      return bisected(of(scalar->extent()), [&](int64_t k) {
+        return as_real(line(scalar->operands[0], kK, k, k + 1)[0]) != 0;
+      });
+    case Kind::Segment: {
+      const auto bound = [&](int operand) {
+        return std::get<int64_t>(of(scalar->operands[operand]));
+      };
+      return reduced(scalar->combiner(), scalar->dtype,
+                     line(scalar->operands[0], kK, bound(1), bound(2)));
+    }
     case Kind::Score: return convert(score_, scalar->dtype);
     case Kind::LogSumExp: return convert(softmax(operands[0]).log_sum_exp, scalar->dtype);
     case Kind::Gemm: return gemm(scalar);

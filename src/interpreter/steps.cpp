@@ -67,9 +67,9 @@ void Steps::launch(std::vector<Operand> buffers, Expr condition,
       });
   for (const Expr size : sizes_) buffers.push_back({Operand::Kind::Size, 0, size});
   buffers.push_back({Operand::Kind::Errors});
-  add(program::Launch{.code = static_cast<int>(program.codes.size()),
-                      .operands = std::move(buffers)},
-      condition);
+  tree_.add(program::Launch{.code = static_cast<int>(program.codes.size()),
+                            .operands = std::move(buffers)},
+            condition);
   // Variants share the codes whose sources are equal.
   program.codes.push_back(
       {"interpreted", text("{}", std::bit_cast<uintptr_t>(closure.get())), {"", closure}});
@@ -77,12 +77,19 @@ void Steps::launch(std::vector<Operand> buffers, Expr condition,
 
 void Steps::on_host(program::Step step, Expr condition) {
   if (const auto* read = std::get_if<program::Read>(&step)) sizes_.push_back(read->size);
-  add(std::move(step), condition);
+  tree_.add(std::move(step), condition);
 }
 
-void Steps::add(program::Step step, Expr condition) {
-  program.steps.push_back(condition == 1 ? std::move(step)
-                                         : program::Branch{condition, {std::move(step)}});
+void Steps::open_loop(const graph::LoopBegin& loop, Expr condition) {
+  tree_.open_loop(loop.counter, loop.turns, condition);
+  sizes_.push_back(loop.counter);
+  lasting_sizes_.push_back(sizes_.size());
+}
+
+void Steps::close_loop(Expr stops) {
+  tree_.close_loop(stops);
+  sizes_.resize(lasting_sizes_.back());
+  lasting_sizes_.pop_back();
 }
 
 }  // namespace flyback::interpreter

@@ -3,8 +3,8 @@
 
 #include <functional>
 
+#include "compiler/step_tree.h"
 #include "graph/graph.h"
-#include "program/program.h"
 
 namespace flyback::interpreter {
 
@@ -26,13 +26,15 @@ class Steps {
               std::function<void(const Frame&)> work);
   /// A `Read` or a `Require`. Later launches get the size that it reads.
   void on_host(program::Step step, Expr condition);
+  void open_loop(const graph::LoopBegin& loop, Expr condition);
+  void close_loop(Expr stops);
 
   program::Program program;
 
  private:
-  void add(program::Step step, Expr condition);
-
+  compiler::StepTree tree_{program.steps};
   std::vector<Expr> sizes_;
+  std::vector<size_t> lasting_sizes_;  ///< How many outlast each open loop.
 };
 
 }  // namespace flyback::interpreter

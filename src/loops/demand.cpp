@@ -34,6 +34,7 @@ std::vector<Demand> find_demands(const Graph& graph) {
     deliver(value, graph.signature.parameters[index].spec);
   for (const auto& [index, value] : graph.outputs) deliver(value, graph.signature.outputs[index]);
 
+  std::vector<bool> is_segmented(demands.size());
   for (auto node = graph.nodes().rbegin(); node != graph.nodes().rend(); ++node) {
     const Demand own = demands[node->id];
     if (own.readers == 0 && !node->has_effect()) continue;
@@ -62,6 +63,17 @@ std::vector<Demand> find_demands(const Graph& graph) {
       wanted_in(first, staged->strides(first.type()));
     } else if (result.as<Scatter>() != nullptr) {
       wanted_in(first, own.strides);
+    } else if (result.as<LoopEnd>() != nullptr) {
+      // A value that is both carried and stacked is stored twice.
+      for (const Value operand : operands)
+        demands[operand.node->id].readers +=
+            static_cast<int>(std::ranges::count(node->operands, operand)) - 1;
+    } else if (result.as<Search>() != nullptr) {
+      demands[first.node->id].repeated = true;
+    } else if (result.as<SegmentReduce>() != nullptr) {
+      // Several of these share the items out between them.
+      if (is_segmented[first.node->id]) --demands[first.node->id].readers;
+      is_segmented[first.node->id] = true;
     }
   }
   return demands;

@@ -3,8 +3,10 @@
 #include "base/error.h"
 #include "base/target.h"
 #include "base/util.h"
+#include "graph/indexing.h"
 #include "loops/demand.h"
 #include "loops/module.h"
+#include "loops/order_space.h"
 
 namespace flyback::loops {
 namespace {
@@ -32,6 +34,22 @@ bool is_worth_storing(const Lowered& value, const Demand& demand) {
   return demand.repeated && (value.loads > 2 || value.cost > 8);
 }
 
+/// A value that a loop carries. Its buffer has room for two, which take turns.
+struct Carried {
+  BufferId buffer;
+  TensorSpec spec;
+  Expr half;
+
+  Expr offset_in(Expr turn) const {
+    return turn % 2 * half + offset_of(axes_of(spec.shape), spec.strides);
+  }
+};
+
+struct OpenLoop {
+  std::vector<Carried> carried;
+  std::vector<Nest> body = {};
+};
+
 bool uses_lookups(Expr formula) { return formula.uses(~uint64_t{0} << graph::kFirstLookup); }
 
 /// The strides of a load whose address is a weighted sum of the axes, or none.
@@ -50,7 +68,10 @@ Shape strides_of(Scalar load, const Shape& shape) {
 class Lowering {
  public:
   explicit Lowering(const graph::Graph& graph)
-      : graph_(graph), demands_(find_demands(graph)), values_(graph.nodes().size()) {
+      : graph_(graph),
+        demands_(find_demands(graph)),
+        values_(graph.nodes().size()),
+        depths_(graph.nodes().size()) {
     module_.signature = graph.signature;
     for (const int index : sequence(graph.signature.parameters.size())) {
       add_buffer(Place::Parameter, index, graph.signature.parameters[index].spec);
@@ -61,9 +82,13 @@ class Lowering {
     for (const Node& node : graph_.nodes()) {
       if (demands_[node.id].readers == 0 && !node.has_effect()) continue;
       node_ = &node;
+      depth_ = 0;
+      for (const Value from : node.operands) depth_ = std::max(depth_, depths_[from.node->id]);
       std::visit([&](const auto& primitive) { lower(primitive); }, node.primitive);
+      depths_[node.id] = depth_;
     }
     node_ = nullptr;
+    depth_ = 0;
     for (const auto& [index, value] : graph_.outputs) {
       const TensorSpec& spec = graph_.signature.outputs[index];
       write(at(value), spec, add_buffer(Place::Output, index, spec));
@@ -129,7 +154,7 @@ class Lowering {
     if (nest.host.index() == 0 && element_count(nest.shape) == 0) return;
     nest.origins = value.origins;
     nest.condition = node_ != nullptr ? node_->condition : 1;
-    module_.nests.push_back(std::move(nest));
+    (depth_ == 0 ? module_.nests : loops_[depth_ - 1].body).push_back(std::move(nest));
   }
 
   void write(const Lowered& value, const TensorSpec& spec, BufferId buffer, Expr columns = 1) {
@@ -267,7 +292,20 @@ class Lowering {
     write(value, spec, add_buffer(Place::Nowhere, 0, spec));
   }
 
+  void store_if_intricate(Value source) {
+    Lowered& value = values_[source.node->id][source.result];
+    const auto is_intricate = [](Scalar scalar) {
+      return scalar->index->divisions > graph::kMostDivisions;
+    };
+    const bool runs_alike =
+        source.node->condition == node_->condition && depths_[source.node->id] == depth_;
+    if (runs_alike && !source.node->uses_score &&
+        std::ranges::any_of(in_order({&value.body, 1}), is_intricate))
+      value = store(value, {source.dtype(), source.shape(), contiguous_strides(source.shape())});
+  }
+
   void lower(const graph::Reindex& view) {
+    if (graph::divisions_in(view.map.indices) > 0) store_if_intricate(node_->operands[0]);
     std::vector<Expr> checks;
     const graph::IndexMap map =
         resolve(view.map, view.extents, 1, checks, view.clamps ? Check::Clamps : Check::IsError);
@@ -310,7 +348,8 @@ class Lowering {
     }
     const bool ordered = element_count(meeting) != 1;
     // Where data says which updates are made, a team takes each line and passes over the others.
-    if (!ordered && uses_lookups(scatter.map.guard)) std::swap(shape.back(), meeting.back());
+    if (!ordered && uses_lookups(scatter.map.guard) && scatter.map.guard.uses(axes.back()->indices))
+      std::swap(shape.back(), meeting.back());
     const Expr columns = element_count(meeting);
     const Indices turns = unflatten(Expr::index(kColumn, columns), meeting);
     for (const int axis : sequence(shape.size())) {
@@ -349,6 +388,57 @@ class Lowering {
               .ordered = true},
              combined(body));
     give(content_of(buffer, spec));
+  }
+
+  void lower(const graph::Order&) {
+    const Expr rows = type().shape[0], columns = type().shape[1];
+    const Scalar body =
+        pool().make({Kind::Order, DType::I32, {}, 0, 1, {along_columns()}, {columns}});
+    const OrderSpace space(rows, body);
+    const BufferId buffer = add_buffer(Place::Temporary, 0, {DType::I32, {space.end}, {1}});
+    if (space.has_long_rows != 0) {
+      const Shape counters = {OrderSpace::kCounters};
+      const Store zero{buffer, space.counters + axes_of(counters)[0], 1,
+                       pool().constant(0, DType::I32)};
+      add_nest({.shape = counters, .store = zero, .whole = false}, combined(zero.value));
+    }
+    const Expr offset = axes_of({rows})[0] * columns + Expr::index(kColumn, columns);
+    add_nest({.shape = {rows},
+              .store = {buffer, offset, 1, body},
+              .columns = columns,
+              .whole = false,
+              .ordered = true},
+             combined(body));
+    Lowered result = content_of(buffer, {DType::I32, type().shape, {columns, 1}});
+    result.buffer = -1;  // It holds more than the result.
+    give(result);
+  }
+
+  /// The first operand with one axis as `kK`.
+  Scalar along_k(int axis) {
+    return Substitution(pool(), axis,
+                        Expr::index(kK, node_->operands[0].size(axis)))(operand(0).body);
+  }
+
+  void give_stored_by_rows(Scalar body) {
+    give(store(combined(body), {type().dtype, type().shape, contiguous_strides(type().shape)}));
+  }
+
+  void lower(const graph::Search& search) {
+    const Scalar stops = pool().apply(search.right ? Op::Less : Op::LessEqual, DType::Bool,
+                                      {operand(1).body, along_k(1)});
+    give_stored_by_rows(pool().make({.kind = Kind::Search,
+                                     .dtype = DType::I64,
+                                     .operands = {pool().apply(Op::Not, DType::Bool, {stops})},
+                                     .sizes = {node_->operands[0].size(1)}}));
+  }
+
+  void lower(const graph::SegmentReduce& reduce) {
+    give_stored_by_rows(pool().make({.kind = Kind::Segment,
+                                     .dtype = type().dtype,
+                                     .what = reduce.combiner,
+                                     .operands = {along_k(0), operand(1).body, operand(2).body},
+                                     .sizes = node_->operands[0].shape()}));
   }
 
   /// The operand with its last two axes replaced, or null if it is absent.
@@ -437,19 +527,99 @@ class Lowering {
     give(store(value, spec));
   }
 
-  void lower(const graph::Read& read) {
-    const Lowered held = store(combined(operand(0).body), {node_->operands[0].dtype()});
-    add_nest({.shape = {}, .store = {.value = held.body}, .host = read}, combined(held.body));
+  void add_host_step(HostStep step, Scalar value = nullptr) {
+    if (value == nullptr) value = pool().constant(0, DType::Bool);
+    add_nest({.shape = {}, .store = {.value = value}, .host = std::move(step)}, combined(value));
   }
 
-  void lower(const graph::Require& require) {
-    const Scalar nothing = pool().constant(0, DType::Bool);
-    add_nest({.shape = {}, .store = {.value = nothing}, .host = require}, combined(nothing));
+  void read_on_host(Value value, const graph::Read& read) {
+    add_host_step(read, store(combined(at(value).body), {value.dtype()}).body);
+  }
+
+  void lower(const graph::Read& read) { read_on_host(node_->operands[0], read); }
+  void lower(const graph::Require& require) { add_host_step(require); }
+
+  void give_carried(const Carried& value, Expr turn) {
+    give({.body = pool().make({Kind::Load, value.spec.dtype, value.buffer, value.offset_in(turn)}),
+          .loads = 1});
+  }
+
+  void lower(const graph::LoopBegin& loop) {
+    constexpr int kAlignment = 64;
+    depth_ = static_cast<int>(loops_.size());
+    std::vector<Carried> carried;
+    give({.body = pool().constant(1, DType::Bool)});
+    for (const int i : sequence(loop.carried)) {
+      const auto& [dtype, shape] = node_->operands[i].type();
+      const Expr half = ceil_div(element_count(shape), kAlignment) * kAlignment;
+      const Carried value{add_buffer(Place::Temporary, 0, {dtype, {2 * half}, {1}}),
+                          {dtype, shape, contiguous_strides(shape)},
+                          half};
+      add_nest({.shape = shape,
+                .store = {value.buffer, value.offset_in(0), 1, operand(i).body},
+                .whole = false},
+               operand(i));
+      give_carried(carried.emplace_back(value), loop.counter);
+    }
+    for (size_t i = loop.carried; i < node_->operands.size(); ++i) {
+      Indices row = axes_of(node_->results[i + 1].shape);
+      row.insert(row.begin(), loop.counter);
+      Lowered value = operand(i);
+      value.body = Substitution::of_axes(pool(), row)(value.body);
+      value.buffer = -1;
+      value.holds_accumulator = false;
+      give(value);
+    }
+    loops_.push_back({carried});
+    ++depth_;
+  }
+
+  void lower(const graph::LoopEnd&) {
+    const graph::LoopBegin& loop = *node_->operands[0].as<graph::LoopBegin>();
+    give({.body = pool().constant(1, DType::Bool)});
+    for (const int i : sequence(loop.carried)) {
+      const Carried value = loops_.back().carried[i];
+      const BufferId other =
+          add_buffer(Place::Temporary, 0, {value.spec.dtype, {2 * value.half}, {1}});
+      module_.buffers[other].alias_of = value.buffer;
+      add_nest({.shape = value.spec.shape,
+                .store = {other, value.offset_in(loop.counter + 1), 1, operand(2 + i).body},
+                .whole = false},
+               operand(2 + i));
+      give_carried(value, loop.counter);  // It then counts the turns that ran.
+    }
+    for (size_t i = loop.carried + 1; i < node_->results.size(); ++i) {
+      const auto& [dtype, shape] = node_->results[i];
+      const TensorSpec spec{dtype, shape, contiguous_strides(shape)};
+      const BufferId buffer = add_buffer(Place::Temporary, 0, spec);
+      const Shape& own = node_->operands[i + 1].shape();
+      Indices row = axes_of(own);
+      row.insert(row.begin(), loop.counter);
+      add_nest({.shape = own,
+                .store = {buffer, offset_of(row, spec.strides), 1, operand(i + 1).body},
+                .whole = false},
+               operand(i + 1));
+      give(content_of(buffer, spec));
+    }
+    Expr goes_on = 1;
+    if (operand(1).body != pool().constant(1, DType::Bool)) {
+      goes_on = Expr::size(loop.counter->name + "_goes_on", 0, 1, 1);
+      read_on_host(node_->operands[1], {goes_on});
+    }
+    const std::vector<Nest> body = std::move(loops_.back().body);
+    loops_.pop_back();
+    --depth_;
+    add_host_step(loop);
+    std::ranges::copy(body, std::back_inserter(depth_ == 0 ? module_.nests : loops_.back().body));
+    add_host_step(Repeat{1 - goes_on});
   }
 
   const graph::Graph& graph_;
   std::vector<Demand> demands_;
   std::vector<std::vector<Lowered>> values_;
+  std::vector<OpenLoop> loops_;
+  std::vector<int> depths_;  ///< For each node, how many of the loops it is computed in.
+  int depth_ = 0;
   const Node* node_ = nullptr;
   Module module_;
 };

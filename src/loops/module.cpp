@@ -77,6 +77,9 @@ std::string Module::str(std::span<const Store> stores) const {
       case Kind::Reduce: own = text("{}(column < {}: {})", s->combiner(), s->extent(), in); break;
       case Kind::Scan: own = text("running {}({})", s->combiner(), in); break;
       case Kind::Rank: own = text("rank {}(column < {}: {})", s->rank(), s->extent(), in); break;
+      case Kind::Order: own = text("order(column < {}: {})", s->extent(), in); break;
+      case Kind::Search: own = text("search(k < {}: {})", s->extent(), in); break;
+      case Kind::Segment: own = text("segment {}(k: {})", s->combiner(), in); break;
       case Kind::Score: own = "score"; continue;
       case Kind::LogSumExp: own = text("log_sum_exp({})", in); break;
       case Kind::Gemm: own = text("gemm(k < {}: {})", s->k(), in); break;

@@ -16,10 +16,19 @@ struct Buffer {
   int index = 0;  ///< Of the parameter or the output.
   DType dtype = DType::U8;
   Expr elements = 0;
+  /// A temporary whose memory this is too. A turn of a loop reads what it carries from one half of
+  /// that, and writes the other half under this name, so the two do not depend on each other.
+  BufferId alias_of = -1;
 };
 
-/// What the host does between kernels: `graph::Read` of a nest's value, or `graph::Require`.
-using HostStep = std::variant<std::monostate, graph::Read, graph::Require>;
+/// Goes back to the loop's `graph::LoopBegin`, unless its turns are over or `stops` holds.
+struct Repeat {
+  Expr stops = 0;
+};
+
+/// What the host does between kernels. A `graph::Read` is of a nest's value.
+using HostStep =
+    std::variant<std::monostate, graph::Read, graph::Require, graph::LoopBegin, Repeat>;
 
 /// One store for each position of `shape`, whose axes are the loop variables.
 struct Nest {
@@ -42,6 +51,10 @@ struct Module {
 
   /// Whether it is a parameter that the program never writes.
   bool is_read_only(BufferId buffer) const;
+  /// The buffer under whose name its memory is planned.
+  BufferId owner_of(BufferId buffer) const {
+    return buffers[buffer].alias_of < 0 ? buffer : buffers[buffer].alias_of;
+  }
   std::vector<BufferId> buffers_read(std::span<const Store> stores) const;
 
   std::string name(BufferId buffer) const;

@@ -32,6 +32,9 @@ enum class Kind : uint8_t {
   Reduce,  ///< Of its operand over `extent()` columns.
   Scan,
   Rank,       ///< The `rank()`-th smallest of its operand over `extent()` columns.
+  Order,      ///< Which of `extent()` columns comes here, once they are sorted by its operand.
+  Search,     ///< The first `kK` below `extent()` at which its operand turns false, by bisection.
+  Segment,    ///< Joins its first operand over `kK`, from its second operand to its third.
   Score,      ///< See `graph::Score`.
   LogSumExp,  ///< Of the scores of the attention that is its operand.
   Gemm,       ///< Has `graph::GemmOperands`, and sums over `k()`.
@@ -71,6 +74,7 @@ struct ScalarNode {
   }
   Expr extent() const { return sizes.at(0); }
   Expr rank() const { return sizes.at(1); }
+  Expr width() const { return sizes.at(1); }  ///< The neighbours that share a `Segment`'s bounds.
   Expr k() const { return sizes.at(0); }
   Expr keys() const { return sizes.at(1); }
   /// Of a GEMM's rows, or 0. In the operands of its B, `kBatch` counts them.

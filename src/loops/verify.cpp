@@ -42,7 +42,8 @@ void verify(const Module& module) {
   StoreVerifier verifier(module, mapped(module.nests, [](const Nest& nest) { return nest.store; }));
   for (const Nest& nest : module.nests) {
     const Scalar value = nest.store.value;
-    const bool has_columns = nest.columns != 1 || value->is_heavy() || value->kind == Kind::Scan;
+    const bool has_columns = nest.columns != 1 || value->is_heavy() || value->kind == Kind::Scan ||
+                             value->kind == Kind::Order;
     verifier.check({&nest.store, 1}, (index_bit(std::ssize(nest.shape)) - 1) |
                                          (has_columns ? index_bit(kColumn) : 0));
     // Only fusion nests what a kernel's template computes.

@@ -78,6 +78,10 @@ void fields(Is<Branch>, auto& x, auto field) {
   field("condition", x.condition), field("then", x.then), field("otherwise", x.otherwise);
   field("is_variant", x.is_variant);
 }
+void fields(Is<Loop>, auto& x, auto field) {
+  field("counter", x.counter), field("turns", x.turns), field("stops", x.stops);
+  field("steps", x.steps);
+}
 void fields(Is<Program>, auto& x, auto field) {
   field("signature", x.signature), field("codes", x.codes);
   field("arena_bytes", x.arena_bytes), field("steps", x.steps), field("outline", x.outline);
@@ -95,7 +99,8 @@ std::vector<std::string_view> names(Operand::Kind) {
 std::vector<std::string_view> names(DType) {
   return mapped(all_dtypes(), [](const DTypeTraits& t) { return t.name; });
 }
-constexpr std::array<std::string_view, 4> kStepNames = {"launch", "read", "require", "branch"};
+constexpr std::array<std::string_view, 5> kStepNames = {"launch", "read", "require", "branch",
+                                                        "loop"};
 
 size_t position_in(std::span<const std::string_view> known, const std::string& name) {
   const auto found = std::ranges::find(known, name);
@@ -176,7 +181,7 @@ class Reader {
 
   void read(const Json& from, Step& step) {
     if (!from.is_object() || from.size() != 1) fail("its manifest has a malformed step");
-    step = std::array<Step, 4>{Launch(), Read(), Require(), Branch()}.at(
+    step = std::array<Step, 5>{Launch(), Read(), Require(), Branch(), Loop()}.at(
         position_in(kStepNames, from.begin().key()));
     Step::variant& which = step;
     std::visit([&](auto& inner) { read(from.front(), inner); }, which);

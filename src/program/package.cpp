@@ -78,9 +78,9 @@ Package unpack(const Safetensors& file) {
     if (!file.metadata.contains(key)) fail("Flyback did not write it, or its header is damaged");
     return file.metadata.at(key);
   };
-  if (metadata(kVersionKey) != std::to_string(kFormatVersion)) {
-    fail("it has format version {:.20}, but this Flyback reads version {}", metadata(kVersionKey),
-         kFormatVersion);
+  if (metadata(kVersionKey) != "1" && metadata(kVersionKey) != std::to_string(kFormatVersion)) {
+    fail("it has format version {:.20}, but this Flyback reads versions up to {}",
+         metadata(kVersionKey), kFormatVersion);
   }
   if (digest(metadata(kManifestKey)) != metadata(kChecksumKey)) fail("its manifest is damaged");
   // For a deep model, reading the manifest takes as long as hashing the weights on many cores.
@@ -146,7 +146,9 @@ void write_package(const std::string& path, const Package& package) {
   for (size_t i = 0; i < checksums.size(); ++i)
     manifest["checksums"][file.tensors[i].name] = checksums[i];
   const std::string written = manifest.dump();
-  file.metadata = {{kVersionKey, std::to_string(kFormatVersion)},
+  const bool loops = std::ranges::any_of(
+      package.entries, [](const auto& entry) { return has_loops(entry.second.steps); });
+  file.metadata = {{kVersionKey, std::to_string(loops ? kFormatVersion : 1)},
                    {kManifestKey, written},
                    {kChecksumKey, digest(written)}};
   write_safetensors(path, file);

@@ -38,6 +38,10 @@ std::string describe(const Program& program, const std::vector<Step>& steps,
           text("if {}:\n{}", branch->condition, describe(program, branch->then, indent + "  "));
       if (!branch->otherwise.empty())
         printed += text("{}else:\n{}", indent, describe(program, branch->otherwise, indent + "  "));
+    } else if (const auto* loop = std::get_if<Loop>(&step)) {
+      printed += text("for {} below {}{}:\n{}", loop->counter, loop->turns,
+                      loop->stops == 0 ? "" : text(", until {}", loop->stops),
+                      describe(program, loop->steps, indent + "  "));
     }
   }
   return printed;
@@ -62,8 +66,19 @@ std::vector<const Launch*> launches_of(const std::vector<Step>& steps) {
         for (const Launch* inner : launches_of(*side)) found.push_back(inner);
       }
     }
+    if (const auto* loop = std::get_if<Loop>(&step)) {
+      for (const Launch* inner : launches_of(loop->steps)) found.push_back(inner);
+    }
   }
   return found;
+}
+
+bool has_loops(const std::vector<Step>& steps) {
+  return std::ranges::any_of(steps, [](const Step& step) {
+    const auto* branch = std::get_if<Branch>(&step);
+    return branch != nullptr ? has_loops(branch->then) || has_loops(branch->otherwise)
+                             : std::holds_alternative<Loop>(step);
+  });
 }
 
 }  // namespace flyback::program

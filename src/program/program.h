@@ -125,7 +125,15 @@ struct Branch {
   bool is_variant = false;  ///< Both sides do the same work, with kernels for different sizes.
 };
 
-struct Step : std::variant<Launch, Read, Require, Branch> {
+/// Runs its steps `turns` times, or until `stops` holds after them. The size `counter` says how
+/// many turns are over, in the loop and after it.
+struct Loop {
+  Expr counter, turns;
+  Expr stops = 0;
+  std::vector<Step> steps;
+};
+
+struct Step : std::variant<Launch, Read, Require, Branch, Loop> {
   using variant::variant;
 };
 
@@ -145,13 +153,16 @@ const std::vector<Step>& typical_steps(const std::vector<Step>& steps);
 /// Every launch, on all branches.
 std::vector<const Launch*> launches_of(const std::vector<Step>& steps);
 
+bool has_loops(const std::vector<Step>& steps);
+
 /// What a `.fly` file holds. Entry points share the constants and the state that they name alike.
 struct Package {
   std::vector<std::pair<std::string, Program>> entries;
   std::map<std::string, Bytes> weights;
 };
 
-inline constexpr int kFormatVersion = 1;
+/// Version 2 added loops. A file without any is still written as version 1.
+inline constexpr int kFormatVersion = 2;
 
 void write_package(const std::string& path, const Package& package);
 /// Checks every checksum. The weights stay mapped, and are not copied.

@@ -84,6 +84,9 @@ void verify(const Program& program, const std::vector<Step>& steps) {
     } else if (const auto* branch = std::get_if<Branch>(&step)) {
       verify(program, branch->then);
       verify(program, branch->otherwise);
+    } else if (const auto* loop = std::get_if<Loop>(&step)) {
+      require(loop->counter->kind == symbolic::Kind::Size, "a loop whose counter is not a size");
+      verify(program, loop->steps);
     }
   }
 }

@@ -62,6 +62,8 @@ std::string host_steps(const std::vector<program::Step>& steps) {
                          return read->size.str();
                        if (const auto* require = std::get_if<program::Require>(&step))
                          return require->condition.str();
+                       if (const auto* loop = std::get_if<program::Loop>(&step))
+                         return text("{}*({})", loop->turns, host_steps(loop->steps));
                        const auto* branch = std::get_if<program::Branch>(&step);
                        if (branch == nullptr) return "";
                        return text("{}({}|{})", branch->condition, host_steps(branch->then),

@@ -118,6 +118,7 @@ void Gatherer::add_waits(const std::vector<program::Step>& steps) {
       add_waits(branch->then);
       add_waits(branch->otherwise);
     }
+    if (const auto* loop = std::get_if<program::Loop>(&step)) add_waits(loop->steps);
     const auto* read = std::get_if<program::Read>(&step);
     if (read == nullptr) continue;
     // The origin is `OP in module PATH at LINE`. Without its module, it folds over the layers.
@@ -185,6 +186,8 @@ Report explain(const program::Program& program) {
   };
   if (std::ranges::any_of(typical_steps(program.steps), is_branch))
     gatherer.report.notes.emplace_back("The figures cover both sides of each branch.");
+  if (has_loops(program.steps))
+    gatherer.report.notes.emplace_back("The figures cover one turn of each loop.");
   return std::move(gatherer.report);
 }
 

@@ -1,5 +1,6 @@
 #include "graph/arithmetic.h"
 #include "graph/indexing.h"
+#include "graph/ordering.h"
 #include "graph/rebuild.h"
 #include "graph/reducing.h"
 #include "rewrite/passes.h"
@@ -9,8 +10,12 @@ namespace {
 
 using namespace graph;
 
-/// Runs up to this long are ranked by comparing all pairs. Longer rows merge such runs.
-constexpr int64_t kRunLength = 512;
+/// Rows this short, or this few pairs in all, are ranked by comparing all pairs.
+constexpr int64_t kTinyRow = 16, kFewPairs = 1 << 16;
+/// Rows up to this long are sorted whole, even if only their first few keys are wanted.
+constexpr int64_t kShortRow = 2048;
+/// Up to this many are picked from a short row one by one, and up to that many by their rank.
+constexpr int64_t kMostPicked = 8, kMostRanked = 1024;
 
 /// Turns the order of unsigned integers into that of signed ones of their width, and back.
 Value flip_sign(Value keys, DType dtype) {
@@ -31,61 +36,29 @@ Value sort_keys(Value value, bool descending) {
   return descending ? ~keys : keys;
 }
 
-Value positions(Value like) {
-  return iota(like.graph(), axes_of(like.shape()).back(), DType::I64, like.shape());
-}
-
-Value moved_to(Value value, Value places) {
-  return scatter_along(value.graph().add(Empty{}, {}, {value.type()}), -1, places, value, {}, true);
-}
-
-/// Where each of the keys [rows, n] goes when every run of `length` is sorted by itself.
-Value places_in_runs(Value keys, Expr length) {
-  Graph& graph = keys.graph();
-  const Shape pairs = {keys.size(0), keys.size(1), length};
-  const Indices at = axes_of(pairs);
-  const Expr other = at[1] / length * length + at[2];
-  const Value mine = unsqueeze(keys, -1), theirs = reindex_padded(keys, pairs, {at[0], other});
-  const Value ahead =
-      where(iota(graph, less(other, at[1]), DType::Bool, pairs), theirs <= mine, theirs < mine) &
-      iota(graph, less(other, keys.size(1)), DType::Bool, pairs);
-  return iota(graph, at[1] / length * length, DType::I64, keys.shape()) +
-         reshape(sum(cast(ahead, DType::I32)), keys.shape());
-}
-
-/// Where each key goes when neighbouring sorted runs of `length` merge: a binary search in the
-/// other run.
-Value places_when_merged(Value keys, int64_t length) {
-  const auto formula = [&](Expr e, DType dtype) {
-    return iota(keys.graph(), e, dtype, keys.shape());
-  };
-  const Expr at = axes_of(keys.shape()).back(), pair = at / (2 * length) * (2 * length);
-  const Expr is_second = at / length % 2;
-  const Value other_start = formula(pair + (1 - is_second) * length, DType::I64);
-  const Value last = formula(keys.size(1) - 1, DType::I64);
-  Value ahead = formula(0, DType::I64);
-  for (int64_t step = length; step > 0; step /= 2) {
-    const Value probe = other_start + ahead + (step - 1);
-    const Value theirs = gather(keys, -1, minimum(probe, last));
-    const Value passes = where(formula(is_second, DType::Bool), theirs <= keys, theirs < keys);
-    ahead = where(passes & (probe <= last) & (ahead + step <= length), ahead + step, ahead);
-  }
-  return formula(pair + at % length, DType::I64) + ahead;
-}
+Value positions(Value like) { return positions_in(like.graph(), like.shape()); }
 
 /// The positions of the keys [rows, n], in ascending order of the keys.
 Value sorted_positions(Value keys) {
-  const Expr n = keys.size(1);
-  // A length without a useful bound is ranked whole, which is quadratic but right for any size.
-  const bool merges = n->high > kRunLength && n->high <= (1 << 24);
-  Value places = places_in_runs(keys, merges ? kRunLength : n);
-  Value order = moved_to(positions(keys), places);
-  for (int64_t length = kRunLength; merges && length < n->high; length *= 2) {
-    keys = moved_to(keys, places);
-    places = places_when_merged(keys, length);
-    order = moved_to(order, places);
+  if (keys.size(1)->high > kTinyRow && (keys.count() * keys.size(1))->high > kFewPairs)
+    return cast(order_of(keys), DType::I64);
+  const Value own = positions(keys), mine = unsqueeze(keys, 2), theirs = unsqueeze(keys, 1);
+  const Value ahead = where(unsqueeze(own, 1) < unsqueeze(own, 2), theirs <= mine, theirs < mine);
+  const Value places = reshape(sum(cast(ahead, DType::I32)), keys.shape());
+  return scatter_along(keys.graph().add(Empty{}, {}, {own.type()}), -1, places, own, {}, true);
+}
+
+/// The first `count` of those, for int32 keys. With its position in its low half each key is
+/// unique, so the next one is the smallest above the last.
+Value picked_positions(Value keys, int64_t count) {
+  const Value unique = (cast(keys, DType::I64) << 32) | positions(keys);
+  const Value turn = positions_in(keys.graph(), {keys.size(0), count});
+  Value last = reduce(unique, Combiner::Min), picked = expand(last, turn.shape());
+  for (int64_t next = 1; next < count; ++next) {
+    last = reduce(where(last < unique, unique, std::numeric_limits<int64_t>::max()), Combiner::Min);
+    picked = where(equals(turn, next), last, picked);
   }
-  return order;
+  return picked & int64_t{0xffffffff};
 }
 
 /// The positions of the `count` smallest keys [rows, n], in their present order.
@@ -117,7 +90,7 @@ std::vector<Value> take_one_rank(const Node& old, const std::vector<Value>& oper
   if (how == nullptr || operands[0].result != 0 || operands.size() > 1) return {};
   const Expr rank = view->map.indices[1];
   const Value rows = operands[0].operand(0);
-  if (rank->indices != 0 || view->map.guard != 1 || rows.size(1).hint() <= kRunLength) return {};
+  if (rank->indices != 0 || view->map.guard != 1 || rows.size(1).hint() <= kShortRow) return {};
   const Value keys = sort_keys(rows, how->descending);
   const Value key = rows.graph().add(Rank{rank}, {keys}, {{keys.dtype(), {rows.size(0)}}});
   return {reindex(from_keys(key, rows.dtype(), how->descending),
@@ -128,9 +101,13 @@ std::vector<Value> spell_out(const Node& old, const std::vector<Value>& operands
   const auto* how = std::get_if<Sort>(&old.primitive);
   if (how == nullptr) return {};
   const Value rows = operands[0], keys = sort_keys(rows, how->descending);
-  const Expr count = old.results[0].shape[1];
+  const Expr count = old.results[0].shape[1], n = rows.size(1);
+  const bool may_be_long = n.hint() > kShortRow || n->high > 32 * kShortRow;
   Value order;
-  if (count != rows.size(1) && rows.size(1).hint() > kRunLength) {
+  if (count.is_constant() && count->value <= kMostPicked && count != n && !may_be_long &&
+      keys.dtype() == DType::I32) {
+    order = picked_positions(keys, count->value);
+  } else if (count != n && may_be_long && count.hint() <= kMostRanked) {
     const Value chosen = smallest_positions(keys, count);
     order = gather(chosen, -1, sorted_positions(gather(keys, -1, chosen)));
   } else {

@@ -38,7 +38,9 @@ struct Context {
 graph::GraphPtr recognise_attention(const graph::Graph& graph, const Context& context);
 /// Computes only the part of each value that something reads.
 graph::GraphPtr narrow(const graph::Graph& graph, const Context& context);
-/// Spells sorting with reductions, gathers and scatters over integer keys.
+/// Makes a GEMM of a sum over the product of two broadcast factors.
+graph::GraphPtr find_gemms(const graph::Graph& graph, const Context& context);
+/// Spells each sort over integer keys, in the way that suits its length and how much of it is read.
 graph::GraphPtr expand_sorts(const graph::Graph& graph, const Context& context);
 /// Drops the sort around grouped GEMMs with so few rows that each may as well pick its matrix.
 graph::GraphPtr unsort_experts(const graph::Graph& graph, const Context& context);

@@ -22,6 +22,9 @@ struct Overlap : Error {
 class Sizes {
  public:
   void clear() { defined_ = 0; }
+  size_t count() const { return defined_; }
+  /// Lets all sizes but the first `count` be defined again.
+  void keep_first(size_t count) { defined_ = count; }
   /// Throws if the value is outside the size's range. `what` says where it came from.
   void define(Expr size, int64_t value, const std::function<std::string()>& what);
   int64_t operator()(Expr formula) const {

@@ -12,6 +12,9 @@ namespace {
 using program::Operand;
 using program::Step;
 
+/// The turns of a loop are launched as one run, if that has no more launches than this.
+constexpr int64_t kMostUnrolled = 1 << 14;
+
 uint64_t bits_of(const void* address) { return reinterpret_cast<uint64_t>(address); }
 
 /// Formulas after a branch also mention the sizes that its other side would have read. Their values
@@ -20,6 +23,8 @@ void skip_reads(std::span<const Step> skipped, Sizes& sizes) {
   for (const Step& step : skipped) {
     if (const auto* read = std::get_if<program::Read>(&step))
       sizes.define(read->size, std::clamp<int64_t>(0, read->size->low, read->size->high), {});
+    if (const auto* loop = std::get_if<program::Loop>(&step))
+      sizes.define(loop->counter, 0, [] { return "a loop's counter"; });
   }
 }
 
@@ -173,6 +178,8 @@ void Instance::run_steps(Steps steps, Caller& caller) {
       const bool holds = sizes_(branch->condition) != 0;
       if (!branch->is_variant) skip_reads(holds ? branch->otherwise : branch->then, sizes_);
       run_steps(holds ? branch->then : branch->otherwise, caller);
+    } else if (const auto* loop = std::get_if<program::Loop>(&first)) {
+      run_loop(*loop, caller);
     } else {
       while (count < steps.size() && steps[count].index() == first.index()) ++count;
       std::holds_alternative<program::Read>(first) ? read(steps.first(count), caller)
@@ -182,12 +189,48 @@ void Instance::run_steps(Steps steps, Caller& caller) {
   }
 }
 
-Instance::Run& Instance::run_of(Steps launches) {
-  Run& run = runs_[launches.data()];
-  if (run.replay) return run;
+void Instance::run_loop(const program::Loop& loop, Caller& caller) {
+  const int64_t turns = std::max<int64_t>(sizes_(loop.turns), 0);
+  const auto enter = [&, outer = sizes_.count()](size_t turn) {
+    sizes_.keep_first(outer);
+    sizes_.define(loop.counter, static_cast<int64_t>(turn), [] { return "a loop's counter"; });
+  };
+  const auto launches = [](const Step& step) {
+    return std::holds_alternative<program::Launch>(step);
+  };
+  if (loop.stops == 0 && !loop.steps.empty() && std::ranges::all_of(loop.steps, launches) &&
+      !caller.launcher && turns > 0 && turns <= kMostUnrolled / std::ssize(loop.steps)) {
+    Run& run = run_of(&loop, loop.steps, turns);
+    enter(turns);
+    update(run, loop.steps, caller, enter);
+    enter(turns);
+    return run.replay->run(run.dispatches, caller.stream);
+  }
+  int64_t turn = 0;
+  for (bool stops = false; !stops && turn < turns; ++turn) {
+    enter(turn);
+    run_steps(loop.steps, caller);
+    stops = sizes_(loop.stops) != 0;
+  }
+  enter(turn);
+}
+
+Instance::Run& Instance::run_of(const void* key, Steps launches, size_t turns) {
+  Run& run = runs_[key];
+  const auto make_replay = [&](bool is_settled) {
+    LaunchOptions options = options_;
+    options.graphs = options.graphs && is_settled;  // Building one costs more than launching.
+    run.replay = executable_->device.make_replay(executable_->program.target, options);
+    run.is_settled = is_settled;
+  };
+  if (run.replay && run.dispatches.size() == launches.size() * turns) {
+    if (!run.is_settled) make_replay(true);
+    return run;
+  }
   run = {};
-  for (const Step& step : launches) {
-    const auto& launch = std::get<program::Launch>(step);
+  while (run.dispatches.size() < launches.size() * turns) {
+    const auto& launch =
+        std::get<program::Launch>(launches[run.dispatches.size() % launches.size()]);
     const auto watch = [&](const Operand& operand) {
       const bool is_weight = operand.kind == Operand::Kind::Parameter &&
                              signature().parameters[operand.index].role >= Role::Constant;
@@ -198,12 +241,12 @@ Instance::Run& Instance::run_of(Steps launches) {
     std::ranges::for_each(launch.operands, watch);
     run.dispatches.push_back({executable_->kernels.at(launch.code).get()});
   }
-  run.replay = executable_->device.make_replay(executable_->program.target, options_);
+  make_replay(turns == 1);
   return run;
 }
 
-void Instance::launch(Steps launches, Caller& caller) {
-  Run& run = run_of(launches);
+void Instance::update(Run& run, Steps launches, Caller& caller,
+                      const std::function<void(size_t)>& enter) {
   const std::function<int64_t(Expr)> value_of = std::cref(sizes_);
   const std::function<uint64_t(const Operand&)> address = [&](const Operand& operand) {
     return address_of(operand, caller);
@@ -212,18 +255,25 @@ void Instance::launch(Steps launches, Caller& caller) {
   const bool is_alike =
       run.basis && run.basis->first == sizes_ && run.basis->second == arena_.get();
   auto basis = std::exchange(run.basis, std::nullopt);
+  if (!is_alike) basis = std::pair(sizes_, arena_.get());
   auto moving = run.moving.begin();
-  for (size_t i = 0; i < launches.size(); ++i) {
+  for (size_t i = 0; i < run.dispatches.size(); ++i) {
     bool is_stale = !is_alike;
     for (; moving != run.moving.end() && moving->launch == i; ++moving) {
       const uint64_t now = address(*moving->operand);
       is_stale |= std::exchange(moving->address, now) != now;
     }
     if (!is_stale) continue;
-    prepare(std::get<program::Launch>(launches[i]), executable_->device, value_of, address,
-            run.dispatches[i]);
+    if (enter) enter(i / launches.size());
+    prepare(std::get<program::Launch>(launches[i % launches.size()]), executable_->device, value_of,
+            address, run.dispatches[i]);
   }
-  run.basis = is_alike ? std::move(basis) : std::pair(sizes_, arena_.get());
+  run.basis = std::move(basis);
+}
+
+void Instance::launch(Steps launches, Caller& caller) {
+  Run& run = run_of(launches.data(), launches, 1);
+  update(run, launches, caller, {});
   if (caller.launcher) return caller.launcher(*this, launches, run.dispatches, caller.stream);
   run.replay->run(run.dispatches, caller.stream);
 }

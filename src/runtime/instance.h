@@ -82,13 +82,18 @@ class Instance {
     std::optional<std::pair<Sizes, void*>> basis;
     std::vector<Dispatch> dispatches;
     std::unique_ptr<Replay> replay;
+    bool is_settled = false;  ///< Of a loop: it has had the same number of turns twice.
   };
   using Steps = std::span<const program::Step>;
 
   void bind(std::span<const Argument> arguments, Caller& caller);
   void draw_seed(bool is_capturing, Caller& caller);
   void run_steps(Steps steps, Caller& caller);
-  Run& run_of(Steps launches);
+  void run_loop(const program::Loop& loop, Caller& caller);
+  /// `key` stands for the launches, which are repeated `turns` times.
+  Run& run_of(const void* key, Steps launches, size_t turns);
+  /// Brings the run's dispatches up to date. `enter` is told each turn before its sizes are needed.
+  void update(Run& run, Steps launches, Caller& caller, const std::function<void(size_t)>& enter);
   void launch(Steps launches, Caller& caller);
   void read(Steps reads, Caller& caller);
   uint64_t address_of(const program::Operand& operand, Caller& caller);
@@ -99,7 +104,7 @@ class Instance {
   std::shared_ptr<const void> owner_;
   LaunchOptions options_;
   ArgumentChecker checker_;
-  std::unordered_map<const program::Step*, Run> runs_;
+  std::unordered_map<const void*, Run> runs_;  ///< By their first launch, or their loop.
   Memory arena_;
   int64_t arena_bytes_ = 0;
   Stream arena_stream_ = nullptr;

@@ -1,4 +1,5 @@
 #include "base/util.h"
+#include "loops/loop_spans.h"
 #include "schedule/schedule.h"
 
 namespace flyback::schedule {
@@ -24,6 +25,11 @@ class Elision {
       Life& life = lives_[store.buffer];
       if (life.first_write < 0) life.first_write = position;
       life.last_write = position;
+    }
+    const loops::LoopSpans spans(module.nests);
+    for (const BufferId buffer : sequence(lives_.size())) {
+      int first = place(buffer) == Place::Temporary ? lives_[buffer].first_write : -1;
+      spans.widen(first, lives_[buffer].last_read);
     }
   }
 

@@ -14,13 +14,18 @@ constexpr int kSiblingsTried = 4;
 /// Below this many elements a kernel costs little but its launch, so any company is a gain.
 constexpr int64_t kLaunchBoundElements = 1 << 16;
 
+/// Whether a store is of no use unless a later one reads it.
+bool is_private(const loops::Module& module, BufferId buffer) {
+  return buffer >= 0 && module.buffers[buffer].place == Place::Temporary &&
+         module.buffers[buffer].alias_of < 0;
+}
+
 void drop_unread_nests(loops::Module& module) {
   std::vector<bool> is_read(module.buffers.size());
   std::vector<Nest> kept;
   for (auto nest = module.nests.rbegin(); nest != module.nests.rend(); ++nest) {
     const BufferId buffer = nest->store.buffer;
-    if (buffer >= 0 && module.buffers[buffer].place == Place::Temporary && !is_read[buffer])
-      continue;
+    if (is_private(module, buffer) && !is_read[buffer]) continue;
     for (const BufferId read : module.buffers_read({&nest->store, 1})) is_read[read] = true;
     kept.push_back(std::move(*nest));
   }
@@ -33,8 +38,7 @@ void drop_unread_stores(loops::Module& module, std::vector<Kernel>& kernels) {
   for (auto kernel = kernels.rbegin(); kernel != kernels.rend(); ++kernel) {
     std::vector<Store>& stores = kernel->parts[0].stores;
     std::erase_if(stores, [&](const Store& store) {
-      return store.buffer >= 0 && module.buffers[store.buffer].place == Place::Temporary &&
-             !is_read[store.buffer];
+      return is_private(module, store.buffer) && !is_read[store.buffer];
     });
     for (const BufferId read : module.buffers_read(stores)) is_read[read] = true;
     if (kernel->kind >= Kind::Contraction && kernel->kind != Kind::Host &&
@@ -93,6 +97,10 @@ class Fusion {
     for (const BufferId buffer : read) push_unique(touches_[buffer].readers, chosen);
     if (nest.store.buffer >= 0) touches_[nest.store.buffer] = {chosen, {}};
     if (nest.host.index() != 0) last_host_step_ = chosen;
+    if (std::holds_alternative<graph::LoopBegin>(nest.host) ||
+        std::holds_alternative<loops::Repeat>(nest.host)) {
+      for (Entry& earlier : entries_) earlier.is_needed = true;  // None may move in or out.
+    }
   }
 
   std::vector<Kernel> kernels() {

@@ -1,4 +1,5 @@
 #include "base/util.h"
+#include "loops/loop_spans.h"
 #include "schedule/schedule.h"
 
 namespace flyback::schedule {
@@ -54,7 +55,8 @@ void check_arguments_first(loops::Module& module) {
 
 void gather_reads(loops::Module& module) {
   check_arguments_first(module);
-  if (std::ranges::count_if(module.nests, is_read) < 2) return;
+  if (std::ranges::count_if(module.nests, is_read) < 2 || !loops::LoopSpans(module.nests).empty())
+    return;
   const std::vector<int> waits = count_waits(module);
   // Before each wait come the host's checks, then the work that it needs. All else comes last.
   std::vector<std::pair<int, int>> turns(waits.size(), {std::numeric_limits<int>::max(), 0});

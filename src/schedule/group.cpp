@@ -20,6 +20,9 @@ Kind kind_of(const Nest& nest) {
   switch (nest.store.value->kind) {
     case loops::Kind::Scan: return Kind::Scan;
     case loops::Kind::Rank: return Kind::Rank;
+    case loops::Kind::Order: return Kind::Order;
+    case loops::Kind::Search: return Kind::Search;
+    case loops::Kind::Segment: return Kind::Segments;
     case loops::Kind::Gemm: return Kind::Contraction;
     case loops::Kind::Attention: return Kind::Attention;
     default: return nest.ordered ? Kind::Scatter : Kind::Rows;
@@ -32,6 +35,16 @@ std::vector<int> order_by(Expr offset, const Indices& variables) {
   const auto slopes = mapped(variables, [&](Expr variable) { return slope(offset, variable); });
   std::vector<int> order = sequence(variables.size());
   std::ranges::stable_sort(order, std::greater(), [&](int i) { return slopes[i]; });
+  return order;
+}
+
+/// The same for a nest's axes and its store. Those that move it only through a lookup go first.
+std::vector<int> store_order(const Nest& nest) {
+  const Indices axes = axes_of(nest.shape);
+  std::vector<int> order = order_by(nest.store.offset, axes);
+  if (nest.store.offset.uses(symbolic::index_bit(loops::kFirstChecked)))
+    std::ranges::stable_partition(
+        order, [&](int axis) { return !nest.store.offset.uses(axes[axis]->indices); });
   return order;
 }
 
@@ -60,8 +73,7 @@ Group::Group(loops::Module& module, const Nest& first, int identity) : module_(&
     axes.insert(axes.end(), {Expr::index(kRow, kernel.rows), Expr::index(kColumn, columns)});
   } else {
     kernel.rows = element_count(shape);
-    axes = unflatten(Expr::index(kRow, kernel.rows), shape,
-                     order_by(first.store.offset, axes_of(shape)));
+    axes = unflatten(Expr::index(kRow, kernel.rows), shape, store_order(first));
   }
   kernel.parts = {{columns, {Substitution::of_axes(module.pool, axes)(first.store)}}};
   folds_ = {Expr::index(kColumn, columns)};
@@ -88,7 +100,10 @@ Refusal Group::conflict_with(const Nest& nest) const {
     if (either == Kind::Scan) return "a scan always has a kernel of its own";
     if (either == Kind::Scatter) return "a scatter whose updates may meet has a kernel of its own";
     if (either == Kind::Rank) return "a selection by rank always has a kernel of its own";
+    if (either == Kind::Order) return "a sort always has a kernel of its own";
   }
+  if (kind == Kind::Search || kind == Kind::Segments)
+    return "each of its elements runs a loop over its operand, which must be complete";
   if (kind != Kind::Rows && kernel.kind != Kind::Rows)
     return "its operand must be complete, and that one makes it tile by tile";
   if (kind != Kind::Rows) return "it copies its operands from memory";
@@ -121,7 +136,7 @@ std::vector<Group::Placement> Group::placements(const Nest& nest) const {
 
   std::vector<std::vector<int>> orders;
   for (const Scalar load : loads) push_unique(orders, order_by(load->index, axes));
-  push_unique(orders, order_by(nest.store.offset, axes));
+  push_unique(orders, store_order(nest));
   if (!loads.empty()) push_unique(orders, sequence(axes.size()));
 
   std::vector<Placement> found;

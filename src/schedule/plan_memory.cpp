@@ -1,6 +1,7 @@
 #include <map>
 
 #include "base/util.h"
+#include "loops/loop_spans.h"
 #include "schedule/schedule.h"
 
 namespace flyback::schedule {
@@ -40,33 +41,40 @@ class Slots {
 Memory plan_memory(const loops::Module& module, const std::vector<Kernel>& kernels, bool reuse) {
   if (!reuse) return {};  // The caller then allocates each temporary by itself.
   std::vector<Expr> read_sizes;
-  std::vector<size_t> last_use(module.buffers.size());
-  std::vector<std::vector<BufferId>> touched;
-  for (const Kernel& kernel : kernels) {
+  std::vector<BufferId> held;  // In the order of their first uses.
+  std::vector<std::pair<int, int>> lives(module.buffers.size(), {-1, -1});
+  for (const int position : sequence(kernels.size())) {
+    const Kernel& kernel = kernels[position];
     if (const auto* read = std::get_if<graph::Read>(&kernel.host)) read_sizes.push_back(read->size);
     std::vector<BufferId> buffers = module.buffers_read(kernel.all_stores());
     for (const Store& store : kernel.all_stores()) push_unique(buffers, store.buffer);
-    std::erase_if(buffers, [&](BufferId buffer) {
-      if (buffer < 0 || module.buffers[buffer].place != loops::Buffer::Place::Temporary)
-        return true;
-      return std::ranges::any_of(sizes_in(module.buffers[buffer].elements),
-                                 [&](Expr size) { return contains(read_sizes, size); });
-    });
-    for (const BufferId buffer : buffers) last_use[buffer] = touched.size();
-    touched.push_back(std::move(buffers));
+    for (BufferId buffer : buffers) {
+      if (buffer < 0 || module.buffers[buffer].place != loops::Buffer::Place::Temporary ||
+          std::ranges::any_of(
+              sizes_in(module.buffers[buffer].elements),
+              [&](Expr size) { return contains(read_sizes, size); }))
+        continue;
+      buffer = module.owner_of(buffer);
+      if (lives[buffer].first < 0) lives[buffer].first = position, held.push_back(buffer);
+      lives[buffer].second = position;
+    }
+  }
+  const loops::LoopSpans spans(kernels);
+  std::vector<std::vector<BufferId>> born(kernels.size()), dying(kernels.size());
+  for (const BufferId buffer : held) {
+    auto [first, last] = lives[buffer];
+    spans.widen(first, last);
+    born[first].push_back(buffer);
+    dying[last].push_back(buffer);
   }
 
   Slots slots;
   std::map<BufferId, int> slot_of;
-  for (size_t position = 0; position < touched.size(); ++position) {
-    for (const BufferId buffer : touched[position]) {
-      const loops::Buffer& held = module.buffers[buffer];
-      if (!slot_of.contains(buffer))
-        slot_of[buffer] = slots.take(held.elements * bytes_of(held.dtype));
-    }
-    for (const BufferId buffer : touched[position]) {
-      if (last_use[buffer] == position) slots.release(slot_of[buffer]);
-    }
+  for (size_t position = 0; position < kernels.size(); ++position) {
+    for (const BufferId buffer : born[position])
+      slot_of[buffer] =
+          slots.take(module.buffers[buffer].elements * bytes_of(module.buffers[buffer].dtype));
+    for (const BufferId buffer : dying[position]) slots.release(slot_of[buffer]);
   }
 
   Memory memory;

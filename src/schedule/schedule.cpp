@@ -99,8 +99,8 @@ bool depend(const loops::Module& module, const Kernel& a, const Kernel& b) {
 }
 
 std::string_view name_of(Kind kind) {
-  static constexpr std::array names = {"rows",        "scan",      "scatter", "rank",
-                                       "contraction", "attention", "host"};
+  static constexpr std::array names = {"rows",   "scan",     "scatter",     "rank",      "sort",
+                                       "search", "segments", "contraction", "attention", "host"};
   return names[static_cast<size_t>(kind)];
 }
 
@@ -122,7 +122,7 @@ Schedule schedule(loops::Module module, const Options& options) {
   gather_reads(module);
   elide_copies(module);
   std::vector<Kernel> kernels = fuse(module, options);
-  for (const auto step : {merge_gemms, fuse_prologues, join_checks, read_ahead})
+  for (const auto step : {merge_gemms, fuse_prologues, join_checks, read_ahead, lift_starts})
     step(module, kernels, options.target);
   Memory memory = plan_memory(module, kernels, options.reuse_memory);
   return {std::move(module), std::move(kernels), std::move(memory)};

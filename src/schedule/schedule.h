@@ -17,6 +17,9 @@ enum class Kind : uint8_t {
   Scan,
   Scatter,  ///< Its columns run in order.
   Rank,
+  Order,
+  Search,    ///< A binary search for each row, and elementwise work on its result.
+  Segments,  ///< The same with a segmented reduction.
   Contraction,
   Attention,
   Host,
@@ -46,6 +49,8 @@ struct Kernel {
   /// Those to `Nowhere` stay on the chip.
   std::vector<Store> prologue = {};
   ReadAhead reads_ahead = {};
+  /// Sizes that stand in its addresses for these formulas, so that its code does not hold them.
+  std::vector<std::pair<Expr, Expr>> starts = {};
   loops::HostStep host = {};
   Expr condition = 1;
   std::vector<OriginRef> origins = {};
@@ -111,6 +116,9 @@ void join_checks(loops::Module& module, std::vector<Kernel>& kernels, const Targ
 /// A small skinny GEMM has all its weights in flight before it starts, and would leave memory idle.
 /// This lets it prefetch about as much of the next one's into L2.
 void read_ahead(loops::Module& module, std::vector<Kernel>& kernels, const Target& target);
+/// Where many kernels each take another slice of one buffer, as in a long `cat`, the slices' starts
+/// become arguments. Then the kernels share their code.
+void lift_starts(loops::Module& module, std::vector<Kernel>& kernels, const Target& target);
 /// Lets temporaries whose lifetimes do not overlap share memory.
 Memory plan_memory(const loops::Module& module, const std::vector<Kernel>& kernels, bool reuse);
 

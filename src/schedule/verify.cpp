@@ -16,6 +16,9 @@ bool computes(Kind kind, loops::Kind scalar) {
     case loops::Kind::Reduce: return kind == Kind::Rows;
     case loops::Kind::Scan: return kind == Kind::Scan;
     case loops::Kind::Rank: return kind == Kind::Rank;
+    case loops::Kind::Order: return kind == Kind::Order;
+    case loops::Kind::Search: return kind == Kind::Search;
+    case loops::Kind::Segment: return kind == Kind::Segments;
     case loops::Kind::Gemm: return kind == Kind::Contraction;
     case loops::Kind::Score:
     case loops::Kind::LogSumExp:
@@ -58,6 +61,8 @@ class ArenaVerifier {
   void check(const std::vector<Store>& stores) {
     std::vector<BufferId> touched = schedule_.module.buffers_read(stores);
     for (const Store& store : stores) touched.push_back(store.buffer);
+    for (BufferId& buffer : touched)
+      buffer = buffer < 0 ? buffer : schedule_.module.owner_of(buffer);
     std::erase_if(touched, [&](BufferId buffer) {
       return !schedule_.memory.offsets.contains(buffer) ||
              schedule_.module.buffers[buffer].elements == 0;

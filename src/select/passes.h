@@ -31,6 +31,9 @@ graph::GraphPtr widen_float8(const graph::Graph& graph, const Context& context);
 /// GQA packing: the few queries of the heads that share their keys become the rows of one head,
 /// which reads the KV cache once.
 graph::GraphPtr pack_gqa(const graph::Graph& graph, const Context& context);
+/// Lets many threads share a scatter whose updates may meet, with the same bits in every run. It
+/// finds the last update of each place, or sorts the updates by place and joins each group.
+graph::GraphPtr parallelize_scatters(const graph::Graph& graph, const Context& context);
 /// Spells a row's mean and squared deviations with sums. A long row is read only once.
 graph::GraphPtr spell_moments(const graph::Graph& graph, const Context& context);
 /// Splits long reductions and scans in two levels, so that many processors share them.

@@ -18,6 +18,7 @@ constexpr std::array kPasses = {
     split_keys,
     lay_out_convolutions,
     reduce_thin_gemms,
+    parallelize_scatters,
     spell_moments,
     split_long_rows,
     choose_gemm_families,

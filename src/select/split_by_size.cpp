@@ -50,6 +50,7 @@ GraphPtr with_sizes(const Graph& graph, const std::unordered_map<Expr, Expr>& si
     std::visit(
         Overloaded{[&](Iota& how) { one(how.formula); }, [&](Reindex& how) { indexing(how); },
                    [&](Scatter& how) { indexing(how); }, [&](Rank& how) { one(how.rank); },
+                   [&](LoopBegin& how) { one(how.turns); },
                    [&](Require& how) { one(how.condition); },
                    [&](Contraction& how) { windowed(how); }, [](auto&) {}},
         node.primitive);

@@ -15,6 +15,9 @@ using namespace graph;
 namespace {
 
 constexpr int64_t kLongestReduction = 32768, kLongestScan = 8192, kPiece = 2048;
+/// A length that may be larger than this has no range to speak of.
+constexpr int64_t kUndeclared = 1 << 20;
+constexpr int64_t kFewRows = 4;
 
 /// A channels-last image is read in about this many pieces of a channel, which fill a GPU.
 constexpr int64_t kChannelPieces = 1 << 17, kShortestChannelPiece = 64, kLongestChannelPiece = 1024;
@@ -136,10 +139,15 @@ bool finds_moments(const Node& node) {
   return node.as<Reduce>() != nullptr && node.as<Reduce>()->combiner == Combiner::Moments;
 }
 
-bool is_long(const Node& node) {
-  const auto length = [&] { return node.operands[0].size(-1).hint(); };
-  return (std::holds_alternative<Reduce>(node.primitive) && length() > kLongestReduction) ||
-         (std::holds_alternative<Scan>(node.primitive) && length() > kLongestScan);
+bool is_long(const Node& node, const Target& target) {
+  const bool scans = node.as<Scan>() != nullptr;
+  if (!scans && node.as<Reduce>() == nullptr) return false;
+  const Shape& shape = node.operands[0].shape();
+  const int64_t longest = scans ? kLongestScan : kLongestReduction;
+  // A few rows that grow far beyond the example would leave most processors idle.
+  const bool may_grow = shape.back()->high > kUndeclared && (target.is_cuda() || !scans) &&
+                        element_count(std::span(shape).first(shape.size() - 1))->high <= kFewRows;
+  return shape.back().hint() > longest || may_grow;
 }
 
 /// A GPU's thread takes a vector of neighbouring rows, as the channels of an NHWC image are. So few
@@ -162,17 +170,19 @@ bool needs_doubles(const Node& node, const Target& target) {
     return false;
   const int64_t longest = node.operands[0].size(-1)->high;
   if (reduction != nullptr)
-    return reduction->combiner == Combiner::Sum && longest > kLongestReduction && !is_long(node);
-  return (running->combiner == Combiner::Sum || running->combiner == Combiner::Product) &&
-         (!target.is_cuda() || (longest > kLongestScan && !is_long(node)));
+    return reduction->combiner == Combiner::Sum && longest > kLongestReduction &&
+           !is_long(node, target);
+  return (running->combiner != Combiner::Min && running->combiner != Combiner::Max) &&
+         (!target.is_cuda() || (longest > kLongestScan && !is_long(node, target)));
 }
 
-Value in_doubles(const Node& node, Value rows) {
+Value in_doubles(const Node& node, Value rows, const Target& target) {
   rows = cast(rows, DType::F64);
   if (const auto* reduction = node.as<Reduce>())
     return cast(without_unit_axis(reduce(rows, reduction->combiner)), DType::F32);
   const Combiner combiner = node.as<Scan>()->combiner;
-  return cast(is_long(node) ? scan_in_pieces(rows, combiner) : scan(rows, combiner), DType::F32);
+  return cast(is_long(node, target) ? scan_in_pieces(rows, combiner) : scan(rows, combiner),
+              DType::F32);
 }
 
 }  // namespace
@@ -182,7 +192,7 @@ GraphPtr spell_moments(const Graph& graph, const Context& context) {
     const bool may_split = context.target.is_cuda() && in[0].count().hint() >= kLeastSplitImage;
     const Value image = may_split ? as_channels_last(in[0]) : Value();
     const Moments found = image          ? moments_by_channel(image)
-                          : is_long(old) ? moments_in_pieces(in[0])
+                          : is_long(old, context.target) ? moments_in_pieces(in[0])
                                          : moments_in_two_passes(in[0]);
     return std::vector{without_unit_axis(found.mean), without_unit_axis(found.squared_deviations)};
   });
@@ -190,13 +200,14 @@ GraphPtr spell_moments(const Graph& graph, const Context& context) {
 
 GraphPtr split_long_rows(const Graph& graph, const Context& context) {
   const auto changes = [&](const Node& node) {
-    return is_long(node) || needs_doubles(node, context.target) ||
+    return is_long(node, context.target) || needs_doubles(node, context.target) ||
            has_few_strided_rows(node, context.target);
   };
   return replace(graph, changes, [&](const Node& old, const std::vector<Value>& in) {
-    if (needs_doubles(old, context.target)) return std::vector{in_doubles(old, in[0])};
+    if (needs_doubles(old, context.target))
+      return std::vector{in_doubles(old, in[0], context.target)};
     if (const auto* reduction = old.as<Reduce>())
-      return reduce_in_pieces(in[0], reduction->combiner, is_long(old) ? kPiece : kPiece / 8);
+      return reduce_in_pieces(in[0], reduction->combiner, is_long(old, context.target) ? kPiece : kPiece / 8);
     return std::vector{scan_in_pieces(in[0], old.as<Scan>()->combiner)};
   });
 }

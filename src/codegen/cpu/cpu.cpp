@@ -18,6 +18,9 @@ Generated generate(const Job& job) {
   if (job.kernel.kind == Kind::Contraction)
     return is_skinny(job.module, job.kernel) ? generate_skinny_gemm(job) : generate_tiled_gemm(job);
   if (job.kernel.kind == Kind::Rank) return generate_rank(job);
+  if (job.kernel.kind == Kind::Order) return generate_order(job);
+  if (job.kernel.kind == Kind::Search) return generate_search(job);
+  if (job.kernel.kind == Kind::Segments) return generate_segments(job);
   if (job.kernel.kind == Kind::Scan) return generate_scan(job);
   return job.kernel.kind == Kind::Scatter ? generate_scatter(job) : generate_rows(job);
 }

@@ -14,6 +14,9 @@ Generated generate_scan(const Job& job);
 /// A scatter whose columns must be applied in order.
 Generated generate_scatter(const Job& job);
 Generated generate_rank(const Job& job);
+Generated generate_order(const Job& job);
+Generated generate_search(const Job& job);
+Generated generate_segments(const Job& job);
 Generated generate_tiled_gemm(const Job& job);
 Generated generate_skinny_gemm(const Job& job);
 Generated generate_attention(const Job& job);

@@ -13,11 +13,10 @@ TaskLoop::TaskLoop(Printer& out, std::string_view variable, Expr count, Expr ele
   out.open("for (Index {0} = task * {1}; {0} < end; ++{0})", variable, per_task);
 }
 
-Generated TaskLoop::finish(const Job& job) const {
+Generated TaskLoop::finish(const Job& job, std::string_view header) const {
   out_.close();
   out_.close();
-  Generated generated =
-      assemble(job, out_, "cpu/common.h", entry_point(job, "fly::run(p, task, scratch)"));
+  Generated generated = assemble(job, out_, header, entry_point(job, "fly::run(p, task, scratch)"));
   generated.blocks = ceil_div(count_, per_task);
   generated.tile = text("{} rows per task", per_task);
   return generated;

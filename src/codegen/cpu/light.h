@@ -14,7 +14,7 @@ class TaskLoop {
   /// Opens the kernel's function, and in it a loop whose `variable` goes over one task's items.
   TaskLoop(Printer& out, std::string_view variable, Expr count, Expr elements);
 
-  Generated finish(const Job& job) const;
+  Generated finish(const Job& job, std::string_view header = "cpu/common.h") const;
 
   const int64_t per_task;
 

@@ -88,6 +88,9 @@ std::vector<Candidate> light_candidates(const Job& job) {
     return std::vector<Candidate>{{seconds, [=] { return generate(job); }}};
   };
   if (job.kernel.kind == Kind::Rank) return only(generate_rank);
+  if (job.kernel.kind == Kind::Order) return only(generate_order);
+  if (job.kernel.kind == Kind::Search) return only(generate_search);
+  if (job.kernel.kind == Kind::Segments) return only(generate_segments);
   if (job.kernel.kind == Kind::Scan) return only(generate_scan);
   if (job.kernel.kind == Kind::Scatter) return only(generate_scatter);
   if (job.kernel.parts[0].columns == 1) {

@@ -18,6 +18,9 @@ Generated generate_scan(const Job& job);
 /// A scatter whose columns must be applied in order.
 Generated generate_scatter(const Job& job);
 Generated generate_rank(const Job& job);
+Generated generate_order(const Job& job);
+Generated generate_search(const Job& job);
+Generated generate_segments(const Job& job);
 
 inline constexpr int64_t kMaxThreads = 1024;
 /// With fewer threads than this, a kernel is bound by latency.

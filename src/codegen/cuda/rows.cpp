@@ -109,11 +109,13 @@ class RowEmitter {
   }
 
   /// The guard of the pass's only store, if it depends on data and lets a whole run be skipped.
-  static Expr guard_from_data(const Pass& pass) {
+  Expr guard_from_data(const Pass& pass) const {
     if (pass.stores.size() != 1) return 1;
     const Expr guard = pass.stores[0].guard;
     const bool applies = guard.uses(symbolic::index_bit(loops::kFirstChecked)) &&
-                         !guard.uses(symbolic::index_bit(kLane));
+                         !guard.uses(symbolic::index_bit(kLane)) &&
+                         std::ranges::none_of(out_.pool().checks_in(guard),
+                                              [](Scalar check) { return check->uses(kLane); });
     return applies ? guard : 1;
   }
 

@@ -5,12 +5,13 @@
 namespace flyback::codegen::cuda {
 namespace {
 
-/// One thread if rows are short or its loads coalesce with its neighbours', a warp if there are
-/// rows enough to fill the GPU, and otherwise a block.
+/// One thread if rows are short. If there are rows enough to fill the GPU, a warp, or one thread
+/// whose loads coalesce with its neighbours'. Otherwise a block.
 int64_t threads_per_row(const Job& job) {
   const int64_t columns = job.kernel.parts[0].columns.hint();
-  if (columns <= 16 || is_column_major(job)) return 1;
-  if (job.kernel.rows.hint() * 32 > threads_to_fill(job.target)) return 32;
+  if (columns <= 16) return 1;
+  if (job.kernel.rows.hint() * 32 > threads_to_fill(job.target))
+    return is_column_major(job) ? 1 : 32;
   return std::min<int64_t>(round_up_team(columns), 512);
 }
 

@@ -76,6 +76,12 @@ FLY_INLINE T maximum(T a, T b) {
 }
 
 template <class T>
+FLY_INLINE T log_add_exp(T a, T b) {
+  const T gap = a == b ? T(0) : absolute(a - b);  // Equal infinities have no difference.
+  return maximum(a, b) + log1p(exp(-gap));
+}
+
+template <class T>
 FLY_INLINE T power(T base, T exponent) {
   if (exponent < 0)
     return base == 1 ? T(1) : is_minus_one(base) ? T((exponent & 1) != 0 ? -1 : 1) : T(0);

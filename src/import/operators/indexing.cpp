@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "base/util.h"
+#include "graph/ordering.h"
 #include "graph/reducing.h"
 #include "import/operators.h"
 #include "import/operators/counting.h"
@@ -194,22 +195,26 @@ Value embedding_bag(const Call& c) {
               offsets = cast(c.tensor("offsets"), DType::I64);
   if (indices.rank() != 1) unsupported("its indices must be 1-d");
   const Expr bags = c.shape().at(0), n = indices.count();
-  const Value starts = unsqueeze(slice(offsets, 0, 0, bags), 1);
+  const Value starts = slice(offsets, 0, 0, bags);
   const Value ends =
-      reindex_padded(offsets, {bags, 1}, {axes_of({bags})[0] + 1}, symbolic::kUnbounded);
+      minimum(reindex_padded(offsets, {bags}, {axes_of({bags})[0] + 1}, symbolic::kUnbounded),
+              c.formula(n));
   c.context.require(equals(reindex_padded(offsets, {1}, {0}), 0) & (offsets <= c.formula(n)));
-  const Value at = c.formula(axes_of({n})[0], DType::I64, {n});
   // The public overload counts a negative one from the end. To the others it means none.
   Expr padding = c.size("padding_idx", -1);
   if (c.overload == "padding_idx" && c.has("padding_idx")) padding = padding % c.self().size(0);
-  const Value member =
-      unsqueeze((starts <= at) & (at < ends) & ~equals(indices, c.formula(padding)), 1);
-  Value rows = transpose(widen(embedding(c.self(), indices)));
-  if (c.has("per_sample_weights")) rows = rows * c.tensor("per_sample_weights");
-  const Value count = sum(cast(member, rows.dtype())), total = sum(where(member, rows, 0));
   const int64_t mode = c.integer("mode", 0);
-  if (mode != kMax) return mode == kMean ? total / maximum(count, 1) : total;
-  return where(count > 0, reduce(where(member, rows, -INFINITY), Combiner::Max), 0);
+  const Combiner combiner = mode == kMax ? Combiner::Max : Combiner::Sum;
+  Value rows = widen(embedding(c.self(), indices)), count = unsqueeze(ends - starts, 1);
+  if (c.has("per_sample_weights")) rows = rows * unsqueeze(c.tensor("per_sample_weights"), 1);
+  if (padding->high >= 0) {
+    const Value counts = unsqueeze(~equals(indices, c.formula(padding)), 1);
+    rows = where(counts, rows, c.constant(neutral(combiner, rows.dtype()), rows.dtype()));
+    count = reduce_segments(cast(counts, DType::I64), starts, ends, Combiner::Sum);
+  }
+  const Value joined = reduce_segments(rows, starts, ends, combiner);
+  if (mode == kMax) return where(count > 0, joined, 0);
+  return mode == kMean ? joined / cast(maximum(count, 1), joined.dtype()) : joined;
 }
 
 }  // namespace

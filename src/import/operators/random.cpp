@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/util.h"
+#include "graph/ordering.h"
 #include "graph/reducing.h"
 #include "import/operators.h"
 
@@ -75,7 +76,8 @@ void dropout(Call& c, bool whole_channels) {
   c.give(expand(kept, self.shape()));
 }
 
-/// Each category waits an exponential time at its own rate, and the earliest win.
+/// Without replacement, each category waits an exponential time at its own rate, and the earliest
+/// win. With it, each draw is looked up in the running sum of the rates.
 Value multinomial(const Call& c) {
   const Value rates = widen(c.self());
   const Expr draws = require_axes(c.shape(), 1).back();
@@ -84,13 +86,17 @@ Value multinomial(const Call& c) {
   if (!c.flag("replacement"))
     c.context.require(less(draws, rates.size(-1) + 1),
                       "it draws more samples than there are categories");
-  if (!c.flag("replacement") && draws != 1) {
-    return top(rates / -log(open_uniform(c, rates.shape())), draws, true).indices;
+  if (!c.flag("replacement") || draws == 1) {
+    const Value speeds = rates / -log(open_uniform(c, rates.shape()));
+    return (draws == 1 ? find_extreme(speeds, Combiner::ArgMax) : top(speeds, draws, true)).indices;
   }
-  Shape races = c.shape();
-  races.push_back(rates.size(-1));
-  return find_extreme(unsqueeze(rates, -2) / -log(open_uniform(c, races)), Combiner::ArgMax)
-      .indices;
+  // Whole numbers add up exactly in any order, so a category of rate 0 gets no share.
+  const Value wide = cast(rates, DType::F64);
+  const Value ends = scan(cast(wide / sum(wide) * 0x1p52, DType::I64), Combiner::Sum);
+  const Value total = reindex_padded(ends, with_size(ends.shape(), -1, 1),
+                                     with_size(axes_of(ends.shape()), -1, ends.size(-1) - 1));
+  const Value drawn = cast(uniform(c, DType::F64, c.shape()) * cast(total, DType::F64), DType::I64);
+  return search(ends, minimum(drawn, total - 1), /*right=*/true);
 }
 
 }  // namespace

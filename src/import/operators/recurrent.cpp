@@ -1,9 +1,9 @@
-// Recurrent layers, unrolled over a static number of steps.
+// Recurrent layers.
 #include <utility>
 
 #include "base/error.h"
-#include "base/limits.h"
 #include "base/util.h"
+#include "graph/looping.h"
 #include "graph/products.h"
 #include "graph/reducing.h"
 #include "import/operators.h"
@@ -80,30 +80,44 @@ std::vector<Layer> layers_of(const Call& c, const State& first) {
   return layers;
 }
 
+/// Runs one layer over the first axis, forwards or backwards. Its rows are the hidden states.
+LoopValues run_over(const Call& c, Cell cell, const Layer& layer, Value x, const State& first,
+                    bool is_backward) {
+  const auto in_turn = [&](Value rows) {
+    return reindex(rows, rows.shape(), [&](const Indices& at) {
+      return is_backward ? with_size(at, 0, rows.size(0) - 1 - at[0]) : at;
+    });
+  };
+  const Value from_input = in_turn(linear(c, x, layer.input_weight, layer.input_bias));
+  const State start =
+      mapped(first, [&](Value part) { return cast(part, layer.hidden_weight.dtype()); });
+  if (x.size(0) == 1) {
+    const State next = step(c, cell, layer, select(from_input, 0, 0), start);
+    return {next, {unsqueeze(next[0], 0)}};
+  }
+  const LoopValues all =
+      loop(c.graph(), x.size(0), {start, {from_input}}, [&](const LoopValues& now) {
+        const State next = step(c, cell, layer, now.rows[0], now.carried);
+        return LoopValues{next, {next[0]}};
+      });
+  return {all.carried, {in_turn(all.rows[0])}};
+}
+
 void run_layers(Call& c, Cell cell) {
   if (c.has("batch_sizes")) unsupported("packed sequences are not supported");
   if (c.flag("train") && c.real("dropout") > 0) unsupported("only its inference form is supported");
   const int time = c.flag("batch_first") ? 1 : 0, directions = c.flag("bidirectional") ? 2 : 1;
   Value x = c.self();
-  const int64_t steps = static_value(x.size(time));
   const State first = first_state(c);
   const std::vector<Layer> layers = layers_of(c, first);
-  if (steps * std::ssize(layers) > limits::kRecurrentSteps)
-    unsupported("it has more steps than the limit of {}", limits::kRecurrentSteps);
   std::vector<State> last;
   std::vector<Value> halves;
   for (const int number : sequence(layers.size())) {
-    const Layer& layer = layers[number];
-    const Value from_input = linear(c, x, layer.input_weight, layer.input_bias);
-    State state = mapped(first, [&](Value all) { return select(all, 0, number); });
-    std::vector<Value> hidden(steps);
-    for (int64_t turn = 0; turn < steps; ++turn) {
-      const int64_t at = number % directions == 0 ? turn : steps - 1 - turn;
-      state = step(c, cell, layer, select(from_input, time, at), state);
-      hidden[at] = unsqueeze(state[0], time);
-    }
-    last.push_back(state);
-    halves.push_back(concatenate(hidden, time));
+    const State state = mapped(first, [&](Value all) { return select(all, 0, number); });
+    const LoopValues run =
+        run_over(c, cell, layers[number], move_axis(x, time, 0), state, number % directions == 1);
+    last.push_back(run.carried);
+    halves.push_back(move_axis(run.rows[0], 0, time));
     if (std::ssize(halves) == directions) x = concatenate(std::exchange(halves, {}), -1);
   }
   c.give(x);

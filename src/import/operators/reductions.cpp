@@ -1,10 +1,10 @@
 // Reductions, scans and sorting.
-#include <bit>
 #include <cmath>
 
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/util.h"
+#include "graph/ordering.h"
 #include "graph/reducing.h"
 #include "import/operators.h"
 
@@ -75,20 +75,6 @@ Value running(const Call& c, Combiner combiner) {
                [&](Value x) { return scan(x, combiner); });
 }
 
-/// Each round joins every element with the one twice as far back as the last round did.
-Value running_log_sum_exp(Value x) {
-  const Indices at = axes_of(require_axes(x.shape(), 1));
-  const int64_t longest = x.size(-1)->high;
-  if (longest > (int64_t{1} << 32)) unsupported("the size {} needs an upper bound", x.size(-1));
-  for (int64_t back = 1; back < longest; back *= 2) {
-    const Value earlier =
-        reindex_padded(x, x.shape(), with_size(at, -1, at.back() - back), -INFINITY);
-    x = where(equals(x, earlier) & equals(abs(x), INFINITY), x,
-              maximum(x, earlier) + map(Op::Log1p, {exp(-abs(x - earlier))}));
-  }
-  return x;
-}
-
 /// The areas of the trapezoids along the last axis.
 Value trapezoids(const Call& c, int axis) {
   const auto join = [](Value x, Op op) {
@@ -148,28 +134,23 @@ Value difference(const Call& c) {
   return x;
 }
 
-/// Eager's binary search, step by step, so that it also agrees where a NaN breaks the order.
 Value insertion_points(const Call& c, Value sorted, const Argument& values) {
   if (c.has("sorter")) sorted = gather(sorted, -1, c.tensor("sorter"));
   const DType dtype = c.common_dtype({&c.at(0), &c.at(1)});
-  const Value wanted = cast(c.operand(values, dtype), dtype);
-  const Expr n = sorted.size(-1);
-  const bool right = c.flag("right") || c.word("side") == "right";
-  Value start = c.constant(0, DType::I64, wanted.shape()),
-        end = c.formula(n, DType::I64, wanted.shape());
-  if (n == 0) return start;
-  Indices rows = axes_of(wanted.shape());
-  rows.resize(sorted.rank());
-  const View probe{wanted.shape(), {with_size(rows, -1, lookup(0, n)), less(0, n)}};
-  const auto longest = static_cast<uint64_t>(std::min<double>(n->high, limits::kTensorElements));
-  for (int steps = std::bit_width(longest); steps > 0; --steps) {
-    const Value middle = (start + end) >> 1;
-    const Value listed = cast(reindex(sorted, probe, {middle}, {n}, /*clamps=*/true), dtype);
-    const Value goes_right = ~(right ? listed > wanted : listed >= wanted) & (start < end);
-    start = where(goes_right, middle + 1, start);
-    end = where(goes_right, end, middle);
-  }
-  return start;
+  require_axes(sorted.shape(), 1);
+  return search(cast(sorted, dtype), cast(c.operand(values, dtype), dtype),
+                c.flag("right") || c.word("side") == "right");
+}
+
+Value is_among(Value elements, Value tests) {
+  constexpr int64_t kFewTests = 64;
+  if (tests.count()->high <= kFewTests)
+    return reduce(equals(unsqueeze(elements, -1), tests), Combiner::Max);
+  // A NaN equals nothing, but would mislead the search.
+  const Value sorted = sort(tests, false).values;
+  const Value listed = is_float(sorted.dtype()) ? where(is_nan(sorted), INFINITY, sorted) : sorted;
+  return equals(rows_at(sorted, search(listed, elements)), elements) &
+         iota(tests.graph(), less(0, tests.count()), DType::Bool);
 }
 
 }  // namespace
@@ -236,7 +217,7 @@ void add_reductions(Operators& ops) {
     const Value shifted = x - reduce(x, Combiner::Max);
     return shifted - log(sum(exp(shifted)));
   });
-  per_row("logcumsumexp _logcumsumexp", running_log_sum_exp);
+  per_row("logcumsumexp _logcumsumexp", [](Value x) { return scan(x, Combiner::LogSumExp); });
 
   ops.add("cumsum", [](Call& c) { return running(c, Combiner::Sum); });
   ops.add("cumprod", [](Call& c) { return running(c, Combiner::Product); });
@@ -281,9 +262,7 @@ void add_reductions(Operators& ops) {
   ops.add("isin", [](Call& c) {
     const DType dtype = c.common_dtype({&c.at(0), &c.at(1)});
     const Value tests = cast(c.operand(c.at(1), dtype), dtype);
-    const Value matches = equals(unsqueeze(cast(c.operand(c.at(0), dtype), dtype), -1),
-                                 reshape(tests, {tests.count()}));
-    const Value found = reduce(matches, Combiner::Max);
+    const Value found = is_among(cast(c.operand(c.at(0), dtype), dtype), flattened(tests));
     return c.flag("invert") ? ~found : found;
   });
 }

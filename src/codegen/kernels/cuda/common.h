@@ -253,11 +253,17 @@ FLY_INLINE T inclusive_scan(T value, T& carry, Combine combine) {
     __syncthreads();
     if (lane == 31) totals[warp] = value;
     __syncthreads();
+    constexpr int kWarps = Threads / 32;
+    T through = totals[lane % kWarps];
 #pragma unroll
-    for (int i = 0; i < Threads / 32; ++i) {
-      if (i == warp) value = combine(carry, value);
-      carry = combine(carry, totals[i]);
+    for (int step = 1; step < kWarps; step *= 2) {
+      const T before = shuffle(through, lane - step);
+      if (lane >= step) through = combine(before, through);
     }
+    through = combine(carry, through);
+    const T earlier = shuffle(through, warp - 1);
+    value = combine(warp > 0 ? earlier : carry, value);
+    carry = shuffle(through, kWarps - 1);
   }
   return value;
 }

@@ -1,0 +1,43 @@
+// Instantiates `kernels/cuda/order.h`.
+#include "codegen/cuda/light.h"
+#include "loops/order_space.h"
+
+namespace flyback::codegen::cuda {
+
+Generated generate_order(const Job& job) {
+  constexpr int kThreads = 256, kBlocksPerSm = 4;
+  const Store& store = job.kernel.parts[0].stores[0];
+  const Scalar order = store.value, key = order->operands[0];
+  const loops::OrderSpace space(job.kernel.rows, order);
+  Printer out(job.module, DeviceKind::Cuda);
+  out.open("struct Problem");
+  out.line("using Params = fly::Params;");
+  out.line("using Key = {};", stored_type(key->dtype));
+  out.line("static constexpr int kTile = {}, kThreads = {};", space.tile, kThreads);
+  out.line("static constexpr bool kHasLongRows = {};", space.has_long_rows != 0);
+  out.line("static Index rows(const Params& p) {{ return {}; }}", out.index(job.kernel.rows));
+  out.line("static Index columns(const Params& p) {{ return {}; }}", out.index(order->extent()));
+  const std::string to = out.buffer(store.buffer);
+  out.line("static u32* counters(const Params& p) {{ return reinterpret_cast<u32*>({}) + ({}); }}",
+           to, out.index(space.counters));
+  out.line("static void* items(const Params& p) {{ return {} + ({}); }}", to,
+           out.index(space.items));
+  out.open("static FLY_INLINE Key key(const Params& p, Index row, Index column)");
+  out.line("return {};", out.value(key));
+  out.close();
+  out.open("static FLY_INLINE void store(const Params& p, Index row, Index column, i32 position)");
+  out.bind(order, "position");
+  out.store(store);
+  out.close();
+  out.close(";");
+  // A row is padded to less than twice its length.
+  const Expr tiles =
+      ceil_div(job.kernel.rows * max(2 * order->extent(), space.tile / kThreads), space.tile);
+  return finish(job, out, "cuda/order.h", "fly::MergeSort<fly::Problem>::run(p)",
+                {.blocks = min(tiles, job.target.processors * kBlocksPerSm),
+                 .threads = kThreads,
+                 .min_blocks_per_sm = kBlocksPerSm,
+                 .tile = text("merge sort, {} keys per tile", space.tile)});
+}
+
+}  // namespace flyback::codegen::cuda
