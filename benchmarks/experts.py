@@ -46,7 +46,9 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, logits: Tensor) -> Tensor:
         scores, ids = self.route(logits)
-        gate_up, down = (w.view(self.experts, -1, w.shape[1]) for w in (self.gate_up(), self.down()))
+        gate_up, down = (
+            w.view(self.experts, -1, w.shape[1]) for w in (self.gate_up(), self.down())
+        )
         ids = ids.flatten()
         if self.spelling == "indexed":
             rows = x.repeat_interleave(self.chosen, 0)

@@ -15,11 +15,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
-from tests import opinfo, sweep
-from tests.sweep import Verdict
 from torch import Tensor
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils._pytree import tree_leaves
+
+from tests import opinfo, sweep
+from tests.sweep import Verdict
 
 ELEMENTS = {"cpu": 100_000, "cuda": 2_000_000}
 LONGEST_MS = 5  # Eager's time at the smaller size, where work grows faster than the tensors.
@@ -71,7 +72,10 @@ class Problem:
     def factors(self, device: str) -> list[float]:
         """For a hundredth of the size, the size, and ten times that."""
         power = max(math.log2(self.elements(4) / self.elements(2)), 1)
-        size, factor_for = ELEMENTS[device] / 64, lambda n: 2 * (n / self.elements(2)) ** (1 / power)
+        size, factor_for = (
+            ELEMENTS[device] / 64,
+            lambda n: 2 * (n / self.elements(2)) ** (1 / power),
+        )
         while size < ELEMENTS[device]:
             if milliseconds(self.function, self.inputs(factor_for(size), device)) > LONGEST_MS / 4:
                 break
@@ -87,7 +91,9 @@ def problems(name: str) -> Iterator[Problem]:
     for function, tensors in sorted(calls, key=lambda call: -call[1][0].numel()):
         sizes = sorted({n for n in tensors[0].shape if n > 1}, reverse=True)
         ways = [{*sizes}, *({n} for n in sizes)]
-        for way in (Problem(function, tensors, s, spreads) for s in ways for spreads in (True, False)):
+        for way in (
+            Problem(function, tensors, s, spreads) for s in ways for spreads in (True, False)
+        ):
             with contextlib.suppress(Exception):
                 if way.elements(4) > way.elements(2):
                     yield way

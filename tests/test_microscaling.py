@@ -36,7 +36,9 @@ def representable(rows, k):
     """Each 16 are e2m1's numbers, 6 among them, and each 32 share a power of two."""
     numbers = torch.tensor(E2M1)[torch.randint(16, (rows, k))]
     numbers[:, ::16] = 6
-    return (numbers * torch.exp2(torch.randint(-1, 2, (rows, k // 32))).repeat_interleave(32, 1)).to(BF16)
+    return (
+        numbers * torch.exp2(torch.randint(-1, 2, (rows, k // 32))).repeat_interleave(32, 1)
+    ).to(BF16)
 
 
 def quantized_linear(name, device, monkeypatch):

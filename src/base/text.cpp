@@ -1,4 +1,5 @@
-#define FMT_HEADER_ONLY  // Here alone, so that no other file has to parse the library's definitions.
+#define FMT_HEADER_ONLY  // Here alone, so that no other file has to parse the library's
+                         // definitions.
 #include "base/text.h"
 
 namespace flyback {

@@ -1,8 +1,8 @@
 #include "import/body.h"
 
 #include "base/util.h"
-#include "import/flex_attention.h"
 #include "import/complex.h"
+#include "import/flex_attention.h"
 #include "import/import.h"
 #include "import/microscaling.h"
 #include "import/operators.h"

@@ -18,7 +18,8 @@ constexpr int kE8M0 = 33, kFloat4Pair = 1000;
 Value from_e8m0(Value bytes) {
   const Value exponent = cast(bytes, DType::I32);
   const Value has_top_mantissa_bit = equals(exponent, 0) | equals(exponent, 255);
-  return map(Op::Bitcast, {exponent << 23 | cast(has_top_mantissa_bit, DType::I32) << 22}, DType::F32);
+  return map(Op::Bitcast, {exponent << 23 | cast(has_top_mantissa_bit, DType::I32) << 22},
+             DType::F32);
 }
 
 Value from_e2m1_pairs(Value pairs) {
@@ -44,7 +45,8 @@ void check_bytes(std::string_view name, std::string_view overload, const std::ve
   const bool has_one_dtype = std::ranges::count(codes, codes[0]) == std::ssize(codes);
   const auto is_zero = [](const auto& argument) {
     const auto& [key, given] = argument;
-    return !key.ends_with("value") || (given.template as<Expr>() != nullptr && *given.template as<Expr>() == 0) ||
+    return !key.ends_with("value") ||
+           (given.template as<Expr>() != nullptr && *given.template as<Expr>() == 0) ||
            (given.template as<double>() != nullptr && *given.template as<double>() == 0);
   };
   if (is_one_of(name, "index index_select gather") ||
@@ -57,7 +59,8 @@ void check_bytes(std::string_view name, std::string_view overload, const std::ve
     return;
   if (!is_one_of(name, "to _to_copy prims.convert_element_type") || codes[0] != kE8M0 ||
       is_held_as_bytes(codes.back()))
-    unsupported("e8m0 and float4 can only be moved, viewed or given to scaled_mm, and e8m0 widened");
+    unsupported(
+        "e8m0 and float4 can only be moved, viewed or given to scaled_mm, and e8m0 widened");
   Argument& self = arguments.at(0).second;
   Layout layout = self.as<Tensor>()->layout();
   layout = {{DType::F32, layout.spec.shape, contiguous_strides(layout.spec.shape)}, 0};

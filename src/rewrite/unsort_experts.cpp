@@ -28,8 +28,7 @@ Value bare(Value value) {
   const std::vector<Value>& in = step->operands;
   const ValueRange first = bounds(in[0]), last = bounds(in.back());
   switch (step->op) {
-    case Op::Select:
-      return first.low == first.high ? bare(in[first.low != 0 ? 1 : 2]) : value;
+    case Op::Select: return first.low == first.high ? bare(in[first.low != 0 ? 1 : 2]) : value;
     case Op::Cast: {
       const ValueRange own = bounds(value);
       const bool keeps = own.whole && own.low == first.low && own.high == first.high;
@@ -53,7 +52,8 @@ Sorted as_sorted(Value value, int axis) {
   const auto* view = value.as<Reindex>();
   if (view == nullptr || value.operand(0).as<Sort>() == nullptr) return {};
   const Value whole = value.operand(0);
-  const bool is_whole = whole.shape() == whole.operand(0).shape() && whole.count() == value.size(axis);
+  const bool is_whole =
+      whole.shape() == whole.operand(0).shape() && whole.count() == value.size(axis);
   if (!is_whole || view->map != IndexMap{{0, axes_of(value.shape())[axis]}}) return {};
   return {whole.node, whole.result};
 }
@@ -210,7 +210,8 @@ class Unsorter {
 
 GraphPtr unsort_experts(const Graph& graph, const Context&) {
   const auto is_grouped = [](const Node& node) {
-    return node.as<Contraction>() != nullptr && node.as<Contraction>()->named(node.operands).group_ends;
+    return node.as<Contraction>() != nullptr &&
+           node.as<Contraction>()->named(node.operands).group_ends;
   };
   if (!needs_any(graph, is_grouped)) return nullptr;
   const auto looks_up = [](const Node& node) {

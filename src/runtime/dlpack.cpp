@@ -9,7 +9,8 @@ namespace flyback::runtime {
 Tensor from_dlpack(const DLTensor& given) {
   // Programs take e8m0 and pairs of e2m1 as bytes.
   constexpr int kE8M0 = 14, kE2M1 = 17;
-  const bool is_bytes = given.dtype.code == kE8M0 || (given.dtype.code == kE2M1 && given.dtype.lanes == 2);
+  const bool is_bytes =
+      given.dtype.code == kE8M0 || (given.dtype.code == kE2M1 && given.dtype.lanes == 2);
   const DLDataType dtype = is_bytes ? to_dlpack(DType::U8) : given.dtype;
   const auto type = std::ranges::find_if(all_dtypes(), [&](const DTypeTraits& t) {
     return t.dlpack_code == dtype.code && t.bytes * 8 == dtype.bits;

@@ -191,9 +191,9 @@ GraphPtr spell_moments(const Graph& graph, const Context& context) {
   return replace(graph, finds_moments, [&](const Node& old, const std::vector<Value>& in) {
     const bool may_split = context.target.is_cuda() && in[0].count().hint() >= kLeastSplitImage;
     const Value image = may_split ? as_channels_last(in[0]) : Value();
-    const Moments found = image          ? moments_by_channel(image)
+    const Moments found = image                          ? moments_by_channel(image)
                           : is_long(old, context.target) ? moments_in_pieces(in[0])
-                                         : moments_in_two_passes(in[0]);
+                                                         : moments_in_two_passes(in[0]);
     return std::vector{without_unit_axis(found.mean), without_unit_axis(found.squared_deviations)};
   });
 }
@@ -207,7 +207,8 @@ GraphPtr split_long_rows(const Graph& graph, const Context& context) {
     if (needs_doubles(old, context.target))
       return std::vector{in_doubles(old, in[0], context.target)};
     if (const auto* reduction = old.as<Reduce>())
-      return reduce_in_pieces(in[0], reduction->combiner, is_long(old, context.target) ? kPiece : kPiece / 8);
+      return reduce_in_pieces(in[0], reduction->combiner,
+                              is_long(old, context.target) ? kPiece : kPiece / 8);
     return std::vector{scan_in_pieces(in[0], old.as<Scan>()->combiner)};
   });
 }

@@ -133,8 +133,9 @@ Value histogram_of_integers(const Call& c) {
   Value x = c.self();
   if (x.is(Op::Cast) && x.dtype() == DType::F32) x = x.operand(0);
   const Expr bins = c.shape().at(0);
-  if (is_float(x.dtype()) || x.dtype() == DType::U64 || !bins.is_constant() || bins->low < 2 || bins->high > kMostExactBins ||
-      c.real("min", 0) != 0 || c.real("max", 0) != static_cast<double>(bins->low - 1))
+  if (is_float(x.dtype()) || x.dtype() == DType::U64 || !bins.is_constant() || bins->low < 2 ||
+      bins->high > kMostExactBins || c.real("min", 0) != 0 ||
+      c.real("max", 0) != static_cast<double>(bins->low - 1))
     return {};
   x = cast(flattened(x), DType::I64);
   const Value inside = (x >= 0) & (x < c.formula(bins));

@@ -106,10 +106,11 @@ Value scaled_product(const Call& c, Value left_scale, Value right_scale, bool ha
   const Value left = c.self(), right = c.tensor("mat2");
   if (!is_float8(left.dtype()) || !is_float8(right.dtype()))
     unsupported("its operands must be float8");
-  return finish_scaled(c, has_blocks ? block_scaled_product(left, transpose(right), left_scale, right_scale)
-                       : contract(left, transpose(right),
-                                  {.fast_accumulation = c.flag("use_fast_accum")}) *
-                             scale_along(c, left_scale, 0) * scale_along(c, right_scale, 1));
+  return finish_scaled(
+      c, has_blocks
+             ? block_scaled_product(left, transpose(right), left_scale, right_scale)
+             : contract(left, transpose(right), {.fast_accumulation = c.flag("use_fast_accum")}) *
+                   scale_along(c, left_scale, 0) * scale_along(c, right_scale, 1));
 }
 
 /// MX has an e8m0 for each 32 along K, and NVFP4 an e4m3 for each 16.
@@ -122,7 +123,8 @@ Value microscaled_product(const Call& c, Value left_scale, Value right_scale, bo
 /// The same with the kind of scales told by their shapes.
 Value scaled_product_by_shape(const Call& c) {
   const Value left = c.tensor("scale_a"), right = c.tensor("scale_b");
-  if (bytes_of(left.dtype()) == 1) return finish_scaled(c, microscaled_product(c, left, right, true));
+  if (bytes_of(left.dtype()) == 1)
+    return finish_scaled(c, microscaled_product(c, left, right, true));
   const bool has_blocks =
       left.rank() == 2 && right.rank() == 2 &&
       (left.size(1) != 1 || (right.count() != 1 && right.size(1) != c.shape().at(1)));
@@ -142,7 +144,8 @@ Value scaled_product_by_recipe(const Call& c) {
     if (is_swizzled != contains(c.sizes("swizzle_b"), Expr(1)))
       unsupported("the scales of both sides must be swizzled alike");
     const Value y = microscaled_product(c, a.at(0), b.at(0), is_swizzled);
-    return finish_scaled(c, left == in_two_levels ? y * reshape(a.at(1), {}) * reshape(b.at(1), {}) : y);
+    return finish_scaled(
+        c, left == in_two_levels ? y * reshape(a.at(1), {}) * reshape(b.at(1), {}) : y);
   }
   const bool has_blocks = left == of_1x128 && (right == of_1x128 || right == of_128x128);
   for (const Shape& recipe : {left, right}) {
