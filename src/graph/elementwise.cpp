@@ -44,6 +44,14 @@ class VaryingAxes {
   std::unordered_map<const Node*, uint64_t> known_;
 };
 
+/// Whether it is the axis's index times a constant, plus what does not depend on that.
+bool steps_along(Expr formula, const Shape& shape, int axis) {
+  const Expr index = axes_of(shape)[axis];
+  if (index.is_constant()) return false;
+  const Expr first = replaced(formula, index, 0), step = replaced(formula, index, 1) - first;
+  return step.is_constant() && step != 0 && formula == first + step * index;
+}
+
 }  // namespace
 
 Value under_view(Value value) { return plain_view(value) != nullptr ? value.operand(0) : value; }
@@ -67,6 +75,24 @@ bool is_filled_with(Value value, double number) {
 
 bool varies_along(Value value, int axis) {
   return value.size(axis) != 1 && (VaryingAxes().of(value) & symbolic::index_bit(axis)) != 0;
+}
+
+bool counts_along(Value value, int axis) {
+  if (value.dtype() != DType::I64) return false;  // A narrower type might wrap.
+  if (const auto* counted = value.as<Iota>())
+    return steps_along(counted->formula, value.shape(), axis);
+  if (value.is(Op::Add) || value.is(Op::Sub)) {
+    const Value a = value.operand(0), b = value.operand(1);
+    return varies_along(a, axis) ? !varies_along(b, axis) && counts_along(a, axis)
+                                 : counts_along(b, axis);
+  }
+  const auto* view = value.as<Reindex>();
+  if (view == nullptr || !view->extents.empty() || view->map.guard != 1) return false;
+  const Indices& from = view->map.indices;
+  std::vector<int> moved = sequence(from.size());
+  std::erase_if(moved, [&](int i) { return !from[i].uses(symbolic::index_bit(axis)); });
+  return moved.size() == 1 && steps_along(from[moved[0]], value.shape(), axis) &&
+         counts_along(value.operand(0), moved[0]);
 }
 
 Value unbroadcast(Value value) {

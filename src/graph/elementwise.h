@@ -19,6 +19,8 @@ std::vector<Value> operands_of(Value value, Op op);
 bool is_filled_with(Value value, double number);
 /// False if it is known to be the same all along the axis.
 bool varies_along(Value value, int axis);
+/// Whether it is known to count up or down along the axis, so that no number comes twice.
+bool counts_along(Value value, int axis);
 /// Undoes broadcasting: each axis along which it does not vary gets size 1.
 Value unbroadcast(Value value);
 

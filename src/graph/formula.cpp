@@ -10,7 +10,7 @@ namespace {
 using symbolic::Kind;
 
 /// A larger formula would take long to simplify, and no mask needs one.
-constexpr int kMostSteps = 48;
+constexpr int kMostFormulaSteps = 48;
 /// Larger numbers could make an int64 wrap.
 constexpr int64_t kLargestNumber = int64_t{1} << 31;
 
@@ -96,7 +96,7 @@ std::vector<Expr> split_extremes(Expr bound, Expr index) {
 }  // namespace
 
 std::optional<Expr> as_formula(Value value) {
-  int budget = kMostSteps;
+  int budget = kMostFormulaSteps;
   return formula_of(value, budget);
 }
 

@@ -1,6 +1,6 @@
 #include "base/util.h"
 #include "graph/arithmetic.h"
-#include "graph/dependence.h"
+#include "graph/elementwise.h"
 #include "graph/indexing.h"
 #include "graph/products.h"
 #include "graph/rebuild.h"

@@ -1,6 +1,6 @@
 #include "base/util.h"
 #include "graph/arithmetic.h"
-#include "graph/dependence.h"
+#include "graph/elementwise.h"
 #include "graph/indexing.h"
 #include "graph/ordering.h"
 #include "graph/rebuild.h"
@@ -18,7 +18,7 @@ constexpr int64_t kFewTurns = 8;
 /// Up to this many comparisons of all pairs take a GPU no longer than a launch.
 constexpr int64_t kFewPairs = 1 << 20;
 /// No thread joins more rows than this, however many go to one place.
-constexpr int64_t kPiece = 128;
+constexpr int64_t kMostJoinedRows = 128;
 
 /// The updates that go to one place lie together in `order`.
 struct Groups {
@@ -34,19 +34,23 @@ struct Groups {
 Value reduce_groups(Value items, const Groups& groups, Value begin, Value end, Combiner combiner,
                     const std::function<Value(Value)>& begin_of) {
   const Expr n = items.size(0);
-  if (n->high <= 4 * kPiece) return reduce_segments(items, begin, end, combiner);
-  const Value piece = positions_in(items.graph(), {ceil_div(n, kPiece)}), first = piece * kPiece;
-  const Value key = slice(groups.sorted, 0, 0, piece.count(), kPiece);
+  if (n->high <= 4 * kMostJoinedRows) return reduce_segments(items, begin, end, combiner);
+  const Value piece = positions_in(items.graph(), {ceil_div(n, kMostJoinedRows)}),
+              first = piece * kMostJoinedRows;
+  const Value key = slice(groups.sorted, 0, 0, piece.count(), kMostJoinedRows);
   const Value group_begin = begin_of(key), group_end = begin_of(key + 1);
   const Value parts = reduce_segments(
-      items, first, where(group_begin < first, minimum(first + kPiece, group_end), 0), combiner);
-  const Value is_second = equals(group_begin / kPiece + 1, piece);
+      items, first, where(group_begin < first, minimum(first + kMostJoinedRows, group_end), 0),
+      combiner);
+  const Value is_second = equals(group_begin / kMostJoinedRows + 1, piece);
   const Value rests = reduce_segments(
-      parts, piece, where(is_second, (group_end + (kPiece - 1)) / kPiece, 0), combiner);
+      parts, piece, where(is_second, (group_end + (kMostJoinedRows - 1)) / kMostJoinedRows, 0),
+      combiner);
 
-  const Value second = begin / kPiece + 1;
-  const Value head = reduce_segments(items, begin, minimum(end, second * kPiece), combiner);
-  return where(unsqueeze(second * kPiece < end, 1),
+  const Value second = begin / kMostJoinedRows + 1;
+  const Value head =
+      reduce_segments(items, begin, minimum(end, second * kMostJoinedRows), combiner);
+  return where(unsqueeze(second * kMostJoinedRows < end, 1),
                map(joining_op(combiner), {head, rows_at(rests, second)}), head);
 }
 

@@ -13,7 +13,7 @@ using namespace graph;
 namespace {
 
 /// With more queries than this, widening the cache once costs less than widening it in each tile.
-constexpr int64_t kMostQueries = 128;
+constexpr int64_t kMostWideningQueries = 128;
 
 /// K or V as `codes * scale`. The scale may be absent.
 struct Cache {
@@ -36,7 +36,7 @@ Cache as_cache(Value value) {
 bool may_read_quantized_cache(const Node& node, const Target& target) {
   if (node.as<Attention>() == nullptr) return false;
   const AttentionOperands<Value> in = node.as<Attention>()->named(node.operands);
-  return is_half(in.q.dtype()) && in.q.size(2).hint() <= kMostQueries && target.is_cuda() &&
+  return is_half(in.q.dtype()) && in.q.size(2).hint() <= kMostWideningQueries && target.is_cuda() &&
          under_view(in.k).as<Map>() != nullptr && under_view(in.v).as<Map>() != nullptr;
 }
 

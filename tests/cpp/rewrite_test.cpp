@@ -46,7 +46,7 @@ TEST_F(Rewriting, AWindowBecomesKeyRanges) {
   const Shape scores = {1, 2, 12, 12};
   const Value distance = iota(graph_, axes_of(scores)[2] - axes_of(scores)[3], DType::I64, scores);
   const Value bias = where(abs(distance) < 3, fill(graph_, 0, DType::F32), -INFINITY);
-  const GraphPtr found = rewrite::find_key_ranges(
+  const GraphPtr found = rewrite::split_scores(
       returning(attention({0.1}, {.q = q, .k = q, .v = q, .bias = bias}).output), context_);
   expect_same_result(found);
   EXPECT_THAT(rebuild(*found)->str(), HasSubstr("attention<key_begin, key_end>"));

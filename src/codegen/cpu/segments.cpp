@@ -7,7 +7,7 @@ namespace flyback::codegen::cpu {
 namespace {
 
 /// The elements of an item that are joined in one pass over a segment.
-constexpr int kLanes = 64;
+constexpr int kSegmentLanes = 64;
 /// About what one element's loop costs, in elements of plain work.
 constexpr int kLoopCost = 16;
 
@@ -39,13 +39,13 @@ Generated generate_segments(const Job& job) {
 
   const TaskLoop tasks(out, "row", exact_quotient(job.kernel.rows, width).value(),
                        width * kLoopCost);
-  out.open("for (Index first = 0; first < {}; first += {})", out.index(width), kLanes);
-  out.line("const Index slots = tile_extent({}, first, {});", out.index(width), kLanes);
+  out.open("for (Index first = 0; first < {}; first += {})", out.index(width), kSegmentLanes);
+  out.line("const Index slots = tile_extent({}, first, {});", out.index(width), kSegmentLanes);
   for (const Scalar segment : segments_of(stores)) {
     const Accumulator total(segment);
     const std::string totals = out.fresh("totals"), begin = out.value(segment->operands[1]),
                       end = out.value(segment->operands[2]);
-    out.line("{} {}[{}];", total.type, totals, kLanes);
+    out.line("{} {}[{}];", total.type, totals, kSegmentLanes);
     out.line("for (Index slot = 0; slot < slots; ++slot) {}[slot] = {};", totals, total.start);
     out.open("for (Index k = {}; k < {}; ++k)", begin, end);
     out.hoist(std::span(segment->operands).first(1), {kLane});

@@ -15,11 +15,11 @@ using loops::Kind;
 constexpr int64_t kLeastElements = 1 << 18;
 /// Each scalar is compiled once for each element of a tile.
 constexpr size_t kMostScalars = 32;
-constexpr int64_t kBlockThreads = 256, kMostBlockRuns = 16, kTilesSideBySide = 4;
+constexpr int64_t kTransposingThreads = 256, kMostBlockRuns = 16, kTilesSideBySide = 4;
 
 enum Variable : uint8_t { kStep = Digits::kInner + 1, kBlock };
 
-struct Tiling {
+struct Transposition {
   Digits digits;
   int64_t tile, width;  ///< Along the middle digit, and along the inner one.
   std::vector<Store> stores = {};
@@ -33,10 +33,10 @@ int64_t vector_along(Expr extent, int bytes) {
   return 0;
 }
 
-std::optional<Tiling> tiling_for(const Job& job, const Digits& digits, int bytes) {
+std::optional<Transposition> tiling_for(const Job& job, const Digits& digits, int bytes) {
   const std::vector<Store>& whole = job.kernel.parts[0].stores;
-  Tiling tiling{digits, vector_along(digits.middle, bytes),
-                vector_along(digits.inner, bytes_of(whole[0].value->dtype))};
+  Transposition tiling{digits, vector_along(digits.middle, bytes),
+                       vector_along(digits.inner, bytes_of(whole[0].value->dtype))};
   if (tiling.tile == 0 || tiling.width == 0) return std::nullopt;
   const Expr step = Expr::index(kStep, tiling.tile),
              first = Expr::index(Digits::kMiddle, digits.middle / tiling.tile) * tiling.tile;
@@ -58,14 +58,14 @@ std::optional<Tiling> tiling_for(const Job& job, const Digits& digits, int bytes
   return tiling;
 }
 
-Launch open(Printer& out, const Tiling& tiling) {
+Launch open(Printer& out, const Transposition& tiling) {
   const Digits& digits = tiling.digits;
   const Expr runs = digits.inner / tiling.width, tiles = digits.middle / tiling.tile;
   const auto covering = [](Expr count, int64_t least, int64_t most) {
     return std::clamp(static_cast<int64_t>(std::bit_ceil<uint64_t>(count.hint())), least, most);
   };
   const int64_t block_runs = covering(runs, 1, kMostBlockRuns),
-                block_tiles = covering(tiles, kTilesSideBySide, kBlockThreads / block_runs);
+                block_tiles = covering(tiles, kTilesSideBySide, kTransposingThreads / block_runs);
   const Shape grid = {digits.outer, ceil_div(tiles, block_tiles), ceil_div(runs, block_runs)};
   const Indices block = unflatten(Expr::index(kBlock, element_count(grid)), grid);
   out.open("FLY_INLINE void run(const Params& p)");
@@ -85,7 +85,7 @@ Launch open(Printer& out, const Tiling& tiling) {
           .tile = text("transposed in tiles of {}x{}", tiling.tile, tiling.width)};
 }
 
-Generated generate(const Job& job, const Tiling& tiling) {
+Generated generate(const Job& job, const Transposition& tiling) {
   Printer out(job.module, DeviceKind::Cuda);
   const Launch launch = open(out, tiling);
   for (const Scalar load : tiling.transposed) {
@@ -126,7 +126,8 @@ std::vector<Candidate> transposition_candidates(const Job& job, double seconds) 
     for (size_t i = 0; i + 1 < periods.size(); ++i) {
       if (offset_at(periods[i]) != offset_at(0) + 1) continue;
       const Digits digits(job, periods[i + 1] / periods[i], periods[i]);
-      if (const std::optional<Tiling> tiling = tiling_for(job, digits, bytes_of(load->dtype)))
+      if (const std::optional<Transposition> tiling =
+              tiling_for(job, digits, bytes_of(load->dtype)))
         return {{seconds, [=] { return generate(job, *tiling); }}};
     }
   }

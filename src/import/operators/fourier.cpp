@@ -32,7 +32,7 @@ Complex roots(Value like, const Shape& shape, Expr turns, int64_t n) {
 }
 
 /// Cuts the axis short, or adds zeros.
-Complex resized(const Complex& z, int axis, Expr length) {
+Complex cut_or_padded(const Complex& z, int axis, Expr length) {
   return z.each([&](Value part) {
     const Shape shape = with_size(part.shape(), axis, length);
     return reindex_padded(part, shape, axes_of(shape));
@@ -84,8 +84,8 @@ Complex as_convolution(const Complex& z, int64_t n, int sign) {
         return part / length;
       });
   const Complex spectrum =
-      transformed(resized(z * chirp, -1, length), kForward) * transformed(filter, kForward);
-  return resized(transformed(spectrum, kInverse), -1, n) * chirp;
+      transformed(cut_or_padded(z * chirp, -1, length), kForward) * transformed(filter, kForward);
+  return cut_or_padded(transformed(spectrum, kInverse), -1, n) * chirp;
 }
 
 /// Along the last axis, without any scaling.
@@ -134,9 +134,10 @@ void give_transform(Call& c, std::vector<int> axes, int sign, double exponent, E
   const bool gives_real = !c.layout().is_complex;
   Expr count = last_length;
   if (!gives_real)
-    z = resized(transformed_along(resized(z, last, last_length), last, sign), last, shape.at(last));
+    z = cut_or_padded(transformed_along(cut_or_padded(z, last, last_length), last, sign), last,
+                      shape.at(last));
   for (const int axis : axes) {
-    z = transformed_along(resized(z, axis, shape.at(axis)), axis, sign);
+    z = transformed_along(cut_or_padded(z, axis, shape.at(axis)), axis, sign);
     count = count * shape[axis];
   }
   if (gives_real) z = transformed_along(mirrored(z, last, last_length), last, sign);
@@ -197,7 +198,7 @@ void short_time_transform(Call& c) {
   const Complex centred = window.each(
       [&](Value part) { return reindex_padded(part, {n}, {axes_of({n})[0] - (n - width) / 2}); });
   const Complex spectra =
-      resized(transformed(framed * centred, kForward), -1, c.shape().at(from.size() - 1));
+      cut_or_padded(transformed(framed * centred, kForward), -1, c.shape().at(from.size() - 1));
   const Value pairs = spectra.each(transpose).interleaved();  // A real result has this shape too.
   c.give(c.flag("normalized") ? pairs / std::sqrt(static_cast<double>(n)) : pairs);
 }
