@@ -51,7 +51,7 @@ def masks() -> None:
         blocks = create_block_mask(sees, None, None, length, length)
         base, _ = timed(compiled(partial(F.scaled_dot_product_attention, is_causal=True)), *qkv)
         print(f"| `is_causal` | {length} | {base:.0f} | |")
-        want = F.scaled_dot_product_attention(*qkv, mask)
+        want = F.scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], mask)
         forms: dict[str, tuple[Any, ...]] = {
             "boolean": (F.scaled_dot_product_attention, mask),
             "additive": (F.scaled_dot_product_attention, mask.bfloat16().log()),
@@ -81,7 +81,8 @@ def flex(length: int = 4096) -> None:
     for name, (sees, score_mod) in cases.items():
         arguments = *qkv, score_mod, create_block_mask(sees, None, None, length, length)
         ours, got = timed(compiled(flex_attention), *arguments)
-        theirs, want = timed(torch.compile(flex_attention, dynamic=False), *arguments)
+        rival: Callable[..., Any] = flex_attention
+        theirs, want = timed(torch.compile(rival, dynamic=False), *arguments)
         ratios.append(theirs / ours)
         print(f"| {name} | {theirs:.0f} | {ours:.0f} | {ratios[-1]:.2f}{agrees(got, want)} |")
     print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}.")

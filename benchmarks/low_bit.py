@@ -26,7 +26,7 @@ ROWS = [1, 8, 16, 17, 32, 64, 128, 256, 512, 2048, 8192]
 BLOCK_FP8 = "block fp8"  # The input is float8 too, with a scale for each 128.
 BYTES_PER_MICROSECOND, LAUNCH_MICROSECONDS, CYCLED_BYTES = 3e6, 3, 100e6
 
-Product = Callable[[Tensor, Weight], Tensor]
+Product = Callable[[Tensor, Any], Tensor]
 
 
 class Copies(nn.Module):

@@ -13,6 +13,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,10 +27,11 @@ ELEMENTS = {"cpu": 100_000, "cuda": 2_000_000}
 LONGEST_MS = 5  # Eager's time at the smaller size, where work grows faster than the tensors.
 
 
-def milliseconds(function: Callable, tensors: list[Tensor]) -> float:
+def milliseconds(function: Callable[..., Any], tensors: list[Tensor]) -> float:
     """The least of a few calls. The CPU has one thread, whose own time counts."""
     on_gpu = any(tensor.is_cuda for tensor in tensors)
-    clock, times = time.perf_counter if on_gpu else time.process_time, []
+    clock = time.perf_counter if on_gpu else time.process_time
+    times: list[float] = []
     while len(times) < 2 or (len(times) < (15 if on_gpu else 5) and sum(times[1:]) < 0.03):
         start = clock()
         function(*tensors)
@@ -43,7 +45,7 @@ def milliseconds(function: Callable, tensors: list[Tensor]) -> float:
 class Problem:
     """A sample, in which the axes that have one of `sizes` grow by a factor."""
 
-    function: Callable
+    function: Callable[..., Any]
     tensors: tuple[Tensor, ...]
     sizes: set[int]
     spreads_indices: bool
@@ -59,7 +61,7 @@ class Problem:
             low, high = (bound.item() for bound in like.nan_to_num(0, 0, 0).aminmax())
             if like.is_floating_point():
                 return new.uniform_(low, high)
-            return new.random_(low, int((high + 1) * (factor if self.spreads_indices else 1)))
+            return new.random_(int(low), int((high + 1) * (factor if self.spreads_indices else 1)))
 
         return [grown(tensor) for tensor in self.tensors]
 
@@ -105,7 +107,7 @@ def trial(name: str, device: str, dynamic: bool) -> Verdict:
     if problem is None:
         return Verdict("cannot grow")
     torch.compiler.reset()
-    options = {"fallback": False, "tune": False}
+    options: dict[str, Any] = {"fallback": False, "tune": False}
     fast = torch.compile(
         problem.function, backend="flyback", fullgraph=True, dynamic=dynamic, options=options
     )

@@ -3,6 +3,7 @@ import os
 import re
 import tempfile
 
+import flyback
 import pytest
 import torch
 
@@ -56,3 +57,4 @@ def fresh_start(request):
     torch.set_float32_matmul_precision("highest")  # Quantizing with torchao lowers it.
     with torch.no_grad():
         yield
+    flyback.synchronize()  # Or a kernel's error would fail the next test.

@@ -1,7 +1,6 @@
 """A small model with weights, state, a dynamic size, two entry points and every kind of step.
 
-`python -m tests.ledger` writes it to tests/version1.fly. Once a format has been released, its file
-must stay as it is.
+The first release wrote it to tests/version1.fly, which must stay as it is.
 """
 
 from pathlib import Path
@@ -41,7 +40,3 @@ def export(path, device="cpu", arch=None):
     }
     flyback.export(Ledger(), examples, path, device=device, arch=arch, tune=False)
     return path
-
-
-if __name__ == "__main__":
-    export(VERSION_1, arch="portable")

@@ -293,6 +293,15 @@ class Windowed(torch.nn.Module):
         return flex_attention(q, k, v, lambda score, *_: score.relu(), self.blocks, scale=0.3)
 
 
+def test_flex_attention_keeps_its_scores_in_float32(device):
+    """In bfloat16, the first step would round the scores to multiples of 4."""
+    check(
+        lambda *qkv: flex_attention(*qkv, lambda s, *_: (s + 512).abs() - 512),
+        *operands(),
+        device=device,
+    )
+
+
 def test_flex_attention_is_exported(device, tmp_path):
     args = operands()
     program = exported(Windowed(device), on(device, args), tmp_path)
@@ -355,14 +364,23 @@ def test_a_few_queries_of_grouped_heads(device):
     check(causal, heads(8, 5), heads(2, 300), heads(2, 300), bias.to(BF16), device=device)
 
 
+def test_a_bias_by_rows_and_by_columns_of_an_image(device):
+    def decomposed(q, k, v, by_row, by_column):
+        bias = by_row[..., None] + by_column[..., None, :]
+        return F.scaled_dot_product_attention(q, k, v, bias.flatten(-2))
+
+    biases = heads(length=2048, width=32), heads(length=2048, width=64)
+    check(decomposed, *operands(length=2048), *biases, device=device)
+
+
 def test_biases_that_are_gathered_along_both_axes(device):
     def disentangled(q, k, v, places, distance):
         by_query = (q @ places.mT).gather(-1, distance.expand(2, 2, -1, -1))
         by_key = (k @ places.mT).gather(-1, distance.expand(2, 2, -1, -1)).mT
         return ((q @ k.mT + (by_query + by_key)) * 0.1).softmax(-1) @ v
 
-    more = torch.randn(2, 24, 32, dtype=BF16), torch.randint(24, (72, 72))
-    check(disentangled, *operands(length=72), *more, device=device)
+    more = torch.randn(2, 24, 32, dtype=BF16), torch.randint(24, (LENGTH, LENGTH))
+    check(disentangled, *operands(), *more, device=device)
 
 
 @pytest.mark.cuda

@@ -148,6 +148,8 @@ def test_transpositions():
         (lambda x: x.contiguous(), [(3, 72, 36, 50)], BF16),
         (lambda x: (x.contiguous() + 1).float(), [(2, 20, 100, 101)], F16),
         (lambda x, y: (y + x).contiguous(), [(5, 36, 44, 45), (5, 36, 44, 45)], F32),
+        (lambda x: x.contiguous(), [(3, 67, 37, 41)], BF16),
+        (lambda x, y: x.contiguous() * y.contiguous(), [(1, 130, 45, 47), (1, 130, 45, 47)], F32),
     ]
     assert_all_exact(cases, "cuda")
 

@@ -265,7 +265,9 @@ def test_heads_that_share_their_keys_read_them_once(tmp_path):
     assert re.findall("^attention .*", stages, re.MULTILINE) == ["attention 6 x 4 x 64"]
 
 
-@pytest.mark.parametrize("rows, group, decodes", [(16, 32, False), (1, 32, True), (16, 256, True)])
-def test_scales_that_shared_memory_cannot_hold_still_compile(rows, group, decodes, tmp_path):
+@pytest.mark.parametrize(
+    "rows, group, family", [(16, 32, "Streaming"), (1, 32, "Skinny"), (16, 256, "Skinny")]
+)
+def test_scales_that_shared_memory_cannot_hold_are_streamed(rows, group, family, tmp_path):
     layer, x = SPELLINGS["nibbles"](28672, 16, group), torch.randn(rows, 28672, dtype=BF16)
-    assert ("Format::Int4" in cuda_stages(layer, (x,), tmp_path, "sm_89")) == decodes
+    assert f"{family}Gemm<" in cuda_stages(layer, (x,), tmp_path, "sm_89")

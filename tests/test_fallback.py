@@ -73,10 +73,6 @@ def numbers_from_data(x):
     return (turned(x) * mean + count).tanh()
 
 
-def literal_in_a_branch(x):
-    return torch.cond(x.sum() > 0, lambda y: y * y.new_tensor([2.0]), torch.neg, (x * 2,)).tanh()
-
-
 def complex_numbers(x):
     turn = torch.polar(x.cos(), x.sin())
     return torch.view_as_real(turn.atan()).tanh()
@@ -104,7 +100,6 @@ def inside_cond(x):
         (complex_numbers, "atan", 2),
         (write_after_a_view, "tests.turned", 3),
         (inside_cond, "tests.turned", 2),
-        (literal_in_a_branch, "a literal tensor", 2),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -5,6 +5,7 @@ from pathlib import Path
 import flyback
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import randn
 from torch._higher_order_ops import scan
 from torch._higher_order_ops.map import map as map_rows
@@ -87,3 +88,13 @@ def test_a_file_of_version_2_runs():
     program = flyback.load(Path(__file__).with_name("version2.fly"))
     x, y = torch.arange(5.0) * 8, torch.ones(5)
     assert_close(program(x, y), halved(x, y))
+
+
+def test_a_recurrence_survives_the_decomposition_of_its_neighbours(tmp_path):
+    class Model(torch.nn.LSTM):
+        def forward(self, x):
+            return F.multi_margin_loss(super().forward(x)[0][:, -1], torch.tensor([0, 3]))
+
+    model, sizes = Model(6, 8, batch_first=True, proj_size=4), ({1: Dim.DYNAMIC},)
+    program = exported(model, (randn(2, 5, 6),), tmp_path, dynamic_shapes=sizes)
+    assert_close(program(x := randn(2, 9, 6)), model(x), rtol=1e-4, atol=1e-4)

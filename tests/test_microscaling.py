@@ -1,6 +1,7 @@
 """torchao's MX and NVFP4 tensors. Their numbers are small, so each result is exact."""
 
 import json
+import re
 
 import flyback
 import pytest
@@ -52,18 +53,21 @@ def quantized_linear(name, device, monkeypatch):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_torchao_configurations_export(name, device, tmp_path, monkeypatch):
-    layer, x, want = quantized_linear(name, device, monkeypatch)
-    assert torch.equal(exported(layer, (x,), tmp_path)(x).cpu(), want)
+    # On a GPU, torch 2.11 miscounts the scales of MXFP4's `scaled_mm`, and cannot trace it.
+    layer, x, want = quantized_linear(name, "cpu" if name == "mxfp4" else device, monkeypatch)
+    program = exported(layer, (x,), tmp_path, device=device)
+    assert torch.equal(program(x.to(device)).cpu(), want)
     listed = json.loads(command("explain", tmp_path / "exported.fly", "--json").stdout)
     assert any(kernel["tile"].startswith(("skinny", "streaming")) for kernel in listed["kernels"])
     assert "not recognised" not in str(listed)
 
 
-def test_e8m0_weights_compile(device, monkeypatch):
-    layer, x, want = quantized_linear("mxfp4", device, monkeypatch)
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp4 emulated", "nvfp4"])
+def test_torchao_configurations_compile(name, device, monkeypatch):
+    layer, x, want = quantized_linear(name, device, monkeypatch)
     stages = {}
     assert torch.equal(compiled(layer, freeze=True, observe=stages.__setitem__)(x).cpu(), want)
-    assert "e2m1 in 1x32" in stages["select"]
+    assert re.search(r" in 1x(16|32)", stages["select"])
 
 
 def test_e8m0_is_widened_and_never_taken_for_bytes(device):

@@ -170,7 +170,7 @@ def test_explain_points_out_what_costs_speed():
     fast = compiled(lambda x: double(x @ weight.to(BF16).exp().T) + 1, fallback=True)
     report = str(flyback.explain(fast, *ROWS))
     assert re.search("a fallback to eager PyTorch: .*reports.double", report)
-    assert "a quantized product was not recognised" in report
+    assert "a quantized GEMM was not recognised" in report
     assert "synchronisation" in str(flyback.explain(compiled(torch.nonzero), *ROWS))
 
 

@@ -24,10 +24,11 @@ enum : uint8_t { kQuery, kKey, kValue, kScale = 5, kScoreModTensors = 7, kMaskMo
 /// the scores in front of their own. An axis that a node does not depend on has size 1.
 class Vectorizer {
  public:
-  /// A 0-d value that stands for each element of `whole`.
-  Value placeholder_for(Value whole) {
-    const Value placeholder = whole.graph().add(Empty{}, {}, {{whole.dtype(), {}}});
-    done_[placeholder.node] = whole;
+  /// A 0-d value that stands for each element of `whole`. PyTorch traces a score in the queries'
+  /// dtype but computes it in float32, so what follows from a score is widened.
+  Value placeholder_for(Value whole, DType traced) {
+    const Value placeholder = whole.graph().add(Empty{}, {}, {{traced, {}}});
+    done_[placeholder.node] = whole.node->uses_score ? whole : cast(whole, traced);
     return placeholder;
   }
 
@@ -59,8 +60,10 @@ class Vectorizer {
     std::vector<Value> in = mapped(node.operands, [&](Value operand) {
       return expand(of(operand), joined(outer, operand.shape()));
     });
+    const bool is_wide = std::ranges::any_of(in, [](Value v) { return v.node->uses_score; });
+    if (is_wide) in = mapped(in, [](Value operand) { return widen(operand); });
     const std::vector<Type> results = mapped(node.results, [&](const Type& type) {
-      return Type{type.dtype, joined(outer, type.shape)};
+      return Type{is_wide ? widened(type.dtype) : type.dtype, joined(outer, type.shape)};
     });
     if (node.as<Map>() != nullptr || node.as<Reduce>() != nullptr)
       return node.graph->add(node.primitive, in, results);
@@ -91,8 +94,7 @@ Value for_each_score(const Subgraph& function, std::vector<Value> arguments,
     const auto* layout = std::get_if<Layout>(&function.inputs.at(given.size()));
     if (layout == nullptr || !layout->spec.shape.empty())
       fail("its functions must take 0-d tensors");
-    given.emplace_back(
-        Tensor(vectorizer.placeholder_for(cast(whole, layout->spec.dtype)), *layout));
+    given.emplace_back(Tensor(vectorizer.placeholder_for(whole, layout->spec.dtype), *layout));
   }
   if (const auto* more = captured.as<Arguments>())
     std::ranges::copy(*more, std::back_inserter(given));

@@ -5,6 +5,7 @@
 
 #include "base/util.h"
 #include "graph/arithmetic.h"
+#include "graph/elementwise.h"
 #include "graph/indexing.h"
 #include "rewrite/dequantized.h"
 
@@ -160,8 +161,8 @@ class Tabulator {
     Value codes;
     std::vector<Value> tables;
     for (const Value operand : value.node->operands) {
-      if (const std::optional<Number> number = uniform_number(operand)) {
-        tables.push_back(fill(value.graph(), *number, operand.dtype(), {kEntries}));
+      if (const Value one = unbroadcast(operand); one.count() == 1) {
+        tables.push_back(expand(reshape(one, {1}), {kEntries}));
         continue;
       }
       const std::optional<Tabulated> own = of(operand);

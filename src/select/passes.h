@@ -40,11 +40,11 @@ graph::GraphPtr spell_moments(const graph::Graph& graph, const Context& context)
 graph::GraphPtr split_long_rows(const graph::Graph& graph, const Context& context);
 /// Gives each GEMM its family. One that cannot decode a quantized B gets it dequantized.
 graph::GraphPtr choose_gemm_families(const graph::Graph& graph, const Context& context);
+/// Puts in memory an attention's dense bias, if its kernel would gather it score by score.
+graph::GraphPtr stage_biases(const graph::Graph& graph, const Context& context);
 /// Fixes the rounding points: a value between two arithmetic steps stays wide if it has no other
 /// use. It knows no device, but must follow the passes that add arithmetic.
 graph::GraphPtr keep_wide(const graph::Graph& graph, const Context& context);
-/// Puts in memory an attention's dense bias, if its kernel would gather it score by score.
-graph::GraphPtr stage_biases(const graph::Graph& graph, const Context& context);
 /// Puts the operands of heavy primitives in memory, in layouts that their kernels copy whole.
 graph::GraphPtr stage_operands(const graph::Graph& graph, const Context& context);
 /// Where a mask makes most of a GEMM's A zero, gives each tile of rows the range of K that is left.

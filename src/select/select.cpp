@@ -22,8 +22,8 @@ constexpr std::array kPasses = {
     spell_moments,
     split_long_rows,
     choose_gemm_families,
-    keep_wide,
     stage_biases,
+    keep_wide,
     stage_operands,
     skip_zeros,
 };

@@ -105,23 +105,25 @@ Value as_channels_last(Value rows) {
   return {};
 }
 
-/// Pieces of neighbouring channels are read together, in one pass. That sums the distances from
-/// each piece's first element and their squares, which cancel little however large the mean is.
+/// Pieces of neighbouring channels are read together, in one pass. That sums the distances from the
+/// middle of each piece's first two elements, and their squares, which cancel little however large
+/// the mean is.
 Moments moments_by_channel(Value image) {
   const int64_t length = std::clamp<int64_t>(
       static_cast<int64_t>(std::bit_floor<uint64_t>(image.count().hint() / kChannelPieces)),
       kShortestChannelPiece, kLongestChannelPiece);
   const Pieces pieces(image, length);
-  const Value first = slice(pieces.values, -1, 0, 1);
-  const Value sums = sum(where(pieces.is_inside, pieces.values - first, 0));
-  // With the other sign, since a value that two reductions read would be stored.
-  const Value distances = where(pieces.is_inside, first - pieces.values, 0);
-  const Value squares = sum(distances * distances), shifts = sums / pieces.counts;
+  const Value x = pieces.values, first = slice(x, -1, 0, 1), second = slice(x, -1, 1, 1);
+  // Twice the distances, and then with the other sign: what two reductions share would be stored.
+  const Value sums = sum(where(pieces.is_inside, (x - first) + (x - second), 0)) * 0.5;
+  const Value distances = where(pieces.is_inside, (first - x) + (second - x), 0);
+  const Value squares = sum(distances * distances) * 0.25, shifts = sums / pieces.counts;
   const auto in_rows = [&](Value each) {
     return merge_last(transpose(without_unit_axis(each)), {image.rank() - 2, image.rank() - 1});
   };
-  return combined({in_rows(first + shifts), in_rows(maximum(squares - sums * shifts, 0))},
-                  in_rows(pieces.counts), image.size(-2) * image.size(-1));
+  return combined(
+      {in_rows((first + second) * 0.5 + shifts), in_rows(maximum(squares - sums * shifts, 0))},
+      in_rows(pieces.counts), image.size(-2) * image.size(-1));
 }
 
 Value scan_in_pieces(Value rows, Combiner combiner) {

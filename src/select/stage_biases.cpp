@@ -34,22 +34,6 @@ int64_t dense_loads(Value value, int steps = kMostSteps) {
   return loads;
 }
 
-/// A gather that is read across its rows would miss the cache with each element. Stored first, it
-/// is an ordinary transposition.
-Value with_transposed_gathers_staged(Value value, int steps = kMostSteps) {
-  if (steps == 0 || dense_loads(value) == 0) return value;
-  const Value source = under_view(value);
-  const Indices at = indices_under_view(value);
-  if (source.as<Reindex>() != nullptr && !at.back().uses(symbolic::index_bit(3)))
-    return reindex(stage(source), {value.shape(), {at}});
-  const auto* step = source.as<Map>();
-  if (step == nullptr) return value;
-  const std::vector<Value> before = operands_of(value, step->op);
-  const std::vector<Value> after =
-      mapped(before, [&](Value from) { return with_transposed_gathers_staged(from, steps - 1); });
-  return after == before ? value : value.graph().add(*step, after, {value.type()});
-}
-
 /// In memory, unless it is there already, or each element is read once and with a single load.
 Value staged(Value bias) {
   if (bias.rank() != 4 || is_copyable(bias, 3)) return bias;
@@ -58,7 +42,7 @@ Value staged(Value bias) {
   if (bytes_of(bias.dtype()) > 4 || elements * bytes_of(bias.dtype()) > kMostBytes ||
       dense_loads(bias) * (bias.count().hint() / elements) < 2)
     return bias;
-  return expand(stage(with_transposed_gathers_staged(own), -1, kVectorBytes), bias.shape());
+  return expand(stage(own, -1, kVectorBytes), bias.shape());
 }
 
 /// With each of its largest parts that do not depend on the score `staged`.

@@ -22,10 +22,14 @@ constexpr int kMostWaste = 4;
 /// How many elementwise steps may lie between a parameter and a weight that is decoded on the way.
 constexpr int kMostDecodingSteps = 8;
 
+/// In multiplications: about 5 microseconds of `mma.sync`.
+constexpr int64_t kLeastWgmmaWork = 1'000'000'000;
+
 /// How a heavy primitive reads one of its operands.
 struct Use {
   Expr readers;                    ///< How many rows of the other operand meet each of this one's.
   bool may_be_transposed = false;  ///< Its kernel can also copy it along the other axis.
+  bool is_a = false;               ///< Of a GEMM, but not a convolution's patches.
   bool is_b = false;               ///< Its kernel can decode it on the way.
   bool is_kv = false;              ///< Its kernel can look up the address of each row.
 };
@@ -54,6 +58,12 @@ Value stage_padded(Value value, int axis) {
   return stage(value, axis, is_long ? 64 : kVectorBytes);
 }
 
+/// It is copied only if it turns out to have no stride for each axis.
+Value with_strides(Value value) {
+  const Stage how{.axis = value.rank() - 1, .row_alignment = kVectorBytes, .is_strided = true};
+  return value.graph().add(how, {value}, {value.type()});
+}
+
 class Stager {
  public:
   Stager(const Node& heavy, const Context& context)
@@ -61,6 +71,7 @@ class Stager {
 
   Value operator()(Value operand, const Use& use) const {
     const Value source = viewed(operand).source;
+    if (use.is_a && is_worth_strides(operand, use)) return with_strides(operand);
     if (source.as<Input>() != nullptr) return of_parameter(operand, use);
     if (source.as<Map>() == nullptr && source.as<Reindex>() == nullptr) return operand;
     if (const std::optional<Address> address = address_of(operand)) {
@@ -76,6 +87,18 @@ class Stager {
   void remark(std::string_view why) const {
     if (is_worth_a_remark(heavy_))
       context_.remark(heavy_, text("an operand is copied on every call, since {}", why));
+  }
+
+  /// Whether TMA cannot follow its view, as of heads that are joined or windows that are cut out,
+  /// and its GEMM is large enough to gain more from `wgmma` than a copy could cost.
+  bool is_worth_strides(Value a, const Use& use) const {
+    const auto [source, map] = viewed(a);
+    const Expr offset = offset_of(map.indices, contiguous_strides(source.shape()));
+    const Indices at = axes_of(a.shape());
+    const bool is_strided = map.guard == 1 && at_indices(offset, {0, at[1], at[2]})->divisions == 0;
+    return context_.target.chip().has.wgmma && is_shared(use) && !is_strided && !a.is_constant() &&
+           (a.count() * use.readers).hint() >= kLeastWgmmaWork &&
+           a.count().hint() <= kMostGrowth * source.count().hint();
   }
 
   Value of_parameter(Value operand, const Use& use) const {
@@ -135,7 +158,8 @@ GraphPtr stage_operands(const Graph& graph, const Context& context) {
     const Stager staged(old, context);
     if (const auto* how = old.as<Contraction>()) {
       GemmOperands<Value> in = how->named(operands);
-      in.a = staged(in.a, {.readers = in.b.size(1), .may_be_transposed = true});
+      in.a =
+          staged(in.a, {.readers = in.b.size(1), .may_be_transposed = true, .is_a = !how->window});
       in.b = staged(in.b, {.readers = in.a.size(1), .may_be_transposed = true, .is_b = true});
       return std::vector{gemm(*how, in)};
     }

@@ -72,7 +72,7 @@ static void check_refusals(flyback_session* session) {
   DLTensor tokens = tokens_of(many, &count, NULL);
   DLManagedTensor* outputs[2];
   Sum sum;
-  REFUSED(add(session, tokens, &sum), "dimension 0 of the input 'tokens' must be from 1 to 64");
+  REFUSED(add(session, tokens, &sum), "dimension 0 of the input 'tokens' must be from 0 to 64");
   count = 1;
   REFUSED(flyback_run(session, "sum", &tokens, 1, outputs, 2, NULL), "it has add, audit");
   REFUSED(flyback_run(session, NULL, &tokens, 1, outputs, 1, NULL), "gives 2 outputs");

@@ -39,6 +39,7 @@ class HopperAttention {
     hooks.constant("kHeadsTogether", config.heads_together);
     hooks.constant("kHasScoreInput", config.loads_score_input);
     hooks.constant("kScoreInputIsOptional", problem_.described.score_input_is_optional);
+    hooks.constant("kHoldsScoreInput", config.holds_score_input);
     hooks.constant("kQInRegisters", config.q_in_registers);
     hooks.constant("kKvIsResident", config.kv_is_resident);
     for (const auto& [operand, name] : kAttentionOperands) {
@@ -59,7 +60,14 @@ class HopperAttention {
                  .n = problem_.n->value,
                  .a_in_registers = true,
                  .b_is_transposed = true});
-    problem_.write_scores(hooks, config.tile_n, config.loads_score_input ? score_input_ : nullptr);
+    const bool has_input = config.loads_score_input || config.holds_score_input;
+    problem_.write_scores(hooks, config.tile_n, has_input ? score_input_ : nullptr);
+    if (config.holds_score_input) {
+      out.open(
+          "static FLY_INLINE f32 held_input(const Params& p, Index batch, Index row, Index key)");
+      out.line("return {};", out.value(score_input_));
+      out.close();
+    }
     write_epilogue(hooks);
     return hooks.finish(
         "cuda/hopper_attention.h", "HopperAttention",
@@ -70,7 +78,9 @@ class HopperAttention {
          .tile = text("wgmma {} queries x {} keys, {}{}{}{}{}{}", config.tile_m(), config.tile_n,
                       stages_text(config.stages), config.cluster > 1 ? ", cluster of 2" : "",
                       config.kv_is_resident ? ", resident KV" : "",
-                      config.loads_score_input ? ", bias by TMA" : "",
+                      config.loads_score_input   ? ", bias by TMA"
+                      : config.holds_score_input ? ", bias in registers"
+                                                 : "",
                       config.speculates ? "" : ", running max",
                       config.is_persistent ? "" : ", a block for each tile"),
          .maps = std::move(maps)});
@@ -94,9 +104,27 @@ class HopperAttention {
     return found && found->coordinates[0] == row ? found : std::nullopt;
   }
 
-  /// Looks for a load that has an element for each score, and that TMA can make.
+  /// After how many keys a load repeats, as that of a bias along an image's columns does. Or 0.
+  int64_t period_of(Scalar load) const {
+    const Expr key = Expr::index(loops::kKey, problem_.op->keys());
+    int64_t period = 0;
+    walk(load->index, [&](Expr part) {
+      if (part->kind != symbolic::Kind::Mod && part->kind != symbolic::Kind::Div) return;
+      if (part->operands[0] != key || !part->operands[1].is_constant()) return;
+      if (replaced(load->index, key, key % part->operands[1]) == load->index)
+        period = part->operands[1]->value;
+    });
+    return load->guard == 1 && load->inputs.empty() && is_half(load->dtype) ? period : 0;
+  }
+
+  /// Looks for a load that has an element for each score, and that repeats or that TMA can make.
   void find_score_input(Scalar hook) {
     for (const Scalar load : loops::all_of_kind({&hook, 1}, loops::Kind::Load)) {
+      if (const int64_t period = period_of(load); period > 0 && load->uses(loops::kRow)) {
+        score_input_ = load;
+        problem_.described.score_input_period = period;
+        return;
+      }
       if (bytes_of(load->dtype) > 4 || !source_of_scores(load)) continue;
       score_input_ = load;
       problem_.described.score_input_bytes = bytes_of(load->dtype);

@@ -76,6 +76,22 @@ bool has_checks(const Job& job) {
                              &loops::ScalarNode::may_fail);
 }
 
+namespace {
+
+std::vector<Candidate> transposition_candidates(const Job& job, double seconds) {
+  // A smaller kernel needs more threads rather than better loads.
+  constexpr int64_t kLeastElements = 1 << 18;
+  // Each scalar is compiled once for each element of a thread.
+  constexpr size_t kMostScalars = 48;
+  const std::vector<Scalar> roots = job.module.pool.roots_of(job.kernel.parts[0].stores);
+  if (job.kernel.rows.hint() < kLeastElements || loops::in_order(roots).size() > kMostScalars)
+    return {};
+  const std::vector<Candidate> found = register_transposition_candidates(job, seconds);
+  return found.empty() ? shared_transposition_candidates(job, seconds) : found;
+}
+
+}  // namespace
+
 std::vector<Candidate> light_candidates(const Job& job) {
   using schedule::Kind;
   // These kernels load little before the PDL wait, so less of their launch is hidden.

@@ -13,7 +13,8 @@ std::vector<RowTeam> reduction_teams(const Job& job);
 Generated generate_reduction(const Job& job, const RowTeam& team);
 // These are empty unless the kernel suits them. The best comes first.
 std::vector<Candidate> stencil_candidates(const Job& job, double seconds);
-std::vector<Candidate> transposition_candidates(const Job& job, double seconds);
+std::vector<Candidate> register_transposition_candidates(const Job& job, double seconds);
+std::vector<Candidate> shared_transposition_candidates(const Job& job, double seconds);
 Generated generate_scan(const Job& job);
 /// A scatter whose columns must be applied in order.
 Generated generate_scatter(const Job& job);

@@ -21,6 +21,7 @@ void open_operand(Hooks& hooks, std::string_view name, const ThreadLoaded& opera
   hooks.constant("kTransposed", operand.is_transposed);
   hooks.constant("kCopies", copies);
   hooks.constant("kConstant", operand.is_constant);
+  hooks.constant("kLooksUp", !operand.value->inputs.empty());
 }
 
 void open_source(Printer& out) { out.open("static FLY_INLINE Source source({})", kParameters); }

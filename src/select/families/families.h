@@ -86,6 +86,7 @@ struct AttentionProblem {
   /// Of an element of a dense bias or mask that TMA can load, or 0.
   int64_t score_input_bytes = 0;
   bool score_input_is_optional = false;  ///< It is a mask that most tiles need not read.
+  int64_t score_input_period = 0;        ///< Or instead of one that repeats, after so many keys.
 };
 
 // What the stages before `codegen` ask, for either kind of device.

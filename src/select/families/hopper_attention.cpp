@@ -67,6 +67,9 @@ class HopperAttention {
         (config.cluster > 1 || (!problem_.has_key_ranges && head_dim_v_ <= kWidestPersistentHead)))
       return false;
     if (config.loads_score_input && problem_.score_input_bytes == 0) return false;
+    config.holds_score_input = problem_.score_input_period > 0 && !problem_.has_key_ranges &&
+                               config.tile_n % problem_.score_input_period == 0 &&
+                               divides(config.tile_n, problem_.keys);
     if ((problem_.has_key_ranges || problem_.has_work_per_score) &&
         config.tile_n > kLongestMaskedStep)
       return false;
@@ -74,9 +77,9 @@ class HopperAttention {
     config.speculates = !problem_.work_follows_keys;
     const int64_t dim_qk = round_up(head_dim_, box_width()), dim_v = head_dim_v_;
     // A thread's share of S and O in floats, and of P in pairs, and a guess at everything else.
-    const int64_t registers = (config.tile_n * 3 / 2 + dim_v) / 2 +
-                              (problem_.work_follows_keys ? 44 : 30) +
-                              (loads_by_threads(config) > 0 ? config.tile_n / 2 : 0);
+    const int64_t registers =
+        (config.tile_n * 3 / 2 + dim_v) / 2 + (problem_.work_follows_keys ? 44 : 30) +
+        (loads_by_threads(config) > 0 || config.holds_score_input ? config.tile_n / 2 : 0);
     const int64_t spare_registers = (config.consumers == 3 ? 160 : 232) - registers;
     // As in `HopperAttention::kSharedBytes`.
     const int64_t input_bytes = config.loads_score_input ? problem_.score_input_bytes : 0;
@@ -141,7 +144,8 @@ class HopperAttention {
 
   /// For each score.
   int64_t loads_by_threads(const HopperAttentionConfig& config) const {
-    const bool saves_one = config.loads_score_input && !problem_.score_input_is_optional;
+    const bool saves_one =
+        config.holds_score_input || (config.loads_score_input && !problem_.score_input_is_optional);
     return std::max<int64_t>(problem_.loads_per_score - (saves_one ? 1 : 0), 0);
   }
 

@@ -11,6 +11,7 @@ struct HopperAttentionConfig {
   bool is_persistent, loads_score_input;
   int64_t stages = 0, box_width = 0, heads_together = 0;
   bool speculates = false, overlaps_softmax = false, q_in_registers = false, kv_is_resident = false;
+  bool holds_score_input = false;
   Expr blocks = 0;
 
   int64_t tile_m() const { return 64 * consumers; }

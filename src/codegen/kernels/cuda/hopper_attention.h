@@ -28,6 +28,7 @@ concept HopperAttentionProblem =
       P::kHeadsTogether;    // Tiles with key ranges are sorted by length among this many heads.
       P::kHasScoreInput;    // Then `ScoreInputTile` is `TmaLoaded`, in kTileM lines of 128 bytes.
       P::kScoreInputIsOptional;  // Only an optional bias reads it.
+      P::kHoldsScoreInput;       // It is the same in each step, and `held_input` loads it once.
       P::kQInRegisters;          // Then the next tile's Q can be loaded meanwhile.
       P::kKvIsResident;  // The stages hold all of a head's keys, and keep them for its next tile.
       P::wgmma_qk(s, q, k, accumulates);              // Over 16 of the head dimension.
@@ -215,6 +216,24 @@ class HopperAttention {
     return load<2>(reinterpret_cast<const ScoreInput*>(box + (own ^ byte)))[n % 2];
   }
 
+  /// A thread's inputs for any step, as `score_input` numbers them.
+  struct HeldInputs {
+    Pack<ScoreInput, 2> pairs[kTileN / 8][2];
+
+    FLY_INLINE HeldInputs(const Params& p, Index batch, Index warp_m0) {
+      if constexpr (P::kHoldsScoreInput) {
+#pragma unroll
+        for (int i = 0; i < kTileN / 4; ++i) {
+          const Index key = i / 2 * 8 + threadIdx.x % 4 * 2,
+                      query = minimum<Index>(warp_m0 + threadIdx.x % 32 / 4 + i % 2 * 8,
+                                             P::queries(p) - 1);
+          pairs[i / 2][i % 2] = {{pair_of<ScoreInput>(P::held_input(p, batch, query, key),
+                                                      P::held_input(p, batch, query, key + 1))}};
+        }
+      }
+    }
+  };
+
   static FLY_INLINE void producer(const Params& p, Pipelines& pipelines) {
     PipelineState<1> q_state;
     State state;
@@ -260,6 +279,7 @@ class HopperAttention {
     for_each_tile(p, [&](const Tile& tile) {
       const Index warp_m0 = tile.m0 + threadIdx.x / 32 * 16;
       const ScoreRows<P> score_rows(p, tile.batch, warp_m0);
+      const HeldInputs held(p, tile.batch, warp_m0);
       pipelines.q.consumer_wait(q_state++);
       const Index key_begin = P::kHasKeyBegin ? shuffle(pipelines.keys.begin, 0) : 0,
                   key_end = kHasKeyRanges<P> || P::kBiasIsPerKey ? shuffle(pipelines.keys.end, 0)
@@ -282,7 +302,11 @@ class HopperAttention {
       const auto bias_and_mask = [&](Index n0) {
         fence_registers(s);
         score_rows.modify(
-            p, s, n0, [&](int half, int n) { return score_input(state.stage, half, n); },
+            p, s, n0,
+            [&](int half, int n) {
+              if constexpr (P::kHoldsScoreInput) return held.pairs[n / 8][half][n % 2];
+              return score_input(state.stage, half, n);
+            },
             [&](int n) {
               return load<2>(biases(state.stage) + threadIdx.x % 4 * 2 + n / 8 * 8)[n % 2];
             });

@@ -20,6 +20,7 @@ struct Source {
 template <class Operand, class Params>
 concept ThreadLoaded = requires(const Params& p, Index batch, Index line, Index chunk) {
   Operand::kConstant;    // The program never writes it, so it may be read before `pdl_wait`.
+  Operand::kLooksUp;     // `source` reads an index, so it must be given a chunk that exists.
   Operand::kTransposed;  // M- or N-major: `line` counts along K, and `chunk` along M or N.
   Operand::kCopies;      // Its chunks are contiguous and aligned, as `cp.async` needs.
   // The chunk's `Source`.
@@ -136,6 +137,7 @@ template <class Operand, class Params>
 FLY_INLINE void load_chunk(const Params& p, char* to, Index batch, Index line, Index chunk,
                            bool in_bounds) {
   if constexpr (Operand::kCopies) {
+    if (Operand::kLooksUp && !in_bounds) line = chunk = 0;
     const Source from = Operand::source(p, batch, line, chunk);
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
                  "l"(from.address), "r"(in_bounds ? from.bytes : 0)
@@ -162,12 +164,13 @@ FLY_INLINE void ldmatrix(u32 (&to)[4], const char* row) {
 
 /// Splits float32 numbers: `high` keeps the nearest TF32 number, and `low` gets the rest. The high
 /// part of an infinity is 1 with its sign, since it must not meet the other operand's low part.
+/// From 2^11 on, a low part may overflow a product by itself, so there it keeps the number's sign.
 FLY_INLINE void split_tf32(u32 (&high)[4], u32 (&low)[4]) {
   constexpr u32 kHalfUlp = 0x1000, kKept = 0xffffe000;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const f32 whole = __uint_as_float(high[i]);
-    f32 nearest = __uint_as_float((high[i] + kHalfUlp) & kKept);
+    f32 nearest = __uint_as_float((high[i] + (::fabsf(whole) < 0x1p11F ? kHalfUlp : 0)) & kKept);
     if (::fabsf(nearest) == infinity()) nearest = ::copysignf(1.0F, whole);
     high[i] = __float_as_uint(nearest);
     low[i] = __float_as_uint(whole - nearest);

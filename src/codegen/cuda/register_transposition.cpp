@@ -11,10 +11,6 @@ namespace {
 
 using loops::Kind;
 
-/// A smaller kernel needs more threads rather than better loads.
-constexpr int64_t kLeastElements = 1 << 18;
-/// Each scalar is compiled once for each element of a tile.
-constexpr size_t kMostScalars = 32;
 constexpr int64_t kTransposingThreads = 256, kMostBlockRuns = 16, kTilesSideBySide = 4;
 
 enum Variable : uint8_t { kStep = Digits::kInner + 1, kBlock };
@@ -106,14 +102,13 @@ Generated generate(const Job& job, const Transposition& tiling) {
 
 }  // namespace
 
-std::vector<Candidate> transposition_candidates(const Job& job, double seconds) {
-  if (job.kernel.rows.hint() < kLeastElements) return {};
+std::vector<Candidate> register_transposition_candidates(const Job& job, double seconds) {
   const std::vector<Scalar> scalars =
       loops::in_order(job.module.pool.roots_of(job.kernel.parts[0].stores));
   const auto is_checked = [](Scalar scalar) {
     return scalar->kind == Kind::Checked || scalar->may_fail();
   };
-  if (scalars.size() > kMostScalars || std::ranges::any_of(scalars, is_checked)) return {};
+  if (std::ranges::any_of(scalars, is_checked)) return {};
 
   const Expr row = Expr::index(loops::kRow, job.kernel.rows);
   const Shape periods = periods_of(job, row);

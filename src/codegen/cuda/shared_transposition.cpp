@@ -1,0 +1,190 @@
+// Elementwise kernels that read along another axis than they write, where those reads cannot be
+// vectors: they are gathers, or their extents are odd.
+//
+// A block first makes those loads with its lanes along their axis, into a tile of shared memory.
+// Then it does the rest with its lanes along the stores' axis.
+#include "base/util.h"
+#include "codegen/cuda/digits.h"
+
+namespace flyback::codegen::cuda {
+namespace {
+
+class SharedTransposition {
+ public:
+  SharedTransposition(const Job& job, const Digits& digits)
+      : job_(job),
+        digits_(digits),
+        along_(Expr::index(Digits::kInner, digits.inner)),
+        across_(Expr::index(Digits::kMiddle, digits.middle)),
+        stores_(digits.placed(job.kernel.parts[0].stores, across_, 1)) {
+    if (slope(stores_[0].offset, across_) == 1) std::swap(along_, across_);
+    const auto is_transposed = [&](Scalar load) {
+      return load->kind == loops::Kind::Load && (load->indices & across_->indices) != 0 &&
+             slope(load->index, along_) >= 4 && slope(load->index, across_) <= 1 &&
+             job.module.buffers[load->buffer()].elements.hint() >= job.kernel.rows.hint() / 4;
+    };
+    loops::in_order(job.module.pool.roots_of(stores_), [&](Scalar scalar) {
+      if (is_transposed(scalar)) push_unique(transposed_, scalar);
+      return is_transposed(scalar);
+    });
+  }
+
+  bool applies() const {
+    int bytes = 0;
+    for (const Scalar load : transposed_) bytes += bytes_of(widened(load->dtype));
+    return bytes > 0 && bytes <= kMostTileBytes && slope(stores_[0].offset, along_) == 1 &&
+           std::min(digits_.middle.hint(), digits_.inner.hint()) >= kLeastExtent;
+  }
+
+  Generated generate() const {
+    Printer out(job_.module, DeviceKind::Cuda);
+    const Launch launch = open(out);
+    const std::vector<Element> loaded = elements(false), stored = elements(true);
+    for (const Element& element : loaded) out.hoist(element.transposed, {Digits::kOuter});
+    for (const Element& element : stored) {
+      for (const int i : sequence(transposed_.size()))
+        out.bind(element.transposed[i], text("tile{}{}", i, element.place));
+    }
+    for (const Element& element : stored) {
+      for (const Scalar check : out.missing(out.pool().roots_of(element.stores))) {
+        const auto looks_up_tile = [&](Scalar under) {
+          return contains(element.transposed, under);
+        };
+        if (check->kind == loops::Kind::Checked && !check->uses(Digits::kOuter) &&
+            std::ranges::none_of(loops::in_order({&check, 1}), looks_up_tile))
+          out.value(check);
+      }
+    }
+
+    out.line("#pragma unroll 1");
+    out.open("for (Index outer = first; outer < minimum<Index>(first + {}, {}); ++outer)",
+             outers_per_block(), out.index(digits_.outer));
+    out.line("__syncthreads();");
+    for (const Element& element : loaded) {
+      for (const Scalar load : element.transposed) out.value(load);
+    }
+    for (const Element& element : loaded) {
+      for (const int i : sequence(transposed_.size()))
+        out.line("tile{}{} = {};", i, element.place, out.value(element.transposed[i]));
+    }
+    out.line("__syncthreads();");
+    for (const Element& element : stored) {
+      for (const Scalar root : out.pool().roots_of(element.stores)) out.value(root);
+    }
+    for (const Element& element : stored) {
+      for (const Store& store : element.stores) out.store(store);
+    }
+    out.close();
+    return close_kernel(job_, out, launch);
+  }
+
+ private:
+  static constexpr int64_t kWarps = 8, kLeastExtent = 24;
+  static constexpr int kMostTileBytes = 8;  ///< Of an element, in all tiles.
+  /// With indices that all of the outer digit shares, a block looks them up once for so many.
+  static constexpr int64_t kOutersPerLookup = 8;
+  enum Variable : uint8_t { kAlongTile = Digits::kInner + 1, kAcrossTile, kWarp, kThread, kBlock };
+
+  /// One of a thread's elements.
+  struct Element {
+    std::string place;  ///< Its subscripts in a tile.
+    std::vector<Scalar> transposed;
+    std::vector<Store> stores;
+  };
+
+  static Expr extent_of(Expr variable) { return variable->operands[0]; }
+  static int64_t side_for(Expr variable) {
+    const int64_t extent = extent_of(variable).hint();
+    return round_up(extent, 64) * 10 <= round_up(extent, 32) * 11 ? 64 : 32;
+  }
+  static Expr tiles_of(Expr variable) { return ceil_div(extent_of(variable), side_for(variable)); }
+
+  int64_t outers_per_block() const {
+    const auto checks =
+        loops::all_of_kind(job_.module.pool.roots_of(stores_), loops::Kind::Checked);
+    const auto is_shared = [](Scalar check) { return !check->uses(Digits::kOuter); };
+    const int64_t threads =
+        (digits_.outer * tiles_of(along_) * tiles_of(across_)).hint() * kWarps * 32;
+    return std::ranges::any_of(checks, is_shared)
+               ? std::clamp<int64_t>(threads / threads_to_fill(job_.target) / 2, 1,
+                                     kOutersPerLookup)
+               : 1;
+  }
+
+  /// Those past the edge repeat the last one, and store nothing.
+  std::vector<Element> elements(bool lanes_go_along) const {
+    const auto [by_lane, by_warp] =
+        lanes_go_along ? std::pair(along_, across_) : std::pair(across_, along_);
+    std::vector<Element> all;
+    for (int64_t w = 0; w < side_for(by_warp); w += kWarps) {
+      for (int64_t l = 0; l < side_for(by_lane); l += 32) {
+        std::unordered_map<int64_t, Expr> values;
+        Expr inside = 1;
+        const auto place = [&](Expr variable, Expr offset) {
+          const Expr tile =
+              Expr::index(variable == along_ ? kAlongTile : kAcrossTile, tiles_of(variable));
+          const Expr at = tile * side_for(variable) + offset;
+          values[variable->value] = min(at, extent_of(variable) - 1);
+          inside = inside * less(at, extent_of(variable));
+        };
+        place(by_lane, Expr::index(kThread, 32) + l);
+        place(by_warp, Expr::index(kWarp, kWarps) + w);
+        loops::Substitution placed(job_.module.pool, values);
+        Element element{
+            text(lanes_go_along ? "[warp + {0}][thread + {1}]" : "[thread + {1}][warp + {0}]", w,
+                 l),
+            mapped(transposed_, [&](Scalar load) { return placed(load); }),
+            mapped(stores_, [&](const Store& store) { return placed(store); })};
+        for (Store& store : element.stores) store.guard = store.guard * inside;
+        all.push_back(std::move(element));
+      }
+    }
+    return all;
+  }
+
+  Launch open(Printer& out) const {
+    const Shape grid = {ceil_div(digits_.outer, outers_per_block()), tiles_of(across_),
+                        tiles_of(along_)};
+    const Indices block = unflatten(Expr::index(kBlock, element_count(grid)), grid);
+    out.open("FLY_INLINE void run(const Params& p)");
+    Digits::name_variables(out);
+    out.name_variable(kBlock, "Index(blockIdx.x)");
+    out.name_variable(kAcrossTile, "across");
+    out.name_variable(kAlongTile, "along");
+    out.name_variable(kWarp, "warp");
+    out.name_variable(kThread, "thread");
+    out.line("pdl_launch_dependents();");
+    for (const int i : sequence(transposed_.size())) {  // Padded against bank conflicts.
+      out.line("__shared__ {} tile{}[{}][{}];", register_type(transposed_[i]->dtype), i,
+               side_for(across_), side_for(along_) + 1);
+    }
+    out.line("const int warp = threadIdx.x / 32, thread = threadIdx.x % 32;");
+    out.line("const Index first = {}, across = {}, along = {};",
+             out.index(block[0] * outers_per_block()), out.index(block[1]), out.index(block[2]));
+    out.line("pdl_wait();");
+    return {.blocks = element_count(grid),
+            .threads = kWarps * 32,
+            .min_blocks_per_sm = 2,
+            .tile = text("transposed through shared memory, in tiles of {}x{}", side_for(across_),
+                         side_for(along_))};
+  }
+
+  Job job_;
+  Digits digits_;
+  Expr along_, across_;  ///< The digit in which the stores are contiguous, and the other one.
+  std::vector<Store> stores_;
+  std::vector<Scalar> transposed_;
+};
+
+}  // namespace
+
+std::vector<Candidate> shared_transposition_candidates(const Job& job, double seconds) {
+  const Shape periods = periods_of(job, Expr::index(loops::kRow, job.kernel.rows));
+  for (size_t i = 0; i + 1 < periods.size(); ++i) {
+    const SharedTransposition emitter(job, {job, periods[i + 1] / periods[i], periods[i]});
+    if (emitter.applies()) return {{seconds, [=] { return emitter.generate(); }}};
+  }
+  return {};
+}
+
+}  // namespace flyback::codegen::cuda
