@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._functorch._aot_autograd.descriptors import SyntheticBaseAOTInput, ViewBaseAOTInput
 
-from ._dynamo_guards import add_guard
+from . import _private
 from ._fallback import warn
 from ._native import Overlap
 
@@ -27,19 +26,19 @@ def _tensor_inputs(module: fx.GraphModule) -> list[fx.Node]:
 
 def _may_be_written(node: fx.Node) -> bool:
     value = node.meta["example_value"]
-    return bool(value.is_inference() or value._version > 0)
+    return bool(value.is_inference() or _private.version_of(value) > 0)
 
 
 def has_merged_inputs(functional: fx.GraphModule) -> bool:
     """PyTorch passes overlapping inputs as one base, and fixes their offsets in the graph."""
     return any(
-        isinstance(node.meta.get("desc"), SyntheticBaseAOTInput | ViewBaseAOTInput)
+        _private.is_whole_storage(node) or _private.is_common_base(node)
         for node in functional.graph.find_nodes(op="placeholder")
     )
 
 
 def _place(tensor: Tensor) -> tuple[Any, ...]:
-    base = tensor._base
+    base = _private.base_of(tensor)
     layout = None if base is None else (base.shape, base.stride(), base.storage_offset())
     return tensor.storage_offset(), layout
 
@@ -48,7 +47,7 @@ def _sharing(tensors: Sequence[Tensor], written: list[int]) -> list[tuple[Any, .
     """For each tensor in a written storage that holds several: their first, and where it lies."""
     groups: dict[int, list[int]] = {}
     for position, tensor in enumerate(tensors):
-        groups.setdefault(tensor.untyped_storage()._cdata, []).append(position)
+        groups.setdefault(_private.storage_key(tensor), []).append(position)
     return [
         (position, group[0], _place(tensors[position]))
         for group in groups.values()
@@ -68,7 +67,7 @@ def guard_sharing(module: fx.GraphModule) -> None:
         return
     arguments = [node.meta["grapharg"] for node in nodes]
     traced = _sharing([argument.example for argument in arguments], written)
-    add_guard(
+    _private.add_guard(
         lambda *tensors: _sharing(tensors, written) == traced,
         [argument.source for argument in arguments],
         "the written inputs share memory in another way",

@@ -6,14 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd.descriptors import SyntheticBaseAOTInput
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from . import _decompositions, _native
+from . import _decompositions, _native, _private
 from ._aliasing import eager_on_overlap, guard_sharing, has_merged_inputs
 from ._compiled import CompiledGraph
-from ._dynamo_guards import add_guard
 from ._fallback import compile_around, warn
 from ._literals import lift_literals
 from ._native import Unsupported
@@ -41,7 +37,7 @@ def return_views_of_written_inputs(module: fx.GraphModule) -> None:
         with graph.inserting_before(output):
             view = graph.node_copy(node, lambda old: base if old is node.args[0] else old)
         args, kwargs = fx.map_arg((view.args, view.kwargs), lambda source: source.meta["val"])
-        mode = torch._guards.detect_fake_mode(args)
+        mode = _private.fake_mode_of(args)
         assert mode is not None and mode.shape_env is not None and callable(view.target)
         with mode, mode.shape_env.ignore_fresh_unbacked_symbols():
             view.meta["val"] = view.target(*args, **kwargs)
@@ -52,13 +48,12 @@ def return_views_of_written_inputs(module: fx.GraphModule) -> None:
 
 
 def unwritten_weights(module: fx.GraphModule) -> set[str]:
-    metadata = torch._guards.TracingContext.get().fw_metadata
     inputs = module.graph.find_nodes(op="placeholder")
     written = {
         n.args[0]
         for n in module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
     }
-    weights = [inputs[position] for position in metadata.static_input_indices] if metadata else []
+    weights = [inputs[position] for position in _private.weight_positions()]
     return {
         node.name
         for node in weights
@@ -76,7 +71,7 @@ def merged_storages(module: fx.GraphModule) -> dict[int, int]:
     return {
         position: int(node.meta["val"].numel())
         for position, node in enumerate(module.graph.find_nodes(op="placeholder"))
-        if isinstance(node.meta.get("desc"), SyntheticBaseAOTInput)
+        if _private.is_whole_storage(node)
     }
 
 
@@ -95,7 +90,7 @@ def refuse_writes_to_host_doubles(module: fx.GraphModule) -> None:
         is_double = (
             isinstance(value, Tensor) and value.dtype == torch.float64 and not value.is_inference()
         )
-        if is_double and value.is_cpu and value.ndim == 0 and value._version > 0:
+        if is_double and value.is_cpu and value.ndim == 0 and _private.version_of(value) > 0:
             raise _decompositions.Mistraced(
                 f"cannot compile a write to {node.name}, a 0-d float64 input on the CPU: "
                 "PyTorch's tracing can lose it"
@@ -120,7 +115,9 @@ def guard_tf32(module: fx.GraphModule) -> None:
     ]
     if any(result.is_cuda and result.dtype == torch.float32 for result in results):
         traced = convolutions_use_tf32()
-        add_guard(lambda: convolutions_use_tf32() == traced, [], "cuDNN's TF32 setting changed")
+        _private.add_guard(
+            lambda: convolutions_use_tf32() == traced, [], "cuDNN's TF32 setting changed"
+        )
 
 
 def compile_graph(
@@ -142,7 +139,7 @@ def compile_graph(
         guard_tf32(functional)
         return_views_of_written_inputs(functional)
         storages, literals = merged_storages(functional), lift_literals(functional)
-        with unset_fake_temporarily():
+        with _private.without_fake_mode():
             compiled = compile_around(functional, frozen | set(literals), chosen)
         if has_merged_inputs(functional) or not isinstance(compiled, CompiledGraph):
             guard_sharing(module)
@@ -153,10 +150,9 @@ def compile_graph(
                 inputs[position] = inputs[position][:length]
             return compiled(inputs + extra if extra else inputs)
 
-        run._boxed_call = True  # type: ignore[attr-defined]
-        return run
+        return _private.boxed(run)
 
-    trace = aot_autograd(
+    trace = _private.aot_autograd(
         fw_compiler=compile_functional,
         decompositions=_decompositions.table(),
         keep_inference_input_mutations=True,

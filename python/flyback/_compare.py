@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import keystr as path_name
-from torch.utils._pytree import tree_flatten_with_path, tree_map_only
+
+from ._private import TorchDispatchMode, dynamo_configured, pytree, schema_of
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 Runner = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
@@ -48,13 +47,15 @@ class Jitter(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
-        if op.is_view or op._schema.is_mutable:
+        if op.is_view or schema_of(op).is_mutable:
             return result
         backends: Any = torch.backends
         name = op.overloadpacket.__name__
         setting = backends.cudnn.conv if "conv" in name else backends.cuda.matmul
         is_tf32 = ("conv" in name or name.endswith("mm")) and setting.fp32_precision == "tf32"
-        return tree_map_only(Tensor, lambda t: jittered(t, (is_tf32 and t.is_cuda) / 2**10), result)
+        return pytree.tree_map_only(
+            Tensor, lambda t: jittered(t, (is_tf32 and t.is_cuda) / 2**10), result
+        )
 
 
 def run_plainly(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -62,7 +63,7 @@ def run_plainly(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 def run_noisily(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    args, kwargs = tree_map_only(Tensor, jittered, (args, kwargs))
+    args, kwargs = pytree.tree_map_only(Tensor, jittered, (args, kwargs))
     with Jitter():
         return module(*args, **kwargs)
 
@@ -72,8 +73,8 @@ def outcome(run: Runner, module: nn.Module, inputs: Inputs) -> dict[str, Any]:
     module, (args, kwargs) = copy.deepcopy(
         (module, inputs), {id(p): p for p in module.parameters()}
     )
-    leaves, _ = tree_flatten_with_path(run(module, args, kwargs))
-    outputs = {f"output{path_name(path)}": leaf for path, leaf in leaves}
+    leaves, _ = pytree.tree_flatten_with_path(run(module, args, kwargs))
+    outputs = {f"output{pytree.keystr(path)}": leaf for path, leaf in leaves}
     return outputs | {f"buffer {name}": buffer for name, buffer in module.named_buffers()}
 
 
@@ -140,7 +141,7 @@ def first_departure(model: Any, inputs: Inputs, options: Mapping[str, Any]) -> D
     compiled = torch.compile(runner, backend="flyback", dynamic=False, options=dict(options))
     limits = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with torch.no_grad(), torch._dynamo.config.patch(limits), torch.random.fork_rng(gpus):
+    with torch.no_grad(), dynamo_configured(limits), torch.random.fork_rng(gpus):
         for path, given in calls_in(model, inputs):
             if found := examine(path, model.get_submodule(path), given, compiled):
                 return found

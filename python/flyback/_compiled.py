@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from . import _native, _writes
 from ._options import Options
+from ._private import pytree, storage_key, version_of, without_dispatch_modes
 from ._schema import refuse, write_program
 from ._torch import Torch
 
@@ -58,9 +57,9 @@ def is_within(found: ValueRange, assumed: ValueRange) -> bool:
 
 def versions_of(weights: Sequence[Tensor]) -> list[int]:
     try:
-        return [weight._version for weight in weights]
+        return list(map(version_of, weights))
     except RuntimeError:  # Tensors made under inference_mode have none.
-        return [-1 if weight.is_inference() else weight._version for weight in weights]
+        return [-1 if weight.is_inference() else version_of(weight) for weight in weights]
 
 
 def picker(positions: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -84,7 +83,7 @@ def device_of(graph: fx.Graph) -> torch.device:
     """A program runs on one GPU, so the first operator that touches another is refused."""
 
     def gpus_of(nodes: Iterable[fx.Node]) -> set[torch.device]:
-        values = tree_leaves([node.meta.get("val") for node in nodes])
+        values = pytree.tree_leaves([node.meta.get("val") for node in nodes])
         return {v.device for v in values if isinstance(v, Tensor) and v.device.type != "cpu"}
 
     gpus = gpus_of(graph.nodes)
@@ -123,17 +122,18 @@ class Packed:
 class CompiledGraph:
     """Compiles at its first call, when the weights are real."""
 
-    _boxed_call = True
-
     def __init__(self, module: fx.GraphModule, frozen: set[str], options: Options) -> None:
         inputs = module.graph.find_nodes(op="placeholder")
         values = {node.name: node.meta.get("val") for node in inputs}
         negated = {name for name, v in values.items() if isinstance(v, Tensor) and v.is_neg()}
         self.has_negated_inputs, frozen = bool(negated), frozen - negated
         weights = {node.name: str(i) for i, node in enumerate(inputs) if node.name in frozen}
-        program = write_program(module, weights) | {"caller_splits_complex": True}
+        program = write_program(module, weights)
+        program["caller_splits_complex"] = True
         self.complex_inputs = complex_positions(inputs)
-        self.complex_results = complex_positions(tree_leaves(module.graph.output_node().args))
+        self.complex_results = complex_positions(
+            pytree.tree_leaves(module.graph.output_node().args)
+        )
         self.program, self.options = json.dumps(program), options
         _native.check(self.program)
         specs = program["graph_module"]["signature"]["input_specs"]
@@ -158,7 +158,7 @@ class CompiledGraph:
             if packed is None or packed.versions != versions:
                 self.packed.pop(addresses, None)
                 # PyTorch watches a first call with a mode, which slows every operator.
-                with _disable_current_modes():
+                with without_dispatch_modes():
                     packed = self.pack(inputs, addresses, versions)
             instance, arguments = packed.instance, self.pick_arguments(inputs)
             if self.has_negated_inputs:
@@ -221,7 +221,7 @@ class CompiledGraph:
         packed = Packed(
             _native.Instance(build.main, places, self.options.overlap, self.options.graphs, owned),
             versions,
-            {_writes.storage_key(w): weakref.ref(w.untyped_storage(), forget) for w in weights},
+            {storage_key(w): weakref.ref(w.untyped_storage(), forget) for w in weights},
         )
         if capturing and owned:  # The packer has not run, so no other call may use its results.
             warnings.warn(

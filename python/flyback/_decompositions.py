@@ -6,12 +6,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-import torch._decomp
-from torch._export.utils import _special_op_to_preserve_cia
-from torch.export.exported_program import _override_composite_implicit_decomp
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from . import _native
+from . import _native, _private
 
 aten = torch.ops.aten
 
@@ -28,6 +24,7 @@ KEPT_WHOLE = (
     aten.one_hot.default,
     *(getattr(aten, name).vec for name in RESIZES),
 )
+RECURRENCES = aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input
 
 
 class Mistraced(_native.Unsupported):
@@ -41,7 +38,7 @@ def _write_windows(windows: torch.Tensor, sizes: list[int], dim: int, size: int,
             "cannot compile a write through aten.unfold whose windows leave gaps: "
             "PyTorch's tracing loses what is in the gaps"
         )
-    spell = torch._decomp.decomposition_table[aten.unfold_backward.default]
+    spell = _private.decompositions()[aten.unfold_backward.default]
     return spell(windows, sizes, dim, size, step)
 
 
@@ -50,8 +47,8 @@ def table() -> dict[Any, Callable[..., Any]]:
     """The long tail: the operators for which Flyback has no meaning, and PyTorch has one."""
     return {
         op: decomposition
-        for op, decomposition in torch._decomp.decomposition_table.items()
-        if isinstance(op, torch._ops.OpOverload)
+        for op, decomposition in _private.decompositions().items()
+        if isinstance(op, _private.OpOverload)
         and op.namespace == "aten"
         and not _native.knows_operator(str(op.overloadpacket))
     } | {aten.unfold_backward.default: _write_windows}
@@ -64,11 +61,23 @@ def _dropout(x: torch.Tensor, p: float, train: bool) -> Any:
 
 def _knows_composites(value: Any) -> bool:
     """torchao's tensors do. Other subclasses, such as DTensor, have rules only for their parts."""
-    return not is_traceable_wrapper_subclass(value) or type(value).__module__.startswith("torchao.")
+    return not _private.is_wrapper_subclass(value) or type(value).__module__.startswith("torchao.")
 
 
 def composites_kept(values: Iterable[Any] = ()) -> contextlib.AbstractContextManager[Any]:
     """For tracing a graph that computes these `values`."""
     whole = KEPT_WHOLE if all(map(_knows_composites, values)) else ()
-    kept = dict.fromkeys(whole, _special_op_to_preserve_cia)
-    return _override_composite_implicit_decomp(kept | {aten.dropout.default: _dropout})
+    return _private.composites_replaced(whole, {aten.dropout.default: _dropout})
+
+
+def _recurrent_results(x: torch.Tensor, state: Any, *more: Any) -> tuple[torch.Tensor, ...]:
+    states = state if isinstance(state, list | tuple) else [state]
+    is_bidirectional, is_batch_first = more[-2:]
+    width, time = states[0].size(2) * (1 + is_bidirectional), int(is_batch_first)
+    outputs = x.new_empty(x.size(time), x.size(1 - time), width).transpose(0, time)
+    return outputs, *(own.new_empty(own.shape) for own in states)
+
+
+def recurrences_kept() -> contextlib.AbstractContextManager[Any]:
+    """PyTorch would unroll them, even only to find their shapes, and so fix their length."""
+    return _private.faked(dict.fromkeys(RECURRENCES, _recurrent_results))

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, TensorArgument
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
-from torch.utils._pytree import TreeSpec, tree_leaves, treespec_dumps, treespec_leaf
 
 from . import _decompositions, _native, _torch  # noqa: F401 (_torch says where NVRTC is)
 from ._example import Example
 from ._export_guards import Comparison, guards_of, trace
 from ._literals import lift_literals
 from ._options import Options
+from ._private import COMPOSITE, constants_added_to, is_wrapper_subclass, pytree
 from ._schema import Json, write_program
 from ._size_names import with_declared_names
 
@@ -48,7 +47,7 @@ def _held_weights(exported: ExportedProgram) -> dict[str, Any]:
     return {**exported.state_dict, **exported.constants}
 
 
-def _as_tree(spec: TreeSpec) -> Json:
+def _as_tree(spec: pytree.TreeSpec) -> Json:
     """PyTorch's serialized form. It has none for named tuples, nor for classes without a name."""
     children = [_as_tree(child) for child in spec.children()]
     named = spec.context if isinstance(spec.context, type) else spec.type
@@ -57,8 +56,8 @@ def _as_tree(spec: TreeSpec) -> Json:
         fields = place | {"name": named.__name__, "fields": named.__match_args__}
         return {"type": "builtins.tuple", "context": "null", "children_spec": children} | fields
     try:
-        alone = TreeSpec(spec.type, spec.context, [treespec_leaf()] * len(children))
-        tree: Json = json.loads(treespec_dumps(alone))[1]
+        alone = pytree.TreeSpec(spec.type, spec.context, [pytree.treespec_leaf()] * len(children))
+        tree: Json = json.loads(pytree.treespec_dumps(alone))[1]
     except NotImplementedError as error:
         raise _native.Unsupported(f"cannot describe an argument or a result: {error}") from None
     return tree | place | {"children_spec": children}
@@ -131,7 +130,7 @@ def _readable(export: Callable[[], ExportedProgram]) -> tuple[ExportedProgram, s
     """The program as it is if Flyback can read that, and decomposed otherwise."""
     exported, comparisons = trace(export)
     _hold_literals_as_constants(exported)
-    if not any(map(is_traceable_wrapper_subclass, _held_weights(exported).values())):
+    if not any(map(is_wrapper_subclass, _held_weights(exported).values())):
         try:
             program = _as_json(exported, comparisons)
             _native.check(program)
@@ -141,11 +140,12 @@ def _readable(export: Callable[[], ExportedProgram]) -> tuple[ExportedProgram, s
     table = {
         op: decomposition
         for op, decomposition in torch.export.default_decompositions().items()
-        if op not in _decompositions.KEPT_WHOLE
-        and (op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
+        if op not in (*_decompositions.KEPT_WHOLE, *_decompositions.RECURRENCES)
+        and op.has_kernel_for_dispatch_key(COMPOSITE)
     }
     _give_buffers_one_name(exported)
-    exported = exported.run_decompositions(table | _decompositions.table())
+    with constants_added_to(exported.constants):
+        exported = exported.run_decompositions(table | _decompositions.table())
     return exported, _as_json(exported, comparisons)
 
 
@@ -186,11 +186,11 @@ def write_package(
             dict(example.kwargs or {}),
             dynamic_shapes=example.dynamic_shapes,
         )
-        with torch.no_grad():
+        with torch.no_grad(), _decompositions.recurrences_kept():
             exported, program = _readable(export)
         entries[name] = program, _held_weights(exported)
     if device is None:
-        leaves = tree_leaves((entries, [(e.args, e.kwargs) for e in examples.values()]))
+        leaves = pytree.tree_leaves((entries, [(e.args, e.kwargs) for e in examples.values()]))
         device = next((t.device for t in leaves if isinstance(t, Tensor) and not t.is_cpu), "cpu")
     storages: dict[int, torch.UntypedStorage] = {}
     for name, (program, held) in entries.items():

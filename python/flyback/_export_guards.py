@@ -18,7 +18,8 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.fx.experimental import symbolic_shapes as shapes
-from torch.utils._sympy.printers import PythonPrinter
+
+from ._private import as_python
 
 RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -186,7 +187,7 @@ def guards_of(exported: ExportedProgram, comparisons: list[Comparison]) -> list[
     def text(expression: sympy.Basic) -> str:
         sources = {s: env.var_to_sources.get(s) for s in expression.free_symbols}
         names = {s: found[0].name for s, found in sources.items() if found}
-        return str(_Printer(names).doprint(expression))
+        return as_python(expression, names)
 
     recorded = [guard.expr for guard in env.guards if is_about_inputs(guard.expr.free_symbols)]
     return [{"formula": formula(guard), "text": text(guard)} for guard in recorded] + [
@@ -194,12 +195,3 @@ def guards_of(exported: ExportedProgram, comparisons: list[Comparison]) -> list[
         for c in comparisons
         if is_about_inputs(c.symbols)
     ]
-
-
-class _Printer(PythonPrinter):
-    def __init__(self, names: dict[sympy.Symbol, str]) -> None:
-        super().__init__()
-        self.names = names
-
-    def _print_Symbol(self, symbol: sympy.Symbol) -> str:
-        return self.names.get(symbol, str(symbol))

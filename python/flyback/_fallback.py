@@ -9,12 +9,12 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
-from torch.utils._pytree import tree_leaves
 
 from . import _native
 from ._compiled import CompiledGraph
 from ._native import Unsupported
 from ._options import Options
+from ._private import OpOverload, pytree, storage_key
 from ._report import as_fallback
 from ._schema import operator_of
 
@@ -27,21 +27,21 @@ def warn(message: str) -> None:
 
 
 def _tensors(node: fx.Node) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in pytree.tree_leaves(node.meta.get("val")) if isinstance(leaf, Tensor)]
 
 
 def _storages(node: fx.Node) -> set[int]:
-    return {t.untyped_storage()._cdata for t in _tensors(node) if t.layout == torch.strided}
+    return {storage_key(t) for t in _tensors(node) if t.layout == torch.strided}
 
 
 def _symbols(node: fx.Node) -> set[Any]:
-    leaves = tree_leaves(node.meta.get("val"))
+    leaves = pytree.tree_leaves(node.meta.get("val"))
     kinds = Tensor | torch.SymInt | torch.SymBool
     return set(free_symbols([leaf for leaf in leaves if isinstance(leaf, kinds)]))
 
 
 def _is_unknown(node: fx.Node) -> bool:
-    if not isinstance(node.target, torch._ops.OpOverload) or not _tensors(node):
+    if not isinstance(node.target, OpOverload) or not _tensors(node):
         return False
     return not _native.knows_operator(str(node.target.overloadpacket))
 

@@ -1,33 +1,19 @@
 """Makes Dynamo's work at each call cheaper, with the same meaning.
 
 It reads sizes and checks tensor subclasses through Python functions, which for a short model or a
-decoding step take longer than the GPU does.
+decoding step take longer than the GPU does. A shortcut that does not fit this version of PyTorch is
+left out.
 """
 
+import contextlib
 import copy
 from collections.abc import Hashable
 from typing import Any
 
-import torch
 from torch import Tensor, fx
-from torch._C._dynamo.guards import dict_version
-from torch._dynamo.bytecode_transformation import create_call_method, create_load_method
-from torch._dynamo.guards import GuardBuilder
-from torch._dynamo.source import AttrSource, SubclassAttrListSource, TensorPropertySource
-from torch._guards import Source
 
-from ._dynamo_guards import add_guard
+from . import _private
 from ._subclasses import inner_names, wraps_plain_tensors
-
-
-class DirectProperty(TensorPropertySource):
-    """A size or stride of a plain tensor, whose method runs no Python that could be traced."""
-
-    def reconstruct(self, codegen: Any) -> None:
-        arguments = [] if self.idx is None else [codegen.create_load_const(self.idx)]
-        codegen(self.base)
-        codegen.append_output(create_load_method(self.prop.method_name()))
-        codegen.extend_output(arguments + create_call_method(len(arguments)))
 
 
 def is_described_by_attributes(weight: Any) -> bool:
@@ -65,9 +51,10 @@ class SubclassGuard:
     def __init__(self, weights: tuple[Any, ...]) -> None:
         self.facts, self.mutable = copy.deepcopy(describe(weights))
         self.seen: dict[tuple[int, ...], list[Any]] = {}
+        self.dict_version = _private.dict_versions()
 
     def __call__(self, *weights: Any) -> bool:
-        versions = tuple([dict_version(weight.__dict__) for weight in weights])
+        versions = tuple(map(self.dict_version, map(vars, weights)))
         if (mutable := self.seen.get(versions)) is None:
             facts, mutable = describe(weights)
             if facts != self.facts:
@@ -78,34 +65,28 @@ class SubclassGuard:
         return mutable == self.mutable
 
 
-def guard_together(weights: dict[Source, Any], inputs: dict[Source, Any]) -> None:
-    replaced: set[tuple[Source, Any]] = set()
-    for source, weight in weights.items():
-        parts = {AttrSource(source, name) for name in inner_names(weight)} - inputs.keys()
-        replaced |= {(part, GuardBuilder.TENSOR_MATCH) for part in parts}
-        replaced.add((source, GuardBuilder.TENSOR_SUBCLASS_METADATA_MATCH))
-        replaced.add((SubclassAttrListSource(source), GuardBuilder.EQUALS_MATCH))
-    guards = torch._guards.TracingContext.get().guards_context.dynamo_guards
-    for guard in list(guards):
-        if (
-            guard.originating_source,
-            getattr(guard.create_fn, "func", guard.create_fn),
-        ) in replaced:
-            guards.inner.remove(guard)
+def guard_together(weights: dict[Any, Any], inputs: dict[Any, Any]) -> None:
+    """Both map Dynamo's sources to their values. Its guards go only once the new one stands."""
     reason = "the parts or the metadata of a subclass weight changed"
-    add_guard(SubclassGuard(tuple(weights.values())), weights, reason)
+    _private.add_guard(SubclassGuard(tuple(weights.values())), weights, reason)
+    parts = {source: inner_names(weight) for source, weight in weights.items()}
+    _private.remove_subclass_guards(parts, kept=set(inputs))
 
 
 def lighten_calls(module: fx.GraphModule) -> None:
     nodes = module.graph.find_nodes(op="placeholder")
     arguments = {node: node.meta["grapharg"] for node in nodes if "grapharg" in node.meta}
     given = {argument.source: argument.example for argument in arguments.values()}
-    weights = {}
-    for node, argument in arguments.items():
-        source, value = argument.source, argument.example
-        if type(source) is TensorPropertySource and type(given.get(source.base)) is Tensor:
-            argument.source = DirectProperty(source.base, source.prop, source.idx)
-        if wraps_plain_tensors(node, value) and is_described_by_attributes(value):
-            weights[source] = value
-    if weights:
-        guard_together(weights, given)
+    weights = {
+        argument.source: value
+        for node, argument in arguments.items()
+        if wraps_plain_tensors(node, value := argument.example)
+        and is_described_by_attributes(value)
+    }
+    if_it_fits = contextlib.suppress(ImportError, AttributeError, TypeError)
+    with if_it_fits:
+        plain = {source for source, value in given.items() if type(value) is Tensor}
+        _private.read_sizes_directly(arguments.values(), plain)
+    with if_it_fits:
+        if weights:
+            guard_together(weights, given)

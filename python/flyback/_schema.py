@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from . import _private
 from ._native import Unsupported
 
 Json = dict[str, Any]
@@ -68,9 +69,9 @@ def operator_of(node: fx.Node) -> Any:
 
 def _target(node: fx.Node) -> str:
     target = operator_of(node)
-    if isinstance(target, torch._ops.OpOverload):
+    if isinstance(target, _private.OpOverload):
         return f"torch.ops.{target}"
-    if isinstance(target, torch._ops.HigherOrderOperator):
+    if isinstance(target, _private.HigherOrderOperator):
         return f"torch.ops.higher_order.{target.name()}"
     return target if isinstance(target, str) else f"{target.__module__}.{target.__name__}"
 
@@ -89,7 +90,7 @@ def _results(output: fx.Node) -> Any:
 
 def _is_fixed_size(node: fx.Node) -> bool:
     """A size, or arithmetic on sizes, that the trace has found to be one number."""
-    is_operator = isinstance(node.target, torch._ops.OperatorBase)
+    is_operator = isinstance(node.target, _private.OperatorBase)
     is_size = node.target is torch.ops.aten.sym_size.int or not is_operator
     return is_size and isinstance(node.meta.get("val"), int)
 
@@ -257,7 +258,7 @@ class Writer:
                 raise Unsupported(f"the dtype {str(value).removeprefix('torch.')} is not supported")
             case torch.device():
                 return {"as_device": {"type": value.type}}
-            case torch._ops.OpOverload():
+            case _private.OpOverload():
                 return {"as_operator": f"torch.ops.{value}"}
         raise Unsupported(f"a value of the type {type(value).__name__} is not supported")
 

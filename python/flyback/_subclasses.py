@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.autograd.graph import increment_version
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from . import _private
 from ._compiled import picker, versions_of
 
 
 def wraps_plain_tensors(node: fx.Node, given: Any) -> bool:
     """Whether it is a parameter of that kind, with static sizes."""
-    if not isinstance(given, torch.nn.Parameter) or not is_traceable_wrapper_subclass(given):
+    if not isinstance(given, torch.nn.Parameter) or not _private.is_wrapper_subclass(given):
         return False
     is_static = all(type(size) is int for size in node.meta["example_value"].shape)
     return is_static and all(type(getattr(given, n)) is Tensor for n in inner_names(given))
@@ -43,18 +43,18 @@ def taken_apart(module: Any, weights: dict[Any, Any]) -> fx.GraphModule:
     for node in module.graph.find_nodes(op="placeholder"):
         if node not in weights:
             copies[node] = graph.node_copy(node)
-            vars(copies[node])["_dynamo_source"] = node._dynamo_source
+            _private.take_source(copies[node], node)
     for node, weight in weights.items():
         for name in inner_names(weight):
             part = graph.placeholder(f"{node.name}_{name}")
-            part.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
-            vars(part)["_dynamo_source"] = None  # The model may also read it by itself.
+            _private.take_source(part, None)  # The model may also read it by itself.
             inner[node].append(part)
     for node, weight in weights.items():
         copies[node] = graph.call_function(assembler(weight), tuple(inner[node]))
     graph.output(graph.graph_copy(module.graph, copies))
     copy = fx.GraphModule(module, graph)
-    copy.meta, copy._param_name_to_source = module.meta, module._param_name_to_source
+    copy.meta = module.meta
+    _private.take_weight_sources(copy, module)
     return copy
 
 
@@ -78,7 +78,7 @@ def with_plain_weights(
     def pass_on_writes(weights: Sequence[Any]) -> None:
         """A write to a subclass, as by `load_state_dict`, counts only on the outside."""
         nonlocal latest
-        with torch._C.DisableTorchFunctionSubclass():
+        with _private.without_subclass_functions():
             now = list(map(id, weights)), versions_of(weights)
         if now == latest:
             return

@@ -8,19 +8,19 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from . import _native
+from . import _native, _private
 
 _native.add_package_folder(os.path.dirname(os.path.dirname(torch.__file__)))  # for its NVRTC
 
 
 class Torch:
     def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.capsule: Any = torch._C._to_dlpack
+        self.device, self.on_cpu = device, device.type == "cpu"
+        self.capsule = _private.to_dlpack
 
     def call(self, instance: _native.Instance, arguments: Sequence[Any], /) -> list[Any]:
         # The profiler sees a GPU's kernels by itself.
-        if torch.autograd.profiler._is_profiler_enabled and self.device.type == "cpu":
+        if self.on_cpu and _private.is_profiling():
             span = torch.profiler.record_function
             return _native.with_spans(lambda: instance(arguments, self), span)
         return instance(arguments, self)
@@ -39,10 +39,10 @@ class Torch:
         return results
 
     def stream(self) -> int:
-        if self.device.type == "cpu":
+        if self.on_cpu:
             torch.get_num_threads()  # The first time on a thread, this gives OpenMP the setting.
             return 0
-        return torch._C._cuda_getCurrentRawStream(self.device.index)
+        return _private.current_stream(self.device.index)
 
     def seed(self) -> int:
         return int(torch.empty((), dtype=torch.int64, device="cpu").random_())

@@ -10,8 +10,8 @@ import weakref
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from ._private import BELOW_BACKEND_SELECT, OpOverload, pytree, schema_of, storage_key
 
 OPERATORS = (
     *("_fused_adam_", "_fused_adamw_", "_fused_adagrad_", "_fused_sgd_"),
@@ -21,7 +21,6 @@ OPERATORS = (
     "_fused_moving_avg_obs_fq_helper",
 )
 UNDECLARED = ("running_mean", "running_var", "tensors")  # Written, though schemas may not say so.
-BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
 
 class Watcher(Protocol):
@@ -32,19 +31,15 @@ class Watcher(Protocol):
 _watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
 
 
-def storage_key(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
-
-
-def _reporting_kernel(operator: torch._ops.OpOverload) -> Any:
-    arguments = operator._schema.arguments
+def _reporting_kernel(operator: OpOverload) -> Any:
+    arguments = schema_of(operator).arguments
     written = [i for i, a in enumerate(arguments) if a.is_write or a.name in UNDECLARED]
     training = next((i for i, a in enumerate(arguments) if a.name == "training"), None)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        result = operator.redispatch(keys & BELOW, *args, **kwargs)
+        result = operator.redispatch(keys & BELOW_BACKEND_SELECT, *args, **kwargs)
         if training is None or args[training]:
-            tensors = tree_leaves([args[i] for i in written if i < len(args)])
+            tensors = pytree.tree_leaves([args[i] for i in written if i < len(args)])
             storages = {storage_key(t) for t in tensors if t is not None}
             for watcher in list(_watchers):
                 watcher.forget(storages)
