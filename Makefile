@@ -104,6 +104,8 @@ bench: setup
 	$(BIN)/python -m benchmarks.low_bit
 	$(BIN)/python -m benchmarks.attention
 	$(BIN)/python -m benchmarks.convolutions
+	$(BIN)/python -m benchmarks.vision
+	$(BIN)/python -m benchmarks.experts
 	$(BIN)/python -m benchmarks.decoding
 	$(BIN)/python -m benchmarks.diffusion
 	$(BIN)/python -m benchmarks.sizes

@@ -3,7 +3,6 @@
 python -m benchmarks.attention [masks] [flex] [paged]
 """
 
-import argparse
 import math
 import statistics
 import sys
@@ -17,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from .kernels import Case, compiled, microseconds, randn
+from .kernels import Case, compiled, microseconds, randn, run_tables
 
 HEADS, KV_HEADS, WIDTH = 32, 8, 128
 
@@ -115,23 +114,5 @@ def paged() -> None:
             print(f"| {len(lengths)} | {keys} | {page} | {str(dtype)[6:]} | {figures} |")
 
 
-def main() -> int:
-    tables = {table.__name__: table for table in (masks, flex, paged)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", help=f"of {', '.join(tables)}; all by default")
-    names = parser.parse_args().tables or list(tables)
-    if unknown := set(names) - set(tables):
-        parser.error(f"there is no table {unknown.pop()!r}")
-    if not torch.cuda.is_available():
-        print("The attention benchmark needs an NVIDIA GPU.")
-        return 0
-    for name in names:
-        torch.manual_seed(0)
-        tables[name]()
-        print(flush=True)
-    return 0
-
-
 if __name__ == "__main__":
-    with torch.no_grad():
-        sys.exit(main())
+    sys.exit(run_tables(__doc__, masks, flex, paged))

@@ -108,6 +108,25 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, backend="flyback", dynamic=False, options={"fallback": False})
 
 
+def run_tables(description: str | None, *all_tables: Callable[[], None]) -> int:
+    """Those that the command line names."""
+    tables = {table.__name__: table for table in all_tables}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("tables", nargs="*", help=f"of {', '.join(tables)}; all by default")
+    names = parser.parse_args().tables or list(tables)
+    if unknown := set(names) - set(tables):
+        parser.error(f"there is no table {unknown.pop()!r}")
+    if not torch.cuda.is_available():
+        print("This benchmark needs an NVIDIA GPU.")
+        return 0
+    for name in names:
+        torch.manual_seed(0)
+        with torch.no_grad():
+            tables[name]()
+        print(flush=True)
+    return 0
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="the cases whose names hold this")

@@ -202,11 +202,14 @@ class Int8Convolution(torch.nn.Module):
     def forward(self, x):
         ops, limits = torch.ops.quantized_decomposed, (-128, 127, torch.int8)
         weight = ops.dequantize_per_channel(self.codes, self.scales, self.zeros, 0, *limits)
-        y = F.conv2d(ops.dequantize_per_tensor(x, 0.25, -100, *limits), weight, **self.how)
-        return ops.quantize_per_tensor(y.relu(), 0.25, -128, *limits)
+        low = torch.iinfo(x.dtype).min
+        limits = low, low + 255, x.dtype
+        y = F.conv2d(ops.dequantize_per_tensor(x, 0.25, low + 28, *limits), weight, **self.how)
+        return ops.quantize_per_tensor(y.relu(), 0.25, low, *limits)
 
 
-def test_int8_convolutions_multiply_their_codes(device):
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
+def test_int8_convolutions_multiply_their_codes(dtype, device):
     import torch.ao.quantization.fx._decomposed  # noqa: F401
 
     model = torch.nn.Sequential(
@@ -214,7 +217,7 @@ def test_int8_convolutions_multiply_their_codes(device):
         Int8Convolution((48, 32, 3, 3), padding=2, dilation=(2, 1)),
         Int8Convolution((16, 48, 1, 1)),
     )
-    x = torch.randint(-128, 128, (2, 3, 23, 18), dtype=torch.int8)
+    x = torch.randint(-128, 128, (2, 3, 23, 18)).to(dtype)
     want, stages = model(x), {}
     got = compiled(model.to(device), freeze=True, observe=stages.setdefault)(x.to(device))
     assert torch.equal(got.cpu(), want)

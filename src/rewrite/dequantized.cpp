@@ -5,6 +5,7 @@
 
 #include "base/util.h"
 #include "graph/arithmetic.h"
+#include "graph/elementwise.h"
 #include "graph/indexing.h"
 #include "rewrite/lookups.h"
 
@@ -134,8 +135,17 @@ class Peeler {
 
   std::optional<Dequantized> match_rows() {
     const Value scale = peel(Op::Mul), zero = peel_zero();
-    if (!scale || rest_.dtype() != DType::I8) return std::nullopt;
-    return Dequantized{rest_, zero ? cast(zero, DType::F32) : zero, cast(scale, DType::F32), {}};
+    if (!scale || (rest_.dtype() != DType::I8 && rest_.dtype() != DType::U8)) return std::nullopt;
+    Dequantized found{rest_, zero ? cast(zero, DType::F32) : zero, cast(scale, DType::F32), {}};
+    if (rest_.dtype() == DType::I8) return found;
+    // Unsigned codes become signed: `code - zero = (code - 128) - (zero - 128)`.
+    found.codes = reindex(cast(cast(under_view(rest_), DType::I32) - 128, DType::I8),
+                          {rest_.shape(), {indices_under_view(rest_)}});
+    const std::optional<Number> known = zero ? uniform_number(zero) : Number(0.0);
+    found.zero_points = known
+                            ? fill(rest_.graph(), as_real(*known) - 128, DType::F32, scale.shape())
+                            : found.zero_points - 128;
+    return found;
   }
 
   std::optional<Dequantized> match_blocks() {
