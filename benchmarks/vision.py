@@ -1,4 +1,4 @@
-"""On a GPU: float32 GEMMs beside cuBLAS, a ResNet-50 in PT2E's int8, and one VAE file for many sizes.
+"""On a GPU: float32 GEMMs beside cuBLAS, ResNet-50 in PT2E's int8, and one VAE for many sizes.
 
 python -m benchmarks.vision [float32] [int8] [sizes]
 """
@@ -73,7 +73,7 @@ def int8(batch: int = 128) -> None:
         [distance(f(images), exact) for f in (fast, quantized)],
     )
     print(
-        f"ResNet-50, batch {batch}: bf16 {half:.2f} ms, int8 {taken:.2f}, {half / taken:.2f} times as fast."
+        f"ResNet-50, batch {batch}: bf16 {half:.2f} ms, int8 {taken:.2f}, speed {half / taken:.2f}."
     )
     print(f"It is {errors[0]:.3g} from float32, and in eager {errors[1]:.3g}.")
 

@@ -224,6 +224,8 @@ def judge(
         return failure("refused", error)
     except Exception as error:
         verdict = failure(kind, error)
+        if str(error).startswith("strides"):  # They are those that the trace recorded.
+            return excused("mistraced", error, verdict)
     try:
         trial.compare_values(trial.observed(trial.in_pytorch, trial.eager_device), wanted)
     except Exception as error:

@@ -23,6 +23,19 @@ PINNED = {
     "a .pt2 file cannot hold abs, ceil or round of a size": Pinned(
         r"Failed serializing .*target=(operator.abs|math.ceil|builtins.round)]", route="pt2"
     ),
+    "a .pt2 file cannot hold a literal in a branch": Pinned(
+        "Failed serializing node cond", r"torch\.tensor\(", "pt2"
+    ),
+    "a .pt2 file has no record of a test for a size of 0 or 1": Pinned(
+        "Tensor-likes are not", r"if \w+\.shape\[-?\d\] (== [01]|> 1) ", "pt2"
+    ),
+    "an export cannot solve its own guards": Pinned(
+        "Expected an equality constraint|Expected op to be '=='|exponent must be non-negative",
+        route="pt2|export",
+    ),
+    "a trace overlooks that a pad which only crops keeps the strides": Pinned(
+        "^AssertionError: strides", r"F\.pad\(\w+, \(-.*shape", "pt2|export"
+    ),
     "a bool from the data cannot be traced": Pinned(
         r"aten\.(equal|allclose)\.default|Could not guard on data-dependent",
         r"^(equal|allclose|cov|corrcoef|(nan)?quantile|nn.functional.gaussian_nll_loss)$",

@@ -205,7 +205,7 @@ torch.arange({n}, device={x}.device)
 {x} + 1 if {size} == {bit} else {x} + {k}
 """
 CONDITIONS = """
-{cond}({x}.float().clone(memory_format=torch.contiguous_format))
+{cond}(torch.atleast_1d({x}).float().clone(memory_format=torch.contiguous_format))
 """
 # In a branch, `a` is the operand.
 TESTS = """

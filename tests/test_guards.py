@@ -85,6 +85,8 @@ SMALL = {
     "sum": (lambda x: x.cumsum(0) + x.sum(), [0, 1, 2]),
     "head": (lambda x: x[:2] * 2, [2]),
     "tail": (lambda x: x[-2:] * 2, [2]),
+    "view of the tail": (lambda x: x[-2::2], [1, 2]),
+    "gather": (lambda x: x[None].gather(0, torch.zeros(1, 2, dtype=torch.int64)), [2]),
     "squeeze": (lambda x: x.squeeze() * 2, [0, 2]),
     "reflect": (lambda x: F.pad(x[None], (1, 1), "reflect"), [2]),
     "replicate": (lambda x: F.pad(x[None], (1, 1), "replicate"), [1, 2]),

@@ -67,8 +67,21 @@ def composites_replaced(
 
 
 @contextlib.contextmanager
+def _entry_replaced(table: dict[Any, Any], key: Any, value: Any = None) -> Iterator[None]:
+    """Unlike `mock.patch.dict`, it keeps what modules that are imported meanwhile add."""
+    before = {key: table.pop(key)} if key in table else {}
+    table.update({key: value} if value else {})
+    try:
+        yield
+    finally:
+        table.pop(key, None)
+        table.update(before)
+
+
+@contextlib.contextmanager
 def faked(rules: Mapping[OpOverload, Callable[..., Any]]) -> Iterator[None]:
     """Meanwhile, these composite operators are traced whole, with the results that a rule makes."""
+    import torch._dynamo  # noqa: F401 (it reads the decompositions as it is imported)
     from torch._subclasses.fake_impls import op_implementations_dict
 
     def in_mode(mode: Any, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -76,13 +89,11 @@ def faked(rules: Mapping[OpOverload, Callable[..., Any]]) -> Iterator[None]:
             return rules[op](*args, **kwargs)
 
     with contextlib.ExitStack() as patches:
-        patches.enter_context(mock.patch.dict(decompositions()))
-        for op in rules:  # These would spell the operator out before any rule is asked.
+        for op in rules:
+            patches.enter_context(_entry_replaced(op_implementations_dict, op, in_mode))
+            # These would spell the operator out before its rule is asked.
+            patches.enter_context(_entry_replaced(decompositions(), op))
             patches.enter_context(mock.patch.dict(op.py_kernels, clear=True))
-            decompositions().pop(op, None)
-        patches.enter_context(
-            mock.patch.dict(op_implementations_dict, dict.fromkeys(rules, in_mode))
-        )
         patches.enter_context(composites_replaced(rules, {}))
         yield
 

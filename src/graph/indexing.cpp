@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/util.h"
 #include "graph/arithmetic.h"
+#include "graph/formula.h"
 
 namespace flyback::graph {
 namespace {
@@ -12,6 +13,26 @@ constexpr size_t kMostSelectedParts = 4;
 
 std::vector<Value> as_index_operands(const std::vector<Value>& indices, const Shape& shape) {
   return mapped(indices, [&](Value index) { return expand(cast(index, DType::I64), shape); });
+}
+
+/// The map with formulas in place of its lookups, if all are formulas that are known to be in
+/// range.
+std::optional<IndexMap> without_lookups(const IndexMap& map, const std::vector<Value>& indices,
+                                        const Shape& extents) {
+  Indices formulas;
+  for (const int i : sequence(indices.size())) {
+    const std::optional<Expr> formula = as_formula(indices[i]);
+    if (!formula || within(*formula, extents.at(i)) != 1) return std::nullopt;
+    formulas.push_back(*formula);
+  }
+  if (formulas.empty() || divisions_in(formulas) > kMostDivisions) return std::nullopt;
+  const auto resolved = [&](Expr index) {
+    return substitute(index, [&](Expr leaf) {
+      const bool is_lookup = leaf->kind == symbolic::Kind::Index && leaf->value >= kFirstLookup;
+      return is_lookup ? formulas.at(leaf->value - kFirstLookup) : leaf;
+    });
+  };
+  return IndexMap{mapped(map.indices, resolved), resolved(map.guard)};
 }
 
 int from_front(int axis, int rank) {
@@ -121,6 +142,8 @@ Value reindex(Value source, View view, std::vector<Value> indices, Shape extents
                      clamps);
   }
   indices = as_index_operands(indices, shape);
+  if (const std::optional<IndexMap> plain = without_lookups(map, indices, extents))
+    return reindex(source, {shape, *plain});
   indices.insert(indices.begin(), source);
   std::vector<Type> results;
   results.push_back({source.dtype(), std::move(shape)});

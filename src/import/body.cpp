@@ -262,10 +262,10 @@ void Body::run_operator(const std::string& name, Call& call) {
   for (size_t id = first, end = nodes.size(); id < end; ++id) {
     const graph::Node& node = nodes[id];
     const auto* read = std::get_if<graph::Reindex>(&node.primitive);
-    if (read != nullptr && read->extents.empty())
+    if (read != nullptr)
       context_.assume_inside(node.operands[0].shape(), {node.results[0].shape, read->map});
     const auto* write = std::get_if<graph::Scatter>(&node.primitive);
-    if (write != nullptr && write->extents.empty())
+    if (write != nullptr)
       context_.assume_inside(node.results[0].shape, {node.operands[1].shape(), write->map});
   }
 }

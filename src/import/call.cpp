@@ -162,7 +162,8 @@ void Context::assume(Expr condition, std::string_view what) const {
 void Context::assume_inside(const Shape& source, const graph::View& view) const {
   if (caller_checks_guards || defined_.empty() || view.map.guard != 1) return;
   for (size_t axis = 0; axis < source.size(); ++axis) {
-    const auto reach = reach_of(view.map.indices.at(axis), view.shape);
+    if (view.map.indices.at(axis).uses(~uint64_t{0} << graph::kFirstLookup)) continue;  // Checked.
+    const auto reach = reach_of(view.map.indices[axis], view.shape);
     const Expr fits = reach ? non_negative(reach->first) * less(reach->second, source[axis])
                             : less(0, source[axis]);
     if (fits != 1)
@@ -320,7 +321,10 @@ void Call::give_view(const Tensor& of, const graph::View& view) {
   for (size_t axis = 0; axis < std::min(sizes.size(), view.shape.size()); ++axis) {
     if (!context.undefined_sizes(sizes[axis]).empty()) sizes[axis] = view.shape[axis];
   }
-  if (!context.undefined_sizes(own.offset - of.layout().offset).empty()) {
+  // The record's offset also takes no account of a slice that starts before a short tensor does.
+  const Expr shift = own.offset - of.layout().offset;
+  if (!context.undefined_sizes(shift).empty() ||
+      (!context.caller_checks_guards && !shift.is_constant() && !own.is_complex)) {
     const Expr place = offset_of(view.map.indices, of.layout().spec.strides);
     own.offset = of.layout().offset + at_indices(place, Indices(view.shape.size()));
   }

@@ -8,10 +8,12 @@ using loops::kColumn;
 using loops::kRow;
 
 Launch open_kernel(Printer& out, Expr rows, const RowTeam& team) {
-  constexpr int64_t kUsualThreads = 128;
+  // A GPU starts about one block a nanosecond, which for small blocks is slower than its memory.
+  constexpr int64_t kMostSmallBlocks = 4096;
+  const int64_t usual_threads = rows.hint() * team.threads > kMostSmallBlocks * 128 ? 256 : 128;
   const int64_t per_block = team.across_warps   ? 32
                             : team.threads > 32 ? 1
-                                                : kUsualThreads / team.threads;
+                                                : usual_threads / team.threads;
   out.open("FLY_INLINE void run(const Params& p)");
   out.line("pdl_launch_dependents();");
   out.line("const int thread = {};",

@@ -133,42 +133,61 @@ Expr ignores_factor(const Call& c, int axis, Filter filter) {
   return max(is_nhwc, is_small) * max(stays, equal(to[axis], 2 * from[axis]));
 }
 
-Value resize_axis(const Call& c, Value x, int axis, Filter filter) {
+/// The pixels that each position along an axis is made of. A nearest one has no weight.
+std::vector<Taps> neighbours_along(const Call& c, Value x, int axis, Filter filter) {
   const Expr from = x.size(axis), to = c.shape().at(axis);
-  const Shape shape = with_size(x.shape(), axis, to),
-              line = with_size(Shape(x.rank(), 1), axis, to);
-  const Expr at = axes_of(line)[axis];
-  const std::optional<Expr> copies = exact_quotient(to, from);
-  const Expr is_plain = ignores_factor(c, axis, filter);
-  if (filter == Filter::Nearest && copies && copies->is_constant() && copies->hint() <= 2) {
-    const double given = given_scale(c, x.rank() - axis);
-    if (is_plain == 1 || given == 0 || given == static_cast<double>(copies->hint()))
-      return reindex(x, {shape, {with_size(axes_of(shape), axis, at / *copies)}});
-  }
-  if (filter == Filter::Linear && from == to) return x;
-
+  const Shape line = with_size(Shape(x.rank(), 1), axis, to);
   const DType real = x.dtype() == DType::F64 && filter >= Filter::Linear ? DType::F64 : DType::F32;
   Value step = step_along(c, x, axis, real);
-  if (is_plain != 0)
+  if (const Expr is_plain = ignores_factor(c, axis, filter); is_plain != 0)
     step =
         where(c.formula(is_plain, DType::Bool), c.formula(from, real) / c.formula(to, real), step);
-  const Value position = c.formula(at, real, line);
-  const auto element = [&](Value index) {
-    return gather(x, axis, expand(clamp(index, 0, c.formula(from - 1)), shape));
+  const Value position = c.formula(axes_of(line)[axis], real, line);
+  const auto pixel = [&](Value whole, int offset) {
+    return clamp(cast(whole, DType::I64) + offset, 0, c.formula(from - 1));
   };
-  if (filter < Filter::Linear) {
-    return element(
-        cast(floor((filter == Filter::Nearest ? position : position + 0.5) * step), DType::I64));
-  }
+  if (filter < Filter::Linear)
+    return {{pixel(floor((filter == Filter::Nearest ? position : position + 0.5) * step), 0), {}}};
   Value source = c.flag("align_corners") ? position * step : (position + 0.5) * step - 0.5;
   if (filter == Filter::Linear) source = maximum(source, 0);
-  const Value base = floor(source);
+  return mapped(taps_of(filter, source - floor(source)),
+                [&](const Tap& tap) { return Taps{pixel(floor(source), tap.offset), tap.weight}; });
+}
+
+/// Resizes all of `axes` at once. `chosen` has a neighbour for each of the first few.
+Value resize_axes(const Call& c, Value x, const std::vector<int>& axes, Filter filter,
+                  const std::vector<Value>& chosen = {}) {
+  if (chosen.size() == axes.size()) {
+    Shape shape = x.shape(), extents;
+    for (const int axis : axes) shape[axis] = c.shape().at(axis);
+    Indices at = axes_of(shape);
+    for (const int i : sequence(axes.size()))
+      at[axes[i]] = lookup(i, extents.emplace_back(x.size(axes[i])));
+    return reindex(x, {shape, {at}}, chosen, extents);
+  }
   Value total;
-  for (const auto& [offset, weight] : taps_of(filter, source - base)) {
-    const Value term = element(cast(base, DType::I64) + offset) * weight;
+  for (const auto& [index, weight] : neighbours_along(c, x, axes[chosen.size()], filter)) {
+    std::vector<Value> more = chosen;
+    more.push_back(index);
+    const Value pixels = resize_axes(c, x, axes, filter, more),
+                term = weight ? pixels * weight : pixels;
     total = total ? total + term : term;
   }
   return total;
+}
+
+Value resize_axis(const Call& c, Value x, int axis, Filter filter) {
+  const std::optional<Expr> copies = exact_quotient(c.shape().at(axis), x.size(axis));
+  if (filter == Filter::Nearest && copies && copies->is_constant() && copies->hint() <= 2) {
+    const double given = given_scale(c, x.rank() - axis);
+    if (ignores_factor(c, axis, filter) == 1 || given == 0 ||
+        given == static_cast<double>(copies->hint())) {
+      const Shape shape = with_size(x.shape(), axis, c.shape()[axis]);
+      const Indices at = axes_of(shape);
+      return reindex(x, {shape, {with_size(at, axis, at[axis] / *copies)}});
+    }
+  }
+  return resize_axes(c, x, {axis}, filter);
 }
 
 Value resize(const Call& c, Filter filter, bool antialias = false) {
@@ -176,6 +195,12 @@ Value resize(const Call& c, Filter filter, bool antialias = false) {
   if (blends_bytes && (c.dtype() != DType::U8 || c.shape().size() != 4))
     unsupported("it needs floats, or a 2-d image of uint8");
   Value x = filter >= Filter::Linear ? widen(c.self()) : c.self();
+  // With so few taps, storing the image between its axes would cost more than it saves.
+  if (filter == Filter::Linear && !blends_bytes && !antialias) {
+    std::vector<int> axes = sequence(x.rank());
+    std::erase_if(axes, [&](int axis) { return axis < 2 || x.size(axis) == c.shape().at(axis); });
+    return resize_axes(c, x, axes, filter);
+  }
   for (int axis = x.rank() - 1; axis >= 2; --axis) {
     if (blends_bytes) {
       const auto window_of = antialias ? smooth_window : plain_window;

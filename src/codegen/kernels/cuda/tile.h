@@ -167,13 +167,14 @@ FLY_INLINE void ldmatrix(u32 (&to)[4], const char* row) {
 /// From 2^11 on, a low part may overflow a product by itself, so there it keeps the number's sign.
 FLY_INLINE void split_tf32(u32 (&high)[4], u32 (&low)[4]) {
   constexpr u32 kHalfUlp = 0x1000, kKept = 0xffffe000;
+  constexpr f32 kRoundsUp = 1 + 0x1.8p-12F;  // By about half a TF32 ulp, since an MMA truncates.
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const f32 whole = __uint_as_float(high[i]);
     f32 nearest = __uint_as_float((high[i] + (::fabsf(whole) < 0x1p11F ? kHalfUlp : 0)) & kKept);
     if (::fabsf(nearest) == infinity()) nearest = ::copysignf(1.0F, whole);
     high[i] = __float_as_uint(nearest);
-    low[i] = __float_as_uint(whole - nearest);
+    low[i] = __float_as_uint((whole - nearest) * kRoundsUp);
   }
 }
 
