@@ -10,6 +10,18 @@ namespace {
 
 /// More parts than this are written one after another, rather than chosen between per element.
 constexpr size_t kMostSelectedParts = 4;
+/// So are parts this large that take much work, since each element would do the work of all.
+constexpr int64_t kLeastCostlyPart = 1 << 18;
+
+/// Whether it is a sum of gathers, as a resized image is.
+bool blends_gathers(Value value, int steps = 6, bool is_summed = false) {
+  const auto* view = value.as<Reindex>();
+  if (view != nullptr && !view->extents.empty()) return is_summed;
+  return steps > 0 && (view != nullptr || value.as<Map>() != nullptr) &&
+         std::ranges::any_of(value.node->operands, [&](Value from) {
+           return blends_gathers(from, steps - 1, is_summed || value.is(Op::Add));
+         });
+}
 
 std::vector<Value> as_index_operands(const std::vector<Value>& indices, const Shape& shape) {
   return mapped(indices, [&](Value index) { return expand(cast(index, DType::I64), shape); });
@@ -216,7 +228,10 @@ Value concatenate(std::vector<Value> parts, int axis) {
   std::erase_if(parts, [](Value part) { return part.count() == 0; });
   if (parts.empty()) return fill(graph, 0, type.dtype, type.shape);
 
-  const bool selects = parts.size() <= kMostSelectedParts;
+  const auto is_costly = [](Value part) {
+    return part.count().hint() >= kLeastCostlyPart && blends_gathers(part);
+  };
+  const bool selects = parts.size() <= kMostSelectedParts && std::ranges::none_of(parts, is_costly);
   const Indices axes = axes_of(type.shape);
   Value whole = selects ? Value() : graph.add(Empty{}, {}, {type});
   Expr start = 0;

@@ -163,7 +163,7 @@ Value resize_axes(const Call& c, Value x, const std::vector<int>& axes, Filter f
     Indices at = axes_of(shape);
     for (const int i : sequence(axes.size()))
       at[axes[i]] = lookup(i, extents.emplace_back(x.size(axes[i])));
-    return reindex(x, {shape, {at}}, chosen, extents);
+    return reindex(x, {shape, {at}}, chosen, extents, /*clamps=*/true);
   }
   Value total;
   for (const auto& [index, weight] : neighbours_along(c, x, axes[chosen.size()], filter)) {
