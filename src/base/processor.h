@@ -8,7 +8,8 @@
 
 namespace flyback {
 
+bool is_this_machine(const Cpu& level);
 /// The instruction sets that code for `level` may use and that this processor lacks.
-std::vector<std::string_view> missing_instructions(CpuLevel level);
+std::vector<std::string> missing_instructions(const Cpu& level);
 
 }  // namespace flyback

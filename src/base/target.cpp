@@ -9,8 +9,28 @@
 namespace flyback {
 namespace {
 
-constexpr std::array<std::string_view, 4> kCpuLevels = {"portable", "avx2", "avx512",
-                                                        "avx512_bf16"};
+#define FLYBACK_AVX2 "AVX2 FMA F16C BMI1 BMI2 LZCNT MOVBE"
+#define FLYBACK_AVX512 FLYBACK_AVX2 " AVX512F AVX512BW AVX512CD AVX512DQ AVX512VL AVX512_VNNI"
+// In the red zone, GCC 12 can misalign an array that it then reads with aligned loads.
+#define FLYBACK_V4 "-march=x86-64-v4 -mno-red-zone -mavx512vnni -mprefer-vector-width=512"
+
+/// The last that a processor can run is its default.
+// clang-format off
+constexpr auto kCpus = std::to_array<Cpu>({
+  {"amx_emulated", "", 16, 16, {.tiles = true}, "", "-DFLY_EMULATES_AMX"},
+  {"portable"},
+  {"avx2", "x86_64", 32, 16, {.int16_dot = true}, FLYBACK_AVX2, "-march=x86-64-v3 -mno-red-zone"},
+  {"avx512", "x86_64", 64, 32, {.int16_dot = true, .int8_dot = true}, FLYBACK_AVX512, FLYBACK_V4},
+  {"avx512_bf16", "x86_64", 64, 32, {.int16_dot = true, .int8_dot = true, .bf16_dot = true},
+   FLYBACK_AVX512 " AVX512_BF16", FLYBACK_V4 " -mavx512bf16"},
+  {"amx", "x86_64", 64, 32, {.int16_dot = true, .int8_dot = true, .bf16_dot = true, .tiles = true},
+   FLYBACK_AVX512 " AVX512_BF16 AMX", FLYBACK_V4 " -mavx512bf16"},
+  {"neon", "aarch64", 16, 32},
+  {"neon_dot", "aarch64", 16, 32, {.int8_dot = true}, "DOTPROD", "-march=armv8.2-a+dotprod"},
+  {"neon_i8mm", "aarch64", 16, 32, {.int8_dot = true, .int8_matrix = true}, "DOTPROD I8MM",
+   "-march=armv8.2-a+dotprod+i8mm"},
+});
+// clang-format on
 
 constexpr Chip::Features kAmpere = {}, kAda = {.fp8_mma = true};
 constexpr Chip::Features kBlackwell = {.fp8_mma = true, .pdl = true, .clusters = true, .tma = true};
@@ -33,10 +53,9 @@ constexpr auto kChips = std::to_array<Chip>({
 });
 // clang-format on
 
-CpuLevel best_cpu_level() {
-  auto level = static_cast<CpuLevel>(kCpuLevels.size() - 1);
-  while (!missing_instructions(level).empty())
-    level = static_cast<CpuLevel>(static_cast<int>(level) - 1);
+int best_cpu_level() {
+  int level = static_cast<int>(kCpus.size()) - 1;
+  while (!is_this_machine(kCpus[level]) || !missing_instructions(kCpus[level]).empty()) --level;
   return level;
 }
 
@@ -58,17 +77,20 @@ const Chip& Target::chip() const {
   return newer == kChips.begin() ? kNone : *std::prev(newer);
 }
 
+const Cpu& Target::cpu() const { return kCpus.at(level); }
+
 Target Target::this_cpu() {
-  static const CpuLevel level = best_cpu_level();
+  static const int level = best_cpu_level();
   return {.level = level};
 }
 
 Target Target::named(DeviceKind device, std::string_view arch) {
   if (device == DeviceKind::Cpu) {
-    for (const int level : sequence(kCpuLevels.size())) {
-      if (kCpuLevels[level] == arch) return {.level = static_cast<CpuLevel>(level)};
+    for (const int level : sequence(kCpus.size())) {
+      if (kCpus[level].name == arch) return {.level = level};
     }
-    fail("'{}' is not an architecture of the device cpu: use one of {}{}", arch, join(kCpuLevels),
+    fail("'{}' is not an architecture of the device cpu: use one of {}{}", arch,
+         join(mapped(kCpus, [](const Cpu& cpu) { return cpu.name; })),
          arch.starts_with("sm_") ? ", or the device cuda" : "");
   }
   for (const Chip& gpu : kChips) {
@@ -82,8 +104,6 @@ Target Target::named(DeviceKind device, std::string_view arch) {
        join(kChips));
 }
 
-std::string Target::arch() const {
-  return is_cuda() ? text("sm_{}", sm) : std::string(kCpuLevels[static_cast<size_t>(level)]);
-}
+std::string Target::arch() const { return is_cuda() ? text("sm_{}", sm) : std::string(cpu().name); }
 
 }  // namespace flyback

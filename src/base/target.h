@@ -11,8 +11,24 @@ enum class DeviceKind : uint8_t { Cpu, Cuda };
 std::string_view name_of(DeviceKind device);
 DeviceKind parse_device(std::string_view name);
 
-/// Each level has all the instructions of those before it. `Avx512` includes VNNI.
-enum class CpuLevel : uint8_t { Portable, Avx2, Avx512, Avx512Bf16 };
+/// A level of CPU instructions. No other code tells levels apart by their names.
+struct Cpu {
+  struct Features {
+    bool int16_dot = false;    ///< `vpmaddwd`
+    bool int8_dot = false;     ///< VNNI, or Arm's `sdot`.
+    bool int8_matrix = false;  ///< Arm's `smmla`.
+    bool bf16_dot = false;     ///< `vdpbf16ps`
+    bool tiles = false;        ///< AMX, for bfloat16 and int8.
+  };
+
+  std::string_view name;
+  std::string_view machine = {};  ///< As `uname -m` has it. Any serves, if it is empty.
+  int vector_bytes = 16, registers = 16;
+  Features has = {};
+  // Both are lists of words.
+  std::string_view instructions = {};  ///< The sets that it needs beyond its machine's own.
+  std::string_view flags = {};         ///< For the C++ compiler.
+};
 
 /// A GPU architecture's features and rates. No other code tells chips apart by their numbers.
 struct Chip {
@@ -43,7 +59,7 @@ struct Chip {
 
 struct Target {
   DeviceKind device = DeviceKind::Cpu;
-  CpuLevel level = CpuLevel::Portable;
+  int level = 1;         ///< Which `cpu`. This one is `portable`.
   int sm = 0;            ///< The compute capability, such as 90.
   int processors = 1;    ///< A GPU's multiprocessors.
   int shared_bytes = 0;  ///< The most shared memory that a block can have.
@@ -56,6 +72,7 @@ struct Target {
   bool is_cuda() const { return device == DeviceKind::Cuda; }
   /// The newest known architecture up to `sm`. A CPU's has no features.
   const Chip& chip() const;
+  const Cpu& cpu() const;
 };
 
 /// Every buffer that a kernel sees starts at a multiple of this many bytes.

@@ -2,6 +2,8 @@
                          // definitions.
 #include "base/text.h"
 
+#include <ranges>
+
 namespace flyback {
 
 std::string detail::format_packed(std::string_view pattern, fmt::format_args arguments) {
@@ -9,3 +11,9 @@ std::string detail::format_packed(std::string_view pattern, fmt::format_args arg
 }
 
 }  // namespace flyback
+
+std::vector<std::string> flyback::words_of(std::string_view list) {
+  std::vector<std::string> words;
+  for (const auto word : std::views::split(list, ' ')) words.emplace_back(word.begin(), word.end());
+  return words;
+}

@@ -5,6 +5,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace flyback {
 namespace detail {
@@ -31,6 +32,9 @@ std::string text(std::string_view pattern, const Arguments&... arguments) {
     return detail::format_packed(pattern, fmt::make_format_args(plain...));
   }(detail::printable(arguments)...);
 }
+
+/// What stands between the spaces.
+std::vector<std::string> words_of(std::string_view list);
 
 template <class Range>
 std::string join(const Range& items, std::string_view separator = ", ") {

@@ -1,4 +1,4 @@
-// The C++ compiler that `CXX` names, else `c++`.
+// The C++ compiler that `CXX` names, else `c++`, or a cross compiler for another machine's level.
 #include <fcntl.h>
 #include <spawn.h>
 #include <sys/wait.h>
@@ -12,6 +12,7 @@
 
 #include "base/error.h"
 #include "base/interrupt.h"
+#include "base/processor.h"
 #include "base/util.h"
 #include "codegen/kernel_sources.h"
 #include "compiler/toolchain.h"
@@ -52,8 +53,11 @@ class ScratchFolder {
 };
 
 /// `CXX` may be a command with arguments, such as `ccache g++`. It is split as a shell would.
-std::vector<std::string> compiler_command() {
-  const std::string given = variable("CXX", "c++");
+std::vector<std::string> compiler_command(const Cpu& cpu) {
+  const std::string given =
+      is_this_machine(cpu)
+          ? variable("CXX", "c++")
+          : variable("FLYBACK_CROSS_CXX", text("{}-linux-gnu-g++", cpu.machine).c_str());
   if (given.find('/') != std::string::npos && access(given.c_str(), X_OK) == 0) return {given};
   static std::mutex one_at_a_time;
   const std::scoped_lock lock(one_at_a_time);
@@ -97,14 +101,15 @@ pid_t start(const std::vector<std::string>& words, const ScratchFolder& folder) 
   if (error != 0)
     fail(
         "CPU kernels, which also pack a .fly file's weights, need a C++ compiler, and '{}' cannot "
-        "be run: install g++, or set CXX",
+        "be run: install g++ or set CXX, or for another machine set FLYBACK_CROSS_CXX",
         words[0]);
   return child;
 }
 
 /// Runs the compiler without a shell, and returns what it printed.
-std::string run_compiler(const std::vector<std::string>& arguments, const ScratchFolder& folder) {
-  std::vector<std::string> words = compiler_command();
+std::string run_compiler(const Cpu& cpu, const std::vector<std::string>& arguments,
+                         const ScratchFolder& folder) {
+  std::vector<std::string> words = compiler_command(cpu);
   const std::string name = join(words, " ");
   words.insert(words.end(), arguments.begin(), arguments.end());
   const pid_t child = start(words, folder);
@@ -126,27 +131,26 @@ std::string run_compiler(const std::vector<std::string>& arguments, const Scratc
 
 class SystemToolchain : public Toolchain {
  public:
-  explicit SystemToolchain(const Target& target) {
+  explicit SystemToolchain(const Target& target) : cpu_(target.cpu()) {
     // Where to fuse a product and a sum is decided on the graph, once for all kernels.
     flags_ = {"-std=c++20", "-O3", "-shared", "-fPIC", "-s", "-w", "-pipe", "-fopenmp-simd",
               "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing",
               "-fno-exceptions", "-fno-stack-protector",
               // Linking the C library would tie a kernel to this machine's version of it.
               "-nostdlib"};
-    // In the red zone, GCC 12 can misalign an array that it then reads with aligned loads.
-    if (target.level >= CpuLevel::Avx2)
-      flags_.insert(flags_.end(), {"-march=x86-64-v3", "-mno-red-zone"});
-    if (target.level >= CpuLevel::Avx512)
-      flags_.insert(flags_.end(),
-                    {"-march=x86-64-v4", "-mavx512vnni", "-mprefer-vector-width=512"});
-    if (target.level >= CpuLevel::Avx512Bf16) flags_.emplace_back("-mavx512bf16");
+    std::ranges::copy(words_of(target.cpu().flags), std::back_inserter(flags_));
   }
 
  private:
   std::string identity() const override {
-    static const std::string version = run_compiler({"--version"}, ScratchFolder()) +
-                                       run_compiler({"-dumpmachine"}, ScratchFolder());
-    return join(compiler_command()) + version + join(flags_);
+    static std::mutex mutex;
+    static std::map<bool, std::string> versions;
+    const std::scoped_lock lock(mutex);
+    std::string& version = versions[is_this_machine(cpu_)];
+    if (version.empty())
+      version = run_compiler(cpu_, {"--version"}, ScratchFolder()) +
+                run_compiler(cpu_, {"-dumpmachine"}, ScratchFolder());
+    return join(compiler_command(cpu_)) + version + join(flags_);
   }
 
   Built compile(const std::string& source) const override {
@@ -160,13 +164,14 @@ class SystemToolchain : public Toolchain {
     words.insert(words.end(), {"-iquote", folder / "", folder / "kernel.cpp", "-o",
                                folder / "kernel.so", "-lgcc"});
     try {
-      run_compiler(words, folder);
+      run_compiler(cpu_, words, folder);
     } catch (const Error& error) {
       fail("{}\n{}", error.what(), source);
     }
     return {std::string(map_file(folder / "kernel.so").view)};
   }
 
+  const Cpu& cpu_;
   std::vector<std::string> flags_;
 };
 

@@ -22,6 +22,9 @@ struct Code {
   Bytes ptx = {};      ///< For GPUs newer than the target.
 };
 
+/// How many threads a call on the CPU has. Formulas may mention it, as they do a size.
+inline Expr cpu_threads() { return Expr::size("cpu_threads", 1, 4096, 1); }
+
 struct Operand {
   enum class Kind : uint8_t {
     Parameter,  ///< Its address, or its element if it is passed by value.

@@ -112,15 +112,14 @@ void multiply_and_add(const void*, int64_t task, char*) {
                    "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");                  \
   }
 
-CpuProbe cpu_probe([[maybe_unused]] CpuLevel level, [[maybe_unused]] DType operands) {
+CpuProbe cpu_probe([[maybe_unused]] const Cpu& cpu, [[maybe_unused]] DType operands) {
 #ifdef __x86_64__
   const bool is_narrow = bytes_of(operands) == 1;
-  if (operands == DType::BF16 && level >= CpuLevel::Avx512Bf16)
-    return {FLYBACK_CHAINS("vdpbf16ps", "zmm"), 64};
-  if (is_narrow && level >= CpuLevel::Avx512) return {FLYBACK_CHAINS("vpdpbusd", "zmm"), 128};
-  if (level >= CpuLevel::Avx512) return {FLYBACK_CHAINS("vfmadd231ps", "zmm"), 32};
-  if (is_narrow && level >= CpuLevel::Avx2) return {FLYBACK_CHAINS("vpmaddubsw", "ymm"), 64};
-  if (level >= CpuLevel::Avx2) return {FLYBACK_CHAINS("vfmadd231ps", "ymm"), 16};
+  if (operands == DType::BF16 && cpu.has.bf16_dot) return {FLYBACK_CHAINS("vdpbf16ps", "zmm"), 64};
+  if (is_narrow && cpu.has.int8_dot) return {FLYBACK_CHAINS("vpdpbusd", "zmm"), 128};
+  if (cpu.vector_bytes == 64) return {FLYBACK_CHAINS("vfmadd231ps", "zmm"), 32};
+  if (is_narrow && cpu.vector_bytes == 32) return {FLYBACK_CHAINS("vpmaddubsw", "ymm"), 64};
+  if (cpu.vector_bytes == 32) return {FLYBACK_CHAINS("vfmadd231ps", "ymm"), 16};
 #endif
   return {multiply_and_add, 8};
 }
@@ -174,7 +173,7 @@ double Instruments::flops_per_second(DType operands, bool tf32) {
     const double clock = kClockCycles / best_time(spin(kClockCycles));
     return clock * target.processors * gpu_flops_per_cycle(target.chip().flops, operands, tf32);
   }
-  const CpuProbe probe = cpu_probe(target.level, operands);
+  const CpuProbe probe = cpu_probe(target.cpu(), operands);
   const double flops = 1.0 * kCpuTasks * kRounds * kChains * probe.flops;
   return flops / (bytes_of(operands) == 8 ? 2 : 1) /
          best_time({reinterpret_cast<void*>(probe.kernel), kCpuTasks});

@@ -46,9 +46,9 @@ void CpuDevice::download(std::span<const Download> copies, Stream) {
 
 Memory CpuDevice::load(const program::Code& code, const Target& compiled_for) {
   Library::require_this_processor(code.binary.view);
-  if (compiled_for.level > target().level) {
+  if (const auto missing = missing_instructions(compiled_for.cpu()); !missing.empty()) {
     fail("the program is for {}, but this processor lacks {}: compile it with --arch {}",
-         compiled_for.arch(), join(missing_instructions(compiled_for.level)), target().arch());
+         compiled_for.arch(), join(missing), target().arch());
   }
   const auto library = std::make_shared<Library>(Library::from_image(code.binary.view));
   CpuKernel* kernel = nullptr;

@@ -1,5 +1,7 @@
 #include "runtime/instance.h"
 
+#include <omp.h>
+
 #include <cstring>
 #include <utility>
 
@@ -89,6 +91,10 @@ void Instance::bind(std::span<const Argument> arguments, Caller& caller) {
   const Device& device = executable_->device;
   const Target& target = executable_->program.target;
   checker_.bind(arguments, target.device, device.ordinal(), sizes_);
+  if (!target.is_cuda()) {
+    const Expr threads = program::cpu_threads();
+    sizes_.define(threads, std::min<int64_t>(omp_get_max_threads(), threads->high), {});
+  }
   for (size_t position = 0; position < arguments.size(); ++position) {
     const int index = checker_.parameters()[position];
     const Parameter& parameter = signature().parameters[index];

@@ -97,20 +97,18 @@ Value choose(const Node& old, GemmOperands<Value> in, const Context& context) {
     return gemm(how, in);
   }
 
-  const OperandFormat format = std::exchange(how.b_format, {});
   how.family = GemmFamily::Tiled;
+  // A CPU decodes B as it packs each panel.
+  if (!context.target.is_cuda() && how.b_format.is_quantized() && is_float(in.a.dtype()))
+    return gemm(how, in);
+  const OperandFormat format = std::exchange(how.b_format, {});
   const Value b = dequantized_b(format, in);
-  // A CPU widens B anyway, as it packs each panel.
-  const bool is_widened_freely = context.target.is_cuda()
-                                     ? is_widened_in_registers(b, context.target)
-                                     : format.codes_per_element() == 1;
-  if (format.is_quantized() && !is_widened_freely) {
+  if (format.is_quantized() && !is_widened_in_registers(b, context.target)) {
     context.remark(
         old, text("{} weights miss the decoding kernels, since {}",
                   format.codes_per_element() > 1 ? "4-bit" : "8-bit",
-                  !context.target.is_cuda() ? refusal
-                  : not_streamed.empty() ? "it has more than 256 rows, and the target lacks wgmma"
-                                         : not_streamed));
+                  not_streamed.empty() ? "it has more than 256 rows, and the target lacks wgmma"
+                                       : not_streamed));
   } else if (context.target.is_cuda() && is_worth_a_remark(old)) {
     if (!problem.uses_tensor_cores() && !splits_float32(problem, context.target)) {
       context.remark(old, text("a GEMM runs without tensor cores, since it is in {}{}",

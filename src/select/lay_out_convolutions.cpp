@@ -5,6 +5,7 @@
 #include "graph/rebuild.h"
 #include "graph/reducing.h"
 #include "graph/windows.h"
+#include "select/families/cpu.h"
 #include "select/families/hopper_gemm.h"
 #include "select/operand_layout.h"
 #include "select/passes.h"
@@ -21,6 +22,8 @@ constexpr int64_t kLeastRearranged = 1 << 21;
 constexpr int64_t kLeastUnfoldedChannels = 16;
 /// Patches up to this long are stored whole, and no folded pixel is longer than the second.
 constexpr int64_t kLongestStoredPatch = 32, kMostFoldedChannels = 256;
+/// In elements. So few may take any padding.
+constexpr int64_t kMostPaddedFilters = 4096;
 
 class Convolution {
  public:
@@ -40,6 +43,8 @@ class Convolution {
     if (is_stencil()) return as_stencil();
     if (symbolic::divides(vector_, window_.channels)) return channels_last();
     if (const std::optional<int> count = axes_to_fold()) return folded(*count);
+    if (!target_.is_cuda() && is_large() && !window_.is_transposed && is_float(image_.dtype()))
+      return without_padding();
     return with_a(patches(image_, window_, groups_));
   }
 
@@ -50,12 +55,13 @@ class Convolution {
     return gemm(how_, in);
   }
 
-  bool is_large() const { return in_.a.count().hint() >= kLeastRearranged; }
+  bool is_large() const {
+    return in_.a.count().hint() >= kLeastRearranged / (target_.is_cuda() ? 1 : 256);
+  }
 
   bool is_stencil() const {
-    return target_.is_cuda() && window_.channels == 1 && in_.b.size(1) == 1 &&
-           symbolic::divides(4, groups_) && is_float(image_.dtype()) &&
-           (is_large() || contiguous_axis(image_) == 1);
+    return window_.channels == 1 && in_.b.size(1) == 1 && symbolic::divides(4, groups_) &&
+           is_float(image_.dtype()) && (is_large() || contiguous_axis(image_) == 1);
   }
 
   /// Each channel sums its own taps, with the channels of both operands side by side in memory.
@@ -82,7 +88,49 @@ class Convolution {
     const Indices at = axes_of(shape);
     const IndexMap own = channel_and_tap_of(at[2]);
     const Expr old_k = offset_of(own.indices, contiguous_strides(depth));
-    return stage(reindex(b, {shape, {{at[0], at[1], old_k}, own.guard}}));
+    return staged_filters(reindex(b, {shape, {{at[0], at[1], old_k}, own.guard}}));
+  }
+
+  /// A CPU gets them in the panels that its GEMM would pack, unless those would be mostly padding.
+  Value staged_filters(Value b) const {
+    if (target_.is_cuda() || !is_float(b.dtype()) || !is_static(b.shape())) return stage(b);
+    const CpuPanels panels(b.size(1), b.dtype(), target_);
+    Shape shape = panels.shape_of(b.size(1), b.size(2));
+    shape.insert(shape.begin(), b.size(0));
+    const Expr m = in_.a.size(1);
+    const bool may_be_skinny = (is_pointwise(window_) ? m->low : m->high) <= kSkinnyRows;
+    if (may_be_skinny || (is_pointwise(window_) && !b.is_constant()) ||
+        how_.b_format.is_quantized() ||
+        element_count(shape)->value > std::max(b.count()->value * 5 / 4, kMostPaddedFilters))
+      return stage(b);
+    const Indices at = axes_of(shape);
+    const Value packed = stage(reindex_padded(
+        b, shape, {at[0], at[1] * panels.columns + at[3], at[2] * panels.per_word + at[4]}));
+    return reindex(packed, b.shape(), [&](const Indices& own) {
+      Indices indices = panels.indices_of(own[1], own[2]);
+      indices.insert(indices.begin(), own[0]);
+      return indices;
+    });
+  }
+
+  /// A CPU gathers the patches of few channels element by element. From a padded copy of the image,
+  /// it can do so at fixed offsets.
+  Value without_padding() const {
+    Window window = window_;
+    Shape shape = image_.shape();
+    for (const int i : sequence(window.axes.size())) {
+      Window::Axis& axis = window.axes[i];
+      axis.size = shape[i + 2] =
+          (axis.positions - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1;
+      axis.padding = axis.padding_after = 0;
+    }
+    Indices at = axes_of(shape);
+    for (const int i : sequence(window.axes.size()))
+      at[i + 2] = at[i + 2] - window_.axes[i].padding;
+    const Value padded =
+        stage(reindex_padded(image_, shape, at), contiguous_axis(image_).value_or(-1));
+    return gemm(
+        {}, {patches(padded, window, groups_), staged_filters(dequantized_b(how_.b_format, in_))});
   }
 
   Value multiply(Value image, const Window& window, Value filters) const {

@@ -21,7 +21,7 @@ graph::GraphPtr read_quantized_caches(const graph::Graph& graph, const Context& 
 /// Split-KV beyond what a cluster does: a second kernel joins the parts by their log-sum-exps.
 graph::GraphPtr split_keys(const graph::Graph& graph, const Context& context);
 /// Chooses each convolution's layout: channels-last (NHWC) wherever its channels can fill vectors.
-/// A GPU's depthwise convolutions become reductions over their taps.
+/// Depthwise convolutions become reductions over their taps.
 graph::GraphPtr lay_out_convolutions(const graph::Graph& graph, const Context& context);
 /// Spells as a reduction each GEMM whose tiles would be mostly empty.
 graph::GraphPtr reduce_thin_gemms(const graph::Graph& graph, const Context& context);

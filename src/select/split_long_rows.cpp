@@ -191,7 +191,7 @@ Value in_doubles(const Node& node, Value rows, const Target& target) {
 
 GraphPtr spell_moments(const Graph& graph, const Context& context) {
   return replace(graph, finds_moments, [&](const Node& old, const std::vector<Value>& in) {
-    const bool may_split = context.target.is_cuda() && in[0].count().hint() >= kLeastSplitImage;
+    const bool may_split = in[0].count().hint() >= kLeastSplitImage;
     const Value image = may_split ? as_channels_last(in[0]) : Value();
     const Moments found = image                          ? moments_by_channel(image)
                           : is_long(old, context.target) ? moments_in_pieces(in[0])

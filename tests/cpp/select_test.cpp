@@ -70,7 +70,8 @@ TEST_F(Selecting, AnUnboundedBatchHasAVariantOfFewRows) {
 
 TEST(Families, TheSkinnyGemmSaysWhyNot) {
   const Target gpu = Target::named(DeviceKind::Cuda, "sm_89");
-  select::GemmProblem problem{.a_dtype = DType::BF16, .m = 16, .n = 64, .k = 4096, .most_m = 16};
+  select::GemmProblem problem;
+  problem.a_dtype = DType::BF16, problem.m = problem.most_m = 16, problem.n = 64, problem.k = 4096;
   EXPECT_EQ(skinny_refusal(problem, gpu), "");
   problem.how.b_format = {.codes = OperandFormat::Codes::Int4, .block = {1, 32}};
   problem.k = 1 << 20;

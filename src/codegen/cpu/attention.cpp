@@ -17,29 +17,30 @@ constexpr int64_t kMaxTileQueries = 288, kMaxTileKeys = 512;
 }  // namespace
 
 Generated generate_attention(const Job& job) {
-  const CpuLevel level = job.target.level;
+  const Cpu& cpu = job.target.cpu();
   const Scalar op = first_heavy(job.module, job.kernel);
   const graph::AttentionOperands<Scalar> in = op->attention_operands();
   const Expr queries = job.kernel.rows, keys = op->keys();
   const int64_t head_dim = op->k()->value, head_dim_v = job.kernel.parts[0].columns->value;
   const bool is_decoding = queries->high <= kMaxDecodingQueries;
-  const DType packed = is_decoding ? DType::F32 : packed_type(in.q->dtype, level);
+  const DType packed = is_decoding ? DType::F32 : select::cpu_packed_type(in.q->dtype, cpu.has);
+  const bool uses_tiles = cpu.has.tiles && packed == DType::BF16,
+             is_wide = cpu.registers > 16 && !uses_tiles;
 
   // V's panels are as wide as the registers allow, and as even as they can be.
-  const int64_t lanes = vector_bytes(level) / 4, nr_vectors_k = level >= CpuLevel::Avx512 ? 4 : 2;
-  const int64_t vectors = ceil_div(head_dim_v, lanes),
-                panels = ceil_div(vectors, level >= CpuLevel::Avx512 ? 5 : 2),
+  const int64_t lanes = uses_tiles ? 16 : cpu.vector_bytes / 4, nr_vectors_k = is_wide ? 4 : 2;
+  const int64_t vectors = ceil_div(head_dim_v, lanes), panels = ceil_div(vectors, is_wide ? 5 : 2),
                 nr_vectors_v = ceil_div(vectors, panels);
-  const int64_t mr = level == CpuLevel::Portable ? 4 : nr_vectors_v == 5 ? 5 : 6;
+  const int64_t mr = uses_tiles ? 32 : cpu.machine.empty() ? 4 : nr_vectors_v == 5 ? 5 : 6;
   const int64_t max_queries =
       std::min(queries->high, queries.is_constant() ? queries->high : kMaxTileQueries);
-  int64_t tile_m = round_up(ceil_div(max_queries, ceil_div(max_queries, kMaxTileQueries)), mr);
-  while (tile_m > kTileGrain && (job.kernel.batches * ceil_div(queries, tile_m)).hint() < kMinTasks)
-    tile_m = round_up(ceil_div(tile_m, 2), mr);
-  if (is_decoding) tile_m = 1;
+  const int64_t tile_m =
+      is_decoding ? 1 : round_up(ceil_div(max_queries, ceil_div(max_queries, kMaxTileQueries)), mr);
+  const Expr per_task = is_decoding ? 1 : rows_per_task(queries, tile_m, mr, job.kernel.batches);
   const int64_t tile_n = round_up(std::clamp<int64_t>(keys->high, 1, kMaxTileKeys), kTileGrain);
 
-  Hooks hooks(job, packed, DType::F32);
+  Hooks hooks(job, packed, DType::F32, uses_tiles);
+  hooks.size("rows_per_task", per_task);
   hooks.size("keys", keys);
   hooks.constants(
       {{"kHeadDim", head_dim}, {"kHeadDimV", head_dim_v}, {"kTileM", tile_m}, {"kTileN", tile_n}});
@@ -92,7 +93,7 @@ Generated generate_attention(const Job& job) {
   Generated generated =
       is_decoding ? hooks.finish("DecodingAttention", "cpu/decoding_attention.h", 4 * scratch_words)
                   : hooks.finish("Attention", "cpu/attention.h", 4 * scratch_words);
-  generated.blocks = job.kernel.batches * ceil_div(queries, tile_m);
+  generated.blocks = job.kernel.batches * ceil_div(queries, per_task);
   generated.tile = text("{} x {} keys in {}", is_decoding ? "1 query" : text("{} queries", tile_m),
                         tile_n, packed);
   return generated;

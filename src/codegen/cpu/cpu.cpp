@@ -15,14 +15,19 @@ bool is_division(Expr formula, uint64_t variables) {
 Generated generate(const Job& job) {
   using schedule::Kind;
   if (job.kernel.kind == Kind::Attention) return generate_attention(job);
-  if (job.kernel.kind == Kind::Contraction)
-    return is_skinny(job.module, job.kernel) ? generate_skinny_gemm(job) : generate_tiled_gemm(job);
+  if (job.kernel.kind == Kind::Contraction) {
+    if (is_skinny(job.module, job.kernel)) return generate_skinny_gemm(job);
+    const std::optional<Generated> winograd = generate_winograd(job);
+    return winograd ? *winograd : generate_tiled_gemm(job);
+  }
   if (job.kernel.kind == Kind::Rank) return generate_rank(job);
   if (job.kernel.kind == Kind::Order) return generate_order(job);
   if (job.kernel.kind == Kind::Search) return generate_search(job);
   if (job.kernel.kind == Kind::Segments) return generate_segments(job);
   if (job.kernel.kind == Kind::Scan) return generate_scan(job);
-  return job.kernel.kind == Kind::Scatter ? generate_scatter(job) : generate_rows(job);
+  if (job.kernel.kind == Kind::Scatter) return generate_scatter(job);
+  const std::optional<Generated> stencil = generate_stencil(job);
+  return stencil ? *stencil : generate_rows(job);
 }
 
 Expr plain_run_length(const loops::Pool& pool, const std::vector<Store>& stores, Expr variable) {
@@ -52,6 +57,22 @@ Expr plain_run_length(const loops::Pool& pool, const std::vector<Store>& stores,
     }
     return std::pair(remaining, -length.hint());
   });
+}
+
+void hoist_padding(Printer& out, std::span<const Scalar> roots, Expr lanes) {
+  constexpr int64_t kMostZeros = 8192;  // As in `zeros`.
+  for (const Scalar load : out.missing(roots)) {
+    if (load->kind != loops::Kind::Load || load->guard == 1 || !load->uses(kLane) ||
+        !load->inputs.empty() || lanes->high > kMostZeros)
+      continue;
+    const Expr start = load->index - Expr::index(kLane, lanes);
+    if ((start + load->guard).uses(symbolic::index_bit(kLane))) continue;
+    const std::string name = out.fresh("from"), condition = out.condition(load->guard),
+                      buffer = out.buffer(load->buffer());
+    out.line("const auto* {} = {} ? {} + ({}) : zeros<{}>();", name, condition, buffer,
+             out.index(start), stored_type(load->dtype));
+    out.bind(load, text("read({}, lane)", name));
+  }
 }
 
 std::string entry_point(const Job& job, std::string_view call) {

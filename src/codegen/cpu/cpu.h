@@ -17,6 +17,9 @@ Generated generate_rank(const Job& job);
 Generated generate_order(const Job& job);
 Generated generate_search(const Job& job);
 Generated generate_segments(const Job& job);
+// These two are empty unless the kernel suits them.
+std::optional<Generated> generate_stencil(const Job& job);
+std::optional<Generated> generate_winograd(const Job& job);
 Generated generate_tiled_gemm(const Job& job);
 Generated generate_skinny_gemm(const Job& job);
 Generated generate_attention(const Job& job);
@@ -25,6 +28,10 @@ Generated generate_attention(const Job& job);
 /// divisions, so that loops over such runs have plain strides. It is the whole extent if nothing
 /// divides.
 Expr plain_run_length(const loops::Pool& pool, const std::vector<Store>& stores, Expr variable);
+
+/// Before a loop over up to `lanes` lanes: points each load that is padding for all of them or for
+/// none at its elements or at zeros, so that the loop has no condition.
+void hoist_padding(Printer& out, std::span<const Scalar> roots, Expr lanes);
 
 /// The exported function, which calls `call` with `p`, `task` and `scratch`.
 std::string entry_point(const Job& job, std::string_view call);

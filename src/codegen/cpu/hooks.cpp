@@ -2,6 +2,7 @@
 
 #include "base/util.h"
 #include "codegen/passes.h"
+#include "program/program.h"
 
 namespace flyback::codegen::cpu {
 namespace {
@@ -15,15 +16,27 @@ std::string_view variable_name(loops::Coordinate coordinate) {
 
 }  // namespace
 
-int vector_bytes(CpuLevel level) {
-  return level >= CpuLevel::Avx512 ? 64 : level == CpuLevel::Avx2 ? 32 : 16;
+Expr rows_per_task(Expr rows, int64_t most, int64_t grain, Expr tasks_per_piece) {
+  constexpr int64_t kTasksPerThread = 3, kLeastTasks = 8, kLeastRows = 24;
+  const Expr threads = program::cpu_threads(),
+             wanted = min(kLeastTasks * (threads - 1), max(kLeastTasks, kTasksPerThread * threads));
+  const Expr pieces = max(max(ceil_div(rows, most), 1),
+                          min(ceil_div(wanted, max(tasks_per_piece, 1)), rows / kLeastRows));
+  return ceil_div(max(ceil_div(rows, pieces), 1), grain) * grain;
 }
 
-DType packed_type(DType element, CpuLevel level) {
-  if (element == DType::BF16 && level >= CpuLevel::Avx512Bf16) return element;
-  if (is_float(element) || bytes_of(element) > 2) return widened(element);
-  if (element == DType::I8 && level >= CpuLevel::Avx512) return element;
-  return level >= CpuLevel::Avx2 ? DType::I16 : DType::I32;
+bool is_in_panels(const Job& job, Scalar gemm, const select::CpuPanels& panels) {
+  const Scalar b = gemm->operands[1];
+  const Expr column = Expr::index(loops::kColumn, job.kernel.parts[0].columns),
+             k = Expr::index(loops::kK, gemm->k());
+  if (b != main_load(job.module, b) || b->guard != 1 || column.is_constant() || gemm->k()->low == 0)
+    return false;
+  // A panel is read with its padding, so the buffer must hold whole ones.
+  const Shape strides = contiguous_strides(panels.shape_of(job.kernel.parts[0].columns, gemm->k()));
+  const Expr start = b->index - offset_of(panels.indices_of(column, k), strides),
+             panel = panels.columns * panels.padded(gemm->k());
+  return !start.uses(column->indices | k->indices) && divides(panel, start) &&
+         divides(panel, job.module.buffers[b->buffer()].elements);
 }
 
 Scalar main_load(const loops::Module& module, Scalar operand) {
@@ -44,7 +57,7 @@ bool is_contiguous(const loops::Module& module, Scalar operand, Expr variable) {
          !(operand->index - variable).uses(variable->indices);
 }
 
-Hooks::Hooks(const Job& job, DType packed, DType accumulator)
+Hooks::Hooks(const Job& job, DType packed, DType accumulator, bool uses_tiles)
     : ops(heavy_scalars(job.module, job.kernel.parts[0])),
       out(job.module, DeviceKind::Cpu),
       job_(job) {
@@ -52,7 +65,8 @@ Hooks::Hooks(const Job& job, DType packed, DType accumulator)
   out.line("using Params = fly::Params;");
   out.line("using Packed = {};", stored_type(packed));
   out.line("using Acc = {};", stored_type(accumulator));
-  constants({{"kVectorBytes", vector_bytes(job.target.level)}});
+  constants({{"kVectorBytes", uses_tiles ? 64 : job.target.cpu().vector_bytes}});
+  flags({{"kUsesTiles", uses_tiles}});
   if (job.kernel.kind == schedule::Kind::Attention) {
     size("queries", job.kernel.rows);
   } else {
@@ -124,6 +138,7 @@ void Hooks::loop(std::vector<Store> stores, const Line& line, const Body& body) 
   if (uses_runs) {
     out.open("for (Index {0} = begin / {1}; {0} < end / {1}; ++{0})", name, length);
     out.hoist(roots, {kLane});
+    hoist_padding(out, roots, length);
   }
   out.line("FLY_LANES");
   out.open("for (Index lane = 0; lane < {}; ++lane)",
@@ -135,6 +150,20 @@ void Hooks::loop(std::vector<Store> stores, const Line& line, const Body& body) 
 }
 
 void Hooks::write_line(const Line& line, Scalar operand) {
+  // A short line of short runs, such as a stem's patch, is unrolled, which makes its offsets
+  // constant.
+  if (line.is_whole && line.extent.is_constant() && line.extent->value <= kMostUnrolledLine) {
+    const Expr plain =
+        plain_run_length(out.pool(), {{.value = operand}}, Expr::index(line.along, line.extent));
+    if (plain.hint() < 8 || (plain == line.extent && operand->index->divisions > 0 &&
+                             slope(operand->index, Expr::index(line.along, line.extent)) != 1)) {
+      for (const int i : sequence(line.extent->value)) {
+        out.line("write(to, {}, Wide<{}>({}));", i, line.type,
+                 out.value(loops::Substitution(out.pool(), line.along, i)(operand)));
+      }
+      return;
+    }
+  }
   loop({{.value = operand}}, line, [&](const std::vector<Store>& one, const std::string& position) {
     // A `score_mod` replaces the scores in place.
     for (const Scalar score : loops::all_of_kind({&one[0].value, 1}, loops::Kind::Score))
@@ -162,6 +191,38 @@ void Hooks::write_load_b(const Line& line) {
     write_line(line, ops[i]->operands[1]);
     out.close();
   }
+  out.close();
+}
+
+void Hooks::write_panel_load(int64_t columns) {
+  const Expr n = job_.kernel.parts[0].columns;
+  out.open(
+      "static FLY_INLINE void load_b(Params p, int gemm, Index batch, Index k, Index column, "
+      "Index, Packed* to)");
+  for (size_t i = 0; i < ops.size(); ++i) {
+    const Scalar b = ops[i]->operands[1];
+    const Expr column = Expr::index(loops::kColumn, n),
+               step = replaced(b->index, column, 1) - replaced(b->index, column, 0);
+    out.open("if (gemm == {})", i);
+    out.line("const auto* from = {};", address_of(b));
+    out.line("FLY_LANES");
+    out.line("for (int lane = 0; lane < {}; ++lane) write(to, lane, read(from, lane * {}));",
+             columns, out.index(step));
+    out.close();
+  }
+  out.close();
+}
+
+void Hooks::write_fields(DType stored) {
+  const graph::OperandFormat& format = ops[0]->gemm().b_format;
+  const Scalar table = ops[0]->gemm_operands().table;
+  out.line("using Stored = {};", stored_type(stored));
+  constants({{"kBits", 8 * bytes_of(stored) / format.codes_per_element()}});
+  flags({{"kHasTable", table != nullptr},
+         {"kIsE2M1", format.codes == graph::OperandFormat::Codes::E2M1}});
+  if (table == nullptr) return;
+  out.open("static FLY_INLINE f32 table_entry(Params p, Index key)");
+  out.line("return {};", out.value(table));
   out.close();
 }
 

@@ -4,18 +4,21 @@
 #pragma once
 
 #include "codegen/cpu/cpu.h"
+#include "select/families/cpu.h"
 
 namespace flyback::codegen::cpu {
 
 /// Every tile's sides are multiples of this, so hooks may walk them in runs that divide it.
 inline constexpr int64_t kTileGrain = 64;
+/// See `Hooks::write_line`.
+inline constexpr int64_t kMostUnrolledLine = 512;
 
-/// Tiles shrink until a kernel has this many tasks, to keep several threads busy.
-inline constexpr int64_t kMinTasks = 8;
+/// Up to `most` rows, in multiples of `grain`, and fewer where a call's threads need more tasks.
+/// Each such piece of the rows makes `tasks_per_piece` of those.
+Expr rows_per_task(Expr rows, int64_t most, int64_t grain, Expr tasks_per_piece);
 
-int vector_bytes(CpuLevel level);
-/// What the operands are packed as: the narrowest type for which the CPU has an exact dot product.
-DType packed_type(DType element, CpuLevel level);
+/// Whether a GEMM's B lies in memory in the order of those panels.
+bool is_in_panels(const Job& job, Scalar gemm, const select::CpuPanels& panels);
 
 /// The load under `operand` that says best where it lies in memory. Null if none does.
 Scalar main_load(const loops::Module& module, Scalar operand);
@@ -25,7 +28,7 @@ bool is_contiguous(const loops::Module& module, Scalar operand, Expr variable);
 class Hooks {
  public:
   /// Opens the struct, with its types.
-  Hooks(const Job& job, DType packed, DType accumulator);
+  Hooks(const Job& job, DType packed, DType accumulator, bool uses_tiles = false);
 
   void constants(std::initializer_list<std::pair<std::string_view, int64_t>> values);
   void flags(std::initializer_list<std::pair<std::string_view, bool>> values);
@@ -39,6 +42,7 @@ class Hooks {
     Expr lines = 1;  ///< If their number is given, each line prefetches a later one.
     std::string_view type = "Packed";
     int64_t grain = kTileGrain;  ///< `begin` and `end` are multiples of it, or else the extent.
+    bool is_whole = false;       ///< They are 0 and the extent.
   };
   /// `load_NAME(p, batch, line, begin, end, to)`.
   void write_load(const Line& line, Scalar operand);
@@ -47,6 +51,11 @@ class Hooks {
   /// The same two for the B of each GEMM. They take the GEMM's number after `p`.
   void write_load_b(const Line& line);
   void write_b_address();
+  /// `load_b` for a B that lies in panels. It loads a whole line of one, with its padding.
+  void write_panel_load(int64_t columns);
+
+  /// The members of `WithFields`, for a B whose elements have this type in memory.
+  void write_fields(DType stored);
 
   /// `epilogue(p, batch, row, begin, end, PARAMETERS)`. `result` spells the value of one of `ops`,
   /// from its number and its position after `begin`.

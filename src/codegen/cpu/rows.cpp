@@ -4,6 +4,7 @@
 
 #include "base/util.h"
 #include "codegen/cpu/light.h"
+#include "codegen/digits.h"
 #include "codegen/passes.h"
 
 namespace flyback::codegen::cpu {
@@ -15,7 +16,7 @@ using loops::kRow;
 /// The most elements of a value that stay on the stack from one pass to the next.
 constexpr int64_t kMaxCarried = 32768;
 /// How many accumulators a reduction has. They fill a vector even when elements are bytes.
-constexpr int64_t kLanes = 64;
+constexpr int64_t kLanes = 64, kLeastVector = 8;
 
 /// A reduction's `LaneReducer` or `LaneArgReducer`.
 class Reducer {
@@ -87,6 +88,14 @@ class RowsEmitter {
   void fold_into_rows() {
     const Expr flat = Expr::index(kRow, rows_), total = rows_;
     columns_ = plain_run_length(out_.pool(), stores_, flat);
+    // Runs too short for a vector, as GroupNorm's groups can be, give way to the next longer ones.
+    for (const Expr period : periods_of(job_, flat)) {
+      if (columns_.hint() >= kLeastVector || !period.is_constant() ||
+          period->value > kElementsPerTask || period->value < 2 * kLeastVector ||
+          !repeats_in_runs(period))
+        continue;
+      columns_ = period, spreads_ = true;
+    }
     const bool is_one_run =
         columns_ == total && (!total.is_constant() || total->value > kElementsPerTask);
     if (is_one_run) columns_ = kElementsPerTask;
@@ -95,6 +104,37 @@ class RowsEmitter {
     if (is_one_run) limit_ = min(columns_, total - start);
     loops::Substitution folded(out_.pool(), kRow, start + Expr::index(kColumn, columns_));
     stores_ = mapped(stores_, [&](const Store& store) { return folded(store); });
+  }
+
+  /// Whether all that divides the rows more finely than `period` is loads that neighbours share.
+  bool repeats_in_runs(Expr period) const {
+    const Runs runs(Expr::index(kRow, rows_), period);
+    const auto is_plain = [&](Expr index) {
+      return !(runs.split(index) - runs.lane).uses(symbolic::index_bit(kLane));
+    };
+    return std::ranges::all_of(stores_,
+                               [&](const Store& store) { return is_plain(store.offset); }) &&
+           std::ranges::all_of(
+               loops::all_of_kind(out_.pool().roots_of(stores_), loops::Kind::Load),
+               [&](Scalar load) {
+                 return load->inputs.empty() &&
+                        (is_plain(load->index) || slope(runs.split(load->index), runs.lane) < 1);
+               });
+  }
+
+  /// Copies each load that neighbouring lanes share into an array with an element for each lane.
+  void spread_shared_loads(const std::vector<Scalar>& roots) {
+    for (const Scalar load : out_.missing(roots)) {
+      const Expr start = load->index - Expr::index(kLane, columns_);
+      if (load->kind != loops::Kind::Load || !start.uses(symbolic::index_bit(kLane))) continue;
+      const std::string name = out_.fresh("spread");
+      out_.line("{} {}[{}];", register_type(load->dtype), name, columns_);
+      out_.line("#pragma GCC unroll 32");
+      out_.open("for (Index lane = 0; lane < {}; ++lane)", columns_);
+      out_.line("{}[lane] = {};", name, out_.value(load));
+      out_.close();
+      out_.bind(load, name + "[lane]");
+    }
   }
 
   Expr run_of_rows() const {
@@ -146,7 +186,8 @@ class RowsEmitter {
   /// The lanes are columns of one row.
   void emit_along() {
     const Expr column = Expr::index(kColumn, columns_);
-    const Runs runs(column, limit_ ? columns_ : plain_run_length(out_.pool(), stores_, column));
+    const Runs runs(column,
+                    limit_ || spreads_ ? columns_ : plain_run_length(out_.pool(), stores_, column));
     const Passes plan = plan_passes(out_.pool(), split_into_runs(out_.pool(), stores_, runs));
     const int64_t most = std::clamp<int64_t>(runs.length->high, 1, kLanes),
                   slots = std::bit_floor<uint64_t>(most);
@@ -159,6 +200,8 @@ class RowsEmitter {
       out_.open("for (Index column = 0; column < {}; ++column)",
                 out_.index(runs.run.is_constant() ? 1 : runs.run->operands[0]));
       out_.hoist(pass.roots, {kLane});
+      hoist_padding(out_, pass.roots, runs.length);
+      if (spreads_) spread_shared_loads(pass.roots);
       out_.line("const Index lanes = {};", out_.index(limit_.value_or(runs.length)));
       if (reducers.empty()) {
         out_.line("FLY_LANES");
@@ -231,6 +274,7 @@ class RowsEmitter {
   std::vector<Store> stores_;
   Expr rows_, columns_;
   std::optional<Expr> limit_;  ///< Where the row ends, if the last is short.
+  bool spreads_ = false;
 };
 
 }  // namespace

@@ -47,12 +47,14 @@ void write_quant_params(Hooks& hooks, int64_t k, int64_t group_size) {
 }  // namespace
 
 Generated generate_skinny_gemm(const Job& job) {
-  const CpuLevel level = job.target.level;
+  const Cpu& cpu = job.target.cpu();
+  Cpu::Features without_tiles = cpu.has;
+  without_tiles.tiles = false;
   const Scalar gemm = first_heavy(job.module, job.kernel);
   const graph::OperandFormat& format = gemm->gemm().b_format;
   const DType packed = format.is_quantized() && format.codes != Codes::Int4
                            ? DType::F32
-                           : packed_type(gemm->operands[0]->dtype, level);
+                           : select::cpu_packed_type(gemm->operands[0]->dtype, without_tiles);
   Hooks hooks(job, packed, gemm->dtype);
 
   const int64_t k = gemm->k()->value, max_m = gemm_problem(job.module, job.kernel).most_m;
@@ -66,7 +68,7 @@ Generated generate_skinny_gemm(const Job& job) {
       });
   const DType stored = in_place || format.is_quantized() ? given : packed;
   const int64_t bits = format.codes_per_element() > 1 ? 4 : 8 * bytes_of(stored);
-  const int64_t step = vector_bytes(level) * 8 / bits, line_bytes = k * bits / 8;
+  const int64_t step = cpu.vector_bytes * 8 / bits, line_bytes = k * bits / 8;
   int64_t group_size = 0;
   if (format.is_quantized()) {
     group_size = format.block.k;
@@ -75,25 +77,17 @@ Generated generate_skinny_gemm(const Job& job) {
 
   // A register tile has up to 4 rows and 4 columns. Its accumulators and their scaled totals take
   // half of the vector registers.
-  const int64_t accumulators = level >= CpuLevel::Avx512 ? 8 : 4;
+  const int64_t accumulators = cpu.registers / 4;
   const int64_t mr = ceil_div(max_m, ceil_div(max_m, 4));
   const int64_t nr = std::bit_floor<uint64_t>(std::min<int64_t>(accumulators / mr, 4));
   const int64_t tile_n =
       std::min(round_up(ceil_div(kBytesPerTask, line_bytes), kTileGrain), kMaxColumnsPerTask);
 
-  hooks.out.line("using Stored = {};", stored_type(stored));
-  hooks.constants({{"kK", k}, {"kBits", bits}, {"kGroupSize", group_size}, {"kMaxM", max_m}});
+  hooks.write_fields(stored);
+  hooks.constants({{"kK", k}, {"kGroupSize", group_size}, {"kMaxM", max_m}});
   hooks.constants(
       {{"kMr", mr}, {"kNr", nr}, {"kTileN", tile_n}, {"kGemms", std::ssize(hooks.ops)}});
-  const Scalar table = gemm->gemm_operands().table;
-  hooks.flags({{"kBInPlace", in_place},
-               {"kHasTable", table != nullptr},
-               {"kIsE2M1", format.codes == Codes::E2M1}});
-  if (table != nullptr) {
-    hooks.out.open("static FLY_INLINE f32 table_entry(Params p, Index key)");
-    hooks.out.line("return {};", hooks.out.value(table));
-    hooks.out.close();
-  }
+  hooks.flags({{"kBInPlace", in_place}});
   hooks.write_load({.name = "a", .across = loops::kRow, .along = kK, .extent = k},
                    gemm->operands[0]);
   hooks.write_b_address();

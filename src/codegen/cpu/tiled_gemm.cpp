@@ -10,6 +10,8 @@ using loops::kK;
 using loops::kRow;
 
 constexpr int64_t kMaxTileM = 288, kMaxTileN = 256;
+/// With fewer tasks than this, tiles are as narrow as they can be.
+constexpr int64_t kLeastWideTasks = 8;
 /// A thread keeps this much of packed A from one task to the next.
 constexpr int64_t kMaxPackedABytes = 4 << 20;
 
@@ -32,39 +34,75 @@ int64_t k_block_length(Expr k, int64_t longest) {
   return round_up(ceil_div(most, ceil_div(most, longest)), kTileGrain);
 }
 
+void write_group_params(Hooks& hooks) {
+  Printer& out = hooks.out;
+  const graph::OperandFormat& format = hooks.ops[0]->gemm().b_format;
+  hooks.constants({{"kGroupSize", format.is_quantized() ? format.block.k : 0}});
+  if (!format.is_quantized()) return;
+  out.open(
+      "static FLY_INLINE void quant_params(Params p, int gemm, Index batch, Index column, Index "
+      "key, f32& scale, f32& shift)");
+  for (size_t i = 0; i < hooks.ops.size(); ++i) {
+    out.open("if (gemm == {})", i);
+    const auto params = mapped(quant_params(out.pool(), hooks.ops[i]),
+                               [&](Scalar param) { return out.value(param); });
+    out.line("scale = {1}, shift = ({3} - {0}) * {1} + {2};", params[0], params[1], params[2],
+             format.base);
+    out.close();
+  }
+  out.close();
+}
+
 }  // namespace
 
 Generated generate_tiled_gemm(const Job& job) {
   const loops::Module& module = job.module;
-  const CpuLevel level = job.target.level;
+  const Cpu& cpu = job.target.cpu();
   const Scalar gemm = heavy_scalars(module, job.kernel.parts[0])[0], a = gemm->operands[0];
-  const DType packed = packed_type(a->dtype, level);
-  Hooks hooks(job, packed, gemm->dtype);
   const Expr m = job.kernel.rows, n = job.kernel.parts[0].columns, k = gemm->k();
+  const select::CpuPanels panels(n, a->dtype, job.target);
+  const DType packed = panels.packed;
+  Hooks hooks(job, packed, gemm->dtype, panels.uses_tiles);
   const Expr along_k = Expr::index(kK, k);
-  const int acc_bytes = bytes_of(gemm->dtype), lanes = vector_bytes(level) / acc_bytes,
-            per_word = acc_bytes / bytes_of(packed);
+  const int64_t acc_bytes = bytes_of(gemm->dtype), lanes = panels.columns / panels.vectors,
+                per_word = panels.per_word;
 
-  const auto is_in_place = [&](Scalar operand, int multiple) {
+  const auto is_in_place = [&](Scalar operand, int64_t multiple) {
     return operand->dtype == packed && is_contiguous(module, operand, along_k) &&
            symbolic::divides(multiple, k);
   };
-  const bool a_in_place = is_in_place(a, per_word) && has_constant_pitch(a, Expr::index(kRow, m));
-  const bool b_in_place = std::ranges::all_of(
-      hooks.ops, [&](Scalar each) { return is_in_place(each->operands[1], per_word * lanes); });
-  const bool b_is_k_major = b_in_place || is_k_major(main_load(module, gemm->operands[1]),
-                                                     Expr::index(kColumn, n), along_k);
+  // AMX loads 16 rows at once, of which the last may not exist.
+  const bool a_in_place = !panels.uses_tiles && is_in_place(a, panels.per_step) &&
+                          has_constant_pitch(a, Expr::index(kRow, m));
+  const bool b_is_in_panels = std::ranges::all_of(
+      hooks.ops, [&](Scalar each) { return is_float(packed) && is_in_panels(job, each, panels); });
+  const bool b_is_packed = b_is_in_panels && gemm->operands[1]->dtype == packed;
+  const graph::OperandFormat& format = gemm->gemm().b_format;
+  const Expr stored_k = schedule::stored_k(gemm);
+  const bool b_is_contiguous = std::ranges::all_of(hooks.ops, [&](Scalar each) {
+    return is_contiguous(module, each->operands[1], Expr::index(kK, stored_k));
+  });
+  const DType stored = gemm->operands[1]->dtype;
+  const bool decodes_b = format.is_quantized() || (b_is_contiguous && stored == DType::BF16 &&
+                                                   packed == DType::F32 && symbolic::divides(2, k));
+  const bool b_in_place =
+      b_is_contiguous && (decodes_b || is_in_place(gemm->operands[1], per_word * lanes));
+  const bool b_is_k_major = decodes_b || b_in_place ||
+                            (!b_is_in_panels && is_k_major(main_load(module, gemm->operands[1]),
+                                                           Expr::index(kColumn, n), along_k));
 
-  // The register tile takes 24 of the 32 vector registers with AVX-512, and 12 of the 16 with AVX2.
-  const int64_t mr = std::clamp<int64_t>(m->high, 1, level == CpuLevel::Portable ? 4 : 6);
-  int nr_vectors = level >= CpuLevel::Avx512 ? 4 : 2;
-  while (nr_vectors > 1 && n->high <= nr_vectors / 2 * lanes) nr_vectors /= 2;
+  const int64_t mr =
+      panels.uses_tiles ? 32 : std::clamp<int64_t>(m->high, 1, cpu.machine.empty() ? 4 : 6);
+  const bool is_wide = panels.vector_bytes == 64;
   // Tall tiles pack B seldom, and wide ones A.
   const int64_t max_tile_m = kMaxTileM * (a_in_place ? 2 : 1);
   const int64_t typical_m =
       std::max<int64_t>(m.is_constant() ? m.hint() : std::min(m->high, kMaxTileM), 1);
-  int64_t tile_m = round_up(ceil_div(typical_m, ceil_div(typical_m, max_tile_m)), mr);
-  const int64_t tile_k = k_block_length(k, (level >= CpuLevel::Avx512 ? 512 : 256) * per_word),
+  const int64_t tile_m = round_up(ceil_div(typical_m, ceil_div(typical_m, max_tile_m)), mr);
+  // A stem's patches are gathered faster in one block.
+  const bool is_gathered =
+      !gemm->gemm().window && a->index->divisions > 0 && k->high <= kMostUnrolledLine;
+  const int64_t tile_k = k_block_length(k, (is_wide || is_gathered ? 512 : 256) * per_word),
                 tile_words = tile_k / per_word,
                 max_blocks_of_a =
                     std::max<int64_t>(kMaxPackedABytes / (tile_m * tile_words * acc_bytes), 1);
@@ -74,38 +112,52 @@ Generated generate_tiled_gemm(const Job& job) {
           ? 1
           : std::clamp<int64_t>(ceil_div(std::min(k->high, kMaxPackedABytes), tile_k), 1,
                                 max_blocks_of_a);
-  int64_t tile_n = !a_in_place && !keeps_a     ? kMaxTileN
-                   : level >= CpuLevel::Avx512 ? kTileGrain
-                                               : 2 * kTileGrain;
-  const auto tasks = [&] { return job.kernel.batches * ceil_div(m, tile_m) * ceil_div(n, tile_n); };
-  while (tile_n > kTileGrain && tasks().hint() < kMinTasks) tile_n /= 2;
-  while (tile_m > kTileGrain && tasks().hint() < kMinTasks)
-    tile_m = round_up(ceil_div(tile_m, 2), mr);
+  int64_t tile_n = !a_in_place && !keeps_a ? kMaxTileN : is_wide ? kTileGrain : 2 * kTileGrain;
+  const auto column_tasks = [&] { return job.kernel.batches * ceil_div(n, tile_n); };
+  while (tile_n > kTileGrain && (column_tasks() * ceil_div(m, tile_m)).hint() < kLeastWideTasks)
+    tile_n /= 2;
+  const Expr per_task = rows_per_task(m, tile_m, mr, column_tasks());
 
   hooks.size("k", k);
+  hooks.size("rows_per_task", per_task);
   hooks.constants({{"kMr", mr},
-                   {"kTailMr", m.is_constant() ? m->value % mr : 1},
-                   {"kNrVectors", nr_vectors},
+                   {"kTailMr", panels.uses_tiles ? 16
+                               : m.is_constant() ? m->value % mr
+                                                 : 1},
+                   {"kNrVectors", panels.vectors},
                    {"kGemms", std::ssize(hooks.ops)}});
   hooks.constants(
       {{"kTileM", tile_m}, {"kTileN", tile_n}, {"kTileK", tile_k}, {"kBlocksOfA", blocks_of_a}});
-  hooks.flags({{"kAInPlace", a_in_place}, {"kBInPlace", b_in_place}, {"kBIsKMajor", b_is_k_major}});
-  const Hooks::Line line_of_a{.name = "a", .across = kRow, .along = kK, .extent = k};
+  hooks.flags({{"kAInPlace", a_in_place},
+               {"kBInPlace", b_in_place},
+               {"kBIsKMajor", b_is_k_major},
+               {"kBIsPacked", b_is_packed}});
+  const Hooks::Line line_of_a{
+      .name = "a", .across = kRow, .along = kK, .extent = k, .is_whole = k->high <= tile_k};
   a_in_place ? hooks.write_address(line_of_a, a) : hooks.write_load(line_of_a, a);
+  hooks.flags({{"kDecodesB", decodes_b}});
+  hooks.constants({{"kCodesPerElement", format.codes_per_element()}});
+  if (decodes_b) hooks.write_fields(stored), write_group_params(hooks);
   hooks.write_b_address();
-  if (!b_is_k_major)
-    hooks.write_load_b({.across = kK, .along = kColumn, .extent = n, .grain = nr_vectors * lanes});
+  if (b_is_in_panels) hooks.write_panel_load(panels.columns);
+  if (!b_is_k_major && !b_is_in_panels)
+    hooks.write_load_b({.across = kK, .along = kColumn, .extent = n, .grain = panels.columns});
   if (b_is_k_major && !b_in_place)
-    hooks.write_load_b({.across = kColumn, .along = kK, .extent = k});
+    hooks.write_load_b({.across = kColumn,
+                        .along = kK,
+                        .extent = stored_k,
+                        .type = decodes_b ? "Stored" : "Packed",
+                        .grain = kTileGrain / format.codes_per_element()});
   hooks.write_gemm_epilogue();
 
   // An upper bound on `TiledGemm::Scratch`: C, a panel, lines of A and B, and the rest.
   const int64_t scratch_words =
-      std::ssize(hooks.ops) * tile_m * tile_n + tile_words * nr_vectors * lanes +
+      std::ssize(hooks.ops) * tile_m * tile_n + tile_words * panels.columns +
       ((a_in_place ? 1 : blocks_of_a * tile_m) + lanes) * (tile_words + 16) + tile_m + 32;
   Generated generated = hooks.finish("TiledGemm", "cpu/tiled_gemm.h", scratch_words * acc_bytes);
-  generated.blocks = tasks();
-  generated.tile = text("{}x{}x{} in {}", tile_m, tile_n, tile_k, packed);
+  generated.blocks = column_tasks() * ceil_div(m, per_task);
+  generated.tile =
+      text("{}x{}x{} in {}{}", tile_m, tile_n, tile_k, packed, panels.uses_tiles ? ", AMX" : "");
   return generated;
 }
 

@@ -4,7 +4,9 @@
 // transpose a tile of up to 8 x 8. A warp's tiles make whole sectors in both directions.
 #include <bit>
 
-#include "codegen/cuda/digits.h"
+#include "codegen/cuda/lanes.h"
+#include "codegen/cuda/light.h"
+#include "codegen/digits.h"
 
 namespace flyback::codegen::cuda {
 namespace {

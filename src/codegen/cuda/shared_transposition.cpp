@@ -4,7 +4,9 @@
 // A block first makes those loads with its lanes along their axis, into a tile of shared memory.
 // Then it does the rest with its lanes along the stores' axis.
 #include "base/util.h"
-#include "codegen/cuda/digits.h"
+#include "codegen/cuda/lanes.h"
+#include "codegen/cuda/light.h"
+#include "codegen/digits.h"
 
 namespace flyback::codegen::cuda {
 namespace {

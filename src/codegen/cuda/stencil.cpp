@@ -5,7 +5,9 @@
 // neighbouring pixels, which share their loads. Where they are many, a team of threads shares them.
 #include <bit>
 
-#include "codegen/cuda/digits.h"
+#include "codegen/cuda/lanes.h"
+#include "codegen/cuda/light.h"
+#include "codegen/digits.h"
 #include "codegen/passes.h"
 
 namespace flyback::codegen::cuda {

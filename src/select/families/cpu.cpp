@@ -9,6 +9,36 @@ constexpr int64_t kWidestHead = 256;
 
 }  // namespace
 
+DType cpu_packed_type(DType element, const Cpu::Features& has) {
+  if (element == DType::BF16 && (has.bf16_dot || has.tiles)) return element;
+  if (is_float(element) || bytes_of(element) > 2) return widened(element);
+  if (element == DType::I8 && (has.int8_dot || has.tiles)) return element;
+  return has.int16_dot ? DType::I16 : DType::I32;
+}
+
+CpuPanels::CpuPanels(Expr n, DType element, const Target& target)
+    : packed(cpu_packed_type(element, target.cpu().has)),
+      uses_tiles(target.cpu().has.tiles && (packed == DType::BF16 || packed == DType::I8)),
+      vector_bytes(uses_tiles ? 64 : target.cpu().vector_bytes),
+      per_word(std::max(4 / bytes_of(packed), 1)),
+      per_step(per_word * (uses_tiles                                            ? 16
+                           : packed == DType::I8 && target.cpu().has.int8_matrix ? 2
+                                                                                 : 1)),
+      // A register tile of 6 rows takes 24 of 32 vector registers, or 12 of 16.
+      vectors(uses_tiles ? 2 : target.cpu().registers / 8) {
+  const int64_t lanes = vector_bytes / std::max(bytes_of(packed), 4);
+  while (vectors > 1 && n->high <= vectors / 2 * lanes) vectors /= 2;
+  columns = vectors * lanes;
+}
+
+Shape CpuPanels::shape_of(Expr n, Expr k) const {
+  return {ceil_div(n, columns), padded(k) / per_word, columns, per_word};
+}
+
+Indices CpuPanels::indices_of(Expr column, Expr along_k) const {
+  return {column / columns, along_k / per_word, column % columns, along_k % per_word};
+}
+
 Refusal cpu_skinny_refusal(const GemmProblem& problem) {
   if (problem.how.b_format.is_quantized()) {
     if (!is_float(problem.a_dtype)) return "its input is not in floating point";

@@ -11,7 +11,8 @@ namespace fly {
 
 template <class P>
 concept TiledAttentionProblem = AttentionProblem<P> && requires {
-  P::kTileM;       // The queries of a task.
+  P::rows_per_task(typename P::Params());
+  P::kTileM;       // The most of those.
   P::kMr;          // The rows of the microkernel's register tile.
   P::kNrVectorsK;  // Its width in Q K^T, in vectors.
   P::kNrVectorsV;  // Its width in P V.
@@ -29,7 +30,7 @@ class Attention {
   static constexpr int kPanelsV = ceil_div(P::kHeadDimV, kNrV);
   static constexpr int kWords = ceil_div(P::kHeadDim, kPerWord);
   static constexpr int kPaddedWords = ceil_div(kWords, kLanes) * kLanes;
-  static constexpr int kPitchQK = (kPaddedWords + 1) * kPerWord;
+  static constexpr int kPitchQK = (kPaddedWords + (P::kUsesTiles ? kLanes : 1)) * kPerWord;
   /// Padded, so that rows fall into different cache sets.
   static constexpr int kPitchS = P::kTileN + kLanes;
 
@@ -40,14 +41,15 @@ class Attention {
     alignas(64) f32 o[P::kTileM][kPanelsV * kNrV];
     alignas(64) f32 scores[kMr][kPitchS];
     alignas(64) f32 bias[kPitchS];
-    Packed q[P::kTileM][kPitchQK], lines[kLanes][kPitchQK];
+    alignas(64) Packed q[P::kTileM][kPitchQK], lines[kLanes][kPitchQK];
     OnlineSoftmax<P> softmax[P::kTileM];
   };
 
   static void run(const Params& p, i64 task, Scratch& s) {
-    const i64 tiles = ceil_div<i64>(P::queries(p), P::kTileM), batch = task / tiles;
-    const i64 row = task % tiles * P::kTileM;
-    const int rows = tile_extent(P::queries(p), row, P::kTileM);
+    const TileScope<P::kUsesTiles> tile_registers;
+    const i64 tiles = ceil_div<i64>(P::queries(p), P::rows_per_task(p)), batch = task / tiles;
+    const i64 row = task % tiles * P::rows_per_task(p);
+    const int rows = minimum(P::rows_per_task(p), P::queries(p) - row);
 #pragma GCC unroll 1
     for (int r = 0; r < ceil_div(rows, kMr) * kMr; ++r) {
       P::load_q(p, batch, row + minimum(r, rows - 1), 0, P::kHeadDim, s.q[r]);

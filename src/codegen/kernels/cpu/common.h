@@ -54,6 +54,19 @@ FLY_INLINE void write(T* to, i64 offset, Wide<T> value) {
   }
 }
 
+/// The same number, of which the compiler then knows nothing.
+FLY_INLINE i32 opaque(i32 value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
+/// What a loop over padding reads.
+template <class T>
+FLY_INLINE const T* zeros() {
+  alignas(64) static T all[8192];
+  return all;
+}
+
 FLY_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 /// Into L1. The elements need not exist.

@@ -20,7 +20,7 @@ FLY_FOR_F64(log, log)
 FLY_FOR_F64(tanh, tanh)
 FLY_FOR_F64(erf, erf)
 
-#ifdef __FMA__
+#if defined(__FMA__) || defined(__aarch64__)
 FLY_INLINE f32 multiply_add(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c); }
 FLY_INLINE f64 multiply_add(f64 a, f64 b, f64 c) { return __builtin_fma(a, b, c); }
 #else
@@ -96,10 +96,18 @@ FLY_INLINE f32 erf(f32 x) {
   return copysign((size > 3.92F) | (result > 1.0F) ? 1.0F : result, x);
 }
 
-template <class T>
-FLY_INLINE T sigmoid(T x) {
-  return 1 / (1 + exp(-x));
+/// As `exp`, but beside the 1 a tiny power needs no care, and a huge one may be infinite.
+FLY_INLINE f32 sigmoid(f32 x) {
+  constexpr f32 kMagic = kRoundingMagic + 127;  // Leaves n's biased exponent in the low bits.
+  x = x < -88.8F ? -88.8F : x;
+  x = x > 80.0F ? 80.0F : x;
+  const f32 shifted = multiply_add(x, -kLog2E, kMagic),
+            r = multiply_add(shifted - kMagic, 0.693147181F, x);
+  const f32 near_one = polynomial(r, 1.0F, -1.0F, 0.5F, -0.16666577F, 0.0416664649F,
+                                  -0.00836318012F, 0.00139336515F);
+  return 1 / multiply_add(near_one, reinterpret<f32>(reinterpret<u32>(shifted) << 23), 1.0F);
 }
+FLY_INLINE f64 sigmoid(f64 x) { return 1 / (1 + exp(-x)); }
 template <class T>
 FLY_INLINE T rsqrt(T x) {
   return 1 / sqrt(x);

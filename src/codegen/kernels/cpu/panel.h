@@ -4,6 +4,7 @@
 // on.
 #pragma once
 
+#include "cpu/amx.h"
 #include "cpu/vector.h"
 
 namespace fly {
@@ -36,7 +37,7 @@ class Panels : public Dot<P> {
       typename Base::Words;
 
   /// The words between two of `PanelPrefetcher`'s steps.
-  static constexpr int kStepWords = P::kVectorBytes == 64 ? 8 : 32;
+  static constexpr int kStepWords = P::kUsesTiles ? kLanes : P::kVectorBytes == 64 ? 8 : 32;
 
   /// `line_of(column, lane)` gives `words` words of a column, which may be read on to the end of a
   /// vector. `lane` tells apart the lines that are in use together.
@@ -51,12 +52,40 @@ class Panels : public Dot<P> {
     }
   }
 
+  /// First within the blocks, and then the blocks themselves.
+  static FLY_INLINE void transpose_square(Words (&square)[kLanes]) {
+    constexpr Iota<kLanes> kAll;
+    Words next[kLanes];
+#pragma GCC unroll 2
+    for (int round = 1; round < kPerBlock; round *= 2) {
+#pragma GCC unroll 8
+      for (int i = 0; i < kLanes; i += 2) {
+        const int from = i / kPerBlock * kPerBlock + i % kPerBlock / 2;
+        next[i] = zip_words<0>(square[from], square[from + kPerBlock / 2], kAll);
+        next[i + 1] = zip_words<1>(square[from], square[from + kPerBlock / 2], kAll);
+      }
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) square[i] = next[i];
+    }
+#pragma GCC unroll 2
+    for (int round = 1; round < kLanes / kPerBlock; round *= 2) {
+#pragma GCC unroll 8
+      for (int i = 0; i < kLanes / 2; ++i) {
+        const int from = i / kPerBlock * 2 * kPerBlock + i % kPerBlock;
+        next[i] = unzip_blocks<0>(square[from], square[from + kPerBlock], kAll);
+        next[i + kLanes / 2] = unzip_blocks<1>(square[from], square[from + kPerBlock], kAll);
+      }
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) square[i] = next[i];
+    }
+  }
+
   /// `fill(k, line)` writes all columns at one k.
   template <int Nr, class Fill>
   static FLY_INLINE void pack_n_major(Word* panel, int count, Fill fill) {
     using Bits = Choose<sizeof(Packed) == 1, u8, Choose<sizeof(Packed) == 2, u16, Word>>;
     alignas(64) Bits lines[kPerWord][Nr] = {};
-    for (int w = 0; w * kPerWord < count; ++w) {
+    for (int w = 0; w * kPerWord < count || w % Base::kPaddingWords != 0; ++w) {
 #pragma GCC unroll 1
       for (int k = 0; k < kPerWord; ++k) {
         if (w * kPerWord + k < count) {
@@ -81,6 +110,93 @@ class Panels : public Dot<P> {
   __attribute__((noinline)) static void microkernel(const Packed* a, i64 pitch, const Word* panel,
                                                     int words, Acc* c, const Acc* initial,
                                                     PanelPrefetcher& prefetcher) {
+    if constexpr (P::kUsesTiles) {
+      static_assert(Vectors <= 2 && (Mr == kTileRows || Mr == 2 * kTileRows));
+      by_tiles<Mr / kTileRows, Vectors, Nr, PitchC>(a, pitch, panel, words, c, !initial,
+                                                    prefetcher);
+    } else if constexpr (Base::kUsesInt8Matrices) {
+      by_matrices<Mr, Vectors, Nr, PitchC>(a, pitch, panel, words, c, !initial, prefetcher);
+    } else {
+      by_dots<Mr, Vectors, Nr, PitchC>(a, pitch, panel, words, c, initial, prefetcher);
+    }
+  }
+
+ private:
+  /// Tile registers 0 to 3 hold C, 4 and 5 hold A, and 6 and 7 hold B.
+  template <int Down, int Across, int Nr, int PitchC>
+  static FLY_INLINE void by_tiles(const Packed* a, i64 pitch, const Word* panel, int words, Acc* c,
+                                  bool accumulates, PanelPrefetcher& prefetcher) {
+    const auto for_each_c = [&](auto visit) {
+      [&]<int... I>(Sequence<I...>) {
+        (visit.template operator()<I / Across, I % Across>(c + I / Across * kTileRows * PitchC +
+                                                           I % Across * kLanes),
+         ...);
+      }(Iota<Down * Across>());
+    };
+    for_each_c([&]<int M, int N>(Acc* own) {
+      accumulates ? tile_load<2 * M + N>(own, PitchC * sizeof(Acc)) : tile_zero<2 * M + N>();
+    });
+#pragma GCC unroll 1
+    for (int w = 0; w < words; w += kLanes) {
+      prefetcher.step();
+      for_each_c([&]<int M, int N>(Acc*) {
+        if constexpr (N == 0)
+          tile_load<4 + M>(a + M * kTileRows * pitch + w * kPerWord, pitch * sizeof(Packed));
+        if constexpr (M == 0) tile_load<6 + N>(panel + w * Nr + N * kLanes, Nr * sizeof(Word));
+        tile_multiply<Packed, 2 * M + N, 4 + M, 6 + N>();
+      });
+    }
+    for_each_c([&]<int M, int N>(Acc* own) { tile_store<2 * M + N>(own, PitchC * sizeof(Acc)); });
+  }
+
+  /// `smmla` multiplies two rows by two columns, over two words. So each accumulator holds two
+  /// neighbours of a row, and the two below them. An odd last row is taken twice.
+  template <int Mr, int Vectors, int Nr, int PitchC>
+  static FLY_INLINE void by_matrices(const Packed* a, i64 pitch, const Word* panel, int words,
+                                     Acc* c, bool accumulates, PanelPrefetcher& prefetcher) {
+#ifdef __aarch64__
+    using Pairs = Vector<u64, 16>;
+    constexpr int kDown = ceil_div(Mr, 2), kAcross = 2 * Vectors;
+    const auto row = [](int m, int which) { return minimum(2 * m + which, Mr - 1); };
+    const auto place = [&](int i, int which) {
+      return c + row(i / kAcross, which) * PitchC + i % kAcross * 2;
+    };
+    Pairs acc[kDown * kAcross] = {};
+#pragma GCC unroll 32
+    for (int i = 0; i < kDown * kAcross; ++i) {
+      if (accumulates) acc[i] = Pairs{load<u64>(place(i, 0)), load<u64>(place(i, 1))};
+    }
+#pragma GCC unroll 1
+    for (int w = 0; w < words; w += 2) {
+      if (w % kStepWords == 0) prefetcher.step();
+      Pairs rows[kDown];
+#pragma GCC unroll 4
+      for (int m = 0; m < kDown; ++m) {
+        rows[m] = Pairs{load<u64>(a + row(m, 0) * pitch + w * kPerWord),
+                        load<u64>(a + row(m, 1) * pitch + w * kPerWord)};
+      }
+#pragma GCC unroll 8
+      for (int n = 0; n < kAcross; ++n) {
+        const Words first = load<Words>(panel + w * Nr + n / 2 * kLanes),
+                    second = load<Words>(panel + (w + 1) * Nr + n / 2 * kLanes);
+        const Words columns = n % 2 == 0 ? zip_words<0>(first, second, Iota<kLanes>())
+                                         : zip_words<1>(first, second, Iota<kLanes>());
+#pragma GCC unroll 4
+        for (int m = 0; m < kDown; ++m)
+          asm("smmla %0.4s, %1.16b, %2.16b"
+              : "+w"(acc[m * kAcross + n])
+              : "w"(rows[m]), "w"(columns));
+      }
+    }
+#pragma GCC unroll 32
+    for (int i = 0; i < kDown * kAcross; ++i)
+      store(place(i, 0), acc[i][0]), store(place(i, 1), acc[i][1]);
+#endif
+  }
+
+  template <int Mr, int Vectors, int Nr, int PitchC>
+  static FLY_INLINE void by_dots(const Packed* a, i64 pitch, const Word* panel, int words, Acc* c,
+                                 const Acc* initial, PanelPrefetcher& prefetcher) {
     AccVector acc[Mr][Vectors];
 #pragma GCC unroll 32
     for (int i = 0; i < Mr * Vectors; ++i) {
@@ -109,7 +225,6 @@ class Panels : public Dot<P> {
       store(c + i / Vectors * PitchC + i % Vectors * kLanes, acc[i / Vectors][i % Vectors]);
   }
 
- private:
   /// Shuffles are cheap within a block of 16 bytes, and between whole blocks.
   static constexpr int kPerBlock = 16 / sizeof(Word);
 
@@ -128,38 +243,14 @@ class Panels : public Dot<P> {
                                    ((I / kPerBlock * 2 + Parity) * kPerBlock + I % kPerBlock)...);
   }
 
-  /// In squares of `kLanes` words: first within the blocks, and then the blocks themselves.
   template <int Nr>
   __attribute__((noinline)) static void transpose(const Packed* const* lines, int words, Word* to) {
-    constexpr int kBlocks = kLanes / kPerBlock;
-    constexpr Iota<kLanes> kAll;
 #pragma GCC unroll 1
     for (int w = 0; w < words; w += kLanes) {
-      Words square[kLanes], next[kLanes];
+      Words square[kLanes];
 #pragma GCC unroll 16
       for (int c = 0; c < kLanes; ++c) square[c] = load<Words>(lines[c] + w * kPerWord);
-#pragma GCC unroll 2
-      for (int round = 1; round < kPerBlock; round *= 2) {
-#pragma GCC unroll 8
-        for (int i = 0; i < kLanes; i += 2) {
-          const int from = i / kPerBlock * kPerBlock + i % kPerBlock / 2;
-          next[i] = zip_words<0>(square[from], square[from + kPerBlock / 2], kAll);
-          next[i + 1] = zip_words<1>(square[from], square[from + kPerBlock / 2], kAll);
-        }
-#pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i) square[i] = next[i];
-      }
-#pragma GCC unroll 2
-      for (int round = 1; round < kBlocks; round *= 2) {
-#pragma GCC unroll 8
-        for (int i = 0; i < kLanes / 2; ++i) {
-          const int from = i / kPerBlock * 2 * kPerBlock + i % kPerBlock;
-          next[i] = unzip_blocks<0>(square[from], square[from + kPerBlock], kAll);
-          next[i + kLanes / 2] = unzip_blocks<1>(square[from], square[from + kPerBlock], kAll);
-        }
-#pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i) square[i] = next[i];
-      }
+      transpose_square(square);
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) store(to + (w + i) * Nr, Base::with_offset(square[i]));
     }

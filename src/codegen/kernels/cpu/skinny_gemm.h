@@ -1,9 +1,7 @@
 // The skinny GEMM for the CPU, for a small M, as in decoding. It streams each column of B once, in
 // the layout in which it is stored.
 //
-// A word of B holds several "fields": codes of 4 or 8 bits, or plain numbers. Shifts and masks,
-// which move nothing between lanes, unpack a vector of words into "parts" that the dot-product
-// instruction takes. Each thread first packs its batch's A in the same order.
+// Each thread first packs its batch's A in the order in which B's fields are unpacked.
 //
 // Fields are multiplied without being dequantized. With weight = field * scale + shift,
 //
@@ -12,19 +10,16 @@
 // over each quantization group.
 #pragma once
 
+#include "cpu/fields.h"
 #include "cpu/gemm.h"
 
 namespace fly {
 
 template <class P>
 concept SkinnyGemmProblem =
-    GemmProblem<P> && LoadsA<P> && (P::kBInPlace || LoadsB<P, typename P::Stored>) &&
+    GemmProblem<P> && WithFields<P> && LoadsA<P> &&
+    (P::kBInPlace || LoadsB<P, typename P::Stored>) &&
     requires(typename P::Params p, int gemm, i64 batch, i64 column, f32* scales, f32* shifts) {
-      typename P::Stored;  // The type of B's elements in memory: words, for int4.
-      P::kBits;            // Of a field.
-      P::kHasTable;        // Then a field is a place in a table of 16 numbers.
-      requires !P::kHasTable || requires { P::table_entry(p, column); };
-      P::kIsE2M1;     // Its bits and its order are those of `Codes::E2M1` in graph/heavy.h.
       P::kMaxM;       // The largest M of any call.
       P::kK;          // K is static.
       P::kNr;         // The columns of the register tile.
@@ -45,6 +40,8 @@ class SkinnyGemm {
   using Word = typename Simd::Word;
   using Words = typename Simd::Words;
   using AccVector = typename Simd::AccVector;
+  using Unpacker = Fields<P, Packed>;
+  using Table = typename Unpacker::Table;
 
   static constexpr int kLanes = Simd::kLanes, kPerWord = Simd::kPerWord, kBytes = P::kVectorBytes;
   static constexpr int kMr = P::kMr, kNr = P::kNr;
@@ -63,16 +60,12 @@ class SkinnyGemm {
   static constexpr int kPrefetchBytes = 3072;
 
  public:
-  /// field = nibble + kBias. At 128 the ulp of bf16 is 1: bits(128) | nibble = 128 + nibble.
-  static constexpr int kBias = P::kBits == 4 && kSame<Packed, bf16> ? 128 : 0;
+  static constexpr int kBias = Unpacker::kBias;
 
   struct RowOfA {
     Words parts[kSteps][kParts];
     AccVector group_sums[kGroupVectors];  ///< sum(a)
     Acc initial;                          ///< See `Dot::kOffsetsB`.
-  };
-  struct Table {
-    AccVector vectors[16 / kLanes];
   };
   struct Scratch {
     i64 packed_batch;  ///< One more than the batch whose A is packed, or 0.
@@ -91,9 +84,7 @@ class SkinnyGemm {
       if (s.packed_batch == 0) __builtin_memset(&s, 0, sizeof s);
 #pragma GCC unroll 1
       for (int r = 0; r < rows; ++r) pack_a(p, batch, r, s.line, s.a[r]);
-      if constexpr (P::kHasTable) {
-        for (int i = 0; i < 16; ++i) s.table.vectors[i / kLanes][i % kLanes] = P::table_entry(p, i);
-      }
+      s.table = Unpacker::table_of(p);
       s.packed_batch = batch + 1;
     }
     const i64 column = task % tiles * P::kTileN;
@@ -134,60 +125,6 @@ class SkinnyGemm {
     return kSame<Packed, i16> && kParts > 1 ? part + kParts * slot : part * kPerWord + slot;
   }
 
-  /// Where in its word an int4 code lies. The order of the nibbles is 0, 2, 4, 6, 1, 3, 5, 7.
-  static constexpr int bit_of(int field) { return (field / 2 + field % 2 * 4) * 4; }
-
-  /// By each lane's remainder of `Entries`, which is 8 or 16.
-  template <int Entries>
-  static FLY_INLINE AccVector look_up(const Table& table, Words codes) {
-    const auto permuted = [&](AccVector entries) {
-      asm("vpermps %0, %1, %0" : "+v"(entries) : "v"(codes));
-      return entries;
-    };
-    if constexpr (kLanes >= Entries) {
-      if constexpr (kLanes > Entries) codes %= Entries;
-      return permuted(table.vectors[0]);
-    } else if constexpr (kLanes == 8) {
-      return Vector<i32, kBytes>(codes << 28) < 0 ? permuted(table.vectors[1])
-                                                  : permuted(table.vectors[0]);
-    } else {
-      AccVector found;
-      for (int lane = 0; lane < kLanes; ++lane)
-        found[lane] = table.vectors[codes[lane] % Entries / kLanes][codes[lane] % kLanes];
-      return found;
-    }
-  }
-
-  static FLY_INLINE Words unpack(Words words, int part, const Table& table) {
-    using Integers = Vector<i32, kBytes>;
-    if constexpr (kParts == 1) {
-      return Simd::with_offset(words);
-    } else if constexpr (P::kIsE2M1) {
-      const int run = part / 2, half = part % 2 * 16;
-      const Words signs = words << (19 - (run + 3) % 4 - half) & 0x80000000;
-      return Words(look_up<8>(table, words >> ((18 - run * 3) % 12 + half))) | signs;
-    } else if constexpr (P::kHasTable) {
-      return Words(look_up<16>(table, words >> 4 * part));
-    } else if constexpr (kSame<Stored, e4m3>) {
-      // The exponent's four bits become the lowest of float32's. The factor corrects its bias.
-      return Words(AccVector(Words(Integers(words << (24 - 8 * part)) >> 4) & 0x87f00000) *
-                   0x1p120F);
-    } else if constexpr (kBias != 0) {
-      constexpr u32 kBiasBits = 0x43004300;  // 128 in bf16, twice.
-      return (words >> 4 * part & 0x000f000f) | kBiasBits;
-    } else if constexpr (P::kBits == 4) {
-      // This gives nibble * 2^(bit % 16), which saves a shift. `pack_a` divides A by that factor.
-      const Words half = part % 2 == 0 ? words : words >> 16;
-      return Words(__builtin_convertvector(Integers(half & 15U << bit_of(part) % 16), AccVector));
-    } else if constexpr (P::kBits == 16) {  // bf16 to f32.
-      return part == 0 ? words << 16 : words & 0xffff0000;
-    } else if constexpr (kSame<Packed, i16>) {  // int8 to int16.
-      return Words(Vector<i16, kBytes>(words << (8 - 8 * part)) >> 8);
-    } else {  // int8 to f32.
-      return Words(__builtin_convertvector(Integers(words << (24 - 8 * part)) >> 24, AccVector));
-    }
-  }
-
   static void pack_a(const Params& p, i64 batch, int row, Packed* line, RowOfA& to) {
     P::load_a(p, batch, row, 0, P::kK, line);
     if constexpr (Simd::kOffsetsB) to.initial = -Simd::compensation(line, P::kK);
@@ -202,7 +139,7 @@ class SkinnyGemm {
           Packed* word = parts + (part * kLanes + lane) * kPerWord;
           const Packed* fields = from + lane * kFields;
           if constexpr (P::kBits == 4 && kBias == 0 && !P::kHasTable) {
-            *word = fields[part] * (1.0F / (1 << bit_of(part) % 16));
+            *word = fields[part] * (1.0F / (1 << Unpacker::bit_of(part) % 16));
           } else if constexpr (P::kIsE2M1) {
             *word = from[lane / 4 * 32 + lane % 4 * 2 + part / 2 * 8 + part % 2];
           } else if constexpr (kSame<Packed, i16>) {
@@ -262,14 +199,16 @@ class SkinnyGemm {
       prefetch_to_l2(from + kPrefetchBytes);
       Words loaded = {};
       __builtin_memcpy(&loaded, from, IsWhole ? kBytes : kLineBytes % kBytes);
-      if constexpr (kBytes > 16) asm("" : "+v"(loaded));  // Or GCC loads it again for each part.
+#ifdef __AVX2__
+      asm("" : "+v"(loaded));  // Or GCC loads it again for each part.
+#endif
       words[c] = loaded;
     }
     // Neighbouring instructions have different accumulators, so none waits for the one before.
 #pragma GCC unroll 32
     for (int i = 0; i < kParts * kNr; ++i) {
       const int part = i / kNr, c = i % kNr;
-      const Words b = unpack(words[c], part, table);
+      const Words b = Unpacker::unpack(words[c], part, table);
 #pragma GCC unroll 4
       for (int r = 0; r < kMr; ++r) Simd::accumulate(acc[r][c], b, a[r].parts[step][part]);
     }

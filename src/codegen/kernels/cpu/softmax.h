@@ -103,9 +103,14 @@ class OnlineSoftmax {
                    high = exp_of(load<Floats>(scores + k + kLanes) - base);
       sums += low + high;
       if constexpr (kIsBf16) {
+#ifdef __AVX512BF16__
         Floats pairs;
         asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "v"(low), "v"(high));
         store(scores + k / 2, pairs);
+#else
+        for (int i = 0; i < kPairLanes; ++i)
+          write(reinterpret_cast<bf16*>(scores), k + i, (i < kLanes ? low : high)[i % kLanes]);
+#endif
       } else {
         store(scores + k, low);
         store(scores + k + kLanes, high);
@@ -134,13 +139,11 @@ class OnlineSoftmax {
   /// A polynomial whose coefficients ascend.
   template <class... Rest>
   static FLY_INLINE Floats horner(Floats x, f32 constant, Rest... rest) {
-    Floats sum = constant - Floats{};
-    if constexpr (sizeof...(rest) > 0 && P::kVectorBytes > 16) {
-      asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(horner(x, rest...)), "v"(x));
-    } else if constexpr (sizeof...(rest) > 0) {
-      sum += horner(x, rest...) * x;
+    if constexpr (sizeof...(rest) == 0) {
+      return constant - Floats{};
+    } else {
+      return fused_multiply_add(horner(x, rest...), x, constant - Floats{});
     }
-    return sum;
   }
 
   /// exp(x) = 2^n 2^f for x <= 0, where n = round(x log2 e) and |f| <= 1/2. The polynomial for 2^f

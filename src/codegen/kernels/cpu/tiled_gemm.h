@@ -2,27 +2,30 @@
 //
 // A task computes one tile of C. For each K block it packs one panel of B at a time, and runs the
 // microkernel over all of the tile's rows. Packing costs about as much as five more rows, so
-// weights are read where they lie and need no prepacked copy.
+// weights need no prepacked copy. A convolution's are rearranged anyway, and so come in panels.
 #pragma once
 
+#include "cpu/decoded_panel.h"
 #include "cpu/gemm.h"
-#include "cpu/panel.h"
 
 namespace fly {
 
 template <class P>
 concept TiledGemmProblem =
     GemmProblem<P> && (P::kAInPlace || LoadsA<P>) &&
-    (P::kBInPlace || LoadsB<P, typename P::Packed>) &&
+    (P::kDecodesB ? DecodedProblem<P> : P::kBInPlace || LoadsB<P, typename P::Packed>) &&
     requires(typename P::Params p, i64 batch, i64 row, i64 k) {
-      P::k(p);        // It may depend on the call's sizes.
-      P::kTileM;      // The rows of a task.
-      P::kTileK;      // The length of a K block.
-      P::kNrVectors;  // The width of a panel, and of the register tile, in vectors.
-      P::kTailMr;     // The register tile's rows for what `kMr` leaves over, or 0 if nothing.
-      P::kBlocksOfA;  // How many K blocks of packed A the scratch has room for.
-      P::kBIsKMajor;  // Otherwise N-major.
-      P::kAInPlace;   // A is plain K-major memory of `Packed`, with evenly spaced rows.
+      P::k(p);              // It may depend on the call's sizes.
+      P::rows_per_task(p);  // A multiple of `kMr`, which may depend on the threads.
+      P::kTileM;            // The most of those.
+      P::kTileK;            // The length of a K block.
+      P::kNrVectors;        // The width of a panel, and of the register tile, in vectors.
+      P::kTailMr;           // The register tile's rows for what `kMr` leaves over, or 0 if nothing.
+      P::kBlocksOfA;        // How many K blocks of packed A the scratch has room for.
+      P::kBIsKMajor;        // Otherwise N-major.
+      P::kCodesPerElement;  // Of B, as `b_address` and `load_b` count them.
+      P::kBIsPacked;        // It lies in panels already, which are read at `b_address`.
+      P::kAInPlace;         // A is plain K-major memory of `Packed`, with evenly spaced rows.
       requires !P::kAInPlace || requires { P::a_address(p, batch, row, k); };
     };
 
@@ -54,11 +57,12 @@ class TiledGemm {
   };
 
   static void run(const Params& p, i64 task, Scratch& s) {
-    const i64 tiles_m = ceil_div<i64>(P::m(p), P::kTileM),
+    const TileScope<P::kUsesTiles> tile_registers;
+    const i64 tiles_m = ceil_div<i64>(P::m(p), P::rows_per_task(p)),
               tiles_n = ceil_div<i64>(P::n(p), P::kTileN);
     const i64 row_tile = task / tiles_n, batch = row_tile / tiles_m;
-    const i64 row = row_tile % tiles_m * P::kTileM, column = task % tiles_n * P::kTileN;
-    const int rows = tile_extent(P::m(p), row, P::kTileM),
+    const i64 row = row_tile % tiles_m * P::rows_per_task(p), column = task % tiles_n * P::kTileN;
+    const int rows = minimum(P::rows_per_task(p), P::m(p) - row),
               columns = tile_extent(P::n(p), column, P::kTileN);
     const bool is_new = s.held_row_tile != row_tile + 1;
     if (is_new) find_initial(p, s, batch, row, rows);
@@ -72,10 +76,15 @@ class TiledGemm {
         for (int r = 0; r < rows; ++r)
           pack_a(p, batch, row + r, at.k, count, s.a[block_of_a(p, at.k)][r]);
       }
-      pack_b(p, s, batch, at, count);
+      const Word* panel = s.panel[0];
+      if constexpr (P::kBIsPacked) {
+        panel = static_cast<const Word*>(P::b_address(p, at.gemm, batch, at.column, at.k));
+      } else {
+        pack_b(p, s, batch, at, count);
+      }
       const PanelStart next = next_panel(p, at, column, columns);
       PanelPrefetcher prefetcher = prefetcher_for(p, batch, next, ceil_div(rows, P::kMr) * count);
-      multiply(p, s, batch, row, rows, at.k, count, &s.c[at.gemm][0][at.column - column],
+      multiply(p, s, batch, row, rows, at.k, count, panel, &s.c[at.gemm][0][at.column - column],
                prefetcher);
       at = next;
     }
@@ -127,7 +136,20 @@ class TiledGemm {
 
   static FLY_INLINE void pack_b(const Params& p, Scratch& s, i64 batch, PanelStart at, int count) {
     const int columns = tile_extent(P::n(p), at.column, kNr);
-    if constexpr (P::kBIsKMajor) {
+    if constexpr (P::kDecodesB) {
+      const auto line_of = [&](int c, int lane) -> const void* {
+        if constexpr (P::kBInPlace) {
+          return P::b_address(p, at.gemm, batch, at.column + c, at.k / P::kCodesPerElement);
+        } else {
+          P::load_b(p, at.gemm, batch, at.column + c, at.k / P::kCodesPerElement,
+                    (at.k + count) / P::kCodesPerElement,
+                    reinterpret_cast<typename P::Stored*>(s.lines[lane]));
+          return s.lines[lane];
+        }
+      };
+      DecodedPanel<P, kNr>::pack(p, at.gemm, batch, at.column, columns, at.k, count, s.panel[0],
+                                 line_of);
+    } else if constexpr (P::kBIsKMajor) {
       const auto line_of = [&](int c, int lane) -> const Packed* {
         if constexpr (P::kBInPlace) {
           return static_cast<const Packed*>(P::b_address(p, at.gemm, batch, at.column + c, at.k));
@@ -153,14 +175,19 @@ class TiledGemm {
               count = tile_extent(P::k(p), at.k, P::kTileK);
     const auto address = [&](int line, int element) {
       const int n = P::kBIsKMajor ? line : element, k = P::kBIsKMajor ? element : line;
-      return static_cast<const char*>(P::b_address(p, at.gemm, batch, at.column + n, at.k + k));
+      return static_cast<const char*>(
+          P::b_address(p, at.gemm, batch, at.column + n, (at.k + k) / P::kCodesPerElement));
     };
     const int lines = P::kBIsKMajor ? columns : count, length = P::kBIsKMajor ? count : columns;
+    const int steps = ceil_div(work, Panel::kStepWords * kPerWord);
+    if constexpr (P::kBIsPacked) {
+      const int bytes = count * kNr * sizeof(Packed);
+      return {address(0, 0), 0, bytes, 1, ceil_div(bytes / kCacheLineBytes, steps)};
+    }
     const char* first = address(0, 0);
     const i64 bytes = address(0, length - 1) - first + 1 + u64(first) % kCacheLineBytes;
     // No element has more than 8 bytes, so a longer line has gaps, and is not worth prefetching.
     if (first == nullptr || bytes <= 0 || bytes > length * 8 + kCacheLineBytes) return {};
-    const int steps = ceil_div(work, Panel::kStepWords * kPerWord);
     return {.line = first,
             .pitch = address(1, 0) - first,
             .bytes = bytes,
@@ -169,7 +196,9 @@ class TiledGemm {
   }
 
   static FLY_INLINE void multiply(const Params& p, Scratch& s, i64 batch, i64 row, int rows, i64 k,
-                                  int count, Acc* c, PanelPrefetcher& prefetcher) {
+                                  int count, const Word* panel, Acc* c,
+                                  PanelPrefetcher& prefetcher) {
+    if constexpr (P::kUsesTiles) rows = ceil_div(rows, kTileRows) * kTileRows;
     const Packed* a = row_of_a(p, s, batch, row, k);
     const i64 pitch = P::kAInPlace ? row_of_a(p, s, batch, row + 1, k) - a : kPitch;
     int r = 0;
@@ -177,7 +206,7 @@ class TiledGemm {
 #pragma GCC unroll 1
       for (; r + Mr <= rows; r += Mr) {
         Panel::template microkernel<Mr, P::kNrVectors, kNr, P::kTileN>(
-            a + r * pitch, pitch, s.panel[0], ceil_div(count, kPerWord), c + r * P::kTileN,
+            a + r * pitch, pitch, panel, ceil_div(count, kPerWord), c + r * P::kTileN,
             k == 0 ? s.initial + r : nullptr, prefetcher);
       }
     };

@@ -55,6 +55,34 @@ FLY_INLINE auto reduce_add(V lanes) {
   return reduce_lanes(lanes, [](V a, V b) { return a + b; });
 }
 
+/// a * b + c, with one rounding where the CPU has that.
+template <class V>
+FLY_INLINE V fused_multiply_add(V a, V b, V c) {
+  [[maybe_unused]] constexpr bool kIsF32 = sizeof(a[0]) == 4;
+#ifdef __FMA__
+  if constexpr (kIsF32) asm("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  if constexpr (!kIsF32) asm("vfmadd231pd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+#elif defined(__aarch64__) && !defined(FLY_EMULATES_AMX)
+  if constexpr (kIsF32) asm("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
+  if constexpr (!kIsF32) asm("fmla %0.2d, %1.2d, %2.2d" : "+w"(c) : "w"(a), "w"(b));
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+
+#ifdef __aarch64__
+constexpr bool kIsArm = true;
+#else
+constexpr bool kIsArm = false;
+#endif
+#ifdef __ARM_FEATURE_MATMUL_INT8
+constexpr bool kHasInt8Matrices = true;
+#else
+constexpr bool kHasInt8Matrices = false;
+#endif
+
 /// What every GEMM and attention template needs of its problem.
 template <class P>
 concept DotProblem = requires {
@@ -62,6 +90,7 @@ concept DotProblem = requires {
   typename P::Packed;  // What operands are converted to before they are multiplied.
   typename P::Acc;     // The accumulators' type.
   P::kVectorBytes;     // 16, 32 (AVX2) or 64 (AVX-512).
+  P::kUsesTiles;       // Of AMX. A row of one is a vector.
 };
 
 /// Dot products of `P::Packed` numbers. A "word" is the neighbours along K that one lane of the
@@ -79,7 +108,10 @@ struct Dot {
   /// VNNI multiplies unsigned by signed bytes, so it takes b + 128, and accumulators start at minus
   /// the `compensation`: sum(a * b) = sum(a * (b + 128)) - 128 * sum(a). Without VNNI, bytes are
   /// widened to int16, since `vpmaddubsw` saturates.
-  static constexpr bool kOffsetsB = kSame<Packed, i8>;
+  static constexpr bool kOffsetsB = kSame<Packed, i8> && !kIsArm && !P::kUsesTiles;
+  static constexpr bool kUsesInt8Matrices = kSame<Packed, i8> && kHasInt8Matrices;
+  /// Lines are padded with zeros to a multiple of the words that one instruction takes.
+  static constexpr int kPaddingWords = P::kUsesTiles ? kLanes : kUsesInt8Matrices ? 2 : 1;
 
   static FLY_INLINE Words with_offset(Words b) { return kOffsetsB ? b ^ 0x80808080 : b; }
 
@@ -96,7 +128,13 @@ struct Dot {
   }
 
   static FLY_INLINE void accumulate(AccVector& acc, Words b, Words a) {
-    if constexpr (kSame<Packed, i8>) {
+    if constexpr (kIsFloat<Packed> && kPerWord == 1) {
+      acc = fused_multiply_add(AccVector(b), AccVector(a), acc);
+#ifdef __aarch64__
+    } else if constexpr (kSame<Packed, i8>) {
+      asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(acc) : "w"(b), "w"(a));
+#else
+    } else if constexpr (kSame<Packed, i8>) {
       asm("vpdpbusd %2, %1, %0" : "+v"(acc) : "v"(b), "v"(a));
     } else if constexpr (kSame<Packed, bf16>) {
       asm("vdpbf16ps %2, %1, %0" : "+v"(acc) : "v"(b), "v"(a));
@@ -105,20 +143,15 @@ struct Dot {
     } else if constexpr (kSame<Packed, i16>) {
       AccVector pairs;
       asm("vpmaddwd %3, %2, %1\nvpaddd %1, %0, %0" : "+x"(acc), "=&x"(pairs) : "x"(b), "x"(a));
-    } else if constexpr (kSame<Packed, f32> && P::kVectorBytes > 16) {
-      asm("vfmadd231ps %2, %1, %0" : "+v"(acc) : "v"(b), "v"(a));
-    } else if constexpr (kSame<Packed, f64> && P::kVectorBytes > 16) {
-      asm("vfmadd231pd %2, %1, %0" : "+v"(acc) : "v"(b), "v"(a));
-    } else if constexpr (kIsFloat<Packed>) {
-      acc += AccVector(b) * AccVector(a);
+#endif
     } else {
       acc = AccVector(Words(acc) + b * a);
     }
   }
 
-  /// Fills up the last word of a line of `count` elements with zeros.
+  /// Pads a line of `count` elements.
   static FLY_INLINE void pad(Packed* line, int count) {
-    for (int i = 0; i < kPerWord - 1; ++i) line[count + i] = {};
+    for (int i = 0; i < kPaddingWords * kPerWord - 1; ++i) line[count + i] = {};
   }
 };
 

@@ -2,10 +2,9 @@
 // give each thread a tile of them.
 #pragma once
 
-#include "codegen/cuda/lanes.h"
-#include "codegen/cuda/light.h"
+#include "codegen/codegen.h"
 
-namespace flyback::codegen::cuda {
+namespace flyback::codegen {
 
 /// The periods at which the kernel's addresses divide `variable`, ascending. Each divides the next,
 /// and the last is the variable's extent.
@@ -24,4 +23,4 @@ struct Digits {
   Expr outer, middle, inner;
 };
 
-}  // namespace flyback::codegen::cuda
+}  // namespace flyback::codegen

@@ -1,6 +1,8 @@
-#include "codegen/cuda/digits.h"
+#include "codegen/digits.h"
 
-namespace flyback::codegen::cuda {
+#include "base/util.h"
+
+namespace flyback::codegen {
 
 Shape periods_of(const Job& job, Expr variable) {
   using symbolic::Kind;
@@ -52,4 +54,4 @@ void Digits::name_variables(Printer& out) {
   out.name_variable(kInner, "inner");
 }
 
-}  // namespace flyback::codegen::cuda
+}  // namespace flyback::codegen
