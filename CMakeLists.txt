@@ -56,6 +56,8 @@ set_source_files_properties(src/base/hash.cpp src/compiler/value_range.cpp PROPE
 set_source_files_properties(src/base/text.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 include(cmake/runtime.cmake)
+add_executable(serve EXCLUDE_FROM_ALL tests/runtime/serve.cpp) # For `make test-arm`.
+target_link_libraries(serve PRIVATE flyback_runtime)
 if(NOT FLYBACK_COMPILER)
   return()
 endif()

@@ -12,7 +12,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 install_packages = dpkg -s $(1) >/dev/null 2>&1 || \
 	{ $(SUDO) apt-get update && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y $(1); }
 
-.PHONY: setup demo test test-gpu test-cpu-levels test-cases test-operators test-random \
+.PHONY: setup demo test test-gpu test-cpu-levels test-arm test-cases test-operators test-random \
 	test-models test-sanitized test-slow fuzz lint format bench bench-cpu bench-compile
 
 setup: build/installed
@@ -49,10 +49,17 @@ test-gpu: setup
 	$(BIN)/pytest --quiet --numprocesses=auto -m cuda
 
 test-cpu-levels: setup
-	for level in portable avx2 avx512; do \
-		$(BIN)/pytest --quiet --numprocesses=auto -m "not cuda" --cpu-level $$level \
-			tests/test_kernels.py tests/test_workloads.py || exit; \
+	for level in portable avx2 avx512 amx_emulated; do \
+		$(BIN)/pytest --quiet --numprocesses=auto -m "not cuda" --cpu-level $$level tests/test_kernels.py \
+			tests/test_workloads.py tests/test_convolutions.py tests/test_formats.py || exit; \
 	done
+
+test-arm: setup
+	$(call install_packages,g++-aarch64-linux-gnu qemu-user)
+	cmake -S . -B build/arm -G Ninja --toolchain cmake/aarch64.cmake -DFLYBACK_COMPILER=OFF \
+		-DCMAKE_BUILD_TYPE=Release -DCMAKE_UNITY_BUILD=ON
+	cmake --build build/arm --target serve flyback_api
+	$(BIN)/pytest --quiet --numprocesses=auto tests/slow/test_arm.py
 
 # The case that is left out compares a call in training mode with one in evaluation mode, so eager
 # PyTorch fails it too. tests/test_frozen_writes.py covers its fault.
@@ -76,7 +83,7 @@ test-sanitized: build/system-packages
 
 test-slow: setup
 	$(call install_packages,strace)
-	$(BIN)/pytest --quiet tests/slow
+	$(BIN)/pytest --quiet tests/slow --ignore tests/slow/test_arm.py
 
 fuzz: setup
 	$(call install_packages,clang-19 libclang-rt-19-dev libomp-19-dev)

@@ -27,14 +27,21 @@ PINNED = {
         "Failed serializing node cond", r"torch\.tensor\(", "pt2"
     ),
     "a .pt2 file has no record of a test for a size of 0 or 1": Pinned(
-        "Tensor-likes are not", r"if \w+\.shape\[-?\d\] (== [01]|> 1) ", "pt2"
+        "Tensor-likes are not", r"if \w+\.shape\[-?\d\] (== [01]|> 1) |if \(min\(", "pt2"
     ),
     "an export cannot solve its own guards": Pinned(
-        "Expected an equality constraint|Expected op to be '=='|exponent must be non-negative",
+        "Expected an equality constraint|Expected op to be '=='|exponent must be non-negative"
+        r"|too many values to unpack \(expected 3\)|Cannot create Dim with inconsistent min",
         route="pt2|export",
     ),
-    "a trace overlooks that a pad which only crops keeps the strides": Pinned(
-        "^AssertionError: strides", r"F\.pad\(\w+, \(-.*shape", "pt2|export"
+    "a trace overlooks that a pad which adds nothing keeps the strides": Pinned(
+        "^AssertionError: strides", r"F\.pad\(\w+, \((-|0, ).*shape"
+    ),
+    "cond cannot return a size that is a formula": Pinned(
+        "cond's output stride is not a simple accumulative multiplication", r"cond\("
+    ),
+    "a split of no elements is not traced": Pinned(
+        "list assignment index out of range", r"\.split\("
     ),
     "a bool from the data cannot be traced": Pinned(
         r"aten\.(equal|allclose)\.default|Could not guard on data-dependent",

@@ -21,7 +21,8 @@ def compiled(function, dynamic=None, **options):
 
 
 def exported(model, args, folder, **how):
-    flyback.export(model, args, folder / "exported.fly", **{"tune": False} | how)
+    level = {} if "device" in how else {"arch": DEFAULT_OPTIONS.get("arch")}
+    flyback.export(model, args, folder / "exported.fly", **{"tune": False} | level | how)
     return flyback.load(folder / "exported.fly")
 
 

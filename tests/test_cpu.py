@@ -10,12 +10,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks.formats import FORMATS
 from workloads import linears
 
 from .support import assert_matches_eager, command, compiled, exported, saved
 
 BF16, F16 = torch.bfloat16, torch.float16
-at_each_level = pytest.mark.parametrize("arch", ["portable", "avx2", "avx512", "avx512_bf16"])
+LEVELS = "portable", "avx2", "avx512", "avx512_bf16", "amx", "amx_emulated"
+at_each_level = pytest.mark.parametrize("arch", LEVELS)
 
 
 def randn(*shape, dtype=torch.float32):
@@ -75,6 +77,26 @@ def test_quantized_weights_stream(arch):
 
 
 @at_each_level
+def test_quantized_weights_are_decoded_into_panels(arch):
+    """Beyond 16 rows. A ragged tile in each of M, N and K."""
+    weights = [FORMATS[name](40, 416) for name in ("int4 g32", "nf4", "mxfp4", "fp8")]
+    x = torch.randint(-2, 3, (37, 416)).to(BF16)
+    got = compiled(lambda x: [F.linear(x, w()) for w in weights], arch=arch, freeze=True)(x)
+    for own, weight in zip(got, weights, strict=True):
+        assert torch.equal(own, F.linear(x.double(), weight().double()).to(BF16))
+
+
+@pytest.mark.parametrize("dtype, tile", [(torch.float32, "2x2"), (BF16, "4x4")])
+def test_winograd_stays_as_accurate_as_eager(dtype, tile, tmp_path):
+    """An image that ends inside a tile, and channels that end inside a vector."""
+    layer, x = torch.nn.Conv2d(72, 68, 3, padding=1).to(dtype), randn(2, 72, 29, 31, dtype=dtype)
+    got, want = exported(layer, (x,), tmp_path, arch="avx2")(x), layer(x)
+    assert f"Winograd F({tile}" in command("explain", tmp_path / "exported.fly").stdout
+    exact = layer.double()(x.double())
+    assert (got - exact).norm() <= 1.5 * (want - exact).norm()
+
+
+@at_each_level
 def test_attention(arch):
     """Several blocks of keys, an odd width, and a query that sees no key."""
 
@@ -117,7 +139,12 @@ def test_rounding_to_float16_is_exact():
 
 
 def test_the_number_of_threads_changes_no_bit():
-    fast = compiled(lambda x, w: F.layer_norm(F.gelu(x @ w.T), (640,)).sum(0))
+
+    def layers(x, w):
+        y = F.layer_norm(F.gelu(x @ w.T), (640,))
+        return y.sum(0) + F.scaled_dot_product_attention(*[y.view(1, 1, -1, 128)] * 3).sum()
+
+    fast = compiled(layers)
     x, w = randn(300, 96), randn(640, 96)
     want = fast(x, w)
     try:

@@ -97,6 +97,8 @@ Value convolution(const Call& c, bool transposed) {
   for (const Shape& shape : {weight.shape(), c.shape()})
     require_axes(shape, std::max(weight.rank() - 1, 2));
   if (x.rank() < weight.rank()) x = unsqueeze(x, 0);
+  // Without any, eager's result has no output channels either, whatever the weight's shape.
+  if (x.size(1) != 0) c.context.assume(less(0, x.size(1)), "a convolution has input channels");
   const Shape kernel(weight.shape().begin() + 2, weight.shape().end());
   const Expr groups = c.size("groups", 1), inputs = x.size(1) / groups;
   const Expr outputs = transposed ? weight.size(1) : weight.size(0) / groups;

@@ -64,8 +64,9 @@ struct Fields {
                                                   : permuted(table.vectors[0]);
     } else {
       AccVector found;
+      codes %= Entries;
       for (int lane = 0; lane < kLanes; ++lane)
-        found[lane] = table.vectors[codes[lane] % Entries / kLanes][codes[lane] % kLanes];
+        found[lane] = table.vectors[codes[lane] / kLanes][codes[lane] % kLanes];
       return found;
     }
   }

@@ -32,7 +32,7 @@ class Panels : public Dot<P> {
   using Base = Dot<P>;
 
  public:
-  using Base::kLanes, Base::kPerWord;
+  static constexpr int kLanes = Base::kLanes, kPerWord = Base::kPerWord;
   using typename Base::Packed, typename Base::Acc, typename Base::AccVector, typename Base::Word,
       typename Base::Words;
 
