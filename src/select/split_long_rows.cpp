@@ -141,6 +141,11 @@ bool finds_moments(const Node& node) {
   return node.as<Reduce>() != nullptr && node.as<Reduce>()->combiner == Combiner::Moments;
 }
 
+/// Such a row has one element for each piece of a far longer one, whose kernels take the time.
+bool counts_pieces(Expr length) {
+  return length->kind == symbolic::Kind::Div && length->operands[1]->low >= 16 * kPiece;
+}
+
 bool is_long(const Node& node, const Target& target) {
   const bool scans = node.as<Scan>() != nullptr;
   if (!scans && node.as<Reduce>() == nullptr) return false;
@@ -148,6 +153,7 @@ bool is_long(const Node& node, const Target& target) {
   const int64_t longest = scans ? kLongestScan : kLongestReduction;
   // A few rows that grow far beyond the example would leave most processors idle.
   const bool may_grow = shape.back()->high > kUndeclared && (target.is_cuda() || !scans) &&
+                        !counts_pieces(shape.back()) &&
                         element_count(std::span(shape).first(shape.size() - 1))->high <= kFewRows;
   return shape.back().hint() > longest || may_grow;
 }
