@@ -213,3 +213,8 @@ def test_a_write_to_a_0d_double():
         assert torch.compile(update, backend="flyback")(total).item() == 7
     assert total.item() == 6
     assert compiled(read)(total, torch.ones(2)).tolist() == [7, 7]
+
+
+def test_a_padded_bool_is_negated_as_a_bool():
+    calls = [(torch.rand(n, 4) < 0.5,) for n in (5, 9)]
+    assert comparison.judge(lambda x: torch.stack([x, ~x], 1), calls, "compile", "cpu") == PASSED

@@ -84,6 +84,9 @@ flyback_status flyback_read(flyback_session* session, const DLTensor* tensor, vo
                             size_t bytes, void* stream);
 /* Gives the state the values that it had at the export, after the stream's earlier work. */
 flyback_status flyback_reset(flyback_session* session, void* stream);
+/* Gives `to` the state that `from`, a session of the same model, has after the stream's earlier
+ * work. It waits for that. */
+flyback_status flyback_copy_state(flyback_session* to, const flyback_session* from, void* stream);
 /* Makes random operators repeatable. A new session has a random seed. */
 void flyback_seed(flyback_session* session, uint64_t seed);
 

@@ -113,6 +113,9 @@ class Session {
     detail::check(flyback_synchronize(handle_.get(), stream));
   }
   void reset(void* stream = nullptr) { detail::check(flyback_reset(handle_.get(), stream)); }
+  void copy_state_from(const Session& other, void* stream = nullptr) {
+    detail::check(flyback_copy_state(handle_.get(), other.handle_.get(), stream));
+  }
   void seed(uint64_t seed) { flyback_seed(handle_.get(), seed); }
 
  private:

@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "runtime/dlpack.h"
+#include "runtime/host_call.h"
 
 namespace flyback::python {
 namespace {
@@ -132,6 +133,40 @@ nb::list call(runtime::Instance& instance, const nb::sequence& arguments, nb::ha
   nb::list results;
   for (const Result& result : instance.signature().results)
     results.append(result_of(result, instance, caller, framework));
+  return results;
+}
+
+nb::list call_from_host(runtime::Instance& instance, const nb::sequence& arguments,
+                        nb::handle framework) {
+  runtime::Device& host = runtime::Device::open(DeviceKind::Cpu, 0);
+  const auto read = [&](nb::handle array) { return read_capsule(framework.attr("capsule")(array)); };
+  std::vector<StoredTensor> inputs;
+  for (const Parameter& parameter : instance.signature().parameters) {
+    if (!parameter.is_argument()) continue;
+    const runtime::Tensor given = read(arguments[inputs.size()]);
+    inputs.push_back({parameter.name, given.dtype, given.shape, host.download_dense(given)});
+  }
+  const auto seed = nb::cast<uint64_t>(framework.attr("seed")());
+  std::vector<StoredTensor> outputs;
+  {
+    const nb::gil_scoped_release others_may_run;
+    runtime::HostCall on_device(instance, inputs, seed);
+    on_device.run();
+    outputs = on_device.results();
+  }
+  nb::list results;
+  auto output = outputs.begin();
+  for (const Result& result : instance.signature().results) {
+    if (result.kind == Result::Kind::Literal) {
+      results.append(nb::module_::import_("json").attr("loads")(result.literal));
+      continue;
+    }
+    const auto& [name, dtype, shape, data] = *output++;
+    const nb::object array =
+        framework.attr("empty")(name_of(dtype), shape, runtime::dense_strides(shape));
+    data.view.copy(static_cast<char*>(read(array).data), data.view.size());
+    results.append(result.kind > Result::Kind::Argument ? array.attr("item")() : array);
+  }
   return results;
 }
 

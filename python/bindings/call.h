@@ -21,5 +21,8 @@ runtime::Launcher& current_launcher();
 /// Runs the instance, and returns its results in flattened order. `framework` is a
 /// `flyback._frameworks.Framework`.
 nb::list call(runtime::Instance& instance, const nb::sequence& arguments, nb::handle framework);
+/// The same for a GPU's program, with arguments and results in host memory. It waits for the GPU.
+nb::list call_from_host(runtime::Instance& instance, const nb::sequence& arguments,
+                        nb::handle framework);
 
 }  // namespace flyback::python

@@ -191,6 +191,7 @@ void define_runtime(nb::module_& module) {
                 runtime::Instance(code, addresses, {overlap, graphs}, hold(std::move(owner)));
           })
       .def("__call__", call)
+      .def("call_from_host", call_from_host)
       .def_prop_ro("executable", &runtime::Instance::executable)
       .def_prop_ro("device",
                    [](const runtime::Instance& self) {
@@ -226,6 +227,7 @@ void define_runtime(nb::module_& module) {
       .def("fork", &runtime::Session::fork, unlocked)
       .def("state",
            [](const runtime::Session& self) {
+             self.model().device.synchronize();
              std::map<std::string, nb::bytes> state;
              for (const auto& [name, content] : self.state())
                state.try_emplace(name, content.view.data(), content.view.size());

@@ -4,6 +4,7 @@ Use `torch.compile(model, backend="flyback")`, or `export` a model to a file and
 Only compiling needs PyTorch.
 """
 
+import importlib
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -33,6 +34,12 @@ __all__ = [
     "synchronize",
 ]
 __version__ = _native.version
+
+
+def __getattr__(name: str) -> Any:
+    if name == "transformers":  # It imports PyTorch.
+        return importlib.import_module(".transformers", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def export(

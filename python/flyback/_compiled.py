@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from . import _native, _writes
 from ._options import Options
 from ._private import pytree, storage_key, version_of, without_dispatch_modes
-from ._schema import refuse, write_program
+from ._schema import Json, refuse, write_program
 from ._torch import Torch
 
 E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
@@ -60,6 +60,19 @@ def versions_of(weights: Sequence[Tensor]) -> list[int]:
         return list(map(version_of, weights))
     except RuntimeError:  # Tensors made under inference_mode have none.
         return [-1 if weight.is_inference() else version_of(weight) for weight in weights]
+
+
+_packed_weights: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
+
+
+def held_once(packed: Tensor) -> Tensor:
+    """An equal tensor that another program has packed, such as prefill's for decoding, or itself."""
+    if not packed.is_contiguous():
+        return packed
+    content = packed.view(-1).view(torch.uint8)
+    sample = content[:: len(content) // 128 * 2 + 1].tolist()
+    twin = _packed_weights.setdefault((packed.device, len(content), *sample), packed)
+    return twin if twin is packed or twin.view(-1).view(torch.uint8).equal(content) else packed
 
 
 def picker(positions: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -120,15 +133,24 @@ class Packed:
 
 
 class CompiledGraph:
-    """Compiles at its first call, when the weights are real."""
+    """Compiles at its first call, when the weights are real.
 
-    def __init__(self, module: fx.GraphModule, frozen: set[str], options: Options) -> None:
+    A given `program` stands for the module's own. It names each frozen weight by its position.
+    """
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        frozen: set[str],
+        options: Options,
+        program: Json | None = None,
+    ) -> None:
         inputs = module.graph.find_nodes(op="placeholder")
         values = {node.name: node.meta.get("val") for node in inputs}
         negated = {name for name, v in values.items() if isinstance(v, Tensor) and v.is_neg()}
         self.has_negated_inputs, frozen = bool(negated), frozen - negated
         weights = {node.name: str(i) for i, node in enumerate(inputs) if node.name in frozen}
-        program = write_program(module, weights)
+        program = program or write_program(module, weights)
         program["caller_splits_complex"] = True
         self.complex_inputs = complex_positions(inputs)
         self.complex_results = complex_positions(
@@ -211,12 +233,14 @@ class CompiledGraph:
         )
         weights = self.pick_weights(inputs)
         constants = build.packer([weight.to(self.device) for weight in weights], self.framework)
+        in_place = set(addresses)  # Holding these would keep a deleted module's weights alive.
+        if not capturing:
+            constants = [c if c.data_ptr() in in_place else held_once(c) for c in constants]
         places = [constant.data_ptr() for constant in constants]
 
         def forget(_: Any, packed: dict[tuple[int, ...], Packed] = self.packed) -> None:
             packed.pop(addresses, None)
 
-        in_place = set(addresses)  # Holding these would keep a deleted module's weights alive.
         owned = [constant for constant in constants if constant.data_ptr() not in in_place]
         packed = Packed(
             _native.Instance(build.main, places, self.options.overlap, self.options.graphs, owned),

@@ -20,6 +20,9 @@ from ._private import COMPOSITE, constants_added_to, is_wrapper_subclass, pytree
 from ._schema import Json, write_program
 from ._size_names import with_declared_names
 
+Entry = tuple[str, dict[str, Any]]
+"""A program in JSON, and its weights by name."""
+
 
 class _Function(torch.nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -43,7 +46,7 @@ def _as_module(model: Any, method: str) -> torch.nn.Module:
     return twin
 
 
-def _held_weights(exported: ExportedProgram) -> dict[str, Any]:
+def held_weights(exported: ExportedProgram) -> dict[str, Any]:
     return {**exported.state_dict, **exported.constants}
 
 
@@ -126,11 +129,12 @@ def _give_buffers_one_name(exported: ExportedProgram) -> None:
     exported.graph_module.recompile()
 
 
-def _readable(export: Callable[[], ExportedProgram]) -> tuple[ExportedProgram, str]:
+def readable(
+    exported: ExportedProgram, comparisons: list[Comparison]
+) -> tuple[ExportedProgram, str]:
     """The program as it is if Flyback can read that, and decomposed otherwise."""
-    exported, comparisons = trace(export)
     _hold_literals_as_constants(exported)
-    if not any(map(is_wrapper_subclass, _held_weights(exported).values())):
+    if not any(map(is_wrapper_subclass, held_weights(exported).values())):
         try:
             program = _as_json(exported, comparisons)
             _native.check(program)
@@ -174,27 +178,36 @@ def _bytes_spanned(tensor: Tensor) -> int:
     return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
-def write_package(
-    model: Any, examples: Mapping[str, Example], device: Any, options: Options, path: str
+def traced(model: Any, example: Example) -> Entry:
+    export = functools.partial(
+        torch.export.export,
+        _as_module(model, example.method),
+        example.args,
+        dict(example.kwargs or {}),
+        dynamic_shapes=example.dynamic_shapes,
+    )
+    with torch.no_grad(), _decompositions.recurrences_kept():
+        exported, program = readable(*trace(export))
+    return program, held_weights(exported)
+
+
+def write_entries(
+    package: _native.Package, entries: Mapping[str, Entry], settings: _native.Settings
 ) -> None:
-    package, entries = _native.Package(path), {}
-    for name, example in examples.items():
-        export = functools.partial(
-            torch.export.export,
-            _as_module(model, example.method),
-            example.args,
-            dict(example.kwargs or {}),
-            dynamic_shapes=example.dynamic_shapes,
-        )
-        with torch.no_grad(), _decompositions.recurrences_kept():
-            exported, program = _readable(export)
-        entries[name] = program, _held_weights(exported)
-    if device is None:
-        leaves = pytree.tree_leaves((entries, [(e.args, e.kwargs) for e in examples.values()]))
-        device = next((t.device for t in leaves if isinstance(t, Tensor) and not t.is_cpu), "cpu")
     storages: dict[int, torch.UntypedStorage] = {}
     for name, (program, held) in entries.items():
         weights = _in_host_memory(held, storages)
         places = {key: (w.data_ptr(), _bytes_spanned(w)) for key, w in weights.items()}
-        package.add_entry(name, program, places, options.settings(torch.device(device)))
+        package.add_entry(name, program, places, settings)
     package.write()
+
+
+def write_package(
+    model: Any, examples: Mapping[str, Example], device: Any, options: Options, path: str
+) -> None:
+    package = _native.Package(path)
+    entries = {name: traced(model, example) for name, example in examples.items()}
+    if device is None:
+        leaves = pytree.tree_leaves((entries, [(e.args, e.kwargs) for e in examples.values()]))
+        device = next((t.device for t in leaves if isinstance(t, Tensor) and not t.is_cpu), "cpu")
+    write_entries(package, entries, options.settings(torch.device(device)))

@@ -34,7 +34,11 @@ class Framework(Protocol):
 
 class NumPy:
     def call(self, instance: Instance, arguments: Sequence[Any], /) -> list[Any]:
-        return instance(arguments, self)
+        if instance.device == "cpu":
+            return instance(arguments, self)
+        for name in instance.written.values():
+            raise Error(f"the model writes its input '{name}', so that must be on its GPU")
+        return instance.call_from_host(list(map(np.asarray, arguments)), self)
 
     def call_checked(
         self, instance: Instance, arguments: list[Any], written: dict[int, str], /

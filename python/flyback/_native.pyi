@@ -65,6 +65,8 @@ class Instance:
         """`owner` lives as long as the instance, or any CUDA graph that has captured a call."""
 
     def __call__(self, arguments: Sequence[Any], framework: Framework, /) -> list[Any]: ...
+    def call_from_host(self, arguments: Sequence[Any], framework: Framework, /) -> list[Any]:
+        """For a GPU's program, with arguments and results in host memory."""
 
 class Session:
     """A loaded `.fly` file, with its state."""

@@ -42,6 +42,12 @@ def current_stream(gpu: int) -> int:
     return torch._C._cuda_getCurrentRawStream(gpu)
 
 
+def tables_of(module: torch.nn.Module) -> tuple[Mapping[Any, Any], ...]:
+    """Those of its own modules, weights and forward hooks."""
+    hooks = module._forward_hooks, module._forward_pre_hooks
+    return module._modules, module._parameters, module._buffers, *hooks
+
+
 # Operators
 
 schema_of: Callable[[OpOverload], Any] = operator.attrgetter("_schema")
@@ -111,6 +117,11 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     """Tells AOTAutograd that it takes its inputs as one list."""
     vars(function)["_boxed_call"] = True
     return function
+
+
+def fake_mode() -> contextlib.AbstractContextManager[Any]:
+    """Under it, operators give only the shapes and dtypes of their results."""
+    return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
 
 
 def without_fake_mode() -> contextlib.AbstractContextManager[Any]:

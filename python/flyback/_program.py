@@ -53,15 +53,13 @@ class Entry:
         arrays = sum(isinstance(tensor, np.ndarray) for tensor in tensors)
         if 0 < arrays < len(tensors):
             raise Error("the inputs must be all torch tensors or all NumPy arrays")
-        on_cpu = self._instance.device == "cpu"
-        if arrays or "torch" not in sys.modules:
-            if not on_cpu:
-                raise Error("the program is for cuda, so its inputs must be torch tensors there")
+        if arrays or sys.modules.get("torch") is None:
             return NumPy()
         import torch
 
         from ._torch import Torch
 
+        on_cpu = self._instance.device == "cpu"
         return Torch(torch.device("cpu" if on_cpu else f"cuda:{self._ordinal}"))
 
 
@@ -108,6 +106,13 @@ class Program:
     def fork(self) -> "Program":
         """A program that shares this one's kernels and weights, and has a fresh state."""
         return Program(self._session.fork(), self._ordinal, self._file)
+
+    def copy(self) -> "Program":
+        """As `fork`, but with this one's state as it is now."""
+        twin = self.fork()
+        with self._lock:
+            twin._session.set_state(self._session.state())
+        return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         with self._lock:

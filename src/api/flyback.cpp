@@ -138,4 +138,12 @@ flyback_status flyback_reset(flyback_session* session, void* stream) {
   return guarded([&] { given(session, "session").state.reset(stream); });
 }
 
+flyback_status flyback_copy_state(flyback_session* to, const flyback_session* from, void* stream) {
+  return guarded([&] {
+    if (&given(to, "to").state.model() != &given(from, "from").state.model())
+      fail("the sessions are of different models");
+    to->state.set_state(from->state.state(stream), stream);
+  });
+}
+
 void flyback_seed(flyback_session* session, uint64_t seed) { session->resources.seeds.seed(seed); }

@@ -81,15 +81,14 @@ Instance& Session::entry(std::string_view name) {
 
 void Session::reset(Stream stream) { fill(model_->device, state_, model_->initial_state, stream); }
 
-std::map<std::string, Bytes> Session::state() const {
-  model_->device.synchronize();
+std::map<std::string, Bytes> Session::state(Stream stream) const {
   std::map<std::string, Bytes> copy;
   std::vector<Device::Download> copies;
   for (const auto& [name, initial] : model_->initial_state) {
     const Bytes& to = copy[name] = Bytes::zeros(initial.view.size());
     copies.push_back({const_cast<char*>(to.view.data()), state_.at(name).get(), to.view.size()});
   }
-  model_->device.download(copies);
+  model_->device.download(copies, stream);
   return copy;
 }
 

@@ -29,8 +29,8 @@ class Session {
   Instance& entry(std::string_view name = {});
   /// Gives the state the values that it had when the model was exported.
   void reset(Stream stream = nullptr);
-  /// A copy in host memory, by name. It waits for the device.
-  std::map<std::string, Bytes> state() const;
+  /// A copy in host memory, by name. It waits for the stream.
+  std::map<std::string, Bytes> state(Stream stream = nullptr) const;
   /// Takes what `state` gave, in a session of the same file.
   void set_state(const std::map<std::string, Bytes>& state, Stream stream = nullptr);
 

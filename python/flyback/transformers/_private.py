@@ -1,0 +1,125 @@
+"""Every name of transformers' that Flyback uses and that is private or differs between versions."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from packaging.version import Version
+from torch import Tensor
+
+from .._native import Unsupported
+
+OLDEST, NEWEST = "5.17", "5.27"
+if not Version(OLDEST) <= Version(transformers.__version__) < Version("6.dev0"):
+    raise ImportError(
+        f"flyback.transformers is tested with transformers {OLDEST} to {NEWEST}, "
+        f"but this is {transformers.__version__}"
+    )
+
+CACHE_NAMES = "cache", "past_key_values"
+
+
+def is_split(model: Any) -> bool:
+    """Whether each of several processes holds a part of it."""
+    return (getattr(model, "_tp_size", None) or 1) > 1
+
+
+def masks_by_booleans(model: Any) -> bool:
+    return bool(model.config._attn_implementation == "sdpa")
+
+
+def has_plain_attention(model: Any) -> bool:
+    return model.config._attn_implementation in ("sdpa", "eager")
+
+
+def experts_implementation(model: Any) -> str | None:
+    return getattr(model.config, "_experts_implementation", None)
+
+
+def set_experts_implementation(model: Any, name: str | None) -> None:
+    model.config._experts_implementation = name
+
+
+def _counts_as_compiled(model: Any, given: dict[str, Any], generation_config: Any) -> bool:
+    if any(type(given.get(name)) is transformers.DynamicCache for name in CACHE_NAMES):
+        vars(model)["get_compiled_call"] = functools.partial(_itself, model)
+        return bool(model.device.type == "cuda")
+    vars(model).pop("get_compiled_call", None)
+    return bool(type(model)._valid_auto_compile_criteria(model, given, generation_config))
+
+
+def _itself(model: Any, _: Any) -> Any:
+    return model
+
+
+def defer_stop_checks(model: Any) -> None:
+    """For a step that it takes for compiled, `generate` queues the next before it reads a token."""
+    model._valid_auto_compile_criteria = functools.partial(_counts_as_compiled, model)
+
+
+def twin_for_batching(model: Any, forward: Callable[..., Any]) -> Any:
+    """What continuous batching is to see. For "flash" attention it builds no masks on the host, and
+    uses CUDA graphs. Without sliding windows, all layers share one page table.
+    """
+    twin = copy.copy(model)
+    twin.config, twin.forward = copy.deepcopy(model.config), forward
+    twin.config._attn_implementation = "paged|flash_flyback"
+    text = twin.config.get_text_config()
+    text.sliding_window, text.layer_types = None, ["full_attention"] * text.num_hidden_layers
+    return twin
+
+
+class Pages(NamedTuple):
+    """The memory of a paged cache."""
+
+    views: list[Tensor]  # The keys, then the values, of each layer, as [pages, page, heads, width].
+    spare_slot: int  # Padding writes there.
+
+
+def pages_of(cache: Any) -> Pages:
+    """Unwritten slots hold zeros, since a masked NaN may spread."""
+    try:
+        if hasattr(cache, "layer_to_allocator"):
+            layers = sorted(cache.layer_to_allocator.items())
+            views = [view for i, owner in layers for view in owner.get_cache_for_block_table(i)]
+            return Pages(views, layers[0][1].write_trash_index)
+        pairs = zip(cache.key_cache, cache.value_cache, strict=True)
+        views = [view.zero_().unflatten(0, (-1, cache.block_size)) for p in pairs for view in p]
+        return Pages(views, cache.write_trash_index)
+    except AttributeError as error:
+        raise Unsupported(
+            f"the paged cache of transformers {transformers.__version__} is not that of "
+            f"{OLDEST} to {NEWEST}: {error}"
+        ) from None
+
+
+def page_size_of(config: Any) -> int:
+    return int(getattr(config, "page_size", None) or config.block_size)
+
+
+def _load_for_server(load: Callable[..., Any], owner: Any, name: str, **_: Any) -> Any:
+    if owner.quantization:
+        raise Unsupported("--quantization is not supported: serve a quantized checkpoint")
+    name, _at, revision = name.partition("@")
+    name, _colon, file = name.partition(":")
+    how = {"revision": revision or None, "trust_remote_code": owner.trust_remote_code}
+    how |= {"gguf_file": file} if file else {}
+    with torch.no_grad():
+        return load(name, dtype=owner.dtype, device_map=owner.device, **how)
+
+
+def make_server_use(load: Callable[..., Any]) -> None:
+    """The server may pickle its loader for another process, so the hook is part of the instance."""
+    from transformers.cli.serving import model_manager
+
+    owner = getattr(model_manager, "ModelLoader", model_manager.ModelManager)
+    initialize = owner.__init__
+
+    def with_hook(self: Any, *args: Any, **kwargs: Any) -> None:
+        self._load_model = functools.partial(_load_for_server, load, self)
+        initialize(self, *args, **kwargs)
+
+    owner.__init__ = with_hook
