@@ -86,6 +86,15 @@ def symmetric(n: int, k: int, bits: int, group: int | None = None) -> Weight:
     )
 
 
+def unsigned(n: int, k: int) -> Weight:
+    return Weight(
+        lambda codes, zeros, scales: ((codes.to(BF16) - zeros) * scales).flatten(1),
+        codes=random_bytes(n, k // 32, 32),
+        zeros=random_bytes(n, k // 32, 1),
+        scales=powers(n, k // 32, 1),
+    )
+
+
 def gptq(n: int, k: int, is_shuffled: bool) -> Weight:
     def dequantize(qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor) -> Tensor:
         codes, zeros = unpacked(qweight).mT.flatten(0, 1), unpacked(qzeros).flatten(1) + 1
@@ -180,6 +189,7 @@ FORMATS: dict[str, Callable[[int, int], Weight]] = {
     "int3 g64": functools.partial(symmetric, bits=3, group=64),
     "int6 g16": functools.partial(symmetric, bits=6, group=16),
     "int8": functools.partial(symmetric, bits=8),
+    "uint8 g32": unsigned,
     "gptq": functools.partial(gptq, is_shuffled=False),
     "gptq shuffled": functools.partial(gptq, is_shuffled=True),
     "awq": awq,

@@ -4,99 +4,18 @@ python examples/generate.py [PROMPT...] [--model NAME_OR_FOLDER] [--quantize int
 """
 
 import argparse
-import dataclasses
 import sys
+import threading
 import time
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 import flyback
 import torch
-from torch import Tensor
-from transformers import (
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-    TextStreamer,
-)
-from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+from flyback.chat import Chat, print_reply
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, TextIteratorStreamer
 
-Step = Callable[[Tensor, Tensor], Tensor]
 SCHEMES = ("int8", "int8-dynamic", "8da4w")
-
-
-class Decoder(torch.nn.Module):
-    """A model with transformers' static cache. It takes tokens and the place of the first in the
-    cache, and returns the logits of the token that follows them.
-    """
-
-    def __init__(self, model: PreTrainedModel, slots: int) -> None:
-        super().__init__()
-        model.generation_config.update(use_cache=True, cache_implementation="static")
-        model.get_output_embeddings().register_forward_pre_hook(lambda _, rows: rows[0][:, -1:])
-        self.cached = TorchExportableModuleWithStaticCache(model, 1, slots, model.device)
-        self.slots, self.device = slots, model.device
-
-    def forward(self, tokens: Tensor, start: Tensor) -> Tensor:
-        logits: Tensor = self.cached(input_ids=tokens, cache_position=start)
-        return logits[0, -1].float()
-
-    def arguments(self, tokens: list[int], start: int) -> tuple[Tensor, Tensor]:
-        return torch.tensor([tokens], device=self.device), torch.tensor([start], device=self.device)
-
-
-@dataclasses.dataclass
-class Engine:
-    """`prefill` takes from two tokens to as many as the cache holds, and `decode` takes one."""
-
-    decoder: Decoder
-    prefill: Step
-    decode: Step
-
-    def generate(
-        self, prompt: list[int], limit: int, stops: Container[int] = (), temperature: float = 0
-    ) -> Iterator[int]:
-        """Ends at one of `stops`, after `limit` tokens, or when the cache is full."""
-        tokens, start = prompt, 0
-        for _ in range(min(limit, self.decoder.slots + 1 - len(prompt))):
-            step = self.decode if len(tokens) == 1 else self.prefill
-            logits = step(*self.decoder.arguments(tokens, start))
-            if temperature > 0:
-                token = int((logits / temperature).softmax(-1).multinomial(1))
-            else:
-                token = int(logits.argmax())
-            if token in stops:
-                return
-            yield token
-            tokens, start = [token], start + len(tokens)
-
-
-def compile_in_place(decoder: Decoder) -> Engine:
-    """Two graphs, which both read the module's own weights."""
-    fast = torch.compile(
-        decoder, backend="flyback", fullgraph=True, dynamic=False, options={"fallback": False}
-    )
-
-    def prefill(tokens: Tensor, start: Tensor) -> Tensor:
-        torch._dynamo.mark_dynamic(tokens, 1, min=2, max=decoder.slots)
-        logits: Tensor = fast(tokens, start)
-        return logits
-
-    return Engine(decoder, prefill, fast)
-
-
-def compile_to_file(decoder: Decoder, path: str) -> Engine:
-    """Two entry points of one file, which share its weights and its cache."""
-    length = torch.export.Dim("length", max=decoder.slots)
-    examples = {
-        "prefill": flyback.Example(
-            decoder.arguments([0] * min(32, decoder.slots), 0), dynamic_shapes=({1: length}, None)
-        ),
-        "decode": flyback.Example(decoder.arguments([0], 0)),
-    }
-    flyback.export(decoder, examples, path)
-    program = flyback.load(path)
-    return Engine(decoder, program["prefill"], program["decode"])
 
 
 def quantize(model: PreTrainedModel, scheme: str) -> None:
@@ -118,18 +37,12 @@ def encode(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
     return list(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
 
 
-def stream(tokens: Iterator[int], tokenizer: PreTrainedTokenizerBase) -> None:
-    streamer, times = TextStreamer(tokenizer, skip_special_tokens=True), [time.perf_counter()]
-    for token in tokens:
-        streamer.put(torch.tensor([token]))
-        times.append(time.perf_counter())
-    streamer.end()
-    report = f"{len(times) - 1} tokens"
-    if len(times) > 1:
-        report += f", the first after {times[1] - times[0]:.3f} s"
-    if len(times) > 2:
-        report += f", then {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens per second"
-    print(f"[{report}]", file=sys.stderr)
+def reply(model: Any, tokenizer: Any, prompt: list[int], **how: Any) -> Iterator[str]:
+    streamer = TextIteratorStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    tokens = torch.tensor([prompt], device=model.device)
+    how |= {"attention_mask": torch.ones_like(tokens), "streamer": streamer}
+    threading.Thread(target=model.generate, args=(tokens,), kwargs=how, daemon=True).start()
+    return iter(streamer)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -159,8 +72,8 @@ def main() -> int:
         parser.error("PyTorch finds no GPU: use --device cpu")
     try:
         tokenizer = AutoTokenizer.from_pretrained(args.model)
-        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=getattr(torch, args.dtype))
-    except (OSError, ValueError) as error:
+        model = flyback.transformers.load(args.model, dtype=getattr(torch, args.dtype))
+    except (flyback.Error, OSError, ValueError) as error:
         parser.error(f"cannot load a language model from {args.model}: {error}")
     most = getattr(model.config, "max_position_embeddings", args.cache)
     if not 3 <= args.cache <= most:
@@ -173,17 +86,25 @@ def main() -> int:
     model.to(args.device or ("cuda" if torch.cuda.is_available() else "cpu")).requires_grad_(False)
     if args.quantize:
         quantize(model, args.quantize)
-    ends = model.generation_config.eos_token_id
-    decoder, start = Decoder(model, args.cache), time.perf_counter()
+    start = time.perf_counter()
     try:
-        engine = compile_to_file(decoder, args.fly) if args.fly else compile_in_place(decoder)
+        if args.fly:
+            flyback.transformers.export(model, tokenizer, args.fly, context=args.cache, batch=1)
+            chat = Chat(args.fly)
+            chat.set_sampling(args.temperature, top_k=0, top_p=1)
+        else:
+            model(torch.tensor([prompts[0]], device=model.device))
     except flyback.Error as error:
         parser.error(str(error))
-    list(engine.generate([0] * min(32, args.cache - 1), limit=2))  # Runs both graphs once.
     print(f"[compiled in {time.perf_counter() - start:.1f} s]", file=sys.stderr)
-    for prompt in prompts:
-        stops = ends if isinstance(ends, list) else [ends]
-        stream(engine.generate(prompt, args.tokens, stops, args.temperature), tokenizer)
+    sampling = {"do_sample": True, "temperature": args.temperature, "top_k": 0, "top_p": 1.0}
+    for text, prompt in zip(args.prompts, prompts, strict=True):
+        if args.fly:
+            print_reply(chat.reply([{"role": "user", "content": text}], args.tokens))
+            continue
+        most = min(args.tokens, args.cache + 1 - len(prompt))
+        how = sampling if args.temperature > 0 else {"do_sample": False}
+        print_reply(reply(model, tokenizer, prompt, max_new_tokens=most, **how))
     return 0
 
 

@@ -34,7 +34,10 @@ TEMPLATE = (
 
 
 def language_model(kind="llama", device="cpu", **changes):
-    config = AutoConfig.for_model(kind, **SIZES | KINDS.get(kind, {}) | changes)
+    sizes = SIZES | KINDS.get(kind, {}) | changes
+    if "layer_types" in sizes:
+        sizes["layer_types"] = sizes["layer_types"][: sizes["num_hidden_layers"]]
+    config = AutoConfig.for_model(kind, **sizes)
     return AutoModelForCausalLM.from_config(config).to(device).eval().requires_grad_(False)
 
 

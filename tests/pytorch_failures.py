@@ -40,6 +40,7 @@ PINNED = {
     "cond cannot return a size that is a formula": Pinned(
         "cond's output stride is not a simple accumulative multiplication", r"cond\("
     ),
+    "a roll by a formula of sizes is not traced": Pinned(r"roll.*Invalid ranges", r"\.roll\("),
     "a split of no elements is not traced": Pinned(
         "list assignment index out of range", r"\.split\("
     ),

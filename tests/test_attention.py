@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .support import command, compiled, exported, on, saved
+from .support import Function, command, compiled, exported, on, saved
 
 BF16 = torch.bfloat16
 LOWEST = torch.finfo(BF16).min
@@ -450,6 +450,20 @@ def packed_arguments():
 @pytest.mark.cuda
 def test_packed_requests():
     check(packed_requests, *packed_arguments(), device="cuda")
+
+
+def test_a_write_to_a_view_of_a_pool_copies_nothing(tmp_path):
+    def step(pool, slots, new):
+        for layer in (0, 1):
+            pool[layer].flatten(0, 1).index_copy_(0, slots, new + layer)
+        return pool[1, :2].sum()
+
+    args = torch.zeros(2, 512, 16, 64), torch.tensor([70, 3, 8191]), torch.randn(3, 64)
+    program, want = exported(Function(step), args, tmp_path), args[0].clone()
+    torch.testing.assert_close(program(*args), step(want, *args[1:]))
+    assert torch.equal(args[0], want)
+    kernels = flyback.explain(program, *args).json()["kernels"]
+    assert sum(kernel["bytes"] for kernel in kernels) < want.nbytes / 100
 
 
 def test_packed_requests_read_their_cache_in_place_and_once(tmp_path):

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import flyback
@@ -12,6 +13,8 @@ import numpy as np
 import pytest
 import torch
 from flyback.chat import Chat
+
+from examples import generate
 
 from .language_models import VOCABULARY, byte_tokenizer, greedy_tokens, language_model
 from .native import build_project, output_of
@@ -90,6 +93,18 @@ def test_a_file_chats_decodes_batches_and_samples(checkpoint, device, tmp_path):
 
     steps = output_of(build_project("examples/deploy", tmp_path) / "decode", fly, 7, 12)
     assert [int(step.split()[0]) for step in steps.splitlines()] == greedy_tokens(eager, [7], 12)
+
+
+def test_the_example_quantizes_with_torchao(checkpoint, capsys, monkeypatch):
+    eager = eager_model(checkpoint)
+    generate.quantize(eager, "8da4w")
+    want = byte_tokenizer().decode(answer(eager, [{"role": "user", "content": "Hi"}], 8))
+    words = "Hi", f"--model={checkpoint}", "--device=cpu", "--tokens=8", "--quantize=8da4w"
+    monkeypatch.setattr(sys, "argv", ["generate.py", *words])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Flyback")
+        assert generate.main() == 0
+    assert capsys.readouterr().out == want + "\n"
 
 
 def test_the_server_keeps_streams_apart(checkpoint, tmp_path):

@@ -156,6 +156,31 @@ def test_float8_in_blocks(rows, device):
     assert torch.equal(got.cpu().double(), wide_a @ wide_b.T)
 
 
+@pytest.mark.parametrize("where", [pytest.param("cuda", marks=pytest.mark.cuda), "schedule"])
+@pytest.mark.parametrize(
+    "name, dtype, group", [("int8", torch.int8, 512), ("fp8", E4M3, 512), ("fp8 by block", E4M3, 128)]
+)
+def test_quantized_inputs_meet_the_weights_as_codes(name, dtype, group, where):
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = FORMATS[name](256, 512)
+
+        def forward(self, x, scales):
+            x = x.view(len(x), -1, group).to(dtype).float()
+            return F.linear(((x - 3 if dtype == torch.int8 else x) * scales).to(BF16).flatten(1), self.weight())
+
+    device, stages = "cuda" if where == "cuda" else "cpu", {}
+    layer, x = Layer().to(device), whole(150, 512).to(device)
+    scales = powers(150, 512 // group, 1, dtype=torch.float32).to(device)
+    options = {} if where == "cuda" else {"interpret": where, "arch": "sm_90"}
+    got = compiled(layer, freeze=True, observe=stages.__setitem__, **options)(x, scales)
+    wide = (x.view(150, -1, group) - 3 * (dtype == torch.int8)) * scales
+    assert torch.equal(got, exact_linear(wide.flatten(1), layer.weight()))
+    a = re.search(r"contraction.*?\((%\d+)", stages["select"])[1]
+    assert f"{a}: {'i8' if dtype == torch.int8 else 'e4m3'}[" in stages["select"]
+
+
 def test_float8_experts(device):
     def product(a, b, a_scales, b_scales, ends):
         return torch._scaled_grouped_mm(a, b.mT, a_scales, b_scales, ends, out_dtype=BF16)

@@ -47,6 +47,48 @@ std::optional<IndexMap> without_lookups(const IndexMap& map, const std::vector<V
   return IndexMap{mapped(map.indices, resolved), resolved(map.guard)};
 }
 
+/// The view that `value` is of `source`, if it is one that reads no index and no padding.
+const Reindex* plain_view_of(Value source, Value value) {
+  const auto* view = value.as<Reindex>();
+  const bool is_plain = view != nullptr && view->extents.empty() && view->map.guard == 1;
+  return is_plain && value.operand(0) == source ? view : nullptr;
+}
+
+/// The same scatter, into what its base is a view of.
+Scatter through(const IndexMap& view, Scatter how) {
+  how.map.indices =
+      mapped(view.indices, [&](Expr index) { return at_indices(index, how.map.indices); });
+  return how;
+}
+
+/// A write to a view of a buffer, such as one layer of a KV cache, becomes one to the buffer, which
+/// can then be made in place. Null for any other.
+Value scatter_through_view(Value base, Value updates, const Scatter& how,
+                           const std::vector<Value>& indices) {
+  if (!indices.empty()) {
+    const Value source = base.as<Reindex>() != nullptr ? base.operand(0) : Value();
+    if (!source || (source.as<Input>() == nullptr && source.as<Scatter>() == nullptr)) return {};
+    const Reindex* view = plain_view_of(source, base);
+    if (view == nullptr || source.count() != base.count() ||
+        view->map != reshaped(source.shape(), base.shape()).map)
+      return {};
+    return reshape(scatter(source, updates, through(view->map, how), indices), base.shape());
+  }
+  if (how.combiner || how.map.guard != 1) return {};
+  if (const auto* inner = updates.as<Scatter>()) {
+    const Reindex* view = plain_view_of(base, updates.operand(0));
+    if (view == nullptr || view->map != how.map) return {};
+    const std::vector<Value>& operands = updates.node->operands;
+    return scatter(base, operands[1], through(how.map, *inner),
+                   {operands.begin() + 2, operands.end()});
+  }
+  const Value whole = updates.as<Reindex>() != nullptr ? updates.operand(0) : Value();
+  const Reindex* view = whole ? plain_view_of(whole, updates) : nullptr;
+  const bool is_all = view != nullptr && view->map == how.map && whole.type() == base.type() &&
+                      updates.count() == base.count();
+  return is_all ? whole : Value();
+}
+
 int from_front(int axis, int rank) {
   if (axis < -rank || axis >= rank) fail("a {}-d tensor has no dimension {}", rank, axis);
   return axis < 0 ? axis + rank : axis;
@@ -203,6 +245,7 @@ Value scatter(Value base, Value updates, Scatter how, std::vector<Value> indices
   updates = cast(updates, base.dtype());
   if (updates.count() == 0) return base;
   if (base.count() == 0) fail("cannot index a tensor that has no elements");
+  if (const Value direct = scatter_through_view(base, updates, how, indices)) return direct;
   const bool covers =
       indices.empty() && !how.combiner && how.map.guard == 1 && updates.count() == base.count();
   if (covers && how.map.indices == axes_of(updates.shape())) return reshape(updates, base.shape());

@@ -133,11 +133,13 @@ class Peeler {
   Peeler(Value whole, const Context& context, Value (*number_of)(Value))
       : rest_(whole), dtype_(whole.dtype()), context_(context), number_of_(number_of) {}
 
-  std::optional<Dequantized> match_rows() {
+  std::optional<Dequantized> match_rows(DType codes) {
     const Value scale = peel(Op::Mul), zero = peel_zero();
-    if (!scale || (rest_.dtype() != DType::I8 && rest_.dtype() != DType::U8)) return std::nullopt;
+    if (!scale || (rest_.dtype() == DType::U8 ? DType::I8 : rest_.dtype()) != codes ||
+        (zero && is_float(codes)))
+      return std::nullopt;
     Dequantized found{rest_, zero ? cast(zero, DType::F32) : zero, cast(scale, DType::F32), {}};
-    if (rest_.dtype() == DType::I8) return found;
+    if (rest_.dtype() == codes) return found;
     // Unsigned codes become signed: `code - zero = (code - 128) - (zero - 128)`.
     found.codes = reindex(cast(cast(under_view(rest_), DType::I32) - 128, DType::I8),
                           {rest_.shape(), {indices_under_view(rest_)}});
@@ -283,8 +285,13 @@ std::optional<Dequantized> dequantized_in_blocks(Value weight, const Context& co
   return found;
 }
 
-std::optional<Dequantized> dequantized_in_rows(Value rows, const Context& context) {
-  return Peeler(rows, context, per_row).match_rows();
+std::optional<Dequantized> dequantized_in_rows(Value rows, const Context& context, DType codes) {
+  return Peeler(rows, context, per_row).match_rows(codes);
+}
+
+std::optional<Dequantized> dequantized_in_float8_blocks(Value rows, const Context& context) {
+  const auto of_block = [](Value value) { return repeated(value, value.rank() - 1, kFloat8Block); };
+  return Peeler(rows, context, of_block).match_rows(DType::E4M3);
 }
 
 ValueRange range_of(Value value, const Context& context, int budget) {

@@ -15,13 +15,20 @@ struct Dequantized {
 
 /// A block's extent along K is a multiple of this.
 inline constexpr int kLeastBlockK = 16;
+inline constexpr int kFloat8Block = 128;
+/// With a longer K, a sum of int8 products could pass int32.
+inline constexpr int64_t kLongestInt8K = (1 << 17) - 1;
 
 /// Of a static [batch, N, K], in the largest blocks that its spelling allows. The weight's dtype
 /// holds zero points and offsets exactly. Only scales without offsets may need float32. The codes
 /// are integers or e4m3.
 std::optional<Dequantized> dequantized_in_blocks(graph::Value weight, const Context& context);
-/// The codes are int8. Each row has one float32 scale, maybe a zero point, and no offset.
-std::optional<Dequantized> dequantized_in_rows(graph::Value rows, const Context& context);
+/// The `codes` are int8 or e4m3. Each row has one float32 scale and no offset, and in int8 maybe a
+/// zero point.
+std::optional<Dequantized> dequantized_in_rows(graph::Value rows, const Context& context,
+                                               DType codes = DType::I8);
+/// The same in e4m3, with a scale for each `kFloat8Block` of a row.
+std::optional<Dequantized> dequantized_in_float8_blocks(graph::Value rows, const Context& context);
 
 /// Looks back through at most `budget` steps.
 ValueRange range_of(graph::Value value, const Context& context, int budget = 12);

@@ -12,9 +12,6 @@ using namespace graph;
 
 namespace {
 
-/// With a longer K, a sum of int8 products could pass int32.
-constexpr int64_t kLongestK = (1 << 17) - 1;
-
 bool is_zero(Value zero_points, const Context& context) {
   if (!zero_points) return true;
   const ValueRange range = range_of(zero_points, context);
@@ -75,7 +72,7 @@ bool may_be_quantized(const Node& node) {
         std::array{axis.size, axis.positions, axis.stride, axis.dilation, axis.padding});
   };
   return image && image.dtype() == DType::F32 && how->window->channels != 1 &&
-         is_static(filters.shape()) && filters.size(2)->value <= kLongestK &&
+         is_static(filters.shape()) && filters.size(2)->value <= kLongestInt8K &&
          std::ranges::all_of(how->window->axes, is_fixed);
 }
 

@@ -45,6 +45,23 @@ bool is_e2m1(Value table, const Context& context) {
          context.range_of(table.graph().signature.parameters[input->parameter]).is_e2m1;
 }
 
+/// Frozen codes of 0 to 255 fit int8 by `code - zero = (code - 128) - (zero - 128)`.
+Dequantized with_signed_codes(Dequantized weight, const Context& context) {
+  if (weight.table || is_float(weight.codes.dtype()) || !weight.codes.is_constant()) return weight;
+  const auto are_bytes = [&](Value numbers) {
+    const ValueRange range = range_of(numbers, context);
+    return range.whole && range.low >= 0 && range.high <= 255;
+  };
+  Value& zeros = weight.zero_points;
+  if (range_of(weight.codes, context).high <= 127 || !are_bytes(weight.codes) ||
+      (zeros ? !are_bytes(zeros) : !weight.scales))
+    return weight;
+  const auto shifted = [](Value bytes) { return cast(cast(bytes, DType::I32) - 128, DType::I8); };
+  zeros = shifted(zeros ? zeros : fill(weight.codes.graph(), 0, DType::I32, weight.scales.shape()));
+  weight.codes = shifted(weight.codes);
+  return weight;
+}
+
 /// Its codes are `None` if no format holds them.
 OperandFormat format_of(const Dequantized& weight, DType dtype, const Context& context) {
   using Codes = OperandFormat::Codes;
@@ -95,11 +112,12 @@ GraphPtr recognise_quantized(const Graph& graph, const Context& context) {
     if (!is_static(b.shape()) || !symbolic::divides(32, b.size(2)))
       return unrecognised("its K is not a fixed multiple of 32");
     const Regrouped in_order = regrouped(b, context).value_or(Regrouped{b, {}});
-    const std::optional<Dequantized> weight = dequantized_in_blocks(in_order.weight, context);
+    std::optional<Dequantized> weight = dequantized_in_blocks(in_order.weight, context);
     if (!weight)
       return unrecognised(
           "its weights are not (code - zero_point) * scale + offset, in groups of 16n and in its "
           "own dtype");
+    weight = with_signed_codes(*weight, context);
     how.b_format = format_of(*weight, b.dtype(), context);
     if (!how.b_format.is_quantized()) return unrecognised("its codes do not fit int8");
 

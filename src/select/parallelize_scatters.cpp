@@ -126,12 +126,14 @@ class RowScatter {
     return places_.hint() > 16 * count_.hint() && (places_ * width_).hint() > (1 << 20);
   }
 
-  /// They are checked. Scatters of different widths at the same indices get the same node.
-  Value keys() const {
+  /// They are checked. Scatters of different widths at the same indices get the same node. Keys
+  /// that only tell rows apart drop their `offset`, so that views of one pool share theirs too.
+  Value keys(bool offset = true) const {
     const DType dtype = places_->high < (int64_t{1} << 31) ? DType::I32 : DType::I64;
     const Shape flat = {count_};
     const Indices at = unflatten(axes_of(flat)[0], sources_);
-    const Expr key = at_indices(offset_of(how_.map.indices, contiguous_strides(targets_)), at);
+    Expr key = at_indices(offset_of(how_.map.indices, contiguous_strides(targets_)), at);
+    if (const Expr rest = key - key->low; !offset && key->low > 0 && rest->low == 0) key = rest;
     const auto indices =
         mapped(indices_, [&](Value index) { return reindex(index, {flat, {at}}); });
     return reindex(positions_in(graph(), {places_}, dtype), {flat, {{key}}}, indices, how_.extents);
@@ -171,7 +173,7 @@ class RowScatter {
 
   /// For each row, whether no later one has its key.
   Value is_last() const {
-    const Value key = keys(), own = positions_in(graph(), {count_});
+    const Value key = keys(/*offset=*/false), own = positions_in(graph(), {count_});
     if ((count_ * count_)->high <= kFewPairs) {
       const Value replaces = equals(unsqueeze(key, 1), key) & (unsqueeze(own, 1) < own);
       return ~flattened(reduce(replaces, Combiner::Max));

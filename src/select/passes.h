@@ -25,6 +25,8 @@ graph::GraphPtr split_keys(const graph::Graph& graph, const Context& context);
 graph::GraphPtr lay_out_convolutions(const graph::Graph& graph, const Context& context);
 /// Spells as a reduction each GEMM whose tiles would be mostly empty.
 graph::GraphPtr reduce_thin_gemms(const graph::Graph& graph, const Context& context);
+/// W8A8: where the model has quantized A as it has B, to int8 or e4m3, multiplies the codes.
+graph::GraphPtr multiply_codes(const graph::Graph& graph, const Context& context);
 /// Turns the float8 operands that the target cannot multiply into bfloat16, which holds them
 /// exactly. An A with scales is dequantized.
 graph::GraphPtr widen_float8(const graph::Graph& graph, const Context& context);

@@ -10,14 +10,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from examples import generate
 
+from ..language_models import greedy_tokens
 from ..native import ROOT
-from ..test_generate import eager_tokens, stored_bytes
 
 PROMPTS = ["Why is the sky blue?", "Translate into French: the café on the corner opens at seven."]
 TOKENS = 32
 
 
-@pytest.mark.parametrize("route", ["torch.compile", "file"])
+@pytest.mark.parametrize("route", ["generate", "file"])
 def test_greedy_text_is_eagers(route, tmp_path):
     name, fly = generate.make_parser().get_default("model"), tmp_path / "m.fly"
     how = ["--device=cpu", f"--tokens={TOKENS}", *(["--fly", fly] if route == "file" else [])]
@@ -33,11 +33,9 @@ def test_greedy_text_is_eagers(route, tmp_path):
 
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    answers = [eager_tokens(model, generate.encode(tokenizer, text), TOKENS) for text in PROMPTS]
+    answers = [greedy_tokens(model, generate.encode(tokenizer, text), TOKENS) for text in PROMPTS]
     assert done.stdout == "".join(
         tokenizer.decode(answer, skip_special_tokens=True) + "\n" for answer in answers
     )
     if route == "file":
-        once = sum(weight.nbytes for weight in model.parameters())
-        print(f"{stored_bytes(fly)} bytes of weights and cache, for {once} of parameters")
-        assert stored_bytes(fly) < 1.1 * once
+        assert fly.stat().st_size < 1.1 * sum(weight.nbytes for weight in model.parameters())

@@ -34,7 +34,7 @@ class Pools:
             if (index := indices.setdefault(storage_key(view), len(indices))) == len(self.tensors):
                 count = view.untyped_storage().nbytes() // view[0].nbytes
                 self.tensors.append(view.as_strided((count, *page), view.stride(), 0))
-            self.places.append((index, view.storage_offset() // math.prod(page[1:])))
+            self.places.append((index, view.storage_offset() // page.numel()))
         self.spare_slot = torch.tensor([spare_slot], device=views[0].device)
 
 
@@ -50,7 +50,9 @@ class Programs:
         def compiled(
             step: Any, arguments: list[tuple[Tensor, Axes]], **ranges: Range
         ) -> Callable[..., Tensor]:
-            arguments += [(zeros(9, *p.shape[1:], dtype=p.dtype), {0: "pages"}) for p in pools.tensors]
+            count = max(first for _, first in pools.places) + 9
+            for pool in pools.tensors:
+                arguments.append((zeros(count, *pool.shape[1:], dtype=pool.dtype), {0: "pages"}))
             example, axes = zip(*arguments, strict=True)
             trace = Trace(step(model, pools.places, page), example, axes)
             return trace.compile(options, pages=Range(len(pools.tensors[0])), **ranges)

@@ -121,6 +121,9 @@ def _fill(model: Any, parts: Parts) -> None:
         if (shape := tuple((part.weight if isinstance(part, Quantized) else part).shape)) != old.shape:
             raise Error(f"the checkpoint's {key} is {list(shape)}, not {list(old.shape)}")
         if isinstance(part, Quantized):
+            if not part.weight.is_whole():
+                scales, block = list(part.weight.scales.shape), list(part.weight.block)
+                raise Error(f"the checkpoint's {key} has scales of {scales} for blocks of {block}")
             part.weight.attach(module, name, dtype)
             if part.inputs:
                 module.register_buffer("input_scale", part.input_scale)

@@ -6,7 +6,7 @@ The model builds its own attention, and with a dense cache its own masks.
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,19 +17,28 @@ from .._private import fake_mode
 from . import _private
 
 PLAIN_LAYERS = DynamicLayer, DynamicSlidingWindowLayer
-Update = Callable[[int, Tensor], Tensor]
-"""Stores new keys or values, and gives all. Layer `i` has the places `2 * i` and `2 * i + 1`."""
+
+
+class Places(NamedTuple):
+    """Layer `i` has its keys in place `2 * i`, and its values in the next."""
+
+    size: int
+    write: Callable[[int, Tensor], object]
+    read: Callable[[int], Tensor]
 
 
 class _TracedLayer(DynamicLayer):  # type: ignore[misc]
     is_compileable = True
 
-    def __init__(self, index: int, update: Update, start: Tensor | int, slots: int) -> None:
+    def __init__(self, index: int, places: Places, start: Tensor | int, slots: int) -> None:
         super().__init__()
-        self.index, self.store, self.start, self.slots = index, update, start, slots
+        self.first, self.places, self.start, self.slots = 2 * index, places, start, slots
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        return self.store(2 * self.index, keys), self.store(2 * self.index + 1, values)
+        # Both are written first. Reading a pool as it was before a write would copy it.
+        self.places.write(self.first, keys)
+        self.places.write(self.first + 1, values)
+        return self.places.read(self.first), self.places.read(self.first + 1)
 
     def get_seq_length(self) -> Tensor | int:
         return self.start
@@ -39,8 +48,8 @@ class _TracedLayer(DynamicLayer):  # type: ignore[misc]
 
 
 class TracedCache(Cache):  # type: ignore[misc]
-    def __init__(self, places: int, update: Update, start: Tensor | int, slots: int) -> None:
-        super().__init__([_TracedLayer(i, update, start, slots) for i in range(places // 2)])
+    def __init__(self, places: Places, start: Tensor | int, slots: int) -> None:
+        super().__init__([_TracedLayer(i, places, start, slots) for i in range(places.size // 2)])
 
 
 def cache_name(model: Any) -> str:
@@ -101,10 +110,10 @@ class DenseStep(Step):
         slots = first + torch.arange(tokens.shape[1], device=tokens.device)
         start.add_(tokens.shape[1])
 
-        def update(place: int, new: Tensor) -> Tensor:
-            return caches[place].index_copy_(2, slots, new)
+        def write(place: int, new: Tensor) -> None:
+            caches[place].index_copy_(2, slots, new)
 
-        cache = TracedCache(len(caches), update, first, seen.shape[1])
+        cache = TracedCache(Places(len(caches), write, caches.__getitem__), first, seen.shape[1])
         return self.logits(
             cache, rows, input_ids=tokens, position_ids=positions, attention_mask=seen
         )
@@ -128,11 +137,16 @@ class DenseStep(Step):
 
 
 class PagedStep(Step):
-    """Each of the `pools` is [pages, page, heads, width]. A place is a pool, from a slot on."""
+    """Each of the `pools` is [pages, page, heads, width]. A place is a pool, from a page on."""
 
     def __init__(self, model: Any, places: Sequence[tuple[int, int]], page: int) -> None:
         super().__init__(model)
         self.places, self.page = places, page
+
+    def pages(self, pools: Sequence[Tensor], place: int) -> Tensor:
+        """All are equally long, so that the layers share the work on their indices."""
+        pool, first = pools[self.places[place][0]], self.places[place][1]
+        return pool.narrow(0, first, pool.shape[0] - max(start for _, start in self.places))
 
     def masks(self, begin: Tensor | int, end: Tensor, keys: int) -> Any:
         """Each query, of [batch, queries], sees the keys from `begin` to `end`."""
@@ -171,16 +185,17 @@ class PackedStep(PagedStep):
         read: Tensor,
         *pools: Tensor,
     ) -> Tensor:
-        def update(place: int, new: Tensor) -> Tensor:
-            pool, first = pools[self.places[place][0]].flatten(0, 1), self.places[place][1]
-            pool.index_copy_(0, written + first, new[0].transpose(0, 1))
-            return pool.index_select(0, read + first).transpose(0, 1)[None]
+        def write(place: int, new: Tensor) -> None:
+            self.pages(pools, place).flatten(0, 1).index_copy_(0, written, new[0].transpose(0, 1))
+
+        def gather(place: int) -> Tensor:
+            return self.pages(pools, place).flatten(0, 1).index_select(0, read).transpose(0, 1)[None]
 
         queries = torch.arange(tokens.shape[1], dtype=query_bounds.dtype, device=tokens.device)
         request = torch.searchsorted(query_bounds, queries, right=True) - 1
         begin = key_bounds[request].clamp(max=read.shape[0] - 1)  # Padding sees one key.
         masks = self.masks(begin[None], begin + positions + 1, read.shape[0])
-        cache = TracedCache(len(self.places), update, 0, read.shape[0])
+        cache = TracedCache(Places(len(self.places), write, gather), 0, read.shape[0])
         return self.logits(
             cache, rows, input_ids=tokens, position_ids=positions, attention_mask=masks
         )
@@ -203,13 +218,14 @@ class TableStep(PagedStep):
         written = torch.where(page < 0, spare_slot, page * self.page + positions % self.page)[:, 0]
         pages = table.clamp(min=0).long()
 
-        def update(place: int, new: Tensor) -> Tensor:
-            pool, first = pools[self.places[place][0]], self.places[place][1]
-            pool.flatten(0, 1).index_copy_(0, written + first, new[:, :, 0])
-            return pool[pages + first // self.page].flatten(1, 2).transpose(1, 2)
+        def write(place: int, new: Tensor) -> None:
+            self.pages(pools, place).flatten(0, 1).index_copy_(0, written, new[:, :, 0])
+
+        def gather(place: int) -> Tensor:
+            return self.pages(pools, place)[pages].flatten(1, 2).transpose(1, 2)
 
         keys = table.shape[1] * self.page
-        cache = TracedCache(len(self.places), update, 0, keys)
+        cache = TracedCache(Places(len(self.places), write, gather), 0, keys)
         masks = self.masks(0, positions + 1, keys)
         logits = self.logits(
             cache, None, input_ids=tokens, position_ids=positions, attention_mask=masks

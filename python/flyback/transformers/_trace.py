@@ -1,6 +1,7 @@
 """One trace of a step, compiled for the several ranges of sizes at which it is called."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -30,15 +31,18 @@ class Range(NamedTuple):
 ONE = Range(1, 1)
 
 
-def _within(program: Json, ranges: Mapping[sympy.Symbol, Range]) -> Json:
-    """The program for these ranges, in which a size with one value is a constant."""
-    hints = {sympy.srepr(symbol): allowed.typical for symbol, allowed in ranges.items()}
-    ones = [sympy.srepr(symbol) for symbol, allowed in ranges.items() if allowed == ONE]
+def _within(program: Json, symbols: Mapping[sympy.Symbol, str], ranges: Mapping[str, Range]) -> Json:
+    """The program for these ranges. Sizes of one name become one, and a constant if it is 1."""
+    first = {name: symbol for symbol, name in reversed(symbols.items())}
+    hints = {sympy.srepr(symbol): ranges[name].typical for name, symbol in first.items()}
+    replacements = {
+        sympy.srepr(symbol): sympy.srepr(sympy.S.One if ranges[name] == ONE else first[name])
+        for symbol, name in symbols.items()
+    }
+    pattern = re.compile("|".join(map(re.escape, replacements)))
 
     def formula(text: str) -> str:
-        for symbol in ones:
-            text = text.replace(symbol, "Integer(1)")
-        return text
+        return pattern.sub(lambda found: replacements[found[0]], text)
 
     def visit(value: Any) -> Any:
         if isinstance(value, list):
@@ -47,15 +51,16 @@ def _within(program: Json, ranges: Mapping[sympy.Symbol, Range]) -> Json:
             return value
         if "formula" in value:
             return value | {"formula": formula(value["formula"])}
-        if text := value.get("expr_str"):
+        if text := formula(value.get("expr_str", "")):
             hint = {"as_int": hints[text]} if text in hints else value["hint"]
-            return {"expr_str": formula(text), "hint": hint}
+            return {"expr_str": text, "hint": hint}
         return {key: visit(item) for key, item in value.items()}
 
     program = visit(program)
-    for symbol, allowed in ranges.items():
+    for name, symbol in first.items():
         bounds = program["range_constraints"][symbol.name]
-        bounds.update(min_val=1, max_val=allowed.high or bounds["max_val"])
+        low = bounds["min_val"] if bounds["min_val"] > 2 else 1
+        bounds.update(min_val=low, max_val=ranges[name].high or bounds["max_val"])
     return program
 
 
@@ -90,8 +95,7 @@ class Trace:
                 self.symbols[size.node.expr] = name
 
     def _program(self, ranges: Mapping[str, Range]) -> Json:
-        by_symbol = {symbol: ranges[name] for symbol, name in self.symbols.items()}
-        return _within(json.loads(self.program), by_symbol)
+        return _within(json.loads(self.program), self.symbols, ranges)
 
     def entry(self, **ranges: Range) -> _export.Entry:
         """For a `.fly` file."""

@@ -45,6 +45,12 @@ class Weight(nn.Module):
         k *= 2 if self.packed else 1
         return (*leading, k, n) if self.is_transposed else (*leading, n, k)
 
+    def is_whole(self) -> bool:
+        """Whether each block has one scale."""
+        n, k = self.shape[-2:][:: -1 if self.is_transposed else 1]
+        blocks = -(-n // self.block[0]), -(-k // self.block[1])
+        return self.groups is not None or self.scales.shape[-2:] == blocks
+
     def forward(self, like: Tensor) -> Tensor:
         numbers = self.codes
         if self.packed:
@@ -71,6 +77,8 @@ class Weight(nn.Module):
 
     def attach(self, module: nn.Module, name: str, dtype: torch.dtype) -> None:
         """From now on, reading the module's parameter of that name dequantizes this."""
+        if self.minima is not None:  # The kernels hold these two in the activations' dtype.
+            self.scales, self.minima = self.scales.to(dtype), self.minima.to(dtype)
         like = torch.empty(0, dtype=dtype, device=self.codes.device)
         setattr(module, name, nn.Parameter(like, requires_grad=False))
         parametrize.register_parametrization(module, name, self, unsafe=True)
