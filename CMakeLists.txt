@@ -19,11 +19,8 @@ if(FLYBACK_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-find_package(nlohmann_json REQUIRED)
-find_package(OpenMP REQUIRED)
-find_path(FMT_INCLUDE fmt/core.h REQUIRED)
-find_path(XXHASH_INCLUDE xxhash.h REQUIRED)
-find_path(DLPACK_INCLUDE dlpack/dlpack.h REQUIRED)
+include(cmake/dependencies.cmake)
+find_package(Threads REQUIRED)
 
 # With CMAKE_UNITY_BUILD, each folder is one translation unit, which parses the headers only once.
 function(unite_folders target)
@@ -45,13 +42,13 @@ function(add_stages library)
 endfunction()
 
 add_stages(flyback_runtime base symbolic program runtime)
-target_include_directories(flyback_runtime PUBLIC src ${DLPACK_INCLUDE} ${FMT_INCLUDE}
+target_include_directories(flyback_runtime PUBLIC src)
+target_include_directories(flyback_runtime SYSTEM PUBLIC ${DLPACK_INCLUDE} ${FMT_INCLUDE} ${JSON_INCLUDE}
                            PRIVATE ${XXHASH_INCLUDE})
-target_link_libraries(flyback_runtime PUBLIC nlohmann_json::nlohmann_json
-                      PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+target_link_libraries(flyback_runtime PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 # These go through every byte of the weights.
-set_source_files_properties(src/base/hash.cpp src/compiler/value_range.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(src/base/hash.cpp src/packaging/value_range.cpp PROPERTIES COMPILE_OPTIONS -O3)
 # This one holds fmt's definitions.
 set_source_files_properties(src/base/text.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
@@ -62,14 +59,13 @@ if(NOT FLYBACK_COMPILER)
   return()
 endif()
 
-find_package(CLI11 REQUIRED)
-find_library(ZLIB_LIBRARY libz.a REQUIRED)
-
-add_stages(flyback_compiler graph import rewrite select loops schedule codegen compiler interpreter report)
+add_stages(flyback_compiler graph import rewrite select loops schedule codegen compiler interpreter
+           packaging report)
 # Each kernel family has constants of its own, under the names that the others use.
 file(GLOB families src/select/families/*.cpp)
 set_source_files_properties(${families} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_definitions(flyback_compiler PUBLIC FLYBACK_VERSION="${PROJECT_VERSION}")
+target_include_directories(flyback_compiler SYSTEM PRIVATE ${ZLIB_INCLUDE})
 target_link_libraries(flyback_compiler PUBLIC flyback_runtime PRIVATE ${ZLIB_LIBRARY})
 
 # Kernel templates and the reports' page are real source files, which the compiler carries as text.
@@ -90,13 +86,18 @@ embed(report/page report/page.h report::page_files)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.cpp)
 add_executable(flyback ${cli_sources})
-target_link_libraries(flyback PRIVATE flyback_compiler CLI11::CLI11)
+target_include_directories(flyback SYSTEM PRIVATE ${CLI11_INCLUDE})
+target_link_libraries(flyback PRIVATE flyback_compiler)
 
 if(SKBUILD)
-  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+               ${SKBUILD_SABI_COMPONENT})
   find_package(nanobind CONFIG REQUIRED)
   file(GLOB binding_sources CONFIGURE_DEPENDS python/bindings/*.cpp)
-  nanobind_add_module(_native NOMINSIZE ${binding_sources})
+  if(SKBUILD_SABI_COMPONENT) # Before Python 3.12, only nanobind's split mode has a stable ABI.
+    set(stable_abi BACKEND_MODULE nanobind_backend)
+  endif()
+  nanobind_add_module(_native NOMINSIZE ${stable_abi} ${binding_sources})
   target_link_libraries(_native PRIVATE flyback_compiler)
   target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
   install(TARGETS _native DESTINATION flyback)

@@ -6,13 +6,11 @@ PACKAGES := g++ cmake ninja-build ccache pkgconf python3-venv python3-dev nlohma
 	libcli11-dev libdlpack-dev libxxhash-dev zlib1g-dev libgtest-dev libgmock-dev librapidcheck-dev
 CPP_FILES := $(shell find src include python tests examples -name '*.[ch]' -o -name '*.[ch]pp')
 SOURCES := $(shell find src include python/bindings cmake tests/cpp -type f) CMakeLists.txt pyproject.toml
-# Lets clang-tidy read GCC's omp.h.
-GCC_OPENMP = -idirafter$(shell g++ -print-file-name=include) '-D__malloc__(...)=__malloc__'
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 install_packages = dpkg -s $(1) >/dev/null 2>&1 || \
 	{ $(SUDO) apt-get update && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y $(1); }
 
-.PHONY: setup demo test test-gpu test-cpu-levels test-arm test-cases test-operators test-random \
+.PHONY: setup demo wheel test-newest test-oldest-transformers test-quantizers test test-gpu test-cpu-levels test-arm test-cases test-operators test-random \
 	test-models test-sanitized test-slow fuzz lint format bench bench-cpu bench-compile
 
 setup: build/installed
@@ -21,9 +19,9 @@ build/system-packages: Makefile
 	$(call install_packages,$(PACKAGES))
 	mkdir -p build && touch $@
 
-.venv/ready: requirements-dev.txt | build/system-packages
+.venv/ready: requirements-dev.txt constraints.txt | build/system-packages
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet -r requirements-dev.txt -c constraints.txt
 	touch $@
 
 # One build serves the package, the program and the C++ tests.
@@ -40,6 +38,21 @@ build/browser: | build/system-packages
 	command -v chromium >/dev/null || ! grep -qx ID=debian /etc/os-release || \
 		{ $(SUDO) apt-get update && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends chromium; }
 	touch $@
+
+# conda-forge's compiler builds against glibc 2.28. This needs micromamba.
+MACHINE := $(shell uname -m)
+PLATFORM := linux-$(MACHINE:x86_64=64)
+build/toolchain:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --override-channels --channel conda-forge \
+		gxx_impl_$(PLATFORM)=14 sysroot_$(PLATFORM)=2.28 python=3.11 pip auditwheel patchelf
+
+wheel: build/toolchain
+	rm -rf build/wheel/raw
+	CXX=$(CURDIR)/build/toolchain/bin/$(MACHINE)-conda-linux-gnu-g++ LDFLAGS=-static-libstdc++ \
+		build/toolchain/bin/pip wheel --quiet --no-deps --wheel-dir build/wheel/raw . \
+		-Cbuild-dir=build/wheel -Cwheel.py-api=cp311 -Ccmake.define.FLYBACK_FETCH=ON
+	PATH=$(CURDIR)/build/toolchain/bin:$$PATH auditwheel repair --only-plat \
+		--plat manylinux_2_28_$(MACHINE) --wheel-dir dist build/wheel/raw/*.whl
 
 test: setup build/browser
 	build/release/flyback_tests --gtest_brief=1
@@ -73,6 +86,24 @@ test-operators: setup
 test-random: setup
 	$(BIN)/python -m tests.random_programs --workers $$(nproc)
 
+# In an environment of its own, with nothing of PyTorch's or Hugging Face's pinned.
+test-newest: | build/system-packages
+	$(PYTHON) -m venv build/newest
+	grep -Ev '^(torch|transformers|diffusers|timm)' constraints.txt > build/newest/constraints.txt
+	build/newest/bin/pip install --quiet --upgrade -r requirements-dev.txt -c build/newest/constraints.txt
+	build/newest/bin/pip install --quiet --no-deps --force-reinstall . -Cbuild-dir=build/newest/build
+	PATH=$(CURDIR)/build/newest/bin:$$PATH pytest --quiet --numprocesses=auto
+
+test-oldest-transformers: setup
+	$(BIN)/pip install --quiet --upgrade --target build/oldest transformers==5.17.0
+	PYTHONPATH=build/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest --quiet \
+		tests/test_transformers.py tests/test_checkpoints.py tests/test_chat.py
+
+test-quantizers: setup
+	$(BIN)/pip install --quiet --upgrade --no-deps --target build/quantizers -c constraints.txt \
+		auto-gptq autoawq bitsandbytes compressed-tensors loguru
+	PYTHONPATH=build/quantizers $(BIN)/pytest --quiet --numprocesses=auto tests/slow/test_quantizers.py
+
 test-models: setup
 	$(BIN)/pytest --quiet --full-size tests/test_models.py
 
@@ -83,10 +114,10 @@ test-sanitized: build/system-packages
 
 test-slow: setup
 	$(call install_packages,strace)
-	$(BIN)/pytest --quiet tests/slow --ignore tests/slow/test_arm.py
+	$(BIN)/pytest --quiet tests/slow --ignore tests/slow/test_arm.py --ignore tests/slow/test_quantizers.py
 
 fuzz: setup
-	$(call install_packages,clang-19 libclang-rt-19-dev libomp-19-dev)
+	$(call install_packages,clang-19 libclang-rt-19-dev)
 	CC=clang-19 CXX=clang++-19 cmake -S . -B build/fuzz -G Ninja -DFLYBACK_TESTS=ON \
 		-DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all"
 	cmake --build build/fuzz --target fuzzers
@@ -98,7 +129,7 @@ lint: setup
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/run-clang-tidy.py -quiet -hide-progress -p build/release -source-filter '(?!.*/site-packages/)' \
-		-extra-arg=-w $(GCC_OPENMP:%=-extra-arg=%) -extra-arg=-fno-caret-diagnostics
+		-extra-arg=-w -extra-arg=-fno-caret-diagnostics
 
 format: .venv/ready
 	$(BIN)/ruff check --quiet --fix-only
@@ -114,6 +145,7 @@ bench: setup
 	$(BIN)/python -m benchmarks.vision
 	$(BIN)/python -m benchmarks.experts
 	$(BIN)/python -m benchmarks.decoding
+	$(BIN)/python -m benchmarks.generation
 	$(BIN)/python -m benchmarks.diffusion
 	$(BIN)/python -m benchmarks.sizes
 	$(BIN)/python -m benchmarks.models

@@ -15,7 +15,8 @@
 #include "base/progress.h"
 #include "base/util.h"
 #include "call.h"
-#include "compiler/package.h"
+#include "packaging/package.h"
+#include "packaging/reweight.h"
 #include "compiler/toolchain.h"
 #include "interpreter/interpreter.h"
 #include "reports.h"
@@ -100,7 +101,7 @@ struct Package {
   Package(Package&&) = delete;
 
   std::string path;
-  std::vector<compiler::EntryPoint> entries;
+  std::vector<packaging::EntryPoint> entries;
 };
 
 void add_entry(Package& package, const std::string& name, const std::string& json,
@@ -155,8 +156,12 @@ void define_compiler(nb::module_& module) {
       .def("add_entry", add_entry, unlocked)
       .def("write", [](Package& package) {
         interruptibly(
-            [&] { write_package(package.path, compiler::compile_package(package.entries)); });
+            [&] { write_package(package.path, packaging::compile_package(package.entries)); });
       });
+  module.def("reweight", [](const std::string& input, const std::vector<std::string>& checkpoints,
+                            const std::string& output) {
+    interruptibly([&] { packaging::reweight(input, checkpoints, output); });
+  });
   module.def("compile",
              [](const std::string& json, const Settings& settings, const RangeCallback& range_of) {
                std::pair<ExecutablePtr, ExecutablePtr> compiled;

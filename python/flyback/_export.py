@@ -95,6 +95,9 @@ def _as_json(exported: ExportedProgram, comparisons: list[Comparison]) -> str:
         if str(symbol) in program["range_constraints"] and declared.lower == 0:
             program["range_constraints"][str(symbol)]["min_val"] = 0
     described = program["graph_module"]
+    for spec in described["signature"]["input_specs"]:
+        if held := spec.get("parameter"):
+            held["persistent"] = held["parameter_name"] in exported.state_dict
     for position, spec in enumerate(signature.output_specs):
         if spec.kind != OutputKind.USER_OUTPUT:
             kind = spec.kind.name.lower()

@@ -90,6 +90,7 @@ def compile(
 def check(program: str, /) -> None:
     """Raises `Unsupported`, with the attribute `node` if one is to blame, unless it can be read."""
 
+def reweight(input: str, checkpoints: list[str], output: str, /) -> None: ...
 def check_gpu(settings: Settings, /) -> None:
     """Raises `Unsupported` if the GPU is too old for Flyback, or too new for NVRTC."""
 

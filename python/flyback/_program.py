@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from ._file import File
 from ._frameworks import Framework, NumPy
 from ._native import Error
 from ._trees import flatten, keys_of, nest
+
+Path = str | os.PathLike[str]
 
 
 class Entry:
@@ -113,6 +115,16 @@ class Program:
         with self._lock:
             twin._session.set_state(self._session.state())
         return twin
+
+    def reweight(self, checkpoint: Path | Sequence[Path], path: Path) -> "Program":
+        """Writes this program with other weights to `path`, and loads that. Nothing is compiled.
+
+        `checkpoint` is safetensors files or folders of them, with each tensor under its name in the
+        model's `state_dict`.
+        """
+        files = [checkpoint] if isinstance(checkpoint, str | os.PathLike) else checkpoint
+        _native.reweight(self._file.open_path, [os.fspath(f) for f in files], os.fspath(path))
+        return load(path, gpu=self._ordinal)
 
     def __reduce__(self) -> tuple[Any, ...]:
         with self._lock:

@@ -58,6 +58,11 @@ std::optional<Library> Library::open(const std::string& name) {
   return Library({handle, dlclose});
 }
 
+bool Library::is_loaded(const std::string& name) {
+  void* handle = dlopen(name.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  return handle != nullptr && dlclose(handle) == 0;
+}
+
 Library Library::from_image(std::string_view image) {
   // Kernels name no library, so they look for its functions among those that all can see.
   [[maybe_unused]] static const void* const math = dlopen(LIBM_SO, RTLD_NOW | RTLD_GLOBAL);

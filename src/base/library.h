@@ -12,6 +12,7 @@ class Library {
  public:
   /// Empty if the dynamic loader cannot load `name`.
   static std::optional<Library> open(const std::string& name);
+  static bool is_loaded(const std::string& name);
   /// Loads a library from its file's content.
   static Library from_image(std::string_view image);
   /// Throws if that content is for another family of processors.

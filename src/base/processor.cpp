@@ -8,8 +8,11 @@
 #include "base/util.h"
 
 // Unlike the compiler's own test, the C library's follows `GLIBC_TUNABLES=glibc.cpu.hwcaps=-AVX2`.
-#ifdef __x86_64__
+#if defined(__x86_64__) && __has_include(<sys/platform/x86.h>)
 #include <sys/platform/x86.h>
+#define FLYBACK_HAS(name, spelled) {#name, CPU_FEATURE_ACTIVE(name)}
+#else  // Before glibc 2.33.
+#define FLYBACK_HAS(name, spelled) {#name, __builtin_cpu_supports(spelled) != 0}
 #endif
 
 namespace flyback {
@@ -26,23 +29,11 @@ bool may_use_tiles() {
   return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 
-#define FLYBACK_HAS(name) {#name, CPU_FEATURE_ACTIVE(name)}
 Instructions probe() {
-  return {FLYBACK_HAS(AVX2),
-          FLYBACK_HAS(FMA),
-          FLYBACK_HAS(F16C),
-          FLYBACK_HAS(BMI1),
-          FLYBACK_HAS(BMI2),
-          FLYBACK_HAS(LZCNT),
-          FLYBACK_HAS(MOVBE),
-          FLYBACK_HAS(AVX512F),
-          FLYBACK_HAS(AVX512BW),
-          FLYBACK_HAS(AVX512CD),
-          FLYBACK_HAS(AVX512DQ),
-          FLYBACK_HAS(AVX512VL),
-          FLYBACK_HAS(AVX512_VNNI),
-          FLYBACK_HAS(AVX512_BF16),
-          {"AMX", CPU_FEATURE_ACTIVE(AMX_BF16) && CPU_FEATURE_ACTIVE(AMX_INT8) && may_use_tiles()}};
+  Instructions found = {FLYBACK_HAS(AVX2, "avx2"), FLYBACK_HAS(FMA, "fma"), FLYBACK_HAS(F16C, "f16c"), FLYBACK_HAS(BMI1, "bmi"), FLYBACK_HAS(BMI2, "bmi2"), FLYBACK_HAS(LZCNT, "lzcnt"), FLYBACK_HAS(MOVBE, "movbe"), FLYBACK_HAS(AVX512F, "avx512f"), FLYBACK_HAS(AVX512BW, "avx512bw"), FLYBACK_HAS(AVX512CD, "avx512cd"), FLYBACK_HAS(AVX512DQ, "avx512dq"), FLYBACK_HAS(AVX512VL, "avx512vl"), FLYBACK_HAS(AVX512_VNNI, "avx512vnni"), FLYBACK_HAS(AVX512_BF16, "avx512bf16")};
+  const Instructions tiles = {FLYBACK_HAS(AMX_BF16, "amx-bf16"), FLYBACK_HAS(AMX_INT8, "amx-int8")};
+  found.emplace_back("AMX", tiles[0].second && tiles[1].second && may_use_tiles());
+  return found;
 }
 #elif defined(__aarch64__)
 constexpr std::string_view kMachine = "aarch64";

@@ -8,7 +8,8 @@
 #include "base/interrupt.h"
 #include "base/progress.h"
 #include "cli/commands.h"
-#include "compiler/package.h"
+#include "packaging/package.h"
+#include "packaging/reweight.h"
 #include "runtime/host_call.h"
 #include "runtime/model.h"
 
@@ -21,6 +22,7 @@ constexpr int kFailure = 2;
 
 struct Settings {
   std::string model, input, output, device, arch, entry;
+  std::vector<std::string> checkpoints;
   bool no_tune = false, thorough = false, no_arena = false, stages = false;
   uint64_t seed = std::random_device()();
 };
@@ -54,8 +56,16 @@ void compile(const Settings& settings) {
       std::cout << "== " << stage << "\n" << printed;
     };
   }
-  compiler::EntryPoint entry{"forward", std::move(model), options};
-  program::write_package(settings.output, compiler::compile_package({&entry, 1}));
+  packaging::EntryPoint entry{"forward", std::move(model), options};
+  program::write_package(settings.output, packaging::compile_package({&entry, 1}));
+}
+
+void reweight(const Settings& settings) {
+  catch_signals();
+  const Interruptible scope([] { return caught_signal != 0; });
+  for (const std::string& checkpoint : settings.checkpoints)
+    refuse_to_overwrite(settings.output, checkpoint);
+  packaging::reweight(settings.model, settings.checkpoints, settings.output);
 }
 
 void run(const Settings& settings) {
@@ -91,6 +101,15 @@ int run_command_line(int count, char** words) {
   command->add_flag("--stages", settings.stages, "Print the result of each stage");
   command->add_flag("--no-arena", settings.no_arena)->group("");  // Hidden, for tests.
   command->callback([&] { compile(settings); });
+
+  command = app.add_subcommand("reweight", "Give a .fly file other weights, without compiling");
+  command->add_option("model", settings.model, "MODEL.fly")->required();
+  command
+      ->add_option("checkpoint", settings.checkpoints,
+                   "Safetensors files, or folders of them, with each tensor under the model's name")
+      ->required();
+  command->add_option("-o,--output", settings.output, "NEW.fly, which may be MODEL.fly")->required();
+  command->callback([&] { reweight(settings); });
 
   command = app.add_subcommand("run", "Run a .fly file once");
   command->add_option("model", settings.model, "MODEL.fly")->required();

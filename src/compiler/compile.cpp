@@ -112,7 +112,7 @@ Compiled compile(const graph::Graph& graph, const Options& options, const Target
   const graph::GraphPtr rewritten =
       during("rewriting", [&] { return rewrite::rewrite(graph, {range_of, &remarks}); });
   observed(options, "rewrite", *rewritten);
-  const select::Selected selected = during("selecting kernels", [&] {
+  select::Selected selected = during("selecting kernels", [&] {
     return select::select_kernels(*rewritten, options.target, packer_target, range_of);
   });
   std::future<program::Program> packer = std::async(std::launch::async, [&] {
@@ -122,7 +122,7 @@ Compiled compile(const graph::Graph& graph, const Options& options, const Target
   });
   program::Program main = compile_variants(selected.variants, selected.signature, options, remarks);
   main.outline = outline_of(graph, main.signature, *selected.packer);
-  return {std::move(main), packer.get()};
+  return {std::move(main), packer.get(), std::move(selected.packer)};
 }
 
 }  // namespace flyback::compiler

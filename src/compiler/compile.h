@@ -34,6 +34,7 @@ struct Compiled {
   program::Program main;
   /// Takes the frozen weights, and returns the constants of `main` in their order.
   program::Program packer;
+  graph::GraphPtr packer_graph;
 };
 
 using select::RangeOfWeight;

@@ -100,7 +100,7 @@ pid_t start(const std::vector<std::string>& words, const ScratchFolder& folder) 
   posix_spawn_file_actions_destroy(&actions);
   if (error != 0)
     fail(
-        "CPU kernels, which also pack a .fly file's weights, need a C++ compiler, and '{}' cannot "
+        "CPU kernels need a C++ compiler, and '{}' cannot "
         "be run: install g++ or set CXX, or for another machine set FLYBACK_CROSS_CXX",
         words[0]);
   return child;
@@ -144,13 +144,14 @@ class SystemToolchain : public Toolchain {
  private:
   std::string identity() const override {
     static std::mutex mutex;
-    static std::map<bool, std::string> versions;
+    static std::map<std::string, std::string> versions;
     const std::scoped_lock lock(mutex);
-    std::string& version = versions[is_this_machine(cpu_)];
+    const std::string command = join(compiler_command(cpu_));
+    std::string& version = versions[command];
     if (version.empty())
       version = run_compiler(cpu_, {"--version"}, ScratchFolder()) +
                 run_compiler(cpu_, {"-dumpmachine"}, ScratchFolder());
-    return join(compiler_command(cpu_)) + version + join(flags_);
+    return command + version + join(flags_);
   }
 
   Built compile(const std::string& source) const override {

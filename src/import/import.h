@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "base/error.h"
 #include "base/file.h"
@@ -17,6 +18,7 @@ struct Model {
   graph::GraphPtr graph;
   DeviceKind device = DeviceKind::Cpu;  ///< Where the model's tensors were.
   Weights weights;                      ///< Empty if the caller holds them.
+  std::set<std::string> saved = {};     ///< The weights that a checkpoint of the model has.
 };
 
 /// PyTorch's settings that change what an operator means.

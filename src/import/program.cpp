@@ -173,8 +173,11 @@ class ProgramReader {
     const auto [kind, spec] = open_union(input_spec);
     const Expected expected = body_.expected(argument);
     const auto* layout = std::get_if<Layout>(&expected);
-    if (layout != nullptr && kind != "user_input")
-      return read_weight(spec.at(kind + "_name"), *layout);
+    if (layout != nullptr && kind != "user_input") {
+      const std::string name = spec.at(kind + "_name");
+      if (kind != "tensor_constant" && spec.value("persistent", true)) model_.saved.insert(name);
+      return read_weight(name, *layout);
+    }
     if (kind != "user_input" && kind != "constant_input") {
       unsupported("the model has an input of the kind '{}', which is not supported", kind);
     }

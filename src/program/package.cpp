@@ -113,6 +113,8 @@ Package unpack(const Safetensors& file) {
     package.entries.emplace_back(name, std::move(program));
   }
   if (package.entries.empty()) fail("it has no entry point");
+  std::erase_if(contents, [](const auto& part) { return !part.first.starts_with("recipe."); });
+  package.recipes = std::move(contents);
   return package;
 }
 
@@ -142,6 +144,7 @@ void write_package(const std::string& path, const Package& package) {
     }
   }
   for (const auto& [name, content] : package.weights) add_aligned(weight_key(name), content);
+  for (const auto& [key, content] : package.recipes) add_aligned(key, content);
   const std::vector<std::string> checksums = checksums_of(file.tensors);
   for (size_t i = 0; i < checksums.size(); ++i)
     manifest["checksums"][file.tensors[i].name] = checksums[i];

@@ -162,6 +162,7 @@ bool has_loops(const std::vector<Step>& steps);
 struct Package {
   std::vector<std::pair<std::string, Program>> entries;
   std::map<std::string, Bytes> weights;
+  std::map<std::string, Bytes> recipes = {};  ///< The parts of packaging/recipe.h, by their keys.
 };
 
 /// Version 2 added loops. A file without any is still written as version 1.

@@ -1,13 +1,11 @@
 #include "runtime/cpu_replay.h"
 
-#include <omp.h>
-#include <pthread.h>
-
 #include <atomic>
 #include <chrono>
 #include <cstring>
 
 #include "base/util.h"
+#include "runtime/openmp.h"
 
 namespace flyback::runtime {
 namespace {
@@ -15,11 +13,6 @@ namespace {
 constexpr int64_t kPageBytes = 4096;
 /// How long a thread without work stays awake.
 constexpr std::chrono::microseconds kPatience{500};
-
-/// A forked child has none of its parent's threads, but GCC's OpenMP would wait for them. So the
-/// forking thread ends its pool first, and both processes start a new one when they need it.
-[[maybe_unused]] const int kForkHandler =
-    pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
 
 /// One run of launches. Each thread starts on a share of its own of every launch, so that it walks
 /// through memory in order, and then helps with the others' shares. A launch is over when its tasks
@@ -92,7 +85,7 @@ class CpuReplay : public Replay {
       most_tasks = std::max(most_tasks, dispatch.blocks);
       stride = std::max(stride, round_up(dispatch.scratch_bytes, kPageBytes));
     }
-    const int threads = static_cast<int>(std::clamp<int64_t>(most_tasks, 1, omp_get_max_threads()));
+    const int threads = static_cast<int>(std::clamp<int64_t>(most_tasks, 1, openmp::max_threads()));
     if (threads * stride > scratch_bytes_) {
       scratch_ = cpu_.allocate(threads * stride);
       scratch_bytes_ = threads * stride;
@@ -101,9 +94,9 @@ class CpuReplay : public Replay {
     Team team(dispatches, threads);
     if (threads == 1) return team.work(0, scratch);
     // OpenMP's own team keeps one size, since it would otherwise end and start threads.
-#pragma omp parallel
-    if (const int thread = omp_get_thread_num(); thread < threads)
-      team.work(thread, scratch + thread * stride);
+    openmp::on_each_thread([&](int thread) {
+      if (thread < threads) team.work(thread, scratch + thread * stride);
+    });
   }
 
  private:

@@ -1,12 +1,11 @@
 #include "runtime/instance.h"
 
-#include <omp.h>
-
 #include <cstring>
 #include <utility>
 
 #include "base/error.h"
 #include "base/util.h"
+#include "runtime/openmp.h"
 
 namespace flyback::runtime {
 namespace {
@@ -93,7 +92,7 @@ void Instance::bind(std::span<const Argument> arguments, Caller& caller) {
   checker_.bind(arguments, target.device, device.ordinal(), sizes_);
   if (!target.is_cuda()) {
     const Expr threads = program::cpu_threads();
-    sizes_.define(threads, std::min<int64_t>(omp_get_max_threads(), threads->high), {});
+    sizes_.define(threads, std::min<int64_t>(openmp::max_threads(), threads->high), {});
   }
   for (size_t position = 0; position < arguments.size(); ++position) {
     const int index = checker_.parameters()[position];

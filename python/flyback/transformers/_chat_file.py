@@ -39,11 +39,12 @@ class _Chat(nn.Module):
         with torch.device(model.device):
             for place, (heads, width, dtype) in enumerate(self.step.cache_layouts()):
                 cache = torch.zeros(batch, heads, context, width, dtype=dtype)
-                self.caches.register_buffer(str(place), cache)
-            self.register_buffer("seen", torch.zeros(batch, context, dtype=torch.bool))
+                self.caches.register_buffer(str(place), cache, persistent=False)
+            seen = torch.zeros(batch, context, dtype=torch.bool)
+            self.register_buffer("seen", seen, persistent=False)
             temperature = (1 if how.temperature is None else how.temperature) if how.do_sample else 0
             settings = torch.tensor([temperature, how.top_k or 0, how.top_p or 1.0])
-            self.register_buffer("sampling", settings)
+            self.register_buffer("sampling", settings, persistent=False)
 
     def forward(self, tokens: Tensor, start: Tensor) -> tuple[Tensor, Tensor]:
         batch, count = tokens.shape
@@ -69,10 +70,16 @@ class _Description(nn.Module):
     def __init__(self, description: dict[str, Any], device: torch.device) -> None:
         super().__init__()
         content = torch.frombuffer(bytearray(json.dumps(description).encode()), dtype=torch.uint8)
-        self.register_buffer("content", content.to(device))
+        self.register_buffer("content", content.to(device), persistent=False)
 
     def forward(self) -> Tensor:
         return self.content.clone()
+
+
+def _with_checkpoint_names(program: str, weights: dict[str, Any]) -> _export.Entry:
+    """So that `flyback reweight` finds them."""
+    renamed = {name.removeprefix("step.model."): weight for name, weight in weights.items()}
+    return program.replace('_name": "step.model.', '_name": "'), renamed
 
 
 def write_chat_file(
@@ -111,4 +118,5 @@ def write_chat_file(
         ),
         "describe": _export.traced(_Description(description, model.device), Example(())),
     }
+    entries = {name: _with_checkpoint_names(*entry) for name, entry in entries.items()}
     _export.write_entries(package, entries, options.settings(torch.device(device or model.device)))

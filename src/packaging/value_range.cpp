@@ -1,14 +1,15 @@
-#include "compiler/value_range.h"
+#include "packaging/value_range.h"
 
 #include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <limits>
 
 #include "base/parallel.h"
 #include "base/util.h"
 
-namespace flyback::compiler {
+namespace flyback::packaging {
 namespace {
 
 using rewrite::ValueRange;
@@ -102,4 +103,26 @@ ValueRange value_range(const Bytes& elements, const TensorSpec& spec) {
   return range;
 }
 
-}  // namespace flyback::compiler
+ValueRange loosened(const ValueRange& range) {
+  constexpr double kLargest = std::numeric_limits<double>::max();
+  if (!std::isfinite(range.high - range.low)) return {-kLargest, kLargest, false};
+  if (range.low == range.high || range.is_balanced || range.is_e2m1) return range;
+  if (!range.whole) return {-kLargest, kLargest, false};
+  const bool is_4_bit = range.high - range.low < 16;
+  for (const auto& [low, high] : {std::pair(0.0, 15.0), {-8, 7}, {-128, 127}, {0, 255}}) {
+    if (low <= range.low && range.high <= high && is_4_bit == (high - low < 16))
+      return {low, high, true};
+  }
+  return {range.low, range.high, true};
+}
+
+bool is_within(const ValueRange& found, const ValueRange& assumed) {
+  if (assumed.is_balanced && (!found.is_balanced || found.low != assumed.low || found.high != assumed.high))
+    return false;
+  const bool is_bounded = assumed.high < std::numeric_limits<double>::max();
+  return (!is_bounded || (assumed.low <= found.low && found.high <= assumed.high)) &&
+         (found.whole || !assumed.whole) && (found.is_ascending || !assumed.is_ascending) &&
+         (found.is_e2m1 || !assumed.is_e2m1);
+}
+
+}  // namespace flyback::packaging
