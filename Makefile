@@ -63,8 +63,8 @@ test-gpu: setup
 
 test-cpu-levels: setup
 	for level in portable avx2 avx512 amx_emulated; do \
-		$(BIN)/pytest --quiet --numprocesses=auto -m "not cuda" --cpu-level $$level tests/test_kernels.py \
-			tests/test_workloads.py tests/test_convolutions.py tests/test_formats.py || exit; \
+		$(BIN)/pytest --quiet --numprocesses=auto -m "not cuda" --cpu-level $$level tests/codegen/test_kernels.py \
+			tests/whole/test_workloads.py tests/codegen/test_convolutions.py tests/rewrite/test_formats.py || exit; \
 	done
 
 test-arm: setup
@@ -75,9 +75,9 @@ test-arm: setup
 	$(BIN)/pytest --quiet --numprocesses=auto tests/slow/test_arm.py
 
 # The case that is left out compares a call in training mode with one in evaluation mode, so eager
-# PyTorch fails it too. tests/test_frozen_writes.py covers its fault.
+# PyTorch fails it too. tests/backend/test_frozen_writes.py covers its fault.
 test-cases: setup
-	$(BIN)/pytest --quiet --numprocesses=auto --all-cases tests/test_cases.py tests/cases/faults.py \
+	$(BIN)/pytest --quiet --numprocesses=auto --all-cases tests/whole/test_cases.py tests/cases/faults.py \
 		--deselect tests/cases/faults.py::test_frozen_statistics_follow_training_mode
 
 test-operators: setup
@@ -97,7 +97,7 @@ test-newest: | build/system-packages
 test-oldest-transformers: setup
 	$(BIN)/pip install --quiet --upgrade --target build/oldest transformers==5.17.0
 	PYTHONPATH=build/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest --quiet \
-		tests/test_transformers.py tests/test_checkpoints.py tests/test_chat.py
+		tests/language/test_transformers.py tests/language/test_checkpoints.py tests/language/test_chat.py
 
 test-quantizers: setup
 	$(BIN)/pip install --quiet --upgrade --no-deps --target build/quantizers -c constraints.txt \
@@ -105,7 +105,7 @@ test-quantizers: setup
 	PYTHONPATH=build/quantizers $(BIN)/pytest --quiet --numprocesses=auto tests/slow/test_quantizers.py
 
 test-models: setup
-	$(BIN)/pytest --quiet --full-size tests/test_models.py
+	$(BIN)/pytest --quiet --full-size tests/whole/test_models.py
 
 test-sanitized: build/system-packages
 	cmake -S . -B build/sanitized -G Ninja -DFLYBACK_TESTS=ON -DFLYBACK_SANITIZE=ON

@@ -22,7 +22,10 @@ from .formats import BF16, E4M3, float8_codes, random_bytes
 
 MODELS: dict[str, dict[str, Any]] = {
     "llama": dict(
-        vocab_size=128256, intermediate_size=14336, num_key_value_heads=8, max_position_embeddings=8192
+        vocab_size=128256,
+        intermediate_size=14336,
+        num_key_value_heads=8,
+        max_position_embeddings=8192,
     ),
     "gpt_oss": dict(num_hidden_layers=24, num_local_experts=32),
 }
@@ -46,7 +49,9 @@ def random_model(name: str, kind: str, layers: int | None) -> Any:
     sizes = MODELS[name] | ({"num_hidden_layers": layers} if layers else {})
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         with no_init_weights():
-            model = AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **sizes), dtype=BF16)
+            model = AutoModelForCausalLM.from_config(
+                AutoConfig.for_model(name, **sizes), dtype=BF16
+            )
         for key in list(model.state_dict()):
             weight, (path, _, own) = model.get_parameter(key), key.rpartition(".")
             module = model.get_submodule(path)
@@ -78,7 +83,9 @@ def one_sequence(model: Any) -> str:
 
     warm_up, first = generate(2), min(generate(1) for _ in range(3))
     each = (min(generate(129) for _ in range(2)) - first) / 128
-    return f"{1e3 * each:.2f} ms a token, the first after {1e3 * first:.1f} (warm-up {warm_up:.0f} s)"
+    return (
+        f"{1e3 * each:.2f} ms a token, the first after {1e3 * first:.1f} (warm-up {warm_up:.0f} s)"
+    )
 
 
 def batch(prompts: int, length: int, count: int, model: Any) -> str:

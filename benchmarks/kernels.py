@@ -43,7 +43,7 @@ def product(m: int, n: int, k: int, kind: str = "bf16") -> Case:
         codes = [randn(m, k), (randn(n, k) * 32).to(torch.int8)]
         wide = codes[1].bfloat16()
         return Case(name, flops, lambda a, b: a @ b.to(a.dtype).T, codes, lambda a, _: a @ wide.T)
-    if kind == "bf16, weights by depth":
+    if kind == "bf16, N-major B":
         return Case(name, flops, lambda a, b: a @ b, (randn(m, k), randn(k, n)))
     return Case(name, flops, lambda a, b: a @ b.T, (randn(m, k), randn(n, k)))
 
@@ -70,7 +70,7 @@ def all_cases() -> list[Case]:
         *(product(*shape, "int8") for shape in [*vit, (4096, 4096, 4096)]),
         *(product(*shape, "int8 weights") for shape in pixart),
         *(product(4096, 4096, 4096, kind) for kind in ("fp8", "fp8, fast sums")),
-        product(4096, 3072, 768, "bf16, weights by depth"),
+        product(4096, 3072, 768, "bf16, N-major B"),
         attention(2, 16, 4096, 4096, 72),
         attention(2, 16, 4096, 300, 72, "bias"),
         attention(1, 12, 197, 197, 64),

@@ -21,7 +21,7 @@ from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils._pytree import tree_leaves
 
 from tests import opinfo, sweep
-from tests.sweep import Verdict
+from tests.harness.sweep import Verdict
 
 ELEMENTS = {"cpu": 100_000, "cuda": 2_000_000}
 LONGEST_MS = 5  # Eager's time at the smaller size, where work grows faster than the tensors.

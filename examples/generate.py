@@ -13,7 +13,12 @@ from typing import Any
 import flyback
 import torch
 from flyback.chat import Chat, print_reply
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, TextIteratorStreamer
+from transformers import (
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    TextIteratorStreamer,
+)
 
 SCHEMES = ("int8", "int8-dynamic", "8da4w")
 

@@ -7,7 +7,7 @@ import flyback
 import pytest
 import torch
 
-from . import support
+from .harness import support
 
 os.environ.setdefault("FLYBACK_CACHE_DIR", os.path.join(tempfile.gettempdir(), "flyback-tests"))
 torch.backends.cudnn.allow_tf32 = False

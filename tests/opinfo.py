@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.testing._internal import common_methods_invocations as invocations
 from torch.utils._pytree import tree_leaves
 
-from . import comparison, sweep
-from .sweep import PASSED, Verdict
+from .harness import comparison, sweep
+from .harness.sweep import PASSED, Verdict
 
 ENTRIES = {entry.full_name: entry for entry in invocations.op_db}
 MOST_SAMPLES = {"float32": None, "bfloat16": 3, "int64": 3}

@@ -22,10 +22,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import comparison, routes, sweep
 from .cases.check import sharing
-from .guarded_memory import GuardedMemory
-from .sweep import Verdict
+from .harness import comparison, routes, sweep
+from .harness.guarded_memory import GuardedMemory
+from .harness.sweep import Verdict
 
 DTYPES = [
     *("bool", "uint8", "int8", "int16", "int32", "int64", "int64"),

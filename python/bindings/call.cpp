@@ -139,7 +139,9 @@ nb::list call(runtime::Instance& instance, const nb::sequence& arguments, nb::ha
 nb::list call_from_host(runtime::Instance& instance, const nb::sequence& arguments,
                         nb::handle framework) {
   runtime::Device& host = runtime::Device::open(DeviceKind::Cpu, 0);
-  const auto read = [&](nb::handle array) { return read_capsule(framework.attr("capsule")(array)); };
+  const auto read = [&](nb::handle array) {
+    return read_capsule(framework.attr("capsule")(array));
+  };
   std::vector<StoredTensor> inputs;
   for (const Parameter& parameter : instance.signature().parameters) {
     if (!parameter.is_argument()) continue;

@@ -66,7 +66,7 @@ _packed_weights: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDic
 
 
 def held_once(packed: Tensor) -> Tensor:
-    """An equal tensor that another program has packed, such as prefill's for decoding, or itself."""
+    """An equal tensor that another program has packed, as prefill has for decoding, or itself."""
     if not packed.is_contiguous():
         return packed
     content = packed.view(-1).view(torch.uint8)

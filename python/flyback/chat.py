@@ -48,7 +48,9 @@ class Chat:
         if "describe" not in self.program.entries:
             raise Error(f"{path} has no tokenizer: write it with flyback.transformers")
         content = self.program["describe"]()
-        self._facts = json.loads(bytes(content if isinstance(content, np.ndarray) else content.cpu().numpy()))
+        self._facts = json.loads(
+            bytes(content if isinstance(content, np.ndarray) else content.cpu().numpy())
+        )
         self.tokenizer = tokenizers.Tokenizer.from_str(self._facts.pop("tokenizer"))
         self.context: int = self._facts["context"]
         self._cached: list[int] = []
@@ -79,7 +81,9 @@ class Chat:
     def generate(self, prompt: Sequence[int]) -> Iterator[int]:
         """Ends before a stop token, or when the context is full."""
         if not 1 <= len(prompt) <= self.context:
-            raise Error(f"the prompt has {len(prompt)} tokens, but the file takes 1 to {self.context}")
+            raise Error(
+                f"the prompt has {len(prompt)} tokens, but the file takes 1 to {self.context}"
+            )
         start = len(os.path.commonprefix([self._cached, list(prompt[:-1])]))  # type: ignore[list-item]
         self._cached, tokens = self._cached[:start], list(prompt[start:])
         while len(self._cached) < self.context:

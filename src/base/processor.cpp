@@ -30,7 +30,20 @@ bool may_use_tiles() {
 }
 
 Instructions probe() {
-  Instructions found = {FLYBACK_HAS(AVX2, "avx2"), FLYBACK_HAS(FMA, "fma"), FLYBACK_HAS(F16C, "f16c"), FLYBACK_HAS(BMI1, "bmi"), FLYBACK_HAS(BMI2, "bmi2"), FLYBACK_HAS(LZCNT, "lzcnt"), FLYBACK_HAS(MOVBE, "movbe"), FLYBACK_HAS(AVX512F, "avx512f"), FLYBACK_HAS(AVX512BW, "avx512bw"), FLYBACK_HAS(AVX512CD, "avx512cd"), FLYBACK_HAS(AVX512DQ, "avx512dq"), FLYBACK_HAS(AVX512VL, "avx512vl"), FLYBACK_HAS(AVX512_VNNI, "avx512vnni"), FLYBACK_HAS(AVX512_BF16, "avx512bf16")};
+  Instructions found = {FLYBACK_HAS(AVX2, "avx2"),
+                        FLYBACK_HAS(FMA, "fma"),
+                        FLYBACK_HAS(F16C, "f16c"),
+                        FLYBACK_HAS(BMI1, "bmi"),
+                        FLYBACK_HAS(BMI2, "bmi2"),
+                        FLYBACK_HAS(LZCNT, "lzcnt"),
+                        FLYBACK_HAS(MOVBE, "movbe"),
+                        FLYBACK_HAS(AVX512F, "avx512f"),
+                        FLYBACK_HAS(AVX512BW, "avx512bw"),
+                        FLYBACK_HAS(AVX512CD, "avx512cd"),
+                        FLYBACK_HAS(AVX512DQ, "avx512dq"),
+                        FLYBACK_HAS(AVX512VL, "avx512vl"),
+                        FLYBACK_HAS(AVX512_VNNI, "avx512vnni"),
+                        FLYBACK_HAS(AVX512_BF16, "avx512bf16")};
   const Instructions tiles = {FLYBACK_HAS(AMX_BF16, "amx-bf16"), FLYBACK_HAS(AMX_INT8, "amx-int8")};
   found.emplace_back("AMX", tiles[0].second && tiles[1].second && may_use_tiles());
   return found;

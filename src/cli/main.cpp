@@ -108,7 +108,8 @@ int run_command_line(int count, char** words) {
       ->add_option("checkpoint", settings.checkpoints,
                    "Safetensors files, or folders of them, with each tensor under the model's name")
       ->required();
-  command->add_option("-o,--output", settings.output, "NEW.fly, which may be MODEL.fly")->required();
+  command->add_option("-o,--output", settings.output, "NEW.fly, which may be MODEL.fly")
+      ->required();
   command->callback([&] { reweight(settings); });
 
   command = app.add_subcommand("run", "Run a .fly file once");

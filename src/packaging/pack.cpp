@@ -77,7 +77,8 @@ void Store::fill(program::Program& entry, const runtime::Executable& packer,
   const Signature& packing = packer.program.signature;
   size_t constants = 0, state = packing.parameters.size();
   for (Parameter& parameter : entry.signature.parameters) {
-    if (parameter.role == Role::State) parameter.name = add(names.at(state), contents[state]), ++state;
+    if (parameter.role == Role::State)
+      parameter.name = add(names.at(state), contents[state]), ++state;
     if (parameter.role != Role::Constant) continue;
     const Result& result = packing.results.at(constants++);
     if (result.kind != Result::Kind::Output) {

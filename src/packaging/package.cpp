@@ -94,7 +94,8 @@ std::pair<program::Program, Recipe> compile_entry(const EntryPoint& entry, Store
   };
   const std::set<int> read = parameters_read(compiled.packer);
   for (const Parameter& weight : compiled.packer.signature.parameters)
-    add_source(weight, read.contains(static_cast<int>(contents.size())) || ranges.contains(weight.name));
+    add_source(weight,
+               read.contains(static_cast<int>(contents.size())) || ranges.contains(weight.name));
   for (const Parameter& weight : compiled.main.signature.parameters) {
     if (weight.role == Role::State) add_source(weight, true);
   }

@@ -56,8 +56,12 @@ void save_recipe(program::Package& package, size_t entry, const Recipe& recipe) 
     Json own = source.kept ? place_of(package, *source.kept) : Json::object();
     own["names"] = source.names;
     if (const auto& range = source.assumed) {
-      own["assumed"] = {{"low", range->low}, {"high", range->high}, {"whole", range->whole}, {"is_balanced", range->is_balanced},
-                        {"is_ascending", range->is_ascending}, {"is_e2m1", range->is_e2m1}};
+      own["assumed"] = {{"low", range->low},
+                        {"high", range->high},
+                        {"whole", range->whole},
+                        {"is_balanced", range->is_balanced},
+                        {"is_ascending", range->is_ascending},
+                        {"is_e2m1", range->is_e2m1}};
     }
     described["sources"].push_back(std::move(own));
   }
@@ -82,7 +86,8 @@ Recipe read_recipe(const program::Package& package, size_t entry) try {
                        std::back_inserter(parameters),
                        [](const Parameter& own) { return own.role == Role::State; });
   for (const int i : sequence(parameters.size()))
-    recipe.sources.push_back(read_source(package, described.at("sources").at(i), parameters[i].spec));
+    recipe.sources.push_back(
+        read_source(package, described.at("sources").at(i), parameters[i].spec));
   return recipe;
 } catch (const Json::exception& error) {
   fail("the file's recipe is malformed ({:.300})", error.what());

@@ -1,5 +1,5 @@
-// How an entry point's weights come from the model's tensors. A `.fly` file keeps it, so that it can
-// be given other tensors.
+// How an entry point's weights come from the model's tensors. A `.fly` file keeps it, so that it
+// can be given other tensors.
 #pragma once
 
 #include "program/program.h"

@@ -59,11 +59,13 @@ class Checkpoint {
     if (is_new) {
       const runtime::Tensor dense{const_cast<char*>(tensor.data.view.data()), tensor.dtype, shape,
                                   runtime::dense_strides(shape)};
-      known->second = strides == dense.strides ? aligned(tensor.data) : with_strides(dense, strides);
+      known->second =
+          strides == dense.strides ? aligned(tensor.data) : with_strides(dense, strides);
     }
     if (source.assumed && !is_within(value_range(known->second, source.spec), *source.assumed)) {
-      fail("the kernels rely on '{}' holding {}, but it has {}: export the model again", tensor.name,
-           described(*source.assumed), described(value_range(known->second, source.spec)));
+      fail("the kernels rely on '{}' holding {}, but it has {}: export the model again",
+           tensor.name, described(*source.assumed),
+           described(value_range(known->second, source.spec)));
     }
     return known->second;
   }

@@ -117,7 +117,8 @@ ValueRange loosened(const ValueRange& range) {
 }
 
 bool is_within(const ValueRange& found, const ValueRange& assumed) {
-  if (assumed.is_balanced && (!found.is_balanced || found.low != assumed.low || found.high != assumed.high))
+  if (assumed.is_balanced &&
+      (!found.is_balanced || found.low != assumed.low || found.high != assumed.high))
     return false;
   const bool is_bounded = assumed.high < std::numeric_limits<double>::max();
   return (!is_bounded || (assumed.low <= found.low && found.high <= assumed.high)) &&

@@ -41,7 +41,7 @@ struct Operand {
 
 enum class Fault : uint8_t { None, IndexOutOfRange, FailedAssertion, DivisionByZero };
 
-/// Describes a tensor to the GPU's copy engine. Axes run from the innermost.
+/// Describes a tensor to TMA. Axes run from the innermost.
 struct TensorMap {
   Operand base;
   Expr offset = 0;  ///< In bytes, as are the strides.
@@ -61,7 +61,7 @@ struct TensorMap {
 struct Site {
   std::string module, line, statement;
   std::vector<std::string> ops = {};
-  bool is_heavy = false;  ///< One of them is the kernel's product or attention.
+  bool is_heavy = false;  ///< One of them is the kernel's GEMM or attention.
 };
 
 /// A buffer that a kernel reads or writes. In the arena, `place.index` tells temporaries apart.
@@ -78,7 +78,7 @@ struct Provenance {
   std::vector<Access> accesses;
   std::string kind, shape, tile;
   Expr bytes = 0, flops = 0;
-  DType arithmetic = DType::F32;  ///< Of the operands of its products.
+  DType arithmetic = DType::F32;  ///< Of the operands of its GEMMs.
   bool tf32 = false;
   bool tuned = false;              ///< Its tile won a timing.
   std::string boundary;            ///< Why it is not part of the kernel before it.

@@ -181,7 +181,7 @@ class Peeler {
   }
 
  private:
-  /// Passes the casts that only round as the product's own dtype does, or keep the value.
+  /// Passes the casts that only round as the GEMM's own dtype does, or keep the value.
   void skip_casts() {
     for (auto step = last_step(rest_); step && step->op == Op::Cast; step = last_step(rest_)) {
       const Value from = step->operands[0];
@@ -233,7 +233,7 @@ class Peeler {
            a.high + reach > as_real(highest(codes.dtype()), codes.dtype());
   }
 
-  /// Whether the product's dtype holds it without rounding.
+  /// Whether the GEMM's dtype holds it without rounding.
   bool is_exact(Value number) const {
     if (!number || number.dtype() == dtype_ || bytes_of(number.dtype()) == 1) return true;
     if (number.is(Op::Neg) ||

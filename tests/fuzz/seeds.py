@@ -23,8 +23,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from .. import ledger
-from ..support import Function
+from ..harness import ledger
+from ..harness.support import Function
 
 FORMULAS = (
     "Mul(Integer(32), Symbol('s11', positive=True, integer=True))",

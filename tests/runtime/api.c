@@ -1,4 +1,4 @@
-/* The C API from C, with the model of tests/ledger.py:  api LEDGER.fly */
+/* The C API from C, with the model of tests/harness/ledger.py:  api LEDGER.fly */
 #include <flyback/flyback.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -13,9 +13,9 @@ from benchmarks.formats import FORMATS
 from workloads import NAMES, build
 from workloads.judge import Judge
 
-from ..native import ROOT
-from ..support import Function
-from ..test_formats import Layers, exact_linear, whole
+from ..harness.native import ROOT
+from ..harness.support import Function
+from ..rewrite.test_formats import Layers, exact_linear, whole
 
 # The oldest processor that has each level, so that an instruction from above it traps.
 PROCESSORS = {"neon": "cortex-a72", "neon_dot": "neoverse-n1", "neon_i8mm": "max,sve=off"}
@@ -39,7 +39,7 @@ def emulated(request, tmp_path):
 
         def call(*args):
             keys = names or inspect.signature(model.forward).parameters
-            save_file({key: x.contiguous() for key, x in zip(keys, args)}, inputs)
+            save_file({key: x.contiguous() for key, x in zip(keys, args, strict=True)}, inputs)
             print(inputs, outputs, file=process.stdin, flush=True)
             assert process.stdout.readline(), process.communicate()
             found = load_file(outputs)
@@ -67,8 +67,8 @@ def test_formats_are_exact(emulated):
     inputs = whole(2, 384), whole(19, 384)
     got = emulated(layers, inputs, ["inputs_0", "inputs_1"])(*inputs)
     layers.linear = exact_linear
-    wrong = [i for i, pair in enumerate(zip(got, layers(*inputs))) if not torch.equal(*pair)]
-    assert (len(got), wrong) == (2 * len(layers.weights), [])
+    pairs = zip(got, layers(*inputs), strict=True)
+    assert [i for i, pair in enumerate(pairs) if not torch.equal(*pair)] == []
 
 
 def test_int8_gemms_are_exact(emulated):

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from examples import generate
 
-from ..language_models import greedy_tokens
-from ..native import ROOT
+from ..harness.language_models import greedy_tokens
+from ..harness.native import ROOT
 
 PROMPTS = ["Why is the sky blue?", "Translate into French: the café on the corner opens at seven."]
 TOKENS = 32

@@ -11,10 +11,10 @@ from safetensors.torch import save_file
 
 from workloads import NAMES, build
 
-from .. import ledger
-from ..native import build_project, output_of
-from ..support import PROGRAM, command, saved
-from ..test_files import assert_refused
+from ..harness import ledger
+from ..harness.native import build_project, output_of
+from ..harness.support import PROGRAM, command, saved
+from ..packaging.test_files import assert_refused
 
 pytestmark = pytest.mark.cuda
 

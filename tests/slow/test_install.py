@@ -10,8 +10,8 @@ import sys
 import pytest
 import torch
 
-from .. import ledger
-from ..native import ROOT, build_project, output_of
+from ..harness import ledger
+from ..harness.native import ROOT, build_project, output_of
 
 WITHOUT_TORCH = """
 import importlib.util, sys, flyback, numpy

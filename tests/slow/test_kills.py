@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from ..test_cache import right, shop, source  # noqa: F401 (fixtures)
+from ..compiler.test_cache import right, shop, source  # noqa: F401 (fixtures)
 
 
 @pytest.mark.parametrize("call", ["mkdir", "write", "linkat", "rename"])

@@ -14,7 +14,7 @@ from flyback.transformers import load
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from ..checkpoints import (
+from ..harness.checkpoints import (
     WIDE,
     assert_compiled_like_eager,
     assert_same_weights,
@@ -22,7 +22,7 @@ from ..checkpoints import (
     write_checkpoint,
     write_gguf,
 )
-from ..language_models import language_model, padded_prompts
+from ..harness.language_models import language_model, padded_prompts
 
 STRICT = {"dtype": torch.float32, "options": {"fallback": False, "tune": False}}
 

@@ -5,8 +5,8 @@ import sys
 import flyback
 import torch
 
-from ..language_models import language_model, padded_prompts
-from ..native import ROOT, output_of
+from ..harness.language_models import language_model, padded_prompts
+from ..harness.native import ROOT, output_of
 
 
 def tokens_of(model):

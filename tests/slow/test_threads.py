@@ -4,9 +4,9 @@ import os
 
 from workloads import build
 
-from .. import ledger
-from ..native import ROOT, build_project, output_of
-from ..support import PROGRAM, saved
+from ..harness import ledger
+from ..harness.native import ROOT, build_project, output_of
+from ..harness.support import PROGRAM, saved
 
 SANITIZE = "-fsanitize=thread -g1"
 

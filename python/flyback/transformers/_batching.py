@@ -121,6 +121,7 @@ class Batching:
             page = _private.page_size_of(manager.continuous_batching_config)
             entries = int(min(longest, LONGEST_TABLE)) // page + 2
         manager.continuous_batching_config.max_blocks_per_request = entries
+        _private.refuse_oversized_requests(manager)
         return manager
 
     def destroy(self) -> None:
@@ -148,8 +149,14 @@ class Batching:
         if (table := batch["block_table"]) is not None:
             logits = programs.tabled(*tokens, table[0], pools.spare_slot, *pools.tensors)
         else:
-            ((written,), (read,)), bounds = (batch["write_index"], batch["read_index"]), batch["cu_seq_lens_k"]
-            bounds = batch["cu_seq_lens_q"], bounds["full_attention"] if isinstance(bounds, dict) else bounds
+            ((written,), (read,)), bounds = (
+                (batch["write_index"], batch["read_index"]),
+                batch["cu_seq_lens_k"],
+            )
+            bounds = (
+                batch["cu_seq_lens_q"],
+                bounds["full_attention"] if isinstance(bounds, dict) else bounds,
+            )
             # Where no request has a past, nothing is listed to be read.
             slots = written, read if len(read) else written
             logits = programs.packed(*tokens, *bounds, *slots, *pools.tensors)

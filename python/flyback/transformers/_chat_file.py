@@ -42,7 +42,9 @@ class _Chat(nn.Module):
                 self.caches.register_buffer(str(place), cache, persistent=False)
             seen = torch.zeros(batch, context, dtype=torch.bool)
             self.register_buffer("seen", seen, persistent=False)
-            temperature = (1 if how.temperature is None else how.temperature) if how.do_sample else 0
+            temperature = (
+                (1 if how.temperature is None else how.temperature) if how.do_sample else 0
+            )
             settings = torch.tensor([temperature, how.top_k or 0, how.top_p or 1.0])
             self.register_buffer("sampling", settings, persistent=False)
 

@@ -64,7 +64,9 @@ def _gptq(config: Config, _: str, tensors: Tensors) -> Quantized | None:
         return None
     words, scales, order = tensors.pop("qweight"), tensors.pop("scales"), tensors.pop("g_idx", None)
     _choice(config, "bits", (2, 3, 4, 8))
-    bits = config["bits"] if order is None else words.shape[0] * words.element_size() * 8 // len(order)
+    bits = (
+        config["bits"] if order is None else words.shape[0] * words.element_size() * 8 // len(order)
+    )
     codes, zeros = _fields(words.T, bits), _fields(tensors.pop("qzeros"), bits).T
     if kind == "gptq":  # It stores each zero point less 1.
         zeros = zeros + 1 & (1 << bits) - 1
@@ -100,7 +102,9 @@ def _scheme_of(config: Config, layer: str) -> Config:
     """A layer's own name or pattern goes before its class."""
     schemes = [(t, s) for s in config["config_groups"].values() for t in s["targets"]]
     for target, scheme in sorted(schemes, key=lambda pair: pair[0][0].isupper()):
-        if target[0].isupper() or re.match(target[3:] if target[:3] == "re:" else f"{target}$", layer):
+        if target[0].isupper() or re.match(
+            target[3:] if target[:3] == "re:" else f"{target}$", layer
+        ):
             return dict(scheme)
     raise Unsupported(f"no group of the configuration has the layer {layer}")
 

@@ -154,7 +154,9 @@ class Forward:
         is_bare = given is None and attention_mask is None
         if position_ids is not None and (position_ids.ndim != 2 or is_bare):
             raise Unsupported("`position_ids` are not those of one sequence a row")
-        if input_ids.device != self.model.device or torch.is_autocast_enabled(input_ids.device.type):
+        if input_ids.device != self.model.device or torch.is_autocast_enabled(
+            input_ids.device.type
+        ):
             raise Unsupported("it runs under autocast, or on several devices")
         is_new = not cache.layers or type(cache.layers[0]) is not Layer
         if is_new and any(type(layer) not in PLAIN_LAYERS for layer in cache.layers):

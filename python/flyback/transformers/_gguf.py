@@ -85,7 +85,9 @@ def read_gguf(path: str, model: Any, device: Any) -> Iterator[tuple[str, Tensor 
     reader, config = gguf.GGUFReader(path), model.config
     kind = reader.fields["general.architecture"].contents()
     if kind not in ARCHITECTURES or "blk.0.ffn_gate_inp.weight" in (t.name for t in reader.tensors):
-        raise Unsupported(f"GGUF's {kind!r} is not supported (only dense {', '.join(ARCHITECTURES)})")
+        raise Unsupported(
+            f"GGUF's {kind!r} is not supported (only dense {', '.join(ARCHITECTURES)})"
+        )
     (architecture,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == kind)
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     keys = {names.get_name(key, (".weight", ".bias")): key for key in model.state_dict()}
@@ -107,4 +109,6 @@ def read_gguf(path: str, model: Any, device: Any) -> Iterator[tuple[str, Tensor 
             yield keys[tensor.name], Quantized(READERS[encoding](blocks))
         else:
             known = ", ".join([*PLAIN, *READERS])
-            raise Unsupported(f"{tensor.name} is in {encoding}, which is not supported (only {known})")
+            raise Unsupported(
+                f"{tensor.name} is in {encoding}, which is not supported (only {known})"
+            )

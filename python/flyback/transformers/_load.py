@@ -43,7 +43,9 @@ def _folder(name: str, patterns: list[str], hub: dict[str, Any]) -> Path:
 def _read_safetensors(folder: Path, config: dict[str, Any], device: Any) -> Parts:
     index, files = folder / "model.safetensors.index.json", sorted(folder.glob("*.safetensors"))
     if index.exists():
-        files = [folder / name for name in set(json.loads(index.read_text())["weight_map"].values())]
+        files = [
+            folder / name for name in set(json.loads(index.read_text())["weight_map"].values())
+        ]
     if not files:
         raise Error(f"{folder} has no safetensors file")
     layers: dict[str, dict[str, tuple[Path, str]]] = collections.defaultdict(dict)
@@ -118,7 +120,9 @@ def _fill(model: Any, parts: Parts) -> None:
             part.weight.is_transposed = isinstance(module, Conv1D) or getattr(
                 module, "is_transposed", False
             )
-        if (shape := tuple((part.weight if isinstance(part, Quantized) else part).shape)) != old.shape:
+        if (
+            shape := tuple((part.weight if isinstance(part, Quantized) else part).shape)
+        ) != old.shape:
             raise Error(f"the checkpoint's {key} is {list(shape)}, not {list(old.shape)}")
         if isinstance(part, Quantized):
             if not part.weight.is_whole():
@@ -159,7 +163,9 @@ def load_model(name: str, **kwargs: Any) -> Any:
     if not gguf_file and method in (None, "torchao"):
         return AutoModelForCausalLM.from_pretrained(name, **kwargs)
     if not gguf_file and method not in READERS:
-        raise Unsupported(f"the quantization {method!r} is not supported (only {', '.join(READERS)})")
+        raise Unsupported(
+            f"the quantization {method!r} is not supported (only {', '.join(READERS)})"
+        )
     if kwargs.get("tp_plan"):
         raise Unsupported("a quantized model is loaded onto one device")
 
@@ -171,7 +177,9 @@ def load_model(name: str, **kwargs: Any) -> Any:
     passed = "attn_implementation", "experts_implementation", "trust_remote_code"
     chosen = {key: kwargs[key] for key in passed if kwargs.get(key)}
     model = _without_weights(config, dtype=dtype, **chosen)
-    folder = _folder(name, [gguf_file] if gguf_file else ["*.safetensors", "*.json"], hub) / subfolder
+    folder = (
+        _folder(name, [gguf_file] if gguf_file else ["*.safetensors", "*.json"], hub) / subfolder
+    )
     try:
         if gguf_file:
             _fill(model, read_gguf(str(folder / gguf_file), model, device))

@@ -100,6 +100,27 @@ def page_size_of(config: Any) -> int:
     return int(getattr(config, "page_size", None) or config.block_size)
 
 
+def refuse_oversized_requests(manager: Any) -> None:
+    """In 5.17, a request that outgrows the whole cache would end the loop for all."""
+    if not hasattr(type(manager), "_create_batch_processor"):
+        return
+
+    def add(scheduler: Any, request: Any) -> None:
+        tokens, room = len(request.initial_tokens) + (request.max_new_tokens or 1), scheduler.cache
+        if tokens > room.num_pages:
+            raise ValueError(
+                f"the request needs {tokens} tokens, but the cache has {room.num_pages}"
+            )
+        type(scheduler).add_waiting_request(scheduler, request)
+
+    def create() -> Any:
+        processor = type(manager)._create_batch_processor(manager)
+        processor.scheduler.add_waiting_request = functools.partial(add, processor.scheduler)
+        return processor
+
+    manager._create_batch_processor = create
+
+
 def _load_for_server(load: Callable[..., Any], owner: Any, name: str, **_: Any) -> Any:
     if owner.quantization:
         raise Unsupported("--quantization is not supported: serve a quantized checkpoint")

@@ -189,7 +189,9 @@ class PackedStep(PagedStep):
             self.pages(pools, place).flatten(0, 1).index_copy_(0, written, new[0].transpose(0, 1))
 
         def gather(place: int) -> Tensor:
-            return self.pages(pools, place).flatten(0, 1).index_select(0, read).transpose(0, 1)[None]
+            return (
+                self.pages(pools, place).flatten(0, 1).index_select(0, read).transpose(0, 1)[None]
+            )
 
         queries = torch.arange(tokens.shape[1], dtype=query_bounds.dtype, device=tokens.device)
         request = torch.searchsorted(query_bounds, queries, right=True) - 1

@@ -31,7 +31,9 @@ class Range(NamedTuple):
 ONE = Range(1, 1)
 
 
-def _within(program: Json, symbols: Mapping[sympy.Symbol, str], ranges: Mapping[str, Range]) -> Json:
+def _within(
+    program: Json, symbols: Mapping[sympy.Symbol, str], ranges: Mapping[str, Range]
+) -> Json:
     """The program for these ranges. Sizes of one name become one, and a constant if it is 1."""
     first = {name: symbol for symbol, name in reversed(symbols.items())}
     hints = {sympy.srepr(symbol): ranges[name].typical for name, symbol in first.items()}

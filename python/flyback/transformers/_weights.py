@@ -1,4 +1,4 @@
-"""Quantized weights and activations in plain operators, which the compiler recognises by algebra."""
+"""Quantized weights and activations in plain operators, whose algebra the compiler finds."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -114,7 +114,10 @@ class InputQuantizer:
         scale = getattr(layer, "input_scale", None)
         if scale is None:
             scale = (x.abs().amax(-1, keepdim=True).float() / self.reach).clamp(min=1e-12)
-        scaled, limits = x.float() / scale, (torch.finfo if self.dtype.is_floating_point else torch.iinfo)(self.dtype)
+        scaled, limits = (
+            x.float() / scale,
+            (torch.finfo if self.dtype.is_floating_point else torch.iinfo)(self.dtype),
+        )
         if not self.dtype.is_floating_point:
             scaled = scaled.round()
         codes = scaled.clamp(limits.min, limits.max).to(self.dtype)

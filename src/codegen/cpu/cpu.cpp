@@ -71,7 +71,8 @@ void hoist_padding(Printer& out, std::span<const Scalar> roots, Expr lanes) {
                       buffer = out.buffer(load->buffer());
     out.line("const auto* {} = {} ? {} + ({}) : zeros<{}>();", name, condition, buffer,
              out.index(start), stored_type(load->dtype));
-    out.bind(load, text(load->dtype == DType::Bool ? "bool(read({}, lane))" : "read({}, lane)", name));
+    out.bind(load,
+             text(load->dtype == DType::Bool ? "bool(read({}, lane))" : "read({}, lane)", name));
   }
 }
 

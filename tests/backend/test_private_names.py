@@ -1,0 +1,60 @@
+"""Flyback's use of PyTorch's private names."""
+
+import ast
+from pathlib import Path
+
+import flyback._backend
+import pytest
+import torch
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+from ..harness.support import compiled
+
+
+def is_private(dotted):
+    return any(part.startswith("_") and not part.endswith("__") for part in dotted.split("."))
+
+
+def foreign_private_names(source):
+    tree = ast.parse(source)
+    own = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import():
+                yield from (alias.name for alias in node.names)
+            case ast.ImportFrom(level=0):
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            case ast.Attribute(value=ast.Name("self" | "sys")):
+                pass
+            case ast.Attribute() if node.attr not in own:
+                yield node.attr
+
+
+def test_they_are_all_in_one_file():
+    for path in Path(flyback.__file__).parent.rglob("*.py"):
+        found = list(filter(is_private, foreign_private_names(path.read_text())))
+        assert bool(found) == (path.name == "_private.py"), (path, found)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "torch._dynamo.bytecode_transformation.create_load_method",
+        "torch._dynamo.source.SubclassAttrListSource",
+        "torch._C._dynamo.guards.dict_version",
+    ],
+)
+def test_a_shortcut_that_does_not_fit_is_left_out(name, monkeypatch):
+    model, x = torch.nn.Linear(64, 32).requires_grad_(False), torch.randn(3, 64)
+    quantize_(model, Int8WeightOnlyConfig(version=2))
+    lighten_calls = flyback._backend.lighten_calls
+
+    def after_a_rename(module):
+        with monkeypatch.context() as renamed:
+            renamed.delattr(name)
+            lighten_calls(module)
+
+    monkeypatch.setattr(flyback._backend, "lighten_calls", after_a_rename)
+    fast = compiled(model, dynamic=True)
+    for rows in x, x[:2]:
+        torch.testing.assert_close(fast(rows), model(rows), rtol=1e-4, atol=1e-4)

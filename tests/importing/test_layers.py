@@ -1,0 +1,70 @@
+"""The operators that stand for whole layers."""
+
+import pytest
+import torch
+
+from ..harness import comparison
+from ..harness.support import assert_matches_eager, command, compiled, on, saved
+from ..harness.sweep import PASSED
+
+# The second sequence's first key is padding, so a causal mask leaves its first query no key.
+PADDING = torch.tensor([[0, 0, 0, 1, 1], [1, 0, 0, 0, 0]]).bool()
+FUTURE = torch.ones(5, 5).triu(1).bool()
+
+
+@pytest.mark.parametrize(
+    "norm_first, activation, masks",
+    [(False, "relu", ()), (True, "gelu", (None, PADDING)), (False, "gelu", (FUTURE, PADDING))],
+)
+def test_encoder_layers(norm_first, activation, masks, device):
+    layer = torch.nn.TransformerEncoderLayer(
+        16, 2, 24, activation=activation, batch_first=True, norm_first=norm_first
+    )
+    for parameter in layer.eval().parameters():
+        parameter.normal_(0, 0.3)
+    args = torch.randn(2, 5, 16), *masks
+    want = layer(*args)
+    got = compiled(layer.to(device))(*on(device, args)).cpu()
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize("how", [{}, {"need_weights": False}, {"average_attn_weights": False}])
+def test_multi_head_attention(how):
+    layer = torch.nn.MultiheadAttention(16, 2, batch_first=True).eval()
+    layer.in_proj_bias.normal_()
+
+    def attend(x, padding):
+        return [y for y in layer(x, x, x, key_padding_mask=padding, **how) if y is not None]
+
+    assert_matches_eager(attend, torch.randn(2, 5, 16), PADDING)
+
+
+def experts(x, weights, ends):
+    return torch._grouped_mm(x, weights.mT, ends)
+
+
+def routed(*lengths):
+    x, weights = (torch.randint(-3, 4, (*s, 32)).bfloat16() for s in ([sum(lengths)], [4, 24]))
+    return x, weights, torch.tensor(lengths).cumsum(0).int()
+
+
+@pytest.mark.parametrize("route", comparison.ROUTES)
+@pytest.mark.parametrize(
+    "runs",
+    [[(0, 2, 0, 1)], [(0, 131, 16, 1)], [(17, 17, 17, 17), (3, 0, 0, 0), (0, 0, 0, 90)]],
+    ids=["few rows", "uneven", "dynamic"],
+)
+def test_grouped_products(runs, route, device):
+    calls = [routed(*lengths) for lengths in runs]
+    assert comparison.judge(experts, calls, route, device, "cpu") == PASSED
+
+
+@pytest.mark.parametrize("target", [["--device=cpu"], ["--device=cuda", "--arch=sm_90"]])
+@pytest.mark.parametrize("rows", [1, 16])
+def test_experts_weights_are_not_copied(rows, target, tmp_path):
+    weights = torch.ones(4, 512, 512, dtype=torch.bfloat16)
+    args = weights[0, : 4 * rows].clone(), weights, torch.arange(1, 5).int() * rows
+    source = saved(experts, args, tmp_path / "m.pt2")
+    done = command("compile", source, "-o", tmp_path / "m.fly", "--no-tune", "--stages", *target)
+    arena = int((done.stdout + done.stderr).partition("arena of ")[2].split()[0])
+    assert arena < weights[0].nbytes
