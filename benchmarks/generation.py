@@ -113,7 +113,7 @@ LOADS: dict[str, Callable[[Any], str]] = {
     "32 x 4096 + 32": functools.partial(batch, 32, 4096, 32),
     "1000 x 128 + 128": functools.partial(batch, 1000, 128, 128),
 }
-CASES = {
+CASES: dict[tuple[str, str], dict[str, Callable[[Any], str]]] = {
     ("llama", "bf16"): {"generate": one_sequence, **LOADS},
     ("llama", "int4"): {"generate": one_sequence},
     ("llama", "fp8"): LOADS,

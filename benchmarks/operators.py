@@ -20,7 +20,8 @@ from torch import Tensor
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils._pytree import tree_leaves
 
-from tests import opinfo, sweep
+from tests import opinfo
+from tests.harness import sweep
 from tests.harness.sweep import Verdict
 
 ELEMENTS = {"cpu": 100_000, "cuda": 2_000_000}

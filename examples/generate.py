@@ -47,7 +47,7 @@ def reply(model: Any, tokenizer: Any, prompt: list[int], **how: Any) -> Iterator
     tokens = torch.tensor([prompt], device=model.device)
     how |= {"attention_mask": torch.ones_like(tokens), "streamer": streamer}
     threading.Thread(target=model.generate, args=(tokens,), kwargs=how, daemon=True).start()
-    return iter(streamer)
+    yield from streamer
 
 
 def make_parser() -> argparse.ArgumentParser:

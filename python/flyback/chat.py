@@ -84,7 +84,7 @@ class Chat:
             raise Error(
                 f"the prompt has {len(prompt)} tokens, but the file takes 1 to {self.context}"
             )
-        start = len(os.path.commonprefix([self._cached, list(prompt[:-1])]))  # type: ignore[list-item]
+        start = len(os.path.commonprefix([self._cached, list(prompt[:-1])]))
         self._cached, tokens = self._cached[:start], list(prompt[start:])
         while len(self._cached) < self.context:
             entry = self.program["decode" if len(tokens) == 1 else "prefill"]

@@ -31,10 +31,10 @@ Shape periods_of(const Job& job, Expr variable) {
   return periods;
 }
 
-Digits::Digits(const Job& job, Expr middle, Expr inner)
+Digits::Digits(const Job& job, Expr inner, Expr next)
     : pool(&job.module.pool),
-      outer(exact_quotient(job.kernel.rows, middle * inner).value()),
-      middle(middle),
+      outer(exact_quotient(job.kernel.rows, next).value()),
+      middle(exact_quotient(next, inner).value()),
       inner(inner) {}
 
 std::vector<Store> Digits::placed(const std::vector<Store>& stores, Expr middle_at,

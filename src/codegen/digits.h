@@ -14,7 +14,8 @@ Shape periods_of(const Job& job, Expr variable);
 struct Digits {
   enum Variable : uint8_t { kOuter, kMiddle, kInner };
 
-  Digits(const Job& job, Expr middle, Expr inner);
+  /// From two of the rows' periods.
+  Digits(const Job& job, Expr inner, Expr next);
   /// The scalars in those variables, with `inner` counting runs of `width`.
   std::vector<Store> placed(const std::vector<Store>& stores, Expr middle_at, int64_t width) const;
   static void name_variables(Printer& out);

@@ -143,8 +143,8 @@ void write_package(const std::string& path, const Package& package) {
       add_aligned(code_key(entry, i, "ptx"), program.codes[i].ptx);
     }
   }
-  for (const auto& [name, content] : package.weights) add_aligned(weight_key(name), content);
   for (const auto& [key, content] : package.recipes) add_aligned(key, content);
+  for (const auto& [name, content] : package.weights) add_aligned(weight_key(name), content);
   const std::vector<std::string> checksums = checksums_of(file.tensors);
   for (size_t i = 0; i < checksums.size(); ++i)
     manifest["checksums"][file.tensors[i].name] = checksums[i];

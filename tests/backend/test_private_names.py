@@ -1,6 +1,7 @@
 """Flyback's use of PyTorch's private names."""
 
 import ast
+import re
 from pathlib import Path
 
 import flyback._backend
@@ -18,6 +19,7 @@ def is_private(dotted):
 def foreign_private_names(source):
     tree = ast.parse(source)
     own = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+    own |= set(re.findall(r"self\.(\w+)", source))
     for node in ast.walk(tree):
         match node:
             case ast.Import():

@@ -98,8 +98,8 @@ def test_cuda_needs_no_host_compiler(where, tmp_path, monkeypatch):
     def weights(name):
         fly, arch = tmp_path / name, None if where == "gpu" else "sm_90"
         model, x = Model(0).bfloat16(), X.bfloat16()
-        model.table.zero_(), model.norm.running_var.fill_(4)  # These fold exactly.
-        model.norm.eps = 0.0
+        model.table.zero_(), model.norm.running_var.fill_(11)  # These fold exactly.
+        model.norm.eps = 5.0
         flyback.export(model, (x,), fly, device="cuda", arch=arch, tune=False)
         return sorted(
             bytes(part.numpy()) for key, part in load_file(fly).items() if key.startswith("weight.")

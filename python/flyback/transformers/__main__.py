@@ -3,6 +3,7 @@
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoTokenizer
@@ -20,7 +21,8 @@ def serve(words: list[str]) -> None:
 
 
 def write(args: argparse.Namespace) -> None:
-    name, file = args.model, {}
+    name: str = args.model
+    file: dict[str, Any] = {}
     if name.endswith(".gguf"):
         name, file = str(Path(name).parent), {"gguf_file": Path(name).name}
     tokenizer = AutoTokenizer.from_pretrained(name, **file)

@@ -16,6 +16,7 @@ FEWEST_SLOTS = 256
 class Buffers:
     """What a `DenseStep` takes. `tensors` has the keys, then the values, of each layer."""
 
+    @torch.inference_mode(False)  # They may be written outside it.
     def __init__(
         self, layouts: Sequence[Layout], batch: int, slots: int, device: torch.device
     ) -> None:
@@ -35,10 +36,11 @@ class Buffers:
 
 def _place(offset: int) -> Any:
     def get(layer: "Layer") -> Tensor | None:
-        buffers, place = layer.buffers, 2 * layer.index + offset
+        buffers: Buffers = layer.buffers
+        place: int = 2 * layer.index + offset
         if place in buffers.assigned:
             return buffers.assigned[place]
-        return buffers.tensors[place][:, :, : buffers.length]
+        return torch.narrow(buffers.tensors[place], 2, 0, buffers.length)
 
     def assign(layer: "Layer", tensor: Tensor | None) -> None:
         layer.buffers.assigned[2 * layer.index + offset] = tensor

@@ -38,9 +38,9 @@ def _fields(words: Tensor, bits: int) -> Tensor:
     octets = words.contiguous().view(torch.uint8)
     if bits == 3:
         single = _fields(octets, 1).unflatten(-1, (-1, 3))
-        return single[..., 0] | single[..., 1] << 1 | single[..., 2] << 2
+        return torch.bitwise_or(single[..., 0], single[..., 1] << 1 | single[..., 2] << 2)
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=words.device)
-    return (octets[..., None] >> shifts & (1 << bits) - 1).flatten(-2)
+    return torch.flatten(octets[..., None] >> shifts & (1 << bits) - 1, -2)
 
 
 def _integers(

@@ -49,6 +49,10 @@ class Programs:
     compile at once, so that no later call has to.
     """
 
+    prefill: Callable[..., Tensor]
+    decode: Callable[..., Tensor]
+    decode_one: Callable[..., Tensor]
+
     def __init__(self, model: Any, options: Options) -> None:
         step = DenseStep(model)
         self.cache_name, self.layouts = step.cache_name, step.cache_layouts()
@@ -70,9 +74,7 @@ class Programs:
             example = arguments(3, 7, 5)
         trace = Trace(step, example, axes + [per_slot] * len(self.layouts))
         compiled = functools.partial(trace.compile, options, slots=Range(1024))
-        self.prefill: Callable[..., Tensor] = compiled(
-            sequences=Range(1), tokens=Range(512), rows=Range(1)
-        )
+        self.prefill = compiled(sequences=Range(1), tokens=Range(512), rows=Range(1))
         self.decode = compiled(sequences=Range(32), tokens=ONE, rows=ONE)
         self.decode_one = compiled(sequences=ONE, tokens=ONE, rows=ONE)
         for program in self.prefill, self.decode, self.decode_one:
@@ -85,7 +87,7 @@ class Forward:
     def __init__(self, model: Any, options: Options) -> None:
         self.model, self.options = model, options
         own = model.forward
-        self.__wrapped__ = own.__wrapped__ if isinstance(own, Forward) else own
+        self.__wrapped__: Callable[..., Any] = own.__wrapped__ if isinstance(own, Forward) else own
         self.names = list(inspect.signature(self.__wrapped__).parameters)
         self.lock, self.reasons = threading.Lock(), set[str]()
         self.snapshot: Snapshot | None = None

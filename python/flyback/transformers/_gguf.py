@@ -21,7 +21,7 @@ def _half(blocks: Tensor, at: int) -> Tensor:
 def _planes(octets: Tensor, run: int, bits: int) -> Tensor:
     """Each `run` of bytes holds `run` numbers in its lowest `bits`, then as many in the next."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=octets.device)[:, None]
-    return (octets.unflatten(-1, (-1, 1, run)) >> shifts & (1 << bits) - 1).flatten(-3)
+    return torch.flatten(octets.unflatten(-1, (-1, 1, run)) >> shifts & (1 << bits) - 1, -3)
 
 
 def _q4_0(blocks: Tensor) -> Weight:

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -97,48 +97,55 @@ def _with_experts_stacked(parts: Parts, model: nn.Module) -> Parts:
 def _without_weights(config: Any, **how: Any) -> Any:
     """Parameters are on the meta device. Buffers that no checkpoint holds get their values."""
 
-    def on_meta(_: nn.Module, __: str, parameter: nn.Parameter) -> nn.Parameter:
+    def on_meta(_: nn.Module, __: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
 
     with register_module_parameter_registration_hook(on_meta):
         return AutoModelForCausalLM.from_config(config, **how)
 
 
+def _check_shape(key: str, shape: Sequence[int], wanted: Tensor) -> None:
+    if tuple(shape) != wanted.shape:
+        raise Error(f"the checkpoint's {key} is {list(shape)}, not {list(wanted.shape)}")
+
+
+def _attach(model: Any, key: str, quantized: Quantized, dtype: torch.dtype) -> None:
+    path, _, name = key.rpartition(".")
+    module, weight = model.get_submodule(path), quantized.weight
+    weight.is_transposed = isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
+    _check_shape(key, weight.shape, getattr(module, name))
+    if not weight.is_whole():
+        scales, block = list(weight.scales.shape), list(weight.block)
+        raise Error(f"the checkpoint's {key} has scales of {scales} for blocks of {block}")
+    weight.attach(module, name, dtype)
+    if quantized.inputs:
+        module.register_buffer("input_scale", quantized.input_scale)
+        module.register_forward_pre_hook(quantized.inputs)
+
+
 def _fill(model: Any, parts: Parts) -> None:
-    wanted = dict(model.named_parameters(remove_duplicate=False))
-    buffers, dtype = dict(model.named_buffers()), model.dtype
-    found = {key: part for key, part in parts if key in wanted or key in buffers}
-    of_parameter = {wanted[key]: part for key, part in found.items() if key in wanted}
-    for key, old in (wanted | buffers).items():
-        path, _, name = key.rpartition(".")
-        module, part = model.get_submodule(path), found.get(key, of_parameter.get(old))
-        if part is None:
-            if key in wanted:
-                raise Error(f"the checkpoint lacks {key}")
-            continue
+    """A parameter that the checkpoint lacks takes what one that is tied to it gets."""
+    parameters, dtype = dict(model.named_parameters(remove_duplicate=False)), model.dtype
+    wanted = parameters | dict(model.named_buffers())
+    found: dict[str, Tensor | Quantized] = {}
+    for key, part in parts:
+        if key in wanted and isinstance(part, Tensor):
+            _check_shape(key, part.shape, wanted[key])
+            part = part.to(wanted[key].dtype)
+            found[key] = nn.Parameter(part, requires_grad=False) if key in parameters else part
+        elif key in wanted:
+            found[key] = part
+    tied = {wanted[key]: part for key, part in found.items()}
+    for key, old in parameters.items():
+        if old not in tied:
+            raise Error(f"the checkpoint lacks {key}")
+        found.setdefault(key, tied[old])
+    for key, part in found.items():
         if isinstance(part, Quantized):
-            part.weight.is_transposed = isinstance(module, Conv1D) or getattr(
-                module, "is_transposed", False
-            )
-        if (
-            shape := tuple((part.weight if isinstance(part, Quantized) else part).shape)
-        ) != old.shape:
-            raise Error(f"the checkpoint's {key} is {list(shape)}, not {list(old.shape)}")
-        if isinstance(part, Quantized):
-            if not part.weight.is_whole():
-                scales, block = list(part.weight.scales.shape), list(part.weight.block)
-                raise Error(f"the checkpoint's {key} has scales of {scales} for blocks of {block}")
-            part.weight.attach(module, name, dtype)
-            if part.inputs:
-                module.register_buffer("input_scale", part.input_scale)
-                module.register_forward_pre_hook(part.inputs)
-        elif key in buffers:
-            setattr(module, name, part.to(old.dtype))
+            _attach(model, key, part, dtype)
         else:
-            tied = of_parameter[old] = of_parameter[old] if key not in found else part
-            if not isinstance(tied, nn.Parameter):
-                tied = of_parameter[old] = nn.Parameter(tied.to(old.dtype), requires_grad=False)
-            setattr(module, name, tied)
+            path, _, name = key.rpartition(".")
+            setattr(model.get_submodule(path), name, part)
 
 
 def _one_device(device_map: Any) -> torch.device:
@@ -158,7 +165,7 @@ def load_model(name: str, **kwargs: Any) -> Any:
     gguf_file, subfolder = kwargs.get("gguf_file"), kwargs.get("subfolder", "")
     how = {key: value for key, value in kwargs.items() if key not in ("dtype", "torch_dtype")}
     config = AutoConfig.from_pretrained(name, **how)
-    quantization = None if gguf_file else getattr(config, "quantization_config", None)
+    quantization: Any = None if gguf_file else getattr(config, "quantization_config", None)
     method = quantization and quantization.get("quant_method", "bitsandbytes")
     if not gguf_file and method in (None, "torchao"):
         return AutoModelForCausalLM.from_pretrained(name, **kwargs)

@@ -35,7 +35,7 @@ def _within(
     program: Json, symbols: Mapping[sympy.Symbol, str], ranges: Mapping[str, Range]
 ) -> Json:
     """The program for these ranges. Sizes of one name become one, and a constant if it is 1."""
-    first = {name: symbol for symbol, name in reversed(symbols.items())}
+    first = {name: symbol for symbol, name in reversed(list(symbols.items()))}
     hints = {sympy.srepr(symbol): ranges[name].typical for name, symbol in first.items()}
     replacements = {
         sympy.srepr(symbol): sympy.srepr(sympy.S.One if ranges[name] == ONE else first[name])
@@ -58,7 +58,7 @@ def _within(
             return {"expr_str": text, "hint": hint}
         return {key: visit(item) for key, item in value.items()}
 
-    program = visit(program)
+    program = dict(visit(program))
     for name, symbol in first.items():
         bounds = program["range_constraints"][symbol.name]
         low = bounds["min_val"] if bounds["min_val"] > 2 else 1
@@ -74,7 +74,7 @@ class Trace:
     """
 
     def __init__(self, step: nn.Module, example: Sequence[Tensor], axes: Sequence[Axes]) -> None:
-        dynamic = torch.export.ShapesCollection()
+        dynamic: Any = torch.export.ShapesCollection()
         for tensor, named in zip(example, axes, strict=True):
             dynamic[tensor] = dict.fromkeys(named, Dim.AUTO)
         try:

@@ -121,4 +121,5 @@ class InputQuantizer:
         if not self.dtype.is_floating_point:
             scaled = scaled.round()
         codes = scaled.clamp(limits.min, limits.max).to(self.dtype)
-        return (codes.float() * scale).to(x.dtype).flatten(-2)
+        rounded: Tensor = codes.float() * scale
+        return rounded.to(x.dtype).flatten(-2)

@@ -64,7 +64,7 @@ std::optional<Generated> generate_stencil(const Job& job) {
 
   Printer out(job.module, DeviceKind::Cpu);
   const int64_t channels = periods[0]->value;
-  const Digits digits(job, periods[1] / periods[0], periods[0]);
+  const Digits digits(job, periods[0], periods[1]);
   const int64_t tile = pixels_per_tile(job, digits.middle);
   std::vector<Store> stores;
   std::vector<Scalar> reductions;

@@ -122,7 +122,7 @@ std::vector<Candidate> register_transposition_candidates(const Job& job, double 
       continue;
     for (size_t i = 0; i + 1 < periods.size(); ++i) {
       if (offset_at(periods[i]) != offset_at(0) + 1) continue;
-      const Digits digits(job, periods[i + 1] / periods[i], periods[i]);
+      const Digits digits(job, periods[i], periods[i + 1]);
       if (const std::optional<Transposition> tiling =
               tiling_for(job, digits, bytes_of(load->dtype)))
         return {{seconds, [=] { return generate(job, *tiling); }}};

@@ -183,7 +183,7 @@ class SharedTransposition {
 std::vector<Candidate> shared_transposition_candidates(const Job& job, double seconds) {
   const Shape periods = periods_of(job, Expr::index(loops::kRow, job.kernel.rows));
   for (size_t i = 0; i + 1 < periods.size(); ++i) {
-    const SharedTransposition emitter(job, {job, periods[i + 1] / periods[i], periods[i]});
+    const SharedTransposition emitter(job, {job, periods[i], periods[i + 1]});
     if (emitter.applies()) return {{seconds, [=] { return emitter.generate(); }}};
   }
   return {};

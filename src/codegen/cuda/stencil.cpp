@@ -52,8 +52,8 @@ class Stencil {
     const bool is_window = periods.size() > 1 && periods[0].is_constant() && line.is_constant() &&
                            line->value <= kMostUnrolledTaps && part_.columns.is_constant() &&
                            part_.columns->value <= kMostTaps && plan_.passes.size() == 1;
-    if (is_window) return window_tilings({job_, periods[1] / periods[0], periods[0]}, line->value);
-    const Digits flat(job_, 1, job_.kernel.rows);
+    if (is_window) return window_tilings({job_, periods[0], periods[1]}, line->value);
+    const Digits flat(job_, job_.kernel.rows, job_.kernel.rows);
     const int64_t width = widest_vector(flat);
     return width == 0 ? std::vector<Tiling>() : std::vector{team_tiling(flat, width)};
   }
