@@ -8,7 +8,7 @@ WIDTH, LABELS, LONGEST, LINE = 760, 230, 440, 20
 STYLE = """
 text { font: 13px system-ui, sans-serif; fill: #1b2230 }
 .page { fill: #fff } .faint { fill: #616b7d; font-size: 11px } .bold { font-weight: 600 }
-.other { fill: #b9c1cf } .own { fill: #2f6fde }
+.other { fill: #b9c1cf } .own { fill: #2f6fde } .loss { fill: #c9402f }
 """
 
 
@@ -46,8 +46,12 @@ def bar_chart(groups: Mapping[str, Sequence[Bar]], caption: str) -> str:
             text(LABELS + length + 6, f"{ms:g} ms")
         y += LINE + 8
     text(10, caption, "faint")
+    return drawing(parts, y + 10)
+
+
+def drawing(parts: Sequence[str], height: int) -> str:
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {y + 10}" width="{WIDTH}">\n'
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="{WIDTH}">\n'
         f'<style>{STYLE}</style>\n<rect width="100%" height="100%" class="page"/>\n'
         + "\n".join(parts)
         + "\n</svg>\n"

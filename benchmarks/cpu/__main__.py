@@ -2,6 +2,9 @@
 
     python -m benchmarks.cpu [PART ...] [--names NAME ...] [--page docs/cpu.md]
 
+zoo         each of its entries beside eager and frozen Inductor
+engines     six of them beside ONNX Runtime and OpenVINO (pip install onnxruntime onnxscript
+            openvino)
 first-call  each workload's first call with empty caches, beside Inductor's
 workloads   each workload beside PyTorch's routes
 products    single products beside PyTorch's, and on one thread
@@ -15,7 +18,7 @@ import argparse
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import flyback
@@ -24,14 +27,16 @@ import torch
 from workloads import NAMES
 
 from ..workloads import device_name, replace_section
-from . import first_call, products, rivals, whole
+from . import architectures, engines, first_call, products, rivals, whole
 from .timing import Table
 
-PARTS: dict[str, Callable[[Sequence[str], str], Table]] = {
-    "workloads": lambda names, _: whole.report(names),
+PARTS: dict[str, Callable[[argparse.Namespace, str], Table]] = {
+    "zoo": lambda args, _: architectures.report(args.only, args.jobs),
+    "engines": lambda args, folder: engines.report(args.only, folder),
+    "workloads": lambda args, _: whole.report(args.names),
     "products": lambda *_: products.report(),
     "rivals": lambda _, folder: rivals.report(folder),
-    "first-call": lambda names, _: first_call.report(names),
+    "first-call": lambda args, _: first_call.report(args.names),
 }
 
 
@@ -41,6 +46,8 @@ def main() -> int:
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help="default: all")
     parser.add_argument("--names", nargs="+", default=NAMES, choices=NAMES)
+    parser.add_argument("--only", default="", help="a pattern for the zoo's entries")
+    parser.add_argument("--jobs", type=int, default=1, help="entries at once, on one thread each")
     parser.add_argument("--cache", help="keep compiled code here, so that a rerun starts sooner")
     parser.add_argument("--page", type=Path)
     args = parser.parse_args()
@@ -55,7 +62,7 @@ def main() -> int:
         for tool in ("TORCHINDUCTOR", "FLYBACK"):
             os.environ[f"{tool}_CACHE_DIR"] = os.path.join(args.cache or scratch, tool.lower())
         for part in args.parts or PARTS:
-            table = PARTS[part](args.names, scratch)
+            table = PARTS[part](args, scratch)
             print(f"{setting}.\n")
             correct &= table.is_correct
             if args.page:

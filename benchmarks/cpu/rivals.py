@@ -9,6 +9,7 @@ import statistics
 import subprocess
 from typing import Any
 
+import flyback
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ from workloads import build, llama
 
 from .timing import Table, Time, compiled, in_turns
 
-BERT_TOKENS = 128
+BERT_TOKENS, PROMPT_TOKENS = 128, 512
 
 
 class Bert(nn.Module):
@@ -151,6 +152,20 @@ def beside_llama_cpp(table: Table, folder: str) -> None:
     add_row(table, "`llama`, 4-bit", f"llama.cpp {result['build_commit']}", min(theirs), min(ours))
 
 
+def prompt_beside_llama_cpp(table: Table, folder: str) -> None:
+    """Flyback loads the same file, and gives the logits of the last token, as llama.cpp does."""
+    path, tokens = os.path.join(folder, "llama.gguf"), torch.randint(1000, (1, PROMPT_TOKENS))
+    fast = functools.partial(flyback.transformers.load(path), tokens, logits_to_keep=1)
+    fast()
+    words = ["llama-bench", "-m", path, "-t", torch.get_num_threads(), "-p", PROMPT_TOKENS]
+    words += ["-n", 0, "-r", 3, "-fa", "0,1", "-o", "json"]
+    results = json.loads(subprocess.check_output(list(map(str, words)), stderr=subprocess.DEVNULL))
+    samples = ([nanoseconds / 1e6 for nanoseconds in own["samples_ns"]] for own in results)
+    theirs = min(Time(statistics.median(times), min(times)) for times in samples)
+    name, rival = f"a prompt of {PROMPT_TOKENS}, Q4_0", f"llama.cpp {results[0]['build_commit']}"
+    add_row(table, name, rival, theirs, in_turns({"": fast}, rounds=3)[""])
+
+
 def report(folder: str) -> Table:
     def has(*modules: str) -> bool:
         return all(map(importlib.util.find_spec, modules))
@@ -162,6 +177,7 @@ def report(folder: str) -> Table:
         table.row("`vit` and BERT", "not measured: pip install onnx onnxruntime", "", "", "")
     if has("gguf") and shutil.which("llama-bench"):
         beside_llama_cpp(table, folder)
+        prompt_beside_llama_cpp(table, folder)
     else:
         table.row("`llama`", "not measured: needs gguf and llama-bench", "", "", "")
     return table

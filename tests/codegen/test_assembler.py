@@ -10,7 +10,10 @@ import torch.fx.experimental._config as symbolic_config
 from flyback._export import write_package
 from flyback._options import Options
 
+import zoo.measure
 from workloads import NAMES, build, llama, pixart
+
+QUICK_ENTRIES = "minilm-fp32", "qwen3-600m-decode-1", "r3d-18", "dlrm"
 
 
 def two_layers_of(name):
@@ -34,15 +37,13 @@ def two_layers_of(name):
     return model, [tuple(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in calls[0])]
 
 
-def warnings_for(model, calls, path, choose=None):
+def warnings_for(model, calls, path, arch="sm_90"):
     shapes = [
         {axis: torch.export.Dim.DYNAMIC for axis in range(x.dim()) if x.size(axis) != y.size(axis)}
         for x, y in zip(calls[0], calls[-1], strict=True)
     ]
     seen = []
-    options = Options(
-        arch="sm_90", tune=False, choose=choose, observe=lambda *said: seen.append(said)
-    )
+    options = Options(arch=arch, tune=False, observe=lambda *said: seen.append(said))
     with symbolic_config.patch(use_duck_shape=False):
         examples = {"forward": flyback.Example(calls[0], dynamic_shapes=shapes)}
         write_package(model, examples, "cuda", options, str(path))
@@ -54,6 +55,20 @@ def warnings_for(model, calls, path, choose=None):
 def test_no_kernel_spills_or_serialises(name, tmp_path):
     """These are the first choices. The tuner passes over any other that ptxas warns of."""
     assert warnings_for(*two_layers_of(name), tmp_path / "model.fly") == []
+
+
+def pytest_generate_tests(metafunc):
+    if "entry" in metafunc.fixturenames:
+        is_whole = metafunc.config.getoption("--full-size")
+        metafunc.parametrize("entry", list(zoo.ENTRIES) if is_whole else QUICK_ENTRIES)
+
+
+def test_the_zoo_compiles_for_blackwell_without_spills(entry, tmp_path):
+    """At its small size."""
+    model, args = zoo.ENTRIES[entry][1](False)
+    model.eval().requires_grad_(False)
+    for arch in "sm_100", "sm_120":
+        assert warnings_for(model, [args], tmp_path / "model.fly", arch) == []
 
 
 def test_a_spill_is_reported(tmp_path):

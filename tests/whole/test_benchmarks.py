@@ -29,3 +29,16 @@ def test_a_run_rewrites_its_part_of_a_page(tmp_path):
     assert (
         f"{measured['ms']:g} ms" in ElementTree.parse(page.with_suffix(".svg")).getroot().itertext()
     )
+
+
+def test_the_zoos_page_shows_losses(tmp_path):
+    rows = [{"name": "dlrm", "ms": 1.8356}, {"name": "flux", "ms": 3.9625}]
+    lines = (json.dumps(row | {"engine": "flyback", "correct": True}) for row in rows)
+    (tmp_path / "rows").write_text("\n".join(lines))
+    words = ["--rows", tmp_path / "rows", "--page", tmp_path / "zoo.md", "--card", "H100"]
+    subprocess.run([sys.executable, "-m", "benchmarks.zoo", *words], check=True, cwd=ROOT)
+    table = (tmp_path / "zoo.md").read_text()
+    assert "| `flux` | 21.25 | 15.85 | 3.9625 | 4.00 | 12.8 | yes |" in table
+    assert "geometric mean is 1.41" in table
+    bars = [part.get("class") for part in ElementTree.parse(tmp_path / "zoo.svg").iter()]
+    assert (bars.count("own"), bars.count("loss")) == (1, 1)
