@@ -117,7 +117,7 @@ Value choose(const Node& old, GemmOperands<Value> in, const Context& context) {
       context.remark(old, text("a GEMM of few rows misses the decoding kernel, since {}", refusal));
     }
   }
-  return gemm(how, {in.a, b});
+  return gemm(how, {.a = in.a, .b = b, .group_ends = in.group_ends});
 }
 
 }  // namespace

@@ -13,14 +13,11 @@ using namespace graph;
 
 namespace {
 
-/// With an N or a K below this, as in a depthwise convolution, tiles are mostly padding.
-constexpr int64_t kLeastExtent = 4;
-
 Refusal why_thin(const Node& node, const Target& target) {
   if (node.as<Contraction>() == nullptr) return {};
   const GemmOperands<Value> in = node.as<Contraction>()->named(node.operands);
   if (in.a.dtype() == DType::Bool) return "it multiplies bools";
-  if (in.a.size(2)->high < kLeastExtent) return "its K is below 4";
+  if (in.a.size(2)->high < kLeastGemmExtent) return "its K is below 4";
   const GemmProblem problem = GemmProblem::of(*node.as<Contraction>(), in, 0);
   if (problem.m == 1 && problem.batches != 1 && is_looked_up(in.b) &&
       problem.b_path == OperandPath::Copy && !streaming_refusal(problem, target).empty() &&
@@ -28,7 +25,7 @@ Refusal why_thin(const Node& node, const Target& target) {
     return "each row has a matrix of its own";
   // Even mostly empty tiles go through a convolution's patches faster than a reduction does.
   if (target.is_cuda() && node.as<Contraction>()->window) return {};
-  return in.b.size(1)->high < kLeastExtent ? "its N is below 4" : "";
+  return in.b.size(1)->high < kLeastGemmExtent ? "its N is below 4" : "";
 }
 
 }  // namespace

@@ -75,7 +75,7 @@ GraphPtr tile_groups(const Graph& graph, const Context& context) {
   const auto why_tiled = [&](const Node& node) -> Refusal {
     const auto* how = node.as<Contraction>();
     if (how == nullptr || !how->named(node.operands).group_ends) return {};
-    return streaming_refusal(GemmProblem::of(*how, how->named(node.operands), 0), context.target);
+    return groups_refusal(GemmProblem::of(*how, how->named(node.operands), 0), context.target);
   };
   const auto must_tile = [&](const Node& node) { return !why_tiled(node).empty(); };
   return replace(graph, must_tile, [&](const Node& old, const std::vector<Value>& in) {

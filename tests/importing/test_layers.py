@@ -44,15 +44,20 @@ def experts(x, weights, ends):
 
 
 def routed(*lengths):
-    x, weights = (torch.randint(-3, 4, (*s, 32)).bfloat16() for s in ([sum(lengths)], [4, 24]))
+    x, weights = (torch.randint(-3, 4, (*s, 64)).bfloat16() for s in ([sum(lengths)], [4, 24]))
     return x, weights, torch.tensor(lengths).cumsum(0).int()
 
 
 @pytest.mark.parametrize("route", comparison.ROUTES)
 @pytest.mark.parametrize(
     "runs",
-    [[(0, 2, 0, 1)], [(0, 131, 16, 1)], [(17, 17, 17, 17), (3, 0, 0, 0), (0, 0, 0, 90)]],
-    ids=["few rows", "uneven", "dynamic"],
+    [
+        [(0, 2, 0, 1)],
+        [(0, 29, 1, 3)],
+        [(0, 331, 16, 1)],
+        [(17, 17, 17, 17), (3, 0, 0, 0), (0, 0, 0, 90)],
+    ],
+    ids=["few rows", "one crowded", "uneven", "dynamic"],
 )
 def test_grouped_products(runs, route, device):
     calls = [routed(*lengths) for lengths in runs]

@@ -211,7 +211,7 @@ class GatedExperts(Experts):
 
 
 @pytest.mark.parametrize("is_interleaved", [False, True])
-@pytest.mark.parametrize("where", [pytest.param("cuda", marks=pytest.mark.cuda), "schedule"])
+@pytest.mark.parametrize("where", [pytest.param("cuda", marks=pytest.mark.cuda), "schedule", "cpu"])
 def test_a_gate_is_the_epilogue_of_its_experts(is_interleaved, where):
     """The rows past the last group give zeros."""
     layer, x = GatedExperts(is_interleaved), whole(45, 128)
@@ -219,10 +219,10 @@ def test_a_gate_is_the_epilogue_of_its_experts(is_interleaved, where):
     ids = (ends <= torch.arange(41)[:, None]).sum(1)
     want = F.pad(layer.gate(layer.exact(x[:41], ids)), (0, 0, 0, 4))
     stages, device = {}, "cuda" if where == "cuda" else "cpu"
-    options = {} if where == "cuda" else {"interpret": where, "arch": "sm_90"}
+    options = {"interpret": where, "arch": "sm_90"} if where == "schedule" else {}
     fast = compiled(layer.to(device), freeze=True, observe=stages.__setitem__, **options)
     assert torch.equal(fast(x.to(device), ends.to(device)).cpu(), want)
-    assert re.findall(r"(?m)^(\w+) \d", stages["schedule"]) == ["contraction"]
+    assert where == "cpu" or re.findall(r"(?m)^(\w+) \d", stages["schedule"]) == ["contraction"]
 
 
 @pytest.mark.cuda

@@ -72,7 +72,19 @@ Hooks::Hooks(const Job& job, DType packed, DType accumulator, bool uses_tiles)
   } else {
     size("m", job.kernel.rows);
     size("n", job.kernel.parts[0].columns);
+    write_groups();
   }
+}
+
+bool Hooks::is_grouped() const { return ops[0]->gemm_operands().group_ends != nullptr; }
+
+void Hooks::write_groups() {
+  flags({{"kIsGrouped", is_grouped()}});
+  if (!is_grouped()) return;
+  size("groups", ops[0]->groups());
+  out.open("static FLY_INLINE i64 group_end(Params p, Index key)");
+  out.line("return {};", out.value(ops[0]->gemm_operands().group_ends));
+  out.close();
 }
 
 void Hooks::constants(std::initializer_list<std::pair<std::string_view, int64_t>> values) {

@@ -30,6 +30,10 @@ class Hooks {
   /// Opens the struct, with its types.
   Hooks(const Job& job, DType packed, DType accumulator, bool uses_tiles = false);
 
+  bool is_grouped() const;
+  /// What a GEMM template's `batch` counts. See `rows_of`.
+  Expr batches() const { return is_grouped() ? ops[0]->groups() + 1 : job_.kernel.batches; }
+
   void constants(std::initializer_list<std::pair<std::string_view, int64_t>> values);
   void flags(std::initializer_list<std::pair<std::string_view, bool>> values);
   void size(std::string_view name, Expr formula);
@@ -75,6 +79,7 @@ class Hooks {
   using Body = std::function<void(const std::vector<Store>&, const std::string& position)>;
   void loop(std::vector<Store> stores, const Line& line, const Body& body);
   void write_prefetch(const std::vector<Store>& stores, const Line& line);
+  void write_groups();
   void write_line(const Line& line, Scalar operand);
   std::string address_of(Scalar operand);
 

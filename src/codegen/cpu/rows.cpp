@@ -1,6 +1,7 @@
 // Elementwise work and reductions on the CPU: loops over rows and columns, of which the one that
 // walks memory in order is vectorized.
 #include <bit>
+#include <set>
 
 #include "base/util.h"
 #include "codegen/cpu/light.h"
@@ -17,6 +18,7 @@ using loops::kRow;
 constexpr int64_t kMaxCarried = 32768;
 /// How many accumulators a reduction has. They fill a vector even when elements are bytes.
 constexpr int64_t kLanes = 64, kLeastVector = 8;
+constexpr size_t kMaxParts = 16;
 
 /// A reduction's `LaneReducer` or `LaneArgReducer`.
 class Reducer {
@@ -67,7 +69,7 @@ class RowsEmitter {
     if (columns_ == 1) fold_into_rows();
     if (!is_column_major()) {
       const TaskLoop tasks(out_, "row", rows_, columns_);
-      emit_along();
+      for (const auto& [stores, columns] : parts_of_a_row()) emit_along(stores, columns);
       return tasks.finish(job_);
     }
     // A piece is as many rows as are vectorized together.
@@ -183,12 +185,40 @@ class RowsEmitter {
     for (const Store& store : pass.stores) out_.store(store);
   }
 
-  /// The lanes are columns of one row.
-  void emit_along() {
+  /// Elementwise work is cut where a guard changes, as between the inputs of a concatenation. Each
+  /// part then has loads without masks, and computes only its own side of each `where`.
+  std::vector<std::pair<std::vector<Store>, Expr>> parts_of_a_row() const {
+    const std::vector<Scalar> roots = out_.pool().roots_of(stores_);
     const Expr column = Expr::index(kColumn, columns_);
+    std::set<int64_t> ends;
+    const auto add_cut = [&](Expr part) {
+      if (part->kind != symbolic::Kind::NonNegative || !part.uses(column->indices)) return;
+      const Expr rising = part->operands[0] - column, falling = part->operands[0] + column;
+      if (rising.is_constant()) ends.insert(-rising->value);
+      if (falling.is_constant()) ends.insert(falling->value + 1);
+    };
+    for (const Scalar scalar : loops::in_order(roots))
+      walk(scalar->index, add_cut), walk(scalar->guard, add_cut);
+    if (!columns_.is_constant() || limit_ || spreads_ || ends.empty() || ends.size() >= kMaxParts ||
+        !loops::all_of_kind(roots, loops::Kind::Reduce).empty())
+      return {{stores_, columns_}};
+    ends.insert(columns_->value);
+    std::vector<std::pair<std::vector<Store>, Expr>> parts;
+    for (int64_t begin = 0; const int64_t end : ends) {
+      if (end <= begin || end > columns_->value) continue;
+      loops::Substitution within(out_.pool(), kColumn, begin + Expr::index(kColumn, end - begin));
+      parts.emplace_back(mapped(stores_, [&](const Store& store) { return within(store); }),
+                         end - std::exchange(begin, end));
+    }
+    return parts;
+  }
+
+  /// The lanes are columns of one row.
+  void emit_along(const std::vector<Store>& stores, Expr columns) {
+    const Expr column = Expr::index(kColumn, columns);
     const Runs runs(column,
-                    limit_ || spreads_ ? columns_ : plain_run_length(out_.pool(), stores_, column));
-    const Passes plan = plan_passes(out_.pool(), split_into_runs(out_.pool(), stores_, runs));
+                    limit_ || spreads_ ? columns : plain_run_length(out_.pool(), stores, column));
+    const Passes plan = plan_passes(out_.pool(), split_into_runs(out_.pool(), stores, runs));
     const int64_t most = std::clamp<int64_t>(runs.length->high, 1, kLanes),
                   slots = std::bit_floor<uint64_t>(most);
     const std::string position = out_.index(runs.split(runs.whole));

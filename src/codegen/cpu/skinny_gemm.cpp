@@ -14,6 +14,7 @@ using loops::kKey;
 
 /// A task streams about this many bytes of B.
 constexpr int64_t kBytesPerTask = 256 << 10, kMaxColumnsPerTask = 1024;
+constexpr int64_t kMaxRegisterTileSide = 4;
 
 void write_quant_params(Hooks& hooks, int64_t k, int64_t group_size) {
   Printer& out = hooks.out;
@@ -75,19 +76,16 @@ Generated generate_skinny_gemm(const Job& job) {
     if (group_size % step != 0) group_size = std::gcd(group_size, step);
   }
 
-  // A register tile has up to 4 rows and 4 columns. Its accumulators and their scaled totals take
-  // half of the vector registers.
-  const int64_t accumulators = cpu.registers / 4;
-  const int64_t mr = ceil_div(max_m, ceil_div(max_m, 4));
-  const int64_t nr = std::bit_floor<uint64_t>(std::min<int64_t>(accumulators / mr, 4));
+  // Each accumulator of a quantized GEMM has a scaled total beside it.
+  const int64_t accumulators = format.is_quantized() ? cpu.registers / 4 : cpu.registers * 9 / 16;
   const int64_t tile_n =
       std::min(round_up(ceil_div(kBytesPerTask, line_bytes), kTileGrain), kMaxColumnsPerTask);
 
   hooks.write_fields(stored);
-  hooks.constants({{"kK", k}, {"kGroupSize", group_size}, {"kMaxM", max_m}});
-  hooks.constants(
-      {{"kMr", mr}, {"kNr", nr}, {"kTileN", tile_n}, {"kGemms", std::ssize(hooks.ops)}});
-  hooks.flags({{"kBInPlace", in_place}});
+  hooks.constants({{"kK", k}, {"kGroupSize", group_size}, {"kAccumulators", accumulators}});
+  hooks.constants({{"kTileM", max_m}, {"kTileN", tile_n}, {"kGemms", std::ssize(hooks.ops)}});
+  hooks.flags(
+      {{"kBInPlace", in_place}, {"kRowsVary", hooks.is_grouped() || job.kernel.rows != max_m}});
   hooks.write_load({.name = "a", .across = loops::kRow, .along = kK, .extent = k},
                    gemm->operands[0]);
   hooks.write_b_address();
@@ -97,14 +95,16 @@ Generated generate_skinny_gemm(const Job& job) {
   hooks.write_gemm_epilogue();
 
   // An upper bound on `SkinnyGemm::Scratch`: lines of A and B, quantization parameters, and C.
-  const int64_t padded_m = round_up(max_m, mr);
+  const int64_t padded_m = round_up(max_m, kMaxRegisterTileSide);
   const int64_t group_bytes = round_up((group_size > 0 ? k / group_size : 1) * 4, 64);
-  const int64_t scratch_bytes = (padded_m + 1 + nr) * (round_up(k, step) * bytes_of(packed) + 128) +
-                                (padded_m + 2 * tile_n) * group_bytes + 64 +
-                                std::ssize(hooks.ops) * padded_m * tile_n * bytes_of(gemm->dtype);
+  const int64_t scratch_bytes =
+      (padded_m + 1 + kMaxRegisterTileSide) * (round_up(k, step) * bytes_of(packed) + 128) +
+      (padded_m + 2 * tile_n) * group_bytes + 64 +
+      std::ssize(hooks.ops) * padded_m * tile_n * bytes_of(gemm->dtype);
   Generated generated = hooks.finish("SkinnyGemm", "cpu/skinny_gemm.h", scratch_bytes);
-  generated.blocks = job.kernel.batches * ceil_div(job.kernel.parts[0].columns, tile_n);
-  generated.tile = text("skinny N={}, {}-bit weights in {}", tile_n, bits, packed);
+  generated.blocks = hooks.batches() * ceil_div(job.kernel.parts[0].columns, tile_n);
+  generated.tile = text("skinny N={}, {}-bit weights in {}{}", tile_n, bits, packed,
+                        hooks.is_grouped() ? ", grouped" : "");
   return generated;
 }
 

@@ -113,7 +113,7 @@ Generated generate_tiled_gemm(const Job& job) {
           : std::clamp<int64_t>(ceil_div(std::min(k->high, kMaxPackedABytes), tile_k), 1,
                                 max_blocks_of_a);
   int64_t tile_n = !a_in_place && !keeps_a ? kMaxTileN : is_wide ? kTileGrain : 2 * kTileGrain;
-  const auto column_tasks = [&] { return job.kernel.batches * ceil_div(n, tile_n); };
+  const auto column_tasks = [&] { return hooks.batches() * ceil_div(n, tile_n); };
   while (tile_n > kTileGrain && (column_tasks() * ceil_div(m, tile_m)).hint() < kLeastWideTasks)
     tile_n /= 2;
   const Expr per_task = rows_per_task(m, tile_m, mr, column_tasks());
@@ -121,9 +121,9 @@ Generated generate_tiled_gemm(const Job& job) {
   hooks.size("k", k);
   hooks.size("rows_per_task", per_task);
   hooks.constants({{"kMr", mr},
-                   {"kTailMr", panels.uses_tiles ? 16
-                               : m.is_constant() ? m->value % mr
-                                                 : 1},
+                   {"kTailMr", panels.uses_tiles                        ? 16
+                               : m.is_constant() && !hooks.is_grouped() ? m->value % mr
+                                                                        : -1},
                    {"kNrVectors", panels.vectors},
                    {"kGemms", std::ssize(hooks.ops)}});
   hooks.constants(
@@ -155,9 +155,9 @@ Generated generate_tiled_gemm(const Job& job) {
       std::ssize(hooks.ops) * tile_m * tile_n + tile_words * panels.columns +
       ((a_in_place ? 1 : blocks_of_a * tile_m) + lanes) * (tile_words + 16) + tile_m + 32;
   Generated generated = hooks.finish("TiledGemm", "cpu/tiled_gemm.h", scratch_words * acc_bytes);
-  generated.blocks = column_tasks() * ceil_div(m, per_task);
-  generated.tile =
-      text("{}x{}x{} in {}{}", tile_m, tile_n, tile_k, packed, panels.uses_tiles ? ", AMX" : "");
+  generated.blocks = column_tasks() * (hooks.is_grouped() ? 1 : ceil_div(m, per_task));
+  generated.tile = text("{}x{}x{} in {}{}{}", tile_m, tile_n, tile_k, packed,
+                        panels.uses_tiles ? ", AMX" : "", hooks.is_grouped() ? ", grouped" : "");
   return generated;
 }
 

@@ -5,6 +5,8 @@ namespace {
 
 /// Beyond these, plain weights are better packed into panels.
 constexpr int64_t kMostPlainRows = 8, kLeastPlainK = 64, kMostPlainK = 1 << 16;
+/// Below this, packing each batch's A costs more than a skinny GEMM saves.
+constexpr int64_t kLeastBatchedN = 64;
 constexpr int64_t kWidestHead = 256;
 
 }  // namespace
@@ -40,12 +42,17 @@ Indices CpuPanels::indices_of(Expr column, Expr along_k) const {
 }
 
 Refusal cpu_skinny_refusal(const GemmProblem& problem) {
+  // A group with more rows than usual takes several passes.
+  const int64_t rows = problem.groups == 0
+                           ? problem.most_m
+                           : problem.m.hint() / std::max<int64_t>(problem.groups.hint(), 1);
   if (problem.how.b_format.is_quantized()) {
     if (!is_float(problem.a_dtype)) return "its input is not in floating point";
-    return problem.most_m > kSkinnyRows ? "it has more than 16 rows" : "";
+    return rows > kSkinnyRows ? "it has more than 16 rows" : "";
   }
-  if (problem.batches != 1) return "it is batched";
-  if (problem.most_m > kMostPlainRows) return "it has more than 8 rows";
+  if (problem.batches != 1 && problem.n.hint() < kLeastBatchedN)
+    return "it is batched, with an N below 64";
+  if (rows > kMostPlainRows) return "it has more than 8 rows";
   if (!problem.k.is_constant() || problem.k->value < kLeastPlainK || problem.k->value > kMostPlainK)
     return "its K is not fixed, and from 64 to 65,536";
   return problem.b_path == OperandPath::TransposedCopy ? "its weights are not K-major" : "";

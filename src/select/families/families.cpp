@@ -43,9 +43,16 @@ AttentionProblem AttentionProblem::of(const Node& attention) {
 }
 
 Refusal skinny_refusal(const GemmProblem& problem, const Target& target) {
-  if (problem.groups != 0) return "its rows are in groups";
   if (problem.has_a_scales) return "its input has scales for blocks";
-  return target.is_cuda() ? skinny_gemm(problem, target).refusal : cpu_skinny_refusal(problem);
+  if (!target.is_cuda()) return cpu_skinny_refusal(problem);
+  return problem.groups != 0 ? "its rows are in groups" : skinny_gemm(problem, target).refusal;
+}
+
+Refusal groups_refusal(const GemmProblem& problem, const Target& target) {
+  if (target.is_cuda()) return streaming_gemm_refusal(problem, target);
+  return problem.n->high < kLeastGemmExtent || problem.k->high < kLeastGemmExtent
+             ? "its N or its K is below 4"
+             : "";
 }
 
 Refusal streaming_refusal(const GemmProblem& problem, const Target& target) {

@@ -26,6 +26,8 @@ struct Support {
 
 /// The most rows of a skinny GEMM.
 inline constexpr int kSkinnyRows = 16;
+/// With an N or a K below this, as in a depthwise convolution, tiles are mostly padding.
+inline constexpr int64_t kLeastGemmExtent = 4;
 /// About how much of B a skinny GEMM has in flight on each multiprocessor before it starts.
 inline constexpr int64_t kSkinnyBytesInFlight = 128 << 10;
 
@@ -93,6 +95,8 @@ struct AttentionProblem {
 
 Refusal skinny_refusal(const GemmProblem& problem, const Target& target);
 Refusal streaming_refusal(const GemmProblem& problem, const Target& target);
+/// Why no family takes its rows in groups, as they lie.
+Refusal groups_refusal(const GemmProblem& problem, const Target& target);
 Refusal attention_refusal(const AttentionProblem& problem, const Target& target);
 /// Why the GEMM's family cannot make A in a prologue, and hold it.
 Refusal prologue_refusal(const GemmProblem& problem, const Target& target);

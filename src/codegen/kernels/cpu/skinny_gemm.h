@@ -20,10 +20,11 @@ concept SkinnyGemmProblem =
     GemmProblem<P> && WithFields<P> && LoadsA<P> &&
     (P::kBInPlace || LoadsB<P, typename P::Stored>) &&
     requires(typename P::Params p, int gemm, i64 batch, i64 column, f32* scales, f32* shifts) {
-      P::kMaxM;       // The largest M of any call.
-      P::kK;          // K is static.
-      P::kNr;         // The columns of the register tile.
-      P::kGroupSize;  // Of B's quantization, or 0. It divides a step, or a step divides it.
+      P::kTileM;         // The most rows that are multiplied at once. Only a group may have more.
+      P::kRowsVary;      // Otherwise there are always so many.
+      P::kK;             // K is static.
+      P::kAccumulators;  // The vector registers that a register tile may take.
+      P::kGroupSize;     // Of B's quantization, or 0. It divides a step, or a step divides it.
       // Writes the scale and shift of each group of a column. The template argument is `kBias`.
       requires P::kGroupSize == 0 || requires {
         P::template quant_params<0>(p, gemm, batch, column, scales, shifts);
@@ -44,7 +45,8 @@ class SkinnyGemm {
   using Table = typename Unpacker::Table;
 
   static constexpr int kLanes = Simd::kLanes, kPerWord = Simd::kPerWord, kBytes = P::kVectorBytes;
-  static constexpr int kMr = P::kMr, kNr = P::kNr;
+  /// The largest register tile's rows, and its columns.
+  static constexpr int kMaxMr = 4, kMaxNr = 4;
   static constexpr int kFields = 8 * sizeof(Word) / P::kBits, kParts = kFields / kPerWord;
   /// A step is one vector of weights.
   static constexpr int kStep = kFields * kLanes, kSteps = ceil_div(P::kK, kStep);
@@ -68,27 +70,38 @@ class SkinnyGemm {
     Acc initial;                          ///< See `Dot::kOffsetsB`.
   };
   struct Scratch {
-    i64 packed_batch;  ///< One more than the batch whose A is packed, or 0.
+    i64 held_rows;  ///< Where the rows of A that are packed begin, plus 1, or 0.
     Table table;
-    RowOfA a[ceil_div(P::kMaxM, kMr) * kMr];
-    alignas(64) Acc c[P::kGemms][ceil_div(P::kMaxM, kMr) * kMr][P::kTileN];
+    RowOfA a[ceil_div(P::kTileM, kMaxMr) * kMaxMr];
+    alignas(64) Acc c[P::kGemms][ceil_div(P::kTileM, kMaxMr) * kMaxMr][P::kTileN];
     alignas(64) Packed line[kSteps * kStep];
-    Words lines[kNr][P::kBInPlace ? 1 : kSteps];
+    Words lines[kMaxNr][P::kBInPlace ? 1 : kSteps];
     AccVector scales[P::kTileN][kGroupVectors], shifts[P::kTileN][kGroupVectors];
   };
 
   static void run(const Params& p, i64 task, Scratch& s) {
-    const int rows = P::m(p);
     const i64 tiles = ceil_div<i64>(P::n(p), P::kTileN), batch = task / tiles;
-    if (s.packed_batch != batch + 1) {
-      if (s.packed_batch == 0) __builtin_memset(&s, 0, sizeof s);
-#pragma GCC unroll 1
-      for (int r = 0; r < rows; ++r) pack_a(p, batch, r, s.line, s.a[r]);
-      s.table = Unpacker::table_of(p);
-      s.packed_batch = batch + 1;
-    }
     const i64 column = task % tiles * P::kTileN;
     const int columns = tile_extent(P::n(p), column, P::kTileN);
+    const RowRange rows = rows_of<P>(p, batch);
+    if constexpr (P::kIsGrouped) {
+      if (!rows.has_b) return write_zeros<P>(p, rows, column, column + columns);
+    }
+#pragma GCC unroll 1
+    for (i64 row = rows.begin; row < rows.end; row += P::kTileM)
+      run_tile(p, s, batch, row, tile_extent(rows.end, row, P::kTileM), column, columns);
+  }
+
+ private:
+  static FLY_INLINE void run_tile(const Params& p, Scratch& s, i64 batch, i64 row, int rows,
+                                  i64 column, int columns) {
+    if (const i64 place = batch * P::m(p) + row + 1; s.held_rows != place) {
+      if (s.held_rows == 0) __builtin_memset(&s, 0, sizeof s);
+#pragma GCC unroll 1
+      for (int r = 0; r < rows; ++r) pack_a(p, batch, row + r, s.line, s.a[r]);
+      s.table = Unpacker::table_of(p);
+      s.held_rows = place;
+    }
 #pragma GCC unroll 1
     for (int gemm = 0; gemm < P::kGemms; ++gemm) {
       if constexpr (kIsQuantized) {
@@ -99,25 +112,43 @@ class SkinnyGemm {
                                           reinterpret_cast<Acc*>(s.shifts[c]));
         }
       }
-      const int strip = ceil_div(columns, kNr);
-#pragma GCC unroll 1
-      for (int c = 0; c < strip; ++c) {
-        const Columns own = columns_at(p, s, gemm, batch, column, columns, c, strip);
-#pragma GCC unroll 1
-        for (int r = 0; r < rows; r += kMr) multiply(s, own, r, s.c[gemm][r]);
-      }
+      const auto try_height = [&]<int Mr>() {
+        if constexpr (P::kRowsVary ? Mr <= P::kTileM : Mr == mr_for(P::kTileM)) {
+          if (Mr == mr_for(rows)) multiply_tile<Mr>(p, s, gemm, batch, rows, column, columns);
+        }
+      };
+      [&]<int... I>(Sequence<I...>) {
+        (try_height.template operator()<I + 1>(), ...);
+      }(Iota<kMaxMr>());
     }
 #pragma GCC unroll 1
-    for (int r = 0; r < rows; ++r)
-      P::epilogue(p, batch, r, column, column + columns, s.c[0][r], s.c[P::kGemms - 1][r]);
+    for (int r = 0; r < rows; ++r) {
+      P::epilogue(p, batch, row + r, column, column + columns, s.c[0][r], s.c[P::kGemms - 1][r]);
+    }
   }
 
- private:
+  /// The height of the fewest and most even register tiles that cover the rows.
+  static constexpr int mr_for(int rows) { return ceil_div(rows, ceil_div(rows, kMaxMr)); }
+
+  template <int Mr>
+  static FLY_INLINE void multiply_tile(const Params& p, Scratch& s, int gemm, i64 batch, int rows,
+                                       i64 column, int columns) {
+    constexpr int kNr = P::kAccumulators < Mr * kMaxNr ? P::kAccumulators / Mr : kMaxNr;
+    const int strip = ceil_div(columns, kNr);
+#pragma GCC unroll 1
+    for (int c = 0; c < strip; ++c) {
+      const Columns<kNr> own = columns_at<kNr>(p, s, gemm, batch, column, columns, c, strip);
+#pragma GCC unroll 1
+      for (int r = 0; r < rows; r += Mr) multiply<Mr, kNr>(s, own, r, s.c[gemm][r]);
+    }
+  }
+
   /// The columns of one register tile. They lie a strip of the task's tile apart, so that each of
   /// them goes on through memory in order from one register tile to the next.
+  template <int Nr>
   struct Columns {
-    int n[kNr];  ///< Counted from the tile's first.
-    const char* lines[kNr];
+    int n[Nr];  ///< Counted from the tile's first.
+    const char* lines[Nr];
   };
 
   /// The field, counted along K, that is in this slot of a part's word.
@@ -125,7 +156,7 @@ class SkinnyGemm {
     return kSame<Packed, i16> && kParts > 1 ? part + kParts * slot : part * kPerWord + slot;
   }
 
-  static void pack_a(const Params& p, i64 batch, int row, Packed* line, RowOfA& to) {
+  static void pack_a(const Params& p, i64 batch, i64 row, Packed* line, RowOfA& to) {
     P::load_a(p, batch, row, 0, P::kK, line);
     if constexpr (Simd::kOffsetsB) to.initial = -Simd::compensation(line, P::kK);
 #pragma GCC unroll 1
@@ -162,12 +193,13 @@ class SkinnyGemm {
   }
 
   /// Columns past the tile's end repeat its last.
-  static FLY_INLINE Columns columns_at(const Params& p, Scratch& s, int gemm, i64 batch, i64 tile,
-                                       int columns, int first, int strip) {
-    Columns own;
-    for (int c = 0; c < kNr; ++c) own.n[c] = minimum(first + c * strip, columns - 1);
+  template <int Nr>
+  static FLY_INLINE Columns<Nr> columns_at(const Params& p, Scratch& s, int gemm, i64 batch,
+                                           i64 tile, int columns, int first, int strip) {
+    Columns<Nr> own;
+    for (int c = 0; c < Nr; ++c) own.n[c] = minimum(first + c * strip, columns - 1);
 #pragma GCC unroll 1
-    for (int c = 0; c < kNr; ++c) {
+    for (int c = 0; c < Nr; ++c) {
       const i64 column = tile + own.n[c];
       if constexpr (P::kBInPlace) {
         own.lines[c] = static_cast<const char*>(P::b_address(p, gemm, batch, column, 0));
@@ -189,12 +221,12 @@ class SkinnyGemm {
     return __builtin_shufflevector(each, each, (I * kGroupsPerRound / kLanes)...);
   }
 
-  template <bool IsWhole>
-  static FLY_INLINE void add_step(AccVector (&acc)[kMr][kNr], const RowOfA* a, const Columns& own,
+  template <bool IsWhole, int Mr, int Nr>
+  static FLY_INLINE void add_step(AccVector (&acc)[Mr][Nr], const RowOfA* a, const Columns<Nr>& own,
                                   const Table& table, int step) {
-    Words words[kNr] = {};
+    Words words[Nr] = {};
 #pragma GCC unroll 4
-    for (int c = 0; c < kNr; ++c) {
+    for (int c = 0; c < Nr; ++c) {
       const char* from = own.lines[c] + step * kBytes;
       prefetch_to_l2(from + kPrefetchBytes);
       Words loaded = {};
@@ -206,26 +238,27 @@ class SkinnyGemm {
     }
     // Neighbouring instructions have different accumulators, so none waits for the one before.
 #pragma GCC unroll 32
-    for (int i = 0; i < kParts * kNr; ++i) {
-      const int part = i / kNr, c = i % kNr;
+    for (int i = 0; i < kParts * Nr; ++i) {
+      const int part = i / Nr, c = i % Nr;
       const Words b = Unpacker::unpack(words[c], part, table);
 #pragma GCC unroll 4
-      for (int r = 0; r < kMr; ++r) Simd::accumulate(acc[r][c], b, a[r].parts[step][part]);
+      for (int r = 0; r < Mr; ++r) Simd::accumulate(acc[r][c], b, a[r].parts[step][part]);
     }
   }
 
-  static FLY_INLINE void multiply(const Scratch& s, const Columns& own, int row, Acc* c_rows) {
+  template <int Mr, int Nr>
+  static FLY_INLINE void multiply(const Scratch& s, const Columns<Nr>& own, int row, Acc* c_rows) {
     const RowOfA* a = s.a + row;
-    AccVector totals[kMr][kNr] = {};
+    AccVector totals[Mr][Nr] = {};
     const auto add_round = [&]<bool IsWhole>(int round) __attribute__((always_inline)) {
-      AccVector acc[kMr][kNr] = {};
+      AccVector acc[Mr][Nr] = {};
       constexpr int kCount = IsWhole ? kRound : kWholeSteps % kRound;
 #pragma GCC unroll 1
       for (int i = 0; i < kCount; ++i) add_step<true>(acc, a, own, s.table, round * kRound + i);
       if constexpr (!IsWhole) add_step<false>(acc, a, own, s.table, kWholeSteps);
 #pragma GCC unroll 16
-      for (int i = 0; i < kMr * kNr; ++i) {
-        const int r = i / kNr, c = i % kNr;
+      for (int i = 0; i < Mr * Nr; ++i) {
+        const int r = i / Nr, c = i % Nr;
         if constexpr (kIsQuantized) {
           totals[r][c] += acc[r][c] * scales_of(s.scales[own.n[c]], round, Iota<kLanes>());
         } else {
@@ -239,8 +272,8 @@ class SkinnyGemm {
     if constexpr (kWholeSteps < kSteps) add_round.template operator()<false>(kWholeSteps / kRound);
 
 #pragma GCC unroll 16
-    for (int i = 0; i < kMr * kNr; ++i) {
-      const int r = i / kNr, c = i % kNr;
+    for (int i = 0; i < Mr * Nr; ++i) {
+      const int r = i / Nr, c = i % Nr;
       Acc& result = c_rows[r * P::kTileN + own.n[c]];
       if constexpr (kIsFloat<Acc>) {
 #pragma GCC unroll 1

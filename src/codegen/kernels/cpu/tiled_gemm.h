@@ -16,11 +16,12 @@ concept TiledGemmProblem =
     (P::kDecodesB ? DecodedProblem<P> : P::kBInPlace || LoadsB<P, typename P::Packed>) &&
     requires(typename P::Params p, i64 batch, i64 row, i64 k) {
       P::k(p);              // It may depend on the call's sizes.
+      P::kMr;               // The rows of the microkernel's register tile.
       P::rows_per_task(p);  // A multiple of `kMr`, which may depend on the threads.
       P::kTileM;            // The most of those.
       P::kTileK;            // The length of a K block.
       P::kNrVectors;        // The width of a panel, and of the register tile, in vectors.
-      P::kTailMr;           // The register tile's rows for what `kMr` leaves over, or 0 if nothing.
+      P::kTailMr;           // The rows that `kMr` leaves over, or -1 if they vary.
       P::kBlocksOfA;        // How many K blocks of packed A the scratch has room for.
       P::kBIsKMajor;        // Otherwise N-major.
       P::kCodesPerElement;  // Of B, as `b_address` and `load_b` count them.
@@ -48,7 +49,7 @@ class TiledGemm {
 
  public:
   struct Scratch {
-    i64 held_row_tile;  ///< That of this thread's last task, plus 1, since scratch starts as 0.
+    i64 held_rows;  ///< Where this thread's last tile began, plus 1, since scratch starts as 0.
     alignas(64) Acc c[P::kGemms][P::kTileM][P::kTileN];
     alignas(64) Word panel[P::kTileK / kPerWord][kNr];
     alignas(64) Packed a[P::kBlocksOfA][P::kAInPlace ? 1 : P::kTileM][kPitch];
@@ -56,17 +57,31 @@ class TiledGemm {
     Acc initial[P::kTileM];  ///< Each row's accumulators start from it. See `Dot::kOffsetsB`.
   };
 
+  /// A task of a grouped GEMM takes all of its group's rows, whose number only the data says.
   static void run(const Params& p, i64 task, Scratch& s) {
     const TileScope<P::kUsesTiles> tile_registers;
-    const i64 tiles_m = ceil_div<i64>(P::m(p), P::rows_per_task(p)),
-              tiles_n = ceil_div<i64>(P::n(p), P::kTileN);
-    const i64 row_tile = task / tiles_n, batch = row_tile / tiles_m;
-    const i64 row = row_tile % tiles_m * P::rows_per_task(p), column = task % tiles_n * P::kTileN;
-    const int rows = minimum(P::rows_per_task(p), P::m(p) - row),
-              columns = tile_extent(P::n(p), column, P::kTileN);
-    const bool is_new = s.held_row_tile != row_tile + 1;
+    const i64 height = P::rows_per_task(p), tiles_n = ceil_div<i64>(P::n(p), P::kTileN),
+              tiles_m = P::kIsGrouped ? 1 : ceil_div<i64>(P::m(p), height);
+    const i64 batch = task / tiles_n / tiles_m, column = task % tiles_n * P::kTileN;
+    const int columns = tile_extent(P::n(p), column, P::kTileN);
+    const RowRange rows = rows_of<P>(p, batch);
+    if constexpr (P::kIsGrouped) {
+      if (!rows.has_b) return write_zeros<P>(p, rows, column, column + columns);
+    }
+#pragma GCC unroll 1
+    for (i64 row = rows.begin + task / tiles_n % tiles_m * height; row < rows.end; row += height) {
+      run_tile(p, s, batch, row, minimum(height, rows.end - row), column, columns);
+      if (!P::kIsGrouped) break;
+    }
+  }
+
+ private:
+  static FLY_INLINE void run_tile(const Params& p, Scratch& s, i64 batch, i64 row, int rows,
+                                  i64 column, int columns) {
+    const i64 place = batch * P::m(p) + row + 1;
+    const bool is_new = s.held_rows != place;
     if (is_new) find_initial(p, s, batch, row, rows);
-    s.held_row_tile = row_tile + 1;
+    s.held_rows = place;
 
     PanelStart at = {.gemm = 0, .column = column, .k = 0};
     while (at.column < column + columns) {
@@ -94,7 +109,6 @@ class TiledGemm {
     }
   }
 
- private:
   /// Whether all K blocks of packed A fit, so that they also serve the next task in these rows.
   static FLY_INLINE bool keeps_a(const Params& p) { return P::k(p) <= P::kBlocksOfA * P::kTileK; }
   static FLY_INLINE i64 block_of_a(const Params& p, i64 k) {
@@ -212,6 +226,9 @@ class TiledGemm {
     };
     register_tiles.template operator()<P::kMr>();
     if constexpr (P::kTailMr > 0) register_tiles.template operator()<P::kTailMr>();
+    if constexpr (P::kTailMr < 0 && P::kMr > 4) register_tiles.template operator()<4>();
+    if constexpr (P::kTailMr < 0 && P::kMr > 2) register_tiles.template operator()<2>();
+    if constexpr (P::kTailMr < 0) register_tiles.template operator()<1>();
   }
 };
 
