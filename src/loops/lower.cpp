@@ -189,11 +189,9 @@ class Lowering {
     return stride;
   }
 
-  /// The layout that a user wants, else that of the first load that runs over all the axes.
-  TensorSpec layout_for(Scalar body, const graph::Type& type) const {
-    const Shape& wanted = demands_[node_->id].strides;
-    if (!wanted.empty()) return {type.dtype, type.shape, wanted};
-    const Indices axes = axes_of(type.shape);
+  /// That of the first load that runs over all the axes.
+  Shape strides_like_loads(Scalar body, const Shape& shape) const {
+    const Indices axes = axes_of(shape);
     std::vector<int> order = sequence(axes.size());
     for (const Scalar load : all_of_kind({&body, 1}, Kind::Load)) {
       const std::vector<double> slopes =
@@ -202,7 +200,30 @@ class Lowering {
       std::ranges::stable_sort(order, std::greater(), [&](int axis) { return slopes[axis]; });
       break;
     }
-    return {type.dtype, type.shape, strides_in_order(type.shape, order)};
+    return strides_in_order(shape, order);
+  }
+
+  /// The layout that a user wants, else that of the loads.
+  TensorSpec layout_for(Scalar body, const graph::Type& type) const {
+    const Shape& wanted = demands_[node_->id].strides;
+    return {type.dtype, type.shape, wanted.empty() ? strides_like_loads(body, type.shape) : wanted};
+  }
+
+  /// A reduction over overlapping windows loads far more than it stores. So it keeps the contiguous
+  /// axis of its loads, and transposes as it stores.
+  TensorSpec layout_of_reduction(Scalar body, const graph::Type& type, Expr columns) const {
+    TensorSpec spec = layout_for(body, type);
+    const int64_t loaded = (element_count(type.shape) * columns).hint();
+    const bool overlaps =
+        std::ranges::all_of(all_of_kind({&body, 1}, Kind::Load), [&](Scalar load) {
+          return 2 * module_.buffers[load->buffer()].elements.hint() <= loaded;
+        });
+    const Shape own = strides_like_loads(body, type.shape);
+    const auto differs = [&](int axis) {
+      return type.shape[axis].hint() > 1 && own[axis] == 1 && spec.strides[axis] != 1;
+    };
+    if (overlaps && std::ranges::any_of(sequence(own.size()), differs)) spec.strides = own;
+    return spec;
   }
 
   void give_inlined_or_stored(const Lowered& value) {
@@ -257,7 +278,7 @@ class Lowering {
     more_sizes.insert(more_sizes.begin(), columns);
     const Scalar body =
         pool().make({kind, result.dtype, what, 0, 1, {along_columns()}, std::move(more_sizes)});
-    give(store(combined(body), layout_for(body, result), columns));
+    give(store(combined(body), layout_of_reduction(body, result, columns), columns));
   }
 
   template <class Descriptor, class Operands>

@@ -133,6 +133,8 @@ class Substitution {
   Scalar operator()(Scalar scalar);
   Store operator()(const Store& store);
 
+  void bind(Scalar from, Scalar to) { done_[from] = to; }
+
   /// Sees each load after the substitution, and returns what to use for it.
   std::function<Scalar(Scalar)> on_load;
 

@@ -167,7 +167,7 @@ void Hooks::write_line(const Line& line, Scalar operand) {
   if (line.is_whole && line.extent.is_constant() && line.extent->value <= kMostUnrolledLine) {
     const Expr plain =
         plain_run_length(out.pool(), {{.value = operand}}, Expr::index(line.along, line.extent));
-    if (plain.hint() < 8 || (plain == line.extent && operand->index->divisions > 0 &&
+    if (plain.hint() < 16 || (plain == line.extent && operand->index->divisions > 0 &&
                              slope(operand->index, Expr::index(line.along, line.extent)) != 1)) {
       for (const int i : sequence(line.extent->value)) {
         out.line("write(to, {}, Wide<{}>({}));", i, line.type,

@@ -18,6 +18,7 @@ using loops::kRow;
 constexpr int64_t kMaxCarried = 32768;
 /// How many accumulators a reduction has. They fill a vector even when elements are bytes.
 constexpr int64_t kLanes = 64, kLeastVector = 8;
+constexpr int64_t kMaxUnrolledColumns = 15;
 constexpr size_t kMaxParts = 16;
 
 /// A reduction's `LaneReducer` or `LaneArgReducer`.
@@ -66,7 +67,8 @@ class RowsEmitter {
         columns_(job.kernel.parts[0].columns) {}
 
   Generated generate() {
-    if (columns_ == 1) fold_into_rows();
+    if (is_worth_unrolling()) unroll_reduction();
+    if (columns_ == 1) fold_into_rows(), block_transposition();
     if (!is_column_major()) {
       const TaskLoop tasks(out_, "row", rows_, columns_);
       for (const auto& [stores, columns] : parts_of_a_row()) emit_along(stores, columns);
@@ -86,6 +88,60 @@ class RowsEmitter {
   }
 
  private:
+  /// Whether it is one reduction, of rows too short to be worth a vector's horizontal sum.
+  bool is_worth_unrolling() const {
+    if (!columns_.is_constant() || columns_->value < 2 || columns_->value > kMaxUnrolledColumns ||
+        is_column_major())
+      return false;
+    const std::vector<Pass> passes = plan_passes(out_.pool(), stores_).passes;
+    return passes.size() == 1 && passes[0].stores.empty() && passes[0].reductions.size() == 1 &&
+           !finds_index(passes[0].reductions[0]->combiner());
+  }
+
+  /// Spells it out, which leaves elementwise work that is vectorized across the rows.
+  void unroll_reduction() {
+    const Scalar reduction = plan_passes(out_.pool(), stores_).passes[0].reductions[0];
+    Scalar total = nullptr;
+    for (const int column : sequence(columns_->value)) {
+      const Scalar element =
+          loops::Substitution(out_.pool(), kColumn, column)(reduction->operands[0]);
+      total = total == nullptr ? element
+                               : out_.pool().apply(joining_op(reduction->combiner()),
+                                                   reduction->dtype, {total, element});
+    }
+    loops::Substitution spelled(out_.pool(), {});
+    spelled.bind(reduction, total);
+    stores_ = mapped(stores_, [&](const Store& store) { return spelled(store); });
+    columns_ = 1;
+  }
+
+  /// Lanes whose loads lie a large power of two apart evict each other from the cache, before the
+  /// next row reads their neighbours. So a few lanes go through several rows before the next do.
+  void block_transposition() {
+    constexpr int64_t kBlockRows = 16, kBlockLanes = 8, kConflictBytes = 512;
+    const Expr row = Expr::index(kRow, rows_), column = Expr::index(kColumn, columns_);
+    if (limit_ || spreads_ || row.is_constant() || columns_.hint() <= kBlockLanes ||
+        !divides(kBlockLanes, columns_) || !divides(kBlockRows, rows_))
+      return;
+    const auto conflicts = [&](Scalar load) {
+      const Expr first = replaced(load->index, column, 0),
+                 stride = replaced(load->index, column, 1) - first;
+      return stride != 0 && stride->indices == 0 &&
+             replaced(first, row, 1) - replaced(first, row, 0) == 1 &&
+             stride.hint() * bytes_of(load->dtype) % kConflictBytes == 0;
+    };
+    if (std::ranges::none_of(
+            loops::all_of_kind(out_.pool().roots_of(stores_), loops::Kind::Load), conflicts))
+      return;
+    const Shape blocks = {rows_ / kBlockRows, columns_ / kBlockLanes, kBlockRows};
+    rows_ = element_count(blocks), columns_ = kBlockLanes;
+    const Indices at = unflatten(Expr::index(kRow, rows_), blocks);
+    loops::Substitution blocked(out_.pool(),
+                                {{kRow, at[0] * kBlockRows + at[2]},
+                                 {kColumn, at[1] * kBlockLanes + Expr::index(kColumn, columns_)}});
+    stores_ = mapped(stores_, [&](const Store& store) { return blocked(store); });
+  }
+
   /// Elementwise work becomes rows with plain strides, or pieces of one long row.
   void fold_into_rows() {
     const Expr flat = Expr::index(kRow, rows_), total = rows_;
@@ -193,9 +249,11 @@ class RowsEmitter {
     std::set<int64_t> ends;
     const auto add_cut = [&](Expr part) {
       if (part->kind != symbolic::Kind::NonNegative || !part.uses(column->indices)) return;
-      const Expr rising = part->operands[0] - column, falling = part->operands[0] + column;
-      if (rising.is_constant()) ends.insert(-rising->value);
-      if (falling.is_constant()) ends.insert(falling->value + 1);
+      const Expr first = replaced(part->operands[0], column, 0),
+                 step = replaced(part->operands[0], column, 1) - first;
+      if (!first.is_constant() || step == 0 || part->operands[0] != first + step * column) return;
+      if (step.is_constant())
+        ends.insert((step->value > 0 ? ceil_div(-first, step) : first / -step + 1)->value);
     };
     for (const Scalar scalar : loops::in_order(roots))
       walk(scalar->index, add_cut), walk(scalar->guard, add_cut);

@@ -152,17 +152,43 @@ Value image_to_columns(const Call& c) {
   return reindex_padded(x, c.shape(), indices);
 }
 
+/// Along one axis, the windows that may cover a pixel. They are counted by their taps or by their
+/// positions, whichever are fewer.
+struct Covering {
+  explicit Covering(const Window::Axis& axis)
+      : axis(axis), windows(ceil_div(axis.dilation * (axis.taps - 1) + 1, axis.stride)) {}
+
+  bool is_by_taps() const { return axis.taps.hint() <= windows.hint(); }
+  Expr count() const { return is_by_taps() ? axis.taps : windows; }
+  /// The tap and the position of the i-th window, and whether there is one.
+  std::array<Expr, 3> operator()(Expr pixel, Expr i) const {
+    const Expr padded = pixel + axis.padding, inside = padded % axis.stride + i * axis.stride;
+    if (!is_by_taps()) {
+      const Expr tap = inside / axis.dilation, position = padded / axis.stride - i;
+      return {tap, position,
+              less(tap, axis.taps) * less(inside % axis.dilation, 1) *
+                  within(position, axis.positions)};
+    }
+    const Expr start = padded - i * axis.dilation, position = start / axis.stride;
+    return {i, position, within(position, axis.positions) * less(start % axis.stride, 1)};
+  }
+
+  Window::Axis axis;
+  Expr windows;
+};
+
 /// Each pixel sums the taps that cover it.
 Value columns_to_image(const Call& c) {
-  Axes axes = axes_over(c, std::span(require_axes(c.shape(), 3)).last(2));
-  for (Window::Axis& axis : axes) std::swap(axis.size, axis.positions);
+  const Axes axes = axes_over(c, std::span(require_axes(c.shape(), 3)).last(2));
+  const Covering down(axes[0]), across(axes[1]);
   Shape shape = c.shape();
-  shape.push_back(axes[0].taps * axes[1].taps);
-  const Indices at = axes_of(shape), tap = unflatten(at.back(), {axes[0].taps, axes[1].taps});
-  const auto [y, has_y] = tapped_pixel(axes[0], true, at.end()[-3], tap[0]);
-  const auto [x, has_x] = tapped_pixel(axes[1], true, at.end()[-2], tap[1]);
+  shape.push_back(down.count() * across.count());
+  const Indices at = axes_of(shape), which = unflatten(at.back(), {down.count(), across.count()});
+  const auto [tap_y, y, has_y] = down(at.end()[-3], which[0]);
+  const auto [tap_x, x, has_x] = across(at.end()[-2], which[1]);
   Indices indices(at.begin(), at.end() - 4);
-  indices.insert(indices.end(), {at.end()[-4] * shape.back() + at.back(), y * axes[1].size + x});
+  indices.push_back((at.end()[-4] * axes[0].taps + tap_y) * axes[1].taps + tap_x);
+  indices.push_back(y * axes[1].positions + x);
   return sum(reindex(c.self(), {shape, {indices, has_y * has_x}}));
 }
 

@@ -20,6 +20,16 @@ FLY_FOR_F64(log, log)
 FLY_FOR_F64(tanh, tanh)
 FLY_FOR_F64(erf, erf)
 
+// Against a constant, as in ReLU, each is one instruction. Else only a NaN takes a branch.
+FLY_INLINE f32 minimum(f32 a, f32 b) {
+  const f32 least = b < a ? b : a;
+  return b != b ? b : least;
+}
+FLY_INLINE f32 maximum(f32 a, f32 b) {
+  const f32 most = b > a ? b : a;
+  return b != b ? b : most;
+}
+
 #if defined(__FMA__) || defined(__aarch64__)
 FLY_INLINE f32 multiply_add(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c); }
 FLY_INLINE f64 multiply_add(f64 a, f64 b, f64 c) { return __builtin_fma(a, b, c); }
