@@ -22,6 +22,11 @@ import zoo.measure
 from .timing import Table, compiled, in_turns
 
 
+def needs_a_gpu(name: str) -> bool:
+    """Whether torchao makes the entry's weights only there."""
+    return bool(re.search("-(int4|fp8)-", name))
+
+
 def widened(model: nn.Module) -> nn.Module:
     """In float32, with torchao's weights dequantized."""
     wide = copy.deepcopy(model)
@@ -72,7 +77,7 @@ def report(only: str, jobs: int) -> Table:
 
     heading = "eager, ms", "frozen Inductor", "Flyback", "times eager", "times Inductor"
     table = Table("entry", *heading, "of its roofline", "correct")
-    names = [name for name in zoo.ENTRIES if re.search(only, name)]
+    names = [name for name in zoo.ENTRIES if re.search(only, name) and not needs_a_gpu(name)]
     ratios: dict[str, list[float]] = {"eager": [], "inductor": []}
     with ThreadPoolExecutor(jobs) as pool:
         for name, row in zip(names, pool.map(in_a_process, names), strict=True):

@@ -136,6 +136,8 @@ class SystemToolchain : public Toolchain {
     flags_ = {"-std=c++20", "-O3", "-shared", "-fPIC", "-s", "-w", "-pipe", "-fopenmp-simd",
               "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing",
               "-fno-exceptions", "-fno-stack-protector",
+              // Kernels' templates have the same names, and the loader must not merge their data.
+              "-fvisibility=hidden",
               // Linking the C library would tie a kernel to this machine's version of it.
               "-nostdlib"};
     std::ranges::copy(words_of(target.cpu().flags), std::back_inserter(flags_));

@@ -214,10 +214,9 @@ class Lowering {
   TensorSpec layout_of_reduction(Scalar body, const graph::Type& type, Expr columns) const {
     TensorSpec spec = layout_for(body, type);
     const int64_t loaded = (element_count(type.shape) * columns).hint();
-    const bool overlaps =
-        std::ranges::all_of(all_of_kind({&body, 1}, Kind::Load), [&](Scalar load) {
-          return 2 * module_.buffers[load->buffer()].elements.hint() <= loaded;
-        });
+    const bool overlaps = std::ranges::all_of(
+        all_of_kind({&body, 1}, Kind::Load),
+        [&](Scalar load) { return 2 * module_.buffers[load->buffer()].elements.hint() <= loaded; });
     const Shape own = strides_like_loads(body, type.shape);
     const auto differs = [&](int axis) {
       return type.shape[axis].hint() > 1 && own[axis] == 1 && spec.strides[axis] != 1;

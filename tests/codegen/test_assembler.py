@@ -11,6 +11,7 @@ from flyback._export import write_package
 from flyback._options import Options
 
 import zoo.measure
+from benchmarks.cpu.architectures import needs_a_gpu
 from workloads import NAMES, build, llama, pixart
 
 QUICK_ENTRIES = "minilm-fp32", "qwen3-600m-decode-1", "r3d-18", "dlrm"
@@ -38,10 +39,9 @@ def two_layers_of(name):
 
 
 def warnings_for(model, calls, path, arch="sm_90"):
-    shapes = [
-        {axis: torch.export.Dim.DYNAMIC for axis in range(x.dim()) if x.size(axis) != y.size(axis)}
-        for x, y in zip(calls[0], calls[-1], strict=True)
-    ]
+    shapes = torch.export.ShapesCollection()
+    for x, y in zip(calls[0], calls[-1], strict=True):
+        shapes[x] = {i: torch.export.Dim.DYNAMIC for i in range(x.dim()) if x.size(i) != y.size(i)}
     seen = []
     options = Options(arch=arch, tune=False, observe=lambda *said: seen.append(said))
     with symbolic_config.patch(use_duck_shape=False):
@@ -65,6 +65,8 @@ def pytest_generate_tests(metafunc):
 
 def test_the_zoo_compiles_for_blackwell_without_spills(entry, tmp_path):
     """At its small size."""
+    if needs_a_gpu(entry) and not torch.cuda.is_available():
+        pytest.skip("torchao makes this entry only on a GPU")
     model, args = zoo.ENTRIES[entry][1](False)
     model.eval().requires_grad_(False)
     for arch in "sm_100", "sm_120":

@@ -4,10 +4,12 @@ import os
 import platform
 import shlex
 import signal
+import subprocess
 
 import flyback
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch.export.pt2_archive._package import package_pt2
 from torch.testing import assert_close
@@ -102,7 +104,8 @@ def test_a_file_for_another_family_of_processors_names_both(source, compile_with
 
 def test_kernels_need_no_particular_version_of_glibc(tmp_path):
     def function(x, y):
-        return x.hypot(y), x.double().fmod(y), x.double().pow(y), x.double().log(), x.lgamma()
+        wide = x.double()
+        return x.hypot(y), wide.hypot(y), wide.fmod(y), wide.pow(y), wide.log2(), x.lgamma()
 
     edges = torch.tensor([0, -0.0, 1, -1, 2.5, -3, 3e38, 1e-40, torch.inf, -torch.inf, torch.nan])
     x, y = torch.cartesian_prod(edges, edges).T.contiguous()
@@ -113,3 +116,16 @@ def test_kernels_need_no_particular_version_of_glibc(tmp_path):
     code = b"".join(part.numpy().tobytes() for name, part in parts.items() if "binary" in name)
     assert b"hypot" in code
     assert b"GLIBC" not in code
+
+
+def test_a_kernel_exports_only_its_entry_point(tmp_path):
+    """The loader would give all kernels the first one's copy of any other symbol."""
+    a, b = torch.ones(8, 16).bfloat16(), torch.ones(2, 16, 16).bfloat16()
+    ends = torch.tensor([2, 5], dtype=torch.int32)
+    exported(lambda a, b, ends: F.grouped_mm(a, b.mT, offs=ends), (a, b, ends), tmp_path)
+    (code,) = (
+        part for name, part in load_file(tmp_path / "exported.fly").items() if "binary" in name
+    )
+    (tmp_path / "kernel.so").write_bytes(code.numpy())
+    symbols = subprocess.check_output(["nm", "-Dj", "--defined-only", tmp_path / "kernel.so"])
+    assert [name[:4] for name in symbols.split()] == [b"fly_"]

@@ -100,7 +100,7 @@ def test_gguf(device, tmp_path):
         ({"quant_method": "awq", "version": "GEMV"}, "version = 'gemv' is not supported"),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "load_in_4bit = False"),
         ({"quant_method": "mxfp4"}, "the checkpoint lacks model.layers.0.self_attn.q_proj.weight"),
-        ({"group_size": 32}, r"q_proj.weight has scales of \[256, 4\]"),
+        ({"group_size": 32}, r"proj.weight has scales of \[256, .\] for blocks of \[1, 32\]"),
     ],
 )
 def test_an_unknown_variant_is_refused_by_name(changes, message, tmp_path):

@@ -78,8 +78,8 @@ void hoist_padding(Printer& out, std::span<const Scalar> roots, Expr lanes) {
 
 std::string entry_point(const Job& job, std::string_view call) {
   return text(
-      "extern \"C\" void {}(const fly::Params* arguments, Index task, [[maybe_unused]] char* "
-      "scratch) {{\n"
+      "extern \"C\" [[gnu::visibility(\"default\")]]\n"
+      "void {}(const fly::Params* arguments, Index task, [[maybe_unused]] char* scratch) {{\n"
       "  const fly::Params p = *arguments;\n  {};\n}}\n",
       job.name(), call);
 }

@@ -168,7 +168,7 @@ void Hooks::write_line(const Line& line, Scalar operand) {
     const Expr plain =
         plain_run_length(out.pool(), {{.value = operand}}, Expr::index(line.along, line.extent));
     if (plain.hint() < 16 || (plain == line.extent && operand->index->divisions > 0 &&
-                             slope(operand->index, Expr::index(line.along, line.extent)) != 1)) {
+                              slope(operand->index, Expr::index(line.along, line.extent)) != 1)) {
       for (const int i : sequence(line.extent->value)) {
         out.line("write(to, {}, Wide<{}>({}));", i, line.type,
                  out.value(loops::Substitution(out.pool(), line.along, i)(operand)));

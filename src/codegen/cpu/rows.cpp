@@ -130,8 +130,8 @@ class RowsEmitter {
              replaced(first, row, 1) - replaced(first, row, 0) == 1 &&
              stride.hint() * bytes_of(load->dtype) % kConflictBytes == 0;
     };
-    if (std::ranges::none_of(
-            loops::all_of_kind(out_.pool().roots_of(stores_), loops::Kind::Load), conflicts))
+    if (std::ranges::none_of(loops::all_of_kind(out_.pool().roots_of(stores_), loops::Kind::Load),
+                             conflicts))
       return;
     const Shape blocks = {rows_ / kBlockRows, columns_ / kBlockLanes, kBlockRows};
     rows_ = element_count(blocks), columns_ = kBlockLanes;

@@ -1,0 +1,68 @@
+"""The CPU's own elementary functions, beside PyTorch's in float64."""
+
+import pytest
+import torch
+
+from ..harness.support import compiled
+
+UNARY = [
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "asin", "acos"),
+    *("atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc"),
+]
+EDGES = torch.tensor([0, 1e-45, 1e-38, 0.5, 1, 2, 3, 2.5, 88.5, 89.3, 3.4e38, torch.inf, torch.nan])
+EDGES = torch.cat([EDGES, -EDGES])
+MOST_ULPS = 6
+
+
+def samples(count):
+    """Of every size, then of ordinary sizes, then near 1."""
+    any_bits = torch.randint(-(2**31), 2**31, (count,), dtype=torch.int32).view(torch.float32)
+    ordinary = torch.randn(count) * torch.exp2(torch.rand(count) * 10 - 4)
+    return torch.cat([any_bits, ordinary, 1 + ordinary / 1000])
+
+
+def assert_within_ulps(got, exact, most, name):
+    rounded = exact.to(got.dtype)
+    assert torch.equal(got.isnan(), rounded.isnan()), name
+    assert torch.equal(got.signbit() & ~got.isnan(), rounded.signbit() & ~got.isnan()), name
+    ulp = rounded.abs().nextafter(torch.tensor(torch.inf, dtype=got.dtype)) - rounded.abs()
+    errors = ((got - exact) / ulp).abs()[(got != rounded) & ~got.isnan()]
+    assert (errors <= most).all(), f"{name}: {errors.max()}"
+
+
+@pytest.mark.parametrize("arch", ["portable", None])
+def test_functions_of_one_argument(arch):
+    x = torch.cat([EDGES, samples(100_000)])
+    results = compiled(lambda x: [getattr(torch, name)(x) for name in UNARY], arch=arch)(x)
+    for name, got in zip(UNARY, results, strict=True):
+        assert_within_ulps(got, getattr(torch, name)(x.double()), MOST_ULPS, name)
+
+
+@pytest.mark.parametrize("arch", ["portable", None])
+def test_functions_of_two_arguments(arch):
+    def each(x, y):
+        return x.pow(y), x.pow(y.round()), x.atan2(y), x.hypot(y)
+
+    drawn = torch.stack([samples(100_000), samples(100_000).roll(50_000)], 1)
+    x, y = (row.clone() for row in torch.cat([torch.cartesian_prod(EDGES, EDGES), drawn]).T)
+    pairs = zip(compiled(each, arch=arch)(x, y), each(x.double(), y.double()), strict=True)
+    for i, (got, exact) in enumerate(pairs):
+        assert_within_ulps(got, exact, MOST_ULPS, i)
+
+
+@pytest.mark.parametrize("arch", ["portable", None])
+def test_float64(arch):
+    any_bits = torch.randint(-(2**63), 2**63 - 1, (100_000,)).view(torch.float64)
+    x = torch.cat([EDGES, any_bits, torch.linspace(-750, 750, 100_000), samples(50_000)])
+    for function in torch.exp, torch.log:
+        assert_within_ulps(compiled(lambda x: function(x), arch=arch)(x), function(x), 2, function)  # noqa: B023
+
+
+def test_whole_results_are_exact():
+    """Models round these down, to count digits or to pick a bucket."""
+
+    def each(n):
+        return (10**n).log10(), (n * 10 - 50).exp2().log2(), (n - 5) ** n
+
+    n = torch.arange(11.0)
+    assert all(map(torch.equal, compiled(each)(n), (n, n * 10 - 50, (n - 5) ** n)))
