@@ -68,13 +68,29 @@ class Convolution {
   Value as_stencil() const {
     Shape shape = along_axes(window_, &Window::Axis::positions);
     shape.insert(shape.begin(), {window_.images, groups_});
-    shape.push_back(in_.a.size(2));
-    const Indices at = axes_of(shape),
-                  tap = unflatten(at.back(), along_axes(window_, &Window::Axis::taps));
-    const Value pixels = reindex(stage(image_, 1),
-                                 {shape, tapped_element(window_, {at.begin(), at.end() - 1}, tap)});
+    // Of a transposed convolution's taps, only those of a pixel's own phase meet the image.
+    const auto step_of = [&](const Window::Axis& axis) {
+      return window_.is_transposed && axis.dilation == 1 ? axis.stride : 1;
+    };
+    const Shape taps = along_axes(window_, &Window::Axis::taps),
+                met = mapped(window_.axes, [&](const Window::Axis& axis) {
+                  return ceil_div(axis.taps, step_of(axis));
+                });
+    shape.push_back(element_count(met));
+    const Indices at = axes_of(shape);
+    Indices tap = unflatten(at.back(), met);
+    Expr exists = 1;
+    for (const int i : sequence(tap.size())) {
+      const Expr step = step_of(window_.axes[i]);
+      tap[i] = tap[i] * step + (at[i + 2] + window_.axes[i].padding) % step;
+      exists = exists * less(tap[i], taps[i]);
+    }
+    IndexMap pixel = tapped_element(window_, {at.begin(), at.end() - 1}, tap);
+    pixel.guard = pixel.guard * exists;
+    const Value pixels = reindex(stage(image_, 1), {shape, pixel});
     const Value weights = stage(graph::select(dequantized_b(how_.b_format, in_), 1, 0), 0);
-    const Value sums = sum(widen(pixels) * widen(reindex(weights, {shape, {{at[1], at.back()}}})));
+    const IndexMap weight = {{at[1], offset_of(tap, contiguous_strides(taps))}, exists};
+    const Value sums = sum(widen(pixels) * widen(reindex(weights, {shape, weight})));
     return reshape(move_axis(sums, 1, 0), with_size(in_.a.shape(), 2, 1));
   }
 

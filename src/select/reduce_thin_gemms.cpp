@@ -24,7 +24,8 @@ Refusal why_thin(const Node& node, const Target& target) {
       !skinny_refusal(problem, target).empty())
     return "each row has a matrix of its own";
   // Even mostly empty tiles go through a convolution's patches faster than a reduction does.
-  if (target.is_cuda() && node.as<Contraction>()->window) return {};
+  const std::optional<Window>& window = node.as<Contraction>()->window;
+  if (window && (target.is_cuda() || window->channels_last)) return {};
   return in.b.size(1)->high < kLeastGemmExtent ? "its N is below 4" : "";
 }
 

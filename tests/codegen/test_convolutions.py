@@ -69,6 +69,29 @@ def test_small_convolutions(device):
     assert_all_exact(cases, device)
 
 
+def test_transposed_convolutions_with_unequal_phases(device):
+    transposed = partial(convolution, dtype=F32, transposed=True)
+    cases = [
+        transposed((2, 8, 9), (8, 3, 7), stride=3, padding=4, output_padding=2, groups=2),
+        transposed((1, 8, 5, 6), (8, 5, 3, 5), stride=(2, 3), padding=(1, 2), output_padding=1),
+        transposed((1, 4, 3, 4, 3), (4, 2, 3, 3, 2), stride=2, padding=(0, 1, 0)),
+        transposed((1, 8, 6), (8, 4, 2), stride=3),
+        transposed((2, 8, 5, 6), (8, 1, 4, 3), stride=2, padding=1, output_padding=1, groups=8),
+        transposed((1, 16, 11), (16, 1, 2), stride=3, padding=1, groups=16),
+        transposed((1, 8, 7, 5), (8, 1, 3, 3), stride=2, dilation=(1, 2), groups=8),
+    ]
+    assert_all_exact(cases, device)
+
+
+@pytest.mark.parametrize("groups", [1, 8])
+def test_a_transposed_convolution_spreads_a_nan_no_further_than_eager(groups, device):
+    x, weight = torch.ones(1, 8, 6, 6), torch.ones(8, 8 // groups, 3, 3)
+    x[0, 1, 2, 3] = torch.nan
+    function = partial(F.conv_transpose2d, stride=2, padding=1, groups=groups)
+    got = compiled(lambda x, w: function(x, w))(*on(device, [channels_last(x), weight]))
+    torch.testing.assert_close(got.cpu(), function(x, weight), equal_nan=True)
+
+
 WINDOWS = {
     "1-d": [
         convolution((3, 128, 701), (136, 128, 3), stride=2),

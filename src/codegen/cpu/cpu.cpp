@@ -76,6 +76,26 @@ void hoist_padding(Printer& out, std::span<const Scalar> roots, Expr lanes) {
   }
 }
 
+void open_lanes(Printer& out, std::span<const Scalar> roots, std::string_view variable,
+                std::string_view count) {
+  // GCC does not vectorize a select whose condition is the same for all lanes, as for padding. So
+  // each such condition is spelled as a comparison with the lane.
+  std::vector<Scalar> conditions;
+  for (const Scalar step : out.missing(roots)) {
+    if (step->is(Op::Select) && out.is_bound(step->operands[0]) && !step->operands[0]->uses(kLane))
+      push_unique(conditions, step->operands[0]);
+  }
+  const auto limits = mapped(conditions, [&](Scalar condition) {
+    const std::string limit = out.fresh("limit");
+    out.line("const i32 {} = opaque({} ? 2 : 0);", limit, out.value(condition));
+    return limit;
+  });
+  out.line("FLY_LANES");
+  out.open("for (Index {0} = 0; {0} < {1}; ++{0})", variable, count);
+  for (const int i : sequence(conditions.size()))
+    out.bind(conditions[i], text("((i32({}) & 1) < {})", variable, limits[i]));
+}
+
 std::string entry_point(const Job& job, std::string_view call) {
   return text(
       "extern \"C\" [[gnu::visibility(\"default\")]]\n"

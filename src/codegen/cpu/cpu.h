@@ -33,6 +33,10 @@ Expr plain_run_length(const loops::Pool& pool, const std::vector<Store>& stores,
 /// none at its elements or at zeros, so that the loop has no condition.
 void hoist_padding(Printer& out, std::span<const Scalar> roots, Expr lanes);
 
+/// Opens a vectorized loop of `variable` up to `count`, which computes `roots`.
+void open_lanes(Printer& out, std::span<const Scalar> roots, std::string_view variable,
+                std::string_view count);
+
 /// The exported function, which calls `call` with `p`, `task` and `scratch`.
 std::string entry_point(const Job& job, std::string_view call);
 

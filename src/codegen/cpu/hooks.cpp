@@ -152,9 +152,7 @@ void Hooks::loop(std::vector<Store> stores, const Line& line, const Body& body) 
     out.hoist(roots, {kLane});
     hoist_padding(out, roots, length);
   }
-  out.line("FLY_LANES");
-  out.open("for (Index lane = 0; lane < {}; ++lane)",
-           uses_runs ? std::to_string(length) : "end - begin");
+  open_lanes(out, roots, "lane", uses_runs ? std::to_string(length) : "end - begin");
   if (!uses_runs) out.line("const Index {} = begin + lane;", name);
   body(stores, uses_runs ? text("{} * {} + lane - begin", name, length) : "lane");
   out.close();

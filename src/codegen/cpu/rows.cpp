@@ -18,7 +18,7 @@ using loops::kRow;
 constexpr int64_t kMaxCarried = 32768;
 /// How many accumulators a reduction has. They fill a vector even when elements are bytes.
 constexpr int64_t kLanes = 64, kLeastVector = 8;
-constexpr int64_t kMaxUnrolledColumns = 15;
+constexpr int64_t kMaxUnrolledColumns = 15, kMaxInterleaved = 4;
 constexpr size_t kMaxParts = 16;
 
 /// A reduction's `LaneReducer` or `LaneArgReducer`.
@@ -68,7 +68,7 @@ class RowsEmitter {
 
   Generated generate() {
     if (is_worth_unrolling()) unroll_reduction();
-    if (columns_ == 1) fold_into_rows(), block_transposition();
+    if (columns_ == 1) unroll_interleaving(), fold_into_rows(), block_transposition();
     if (!is_column_major()) {
       const TaskLoop tasks(out_, "row", rows_, columns_);
       for (const auto& [stores, columns] : parts_of_a_row()) emit_along(stores, columns);
@@ -115,6 +115,22 @@ class RowsEmitter {
     columns_ = 1;
   }
 
+  /// Where addresses repeat every few elements, as for complex numbers or interleaved RoPE, a lane
+  /// takes all of those. Its loads then have plain strides, and no masks.
+  void unroll_interleaving() {
+    const Expr period = periods_of(job_, Expr::index(kRow, rows_)).front();
+    if (job_.kernel.parts[0].columns != 1 || period == rows_ || !period.is_constant() ||
+        period->value > kMaxInterleaved)
+      return;
+    rows_ = exact_quotient(rows_, period).value();
+    std::vector<Store> each;
+    for (const int phase : sequence(period->value)) {
+      loops::Substitution at(out_.pool(), kRow, Expr::index(kRow, rows_) * period + phase);
+      for (const Store& store : stores_) each.push_back(at(store));
+    }
+    stores_ = each, is_interleaved_ = true;
+  }
+
   /// Lanes whose loads lie a large power of two apart evict each other from the cache, before the
   /// next row reads their neighbours. So a few lanes go through several rows before the next do.
   void block_transposition() {
@@ -148,7 +164,7 @@ class RowsEmitter {
     columns_ = plain_run_length(out_.pool(), stores_, flat);
     // Runs too short for a vector, as GroupNorm's groups can be, give way to the next longer ones.
     for (const Expr period : periods_of(job_, flat)) {
-      if (columns_.hint() >= kLeastVector || !period.is_constant() ||
+      if (is_interleaved_ || columns_.hint() >= kLeastVector || !period.is_constant() ||
           period->value > kElementsPerTask || period->value < 2 * kLeastVector ||
           !repeats_in_runs(period))
         continue;
@@ -292,19 +308,16 @@ class RowsEmitter {
       if (spreads_) spread_shared_loads(pass.roots);
       out_.line("const Index lanes = {};", out_.index(limit_.value_or(runs.length)));
       if (reducers.empty()) {
-        out_.line("FLY_LANES");
-        out_.open("for (Index lane = 0; lane < lanes; ++lane)");
+        open_lanes(out_, pass.roots, "lane", "lanes");
       } else {
-        out_.line("#pragma GCC unroll 1");
-        out_.open("for (Index first = 0; first < lanes; first += {})", slots);
-        out_.line("const Index slots = tile_extent(lanes, first, {});", slots);
-        out_.line("FLY_LANES");
-        out_.open("for (Index slot = 0; slot < slots; ++slot)");
+        out_.open("for_each_piece<{}>(lanes, [&](Index first, auto slots) FLY_INLINE_LAMBDA",
+                  slots);
+        open_lanes(out_, pass.roots, "slot", "slots");
         out_.line("const Index lane = first + slot;");
       }
       emit_element(pass, reducers, carriers, position, position);
-      if (!reducers.empty()) out_.close();
       out_.close();
+      if (!reducers.empty()) out_.close(");");
       out_.close();
 
       for (const Reducer& each : reducers) each.bind_result(out_);
@@ -362,7 +375,7 @@ class RowsEmitter {
   std::vector<Store> stores_;
   Expr rows_, columns_;
   std::optional<Expr> limit_;  ///< Where the row ends, if the last is short.
-  bool spreads_ = false;
+  bool spreads_ = false, is_interleaved_ = false;
 };
 
 }  // namespace

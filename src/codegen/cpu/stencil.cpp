@@ -32,22 +32,6 @@ int64_t pixels_per_tile(const Job& job, Expr line) {
   return 1;
 }
 
-/// GCC does not vectorize a select whose condition is the same for all lanes, as for a pool's
-/// padding. This spells each such condition as a comparison with the lane.
-std::vector<std::pair<Scalar, std::string>> as_lane_tests(Printer& out,
-                                                          std::span<const Scalar> roots) {
-  std::vector<Scalar> conditions;
-  for (const Scalar step : out.missing(roots)) {
-    if (step->is(Op::Select) && !step->operands[0]->uses(kLane))
-      push_unique(conditions, step->operands[0]);
-  }
-  return mapped(conditions, [&](Scalar condition) {
-    const std::string limit = out.fresh("limit");
-    out.line("const i32 {} = opaque({} ? 1 << 30 : 0);", limit, out.value(condition));
-    return std::pair(condition, text("(i32(lane) < {})", limit));
-  });
-}
-
 }  // namespace
 
 std::optional<Generated> generate_stencil(const Job& job) {
@@ -94,10 +78,7 @@ std::optional<Generated> generate_stencil(const Job& job) {
            out.index(tiles), tile, out.index(digits.middle - tile));
   out.hoist(elements, {kLane});
   hoist_padding(out, elements, channels);
-  const std::vector<std::pair<Scalar, std::string>> conditions = as_lane_tests(out, elements);
-  out.line("FLY_LANES");
-  out.open("for (Index lane = 0; lane < {}; ++lane)", channels);
-  for (const auto& [condition, test] : conditions) out.bind(condition, test);
+  open_lanes(out, elements, "lane", std::to_string(channels));
   const Accumulator accumulator(reductions[0]);
   const auto totals = mapped(reductions, [&](Scalar) { return out.fresh("total"); });
   for (const std::string& total : totals)

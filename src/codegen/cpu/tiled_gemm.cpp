@@ -91,8 +91,11 @@ Generated generate_tiled_gemm(const Job& job) {
                             (!b_is_in_panels && is_k_major(main_load(module, gemm->operands[1]),
                                                            Expr::index(kColumn, n), along_k));
 
-  const int64_t mr =
-      panels.uses_tiles ? 32 : std::clamp<int64_t>(m->high, 1, cpu.machine.empty() ? 4 : 6);
+  // A panel of one vector takes more rows, for enough accumulators to hide an FMA's latency.
+  const int64_t most_mr = cpu.machine.empty()   ? 4
+                          : panels.vectors == 1 ? 8
+                                                : 6,
+                mr = panels.uses_tiles ? 32 : std::clamp<int64_t>(m->high, 1, most_mr);
   const bool is_wide = panels.vector_bytes == 64;
   // Tall tiles pack B seldom, and wide ones A.
   const int64_t max_tile_m = kMaxTileM * (a_in_place ? 2 : 1);

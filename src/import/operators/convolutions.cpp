@@ -42,35 +42,44 @@ Value convolved(const Call& c, Value x, Value filters, const Window& window, Exp
   return cast(y, c.dtype());
 }
 
-bool has_equal_phases(const Window::Axis& axis) {
+bool has_phases(const Window::Axis& axis) {
   return axis.dilation == 1 && is_static(std::array{axis.taps, axis.stride, axis.padding}) &&
-         divides(axis.stride, axis.taps);
+         axis.stride->value <= axis.taps->value;
 }
 
-/// A transposed convolution without its zeros. With `o + padding = q * stride + phase`, pixel `o`
-/// is the sum over `j` of `x[q - j] * weight[phase + stride * j]`. That is a plain convolution
-/// with a set of output channels for each phase, and then a pixel shuffle.
-Value convolve_by_phases(const Call& c, Value x, Value weight, const Window& whole, Expr groups) {
-  const Expr outputs = weight.size(1);
+/// The phases of an axis from `first` on that have equally many taps.
+struct Phases {
+  Expr first, count, taps;
+};
+
+/// With `o + padding = q * stride + phase`, pixel `o` of a transposed convolution is the sum over
+/// `j` of `x[q - j] * weight[phase + stride * j]`. That is a plain convolution with a set of output
+/// channels for each phase, and then a pixel shuffle. The pixels of other phases are 0.
+Value convolve_phases(const Call& c, Value x, Value weight, const Window& whole,
+                      const std::vector<Phases>& phases) {
+  const Expr outputs = weight.size(1), groups = c.size("groups", 1);
   Window window{.images = whole.images, .channels = whole.channels};
-  for (const Window::Axis& axis : whole.axes) {
-    const Expr taps = axis.taps / axis.stride, first = axis.padding / axis.stride,
+  for (const int i : sequence(phases.size())) {
+    const Window::Axis& axis = whole.axes[i];
+    const Expr first = axis.padding / axis.stride,
                positions = (axis.positions - 1 + axis.padding) / axis.stride - first + 1;
     window.axes.push_back({.size = axis.size,
                            .positions = positions,
-                           .taps = taps,
-                           .padding = taps - 1 - first,
+                           .taps = phases[i].taps,
+                           .padding = phases[i].taps - 1 - first,
                            .padding_after = positions + first - axis.size});
   }
-  Shape columns = along_axes(whole, &Window::Axis::stride);
+  Shape columns = mapped(phases, [](const Phases& each) { return each.count; });
   columns.push_back(outputs);
   const Expr k = window.channels * element_count(along_axes(window, &Window::Axis::taps));
   const Value filters =
       reindex(weight, {groups, element_count(columns), k}, [&](const Indices& at) {
         const Indices column = unflatten(at[1], columns), tap = channel_and_tap(window, at[2]);
         Indices indices = {at[0] * window.channels + tap[0], column.back()};
-        for (const int i : sequence(window.axes.size()))
-          indices.push_back(column[i] + columns[i] * (window.axes[i].taps - 1 - tap[i + 1]));
+        for (const int i : sequence(phases.size())) {
+          indices.push_back(phases[i].first + column[i] +
+                            whole.axes[i].stride * (phases[i].taps - 1 - tap[i + 1]));
+        }
         return indices;
       });
 
@@ -78,17 +87,36 @@ Value convolve_by_phases(const Call& c, Value x, Value weight, const Window& who
         pixels = along_axes(window, &Window::Axis::positions);
   shape.insert(shape.begin(), {window.images, groups * outputs});
   pixels.insert(pixels.begin(), window.images);
-  return reindex(convolved(c, x, filters, window, outputs), shape, [&](const Indices& at) {
-    Indices pixel = {at[0]}, column;
-    for (const int i : sequence(window.axes.size())) {
-      const Expr spread = at[i + 2] + whole.axes[i].padding % columns[i];
-      pixel.push_back(spread / columns[i]);
-      column.push_back(spread % columns[i]);
-    }
-    column.push_back(at[1] % outputs);
-    return Indices{at[1] / outputs, offset_of(pixel, contiguous_strides(pixels)),
-                   offset_of(column, contiguous_strides(columns))};
-  });
+  const Indices at = axes_of(shape);
+  Indices pixel = {at[0]}, column;
+  Expr is_own = 1;
+  for (const int i : sequence(phases.size())) {
+    const Expr stride = whole.axes[i].stride, spread = at[i + 2] + whole.axes[i].padding % stride,
+               phase = spread % stride - phases[i].first;
+    pixel.push_back(spread / stride);
+    column.push_back(phases[i].count == 1 ? 0 : phase);
+    is_own = is_own * within(phase, phases[i].count);
+  }
+  column.push_back(at[1] % outputs);
+  const Indices place = {at[1] / outputs, offset_of(pixel, contiguous_strides(pixels)),
+                         offset_of(column, contiguous_strides(columns))};
+  return reindex(convolved(c, x, filters, window, outputs), {shape, {place, is_own}});
+}
+
+/// A transposed convolution without its zeros. Where an axis's stride does not divide its taps,
+/// the first phases have one tap more, and so are a convolution of their own.
+Value convolve_by_phases(const Call& c, Value x, Value weight, const Window& whole,
+                         const std::vector<Phases>& chosen = {}) {
+  if (chosen.size() == whole.axes.size()) return convolve_phases(c, x, weight, whole, chosen);
+  const auto with = [&](const Phases& next) {
+    std::vector<Phases> longer = chosen;
+    longer.push_back(next);
+    return convolve_by_phases(c, x, weight, whole, longer);
+  };
+  const Window::Axis& axis = whole.axes[chosen.size()];
+  const Expr taps = axis.taps / axis.stride, rest = axis.taps % axis.stride;
+  const Value last = with({rest, axis.stride - rest, taps});
+  return rest == 0 ? last : with({0, rest, taps + 1}) + last;
 }
 
 Value convolution(const Call& c, bool transposed) {
@@ -109,8 +137,8 @@ Value convolution(const Call& c, bool transposed) {
     window.axes[i].size = x.shape().at(i + 2);
     window.axes[i].positions = pixels[i];
   }
-  if (transposed && inputs != 1 && std::ranges::all_of(window.axes, has_equal_phases))
-    return convolve_by_phases(c, x, weight, window, groups);
+  if (transposed && inputs != 1 && std::ranges::all_of(window.axes, has_phases))
+    return convolve_by_phases(c, x, weight, window);
 
   const Shape shape = {groups, outputs, inputs * element_count(kernel)};
   const Value filters = reindex(weight, shape, [&](const Indices& at) {

@@ -4,7 +4,7 @@ namespace flyback::select {
 namespace {
 
 /// Beyond these, plain weights are better packed into panels.
-constexpr int64_t kMostPlainRows = 8, kLeastPlainK = 64, kMostPlainK = 1 << 16;
+constexpr int64_t kMostPlainRows = 12, kLeastPlainK = 64, kMostPlainK = 1 << 16;
 /// Below this, packing each batch's A costs more than a skinny GEMM saves.
 constexpr int64_t kLeastBatchedN = 64;
 constexpr int64_t kWidestHead = 256;
@@ -52,7 +52,7 @@ Refusal cpu_skinny_refusal(const GemmProblem& problem) {
   }
   if (problem.batches != 1 && problem.n.hint() < kLeastBatchedN)
     return "it is batched, with an N below 64";
-  if (rows > kMostPlainRows) return "it has more than 8 rows";
+  if (rows > kMostPlainRows) return "it has more than 12 rows";
   if (!problem.k.is_constant() || problem.k->value < kLeastPlainK || problem.k->value > kMostPlainK)
     return "its K is not fixed, and from 64 to 65,536";
   return problem.b_path == OperandPath::TransposedCopy ? "its weights are not K-major" : "";

@@ -33,6 +33,18 @@ FLY_INLINE int tile_extent(i64 total, i64 start, int tile) {
   return minimum<i64>(tile, total - start);
 }
 
+#define FLY_INLINE_LAMBDA __attribute__((always_inline))
+
+/// Calls `visit(first, length)` for pieces of `count`. Whole ones have a length that the compiler
+/// knows, which lets a reduction's accumulators stay in registers.
+template <int Length, class Visit>
+FLY_INLINE void for_each_piece(i64 count, Visit visit) {
+  const i64 whole = count / Length * Length;
+#pragma GCC unroll 1
+  for (i64 first = 0; first < whole; first += Length) visit(first, Length);
+  if (whole < count) visit(whole, count - whole);
+}
+
 /// A bool stays a byte, since GCC does not vectorize a select between two `bool`s.
 template <class T>
 FLY_INLINE Choose<kSame<T, bool>, u8, Wide<T>> read(const T* from, i64 offset) {
