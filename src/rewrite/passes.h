@@ -53,6 +53,9 @@ graph::GraphPtr recognise_int8_convolutions(const graph::Graph& graph, const Con
 /// Gives a GEMM whose B is dequantized the codes, scales and zero points themselves. Frozen codes
 /// are packed in the fewest bits that their values need.
 graph::GraphPtr recognise_quantized(const graph::Graph& graph, const Context& context);
+/// Makes two GEMMs of one whose halves are multiplied, as in GEGLU or a fused gate and up, so that
+/// the product becomes their epilogue.
+graph::GraphPtr split_gates(const graph::Graph& graph, const Context& context);
 /// Splits what an attention does to its scores into a scale, a `score_mod`, a bias, and the key
 /// ranges that its masks leave.
 graph::GraphPtr split_scores(const graph::Graph& graph, const Context& context);

@@ -57,6 +57,20 @@ def test_formats_are_exact_and_stay_small(name, device, tmp_path):
     assert sum(end - begin for begin, end in spans) <= 1.1 * weight.nbytes()
 
 
+@pytest.mark.parametrize("name", ["bf16", "int4 g32", "gptq shuffled", "mxfp4", "fp8"])
+def test_halves_that_are_multiplied_are_two_gemms(name, device):
+    weight, bias, stages = FORMATS[name](512, 256).to(device), whole(512).to(device), {}
+
+    def gated(x, linear=F.linear):
+        gate, up = (linear(x, weight()) + bias).chunk(2, -1)
+        return gate.relu() * up
+
+    for x in whole(3, 256).to(device), whole(2, 35, 256).to(device):
+        got = compiled(gated, dynamic=False, freeze=True, observe=stages.__setitem__)(x)
+        torch.testing.assert_close(got, gated(x, exact_linear), rtol=2**-6, atol=0.5)
+        assert stages["select"].count("contraction") == 2
+
+
 def test_a_table_is_e2m1_only_while_it_holds_its_numbers(device):
     layers, x = Layers([FORMATS["mxfp4"](64, 256)]).to(device), whole(3, 256).to(device)
     stages = {}
