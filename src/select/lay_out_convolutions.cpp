@@ -25,6 +25,19 @@ constexpr int64_t kLongestStoredPatch = 32, kMostFoldedChannels = 256;
 /// In elements. So few may take any padding.
 constexpr int64_t kMostPaddedFilters = 4096;
 
+/// How many positions a guard excludes at each end of an axis, by conditions on that axis alone.
+std::pair<Expr, Expr> margins(Expr guard, Expr position) {
+  Expr before = 0, after = 0;
+  walk(guard, [&](Expr part) {
+    if (part->kind != symbolic::Kind::NonNegative || part->indices != position->indices) return;
+    const Expr slack = part->operands[0], first = position - slack,
+               rest = position->operands[0] - 1 - position - slack;
+    if (first.is_constant() && first->value > 0) before = first;
+    if (rest.is_constant() && rest->value > 0) after = rest;
+  });
+  return {before, after};
+}
+
 class Convolution {
  public:
   Convolution(const Contraction& how, const GemmOperands<Value>& in, const Target& target)
@@ -38,8 +51,9 @@ class Convolution {
     how_.window.reset();
   }
 
-  Value lay_out() const {
+  Value lay_out() {
     if (!image_ || image_.rank() != std::ssize(window_.axes) + 2) return gemm(how_, in_);
+    absorb_padding();
     if (is_stencil()) return as_stencil();
     if (symbolic::divides(vector_, window_.channels)) return channels_last();
     if (const std::optional<int> count = axes_to_fold()) return folded(*count);
@@ -49,6 +63,32 @@ class Convolution {
   }
 
  private:
+  /// Zeros that the model has put around the image, as for "same" or causal padding, become the
+  /// window's own padding, so that the padded image is never stored.
+  void absorb_padding() {
+    const auto* view = image_.as<Reindex>();
+    if (view == nullptr || view->map.guard == 1 || !view->extents.empty() || window_.is_transposed)
+      return;
+    Window window = window_;
+    const Indices at = axes_of(image_.shape());
+    Shape shape = image_.shape();
+    Expr guard = 1;
+    for (const int i : sequence(window.axes.size())) {
+      Window::Axis& axis = window.axes[i];
+      const auto [before, after] = margins(view->map.guard, at[i + 2]);
+      axis.size = shape[i + 2] = axis.size - before - after;
+      axis.padding = axis.padding + before, axis.padding_after = axis.padding_after + after;
+      guard = guard * within(at[i + 2] - before, axis.size);
+    }
+    if (guard != view->map.guard) return;
+    Indices inside = axes_of(shape);
+    for (const int i : sequence(window.axes.size()))
+      inside[i + 2] = inside[i + 2] + window.axes[i].padding - window_.axes[i].padding;
+    const Indices indices =
+        mapped(view->map.indices, [&](Expr index) { return at_indices(index, inside); });
+    image_ = reindex(image_.operand(0), {shape, {indices}}), window_ = window;
+  }
+
   Value with_a(Value a) const {
     GemmOperands<Value> in = in_;
     in.a = a;

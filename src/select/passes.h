@@ -14,6 +14,8 @@ struct Context : rewrite::Context {
 
 /// Makes a grouped GEMM that no family supports a batched one, over tiles of one group's rows.
 graph::GraphPtr tile_groups(const graph::Graph& graph, const Context& context);
+/// Pads heads with zeros to a multiple of 8, where a family then supports the attention.
+graph::GraphPtr pad_heads(const graph::Graph& graph, const Context& context);
 /// Spells out the attention that no family supports.
 graph::GraphPtr unfuse_attention(const graph::Graph& graph, const Context& context);
 /// Gives attention with few queries the bytes of a float8 or int8 KV cache themselves.

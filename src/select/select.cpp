@@ -14,6 +14,7 @@ constexpr std::array kPasses = {
     widen_float8,
     tile_groups,
     pack_gqa,
+    pad_heads,
     unfuse_attention,
     read_quantized_caches,
     split_keys,

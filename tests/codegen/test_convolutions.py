@@ -69,6 +69,38 @@ def test_small_convolutions(device):
     assert_all_exact(cases, device)
 
 
+def padded(case, pad, value=0):
+    function, *rest = case
+    return lambda x, *others: function(F.pad(x, pad, value=value), *others), *rest
+
+
+def test_convolutions_of_padded_images(device):
+    cases = [
+        padded(convolution((2, 16, 9, 8), (8, 16, 3, 3), F32, stride=2), (0, 1, 0, 1)),
+        padded(convolution((2, 16, 9, 8), (8, 16, 1, 1), F32), (0, 2, 0, 0)),
+        padded(convolution((2, 16, 9, 8), (8, 16, 1, 1), F32), (1, 0, 3, 0)),
+        padded(convolution((1, 64, 28, 30), (64, 64, 3, 3), F32, padding=1), (2, 0, 0, 1)),
+        padded(convolution((2, 8, 19), (8, 1, 4), F32, groups=8), (3, 0)),
+        padded(convolution((2, 3, 33, 32), (8, 3, 5, 5), F32, stride=2), (1, 2, 1, 2)),
+        padded(convolution((2, 16, 9, 8), (8, 16, 3, 3), F32), (-1, 2, 1, -2)),
+        padded(convolution((2, 5, 9, 8), (8, 8, 3, 3), F32), (1, 1, 0, 0, 1, 2)),
+        padded(convolution((2, 8, 9, 8), (8, 8, 3, 3), F32), (1, 1, 1, 1), value=2),
+        padded(convolution((2, 8, 5), (8, 8, 4), F32, True, stride=2), (1, 2)),
+        padded(convolution((4, 64, 40, 41), (64, 64, 3, 3), stride=2), (0, 1, 0, 1)),
+    ]
+    assert_all_exact(cases, device)
+
+
+def test_a_causal_convolution_stores_no_padded_copy_at_any_length(device):
+    weight, stages = whole(16, 16, 4, dtype=F32, device=device), {}
+    causal = lambda x: F.conv1d(F.pad(x, (3, 0)), weight)  # noqa: E731
+    fast = compiled(causal, observe=stages.__setitem__, freeze=True)
+    for length in 40, 7, 2, 300:
+        x = channels_last(whole(2, 16, length, dtype=F32, device=device))
+        assert torch.equal(fast(x), causal(x))
+        assert stages["schedule"].count("kernel ") <= 2
+
+
 def test_transposed_convolutions_with_unequal_phases(device):
     transposed = partial(convolution, dtype=F32, transposed=True)
     cases = [

@@ -135,6 +135,15 @@ def test_each_spelling_is_one_attention(tmp_path):
     assert "attention<score_mod, key_end>" in rewritten
 
 
+def test_heads_of_any_width_are_fused_on_a_gpu(device):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v[..., :20], is_causal=True)
+
+    stages, how = {}, {"interpret": "schedule", "arch": "sm_90"} if device == "cpu" else {}
+    check(attend, *operands(length=70, width=36), device=device, observe=stages.__setitem__, **how)
+    assert "contraction" not in stages["select"]
+
+
 def over_queries(q, k, v):
     return (q @ k.mT).softmax(-2) @ v
 
