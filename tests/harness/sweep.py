@@ -6,6 +6,8 @@ import json
 import logging
 import multiprocessing
 import multiprocessing.connection
+import os
+import resource
 import warnings
 import zlib
 from collections.abc import Callable, Iterable
@@ -62,6 +64,9 @@ def work(trials: Callable[[argparse.Namespace], Trials], how: argparse.Namespace
     torch._dynamo.utils._scrubbed_inductor_config_for_logging = lambda: None
     torch._dynamo.utils._get_dynamo_config_for_logging = lambda: None
     gc.freeze()
+    if how.device == "cpu":  # A trial that asks for too much then fails alone.
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        resource.setrlimit(resource.RLIMIT_DATA, [memory // (how.workers + 1)] * 2)
     done = read(how.results)
     for key, trial in trials(how):
         if key in done or zlib.crc32(key.encode()) % how.workers != share:

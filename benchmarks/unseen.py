@@ -1,0 +1,80 @@
+"""Public architectures that the zoo lacks, which check that its speed carries over.
+
+python -m zoo.measure --also benchmarks.unseen --only unseen/ --engines flyback inductor
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from zoo import BF16, Built, First, add, from_transformers
+from zoo.diffusion import noise
+from zoo.encoders import text, waveform
+from zoo.language import decode, prefill, sizes
+from zoo.vision import from_timm, pixels
+
+FROM_TIMM = (
+    *("densenet121", "inception_v3", "regnety_016", "resnext50_32x4d", "ghostnet_100"),
+    *("mobilevit_s", "maxvit_tiny_tf_224", "poolformer_s12", "resmlp_24_224", "levit_128"),
+    *("convnextv2_nano", "eva02_small_patch14_336", "repvit_m1", "hrnet_w18_small"),
+)
+PHI3 = "Phi3", sizes(3072, 8192, 32, 32)
+GEMMA3_1B = "Gemma3", sizes(1152, 6912, 4, 1, head_dim=256, sliding_window=512)
+MIXTRAL = "Mixtral", sizes(1024, 3584, 16, 4, num_local_experts=8)
+NEOX = "GPTNeoX", dict(hidden_size=2048, intermediate_size=8192, num_attention_heads=16)
+DEEPSEEK_LITE = (
+    "DeepseekV3",
+    sizes(2048, 10944, 16, 16, moe_intermediate_size=1408, n_routed_experts=32, q_lora_rank=768)
+    | dict(n_group=4, topk_group=2, num_experts_per_tok=6, first_k_dense_replace=1),
+)
+
+
+def unet(full: bool) -> Built:
+    from diffusers import UNet2DModel
+
+    model = UNet2DModel(block_out_channels=(128, 256, 256, 512), layers_per_block=1).to(BF16)
+    inputs = noise(8, 3, 128, 128) if full else noise(1, 3, 32, 32), torch.tensor([500])
+    return First(model, "sample", "timestep"), inputs
+
+
+def dit(full: bool) -> Built:
+    from diffusers import DiTTransformer2DModel
+
+    batch, depth = (16, 8) if full else (1, 1)
+    model = DiTTransformer2DModel(num_layers=depth).to(BF16)
+    inputs = noise(batch, 4, 32, 32), torch.full((batch,), 500), torch.arange(batch)
+    return First(model, "hidden_states", "timestep", "class_labels"), inputs
+
+
+def vocoder(full: bool) -> Built:
+    model = from_transformers("SpeechT5HifiGan", initializer_range=0.05, normalize_before=False)
+    return model, (noise(4, 512, 80) if full else noise(1, 32, 80),)
+
+
+def translation(kind: str, full: bool, **config: Any) -> Built:
+    model = from_transformers(kind, **config)
+    source, target = (torch.randint(3, 1000, (16, n) if full else (1, n // 4)) for n in (512, 128))
+    return First(model, "input_ids", "decoder_input_ids", use_cache=False), (source, target)
+
+
+add("unseen", {name: partial(from_timm, name, 32) for name in FROM_TIMM})
+add(
+    "unseen",
+    {
+        "dinov2": partial(pixels, "Dinov2Model", 16, 224, num_hidden_layers=4),
+        "depth-anything": partial(pixels, "DepthAnythingForDepthEstimation", 4, 518),
+        "mpnet": partial(text, "MPNetModel", 32, 256, num_hidden_layers=4),
+        "convbert": partial(text, "ConvBertModel", 16, 256, num_hidden_layers=4),
+        "bart": partial(translation, "BartModel", encoder_layers=2, decoder_layers=2),
+        "conformer": partial(waveform, "Wav2Vec2ConformerModel", num_hidden_layers=2),
+        "hifi-gan": vocoder,
+        "ddpm-unet": unet,
+        "dit": dit,
+        "phi3-decode-1": partial(decode, PHI3, 4, 1, None),
+        "gemma3-1b-prefill": partial(prefill, GEMMA3_1B, 6, 2048, None),
+        "neox-decode-16": partial(decode, NEOX, 4, 16, None),
+        "mixtral-decode-8": partial(decode, MIXTRAL, 4, 8, None),
+        "deepseek-prefill": partial(prefill, DEEPSEEK_LITE, 2, 1024, None),
+    },
+)
