@@ -33,18 +33,18 @@ DEEPSEEK_LITE = (
 def unet(full: bool) -> Built:
     from diffusers import UNet2DModel
 
-    model = UNet2DModel(block_out_channels=(128, 256, 256, 512), layers_per_block=1).to(BF16)
+    model: Any = UNet2DModel(block_out_channels=(128, 256, 256, 512), layers_per_block=1)
     inputs = noise(8, 3, 128, 128) if full else noise(1, 3, 32, 32), torch.tensor([500])
-    return First(model, "sample", "timestep"), inputs
+    return First(model.to(BF16), "sample", "timestep"), inputs
 
 
 def dit(full: bool) -> Built:
     from diffusers import DiTTransformer2DModel
 
     batch, depth = (16, 8) if full else (1, 1)
-    model = DiTTransformer2DModel(num_layers=depth).to(BF16)
+    model: Any = DiTTransformer2DModel(num_layers=depth)
     inputs = noise(batch, 4, 32, 32), torch.full((batch,), 500), torch.arange(batch)
-    return First(model, "hidden_states", "timestep", "class_labels"), inputs
+    return First(model.to(BF16), "hidden_states", "timestep", "class_labels"), inputs
 
 
 def vocoder(full: bool) -> Built:
