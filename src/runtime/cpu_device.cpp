@@ -1,5 +1,7 @@
 #include "runtime/cpu_device.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <chrono>
 #include <cstring>
@@ -12,13 +14,16 @@
 namespace flyback::runtime {
 namespace {
 
-constexpr std::align_val_t kAlignment{64};
+constexpr size_t kCacheLine = 64, kHugePage = 2 << 20;
 
+/// Huge pages save TLB misses, and spread a large tile evenly over the sets of L2.
 Memory allocate_aligned(size_t bytes) {
+  const std::align_val_t alignment{bytes < kHugePage ? kCacheLine : kHugePage};
   // The library would round a size near the largest up to a small one.
-  void* memory = bytes > PTRDIFF_MAX ? nullptr : operator new(bytes, kAlignment, std::nothrow);
+  void* memory = bytes > PTRDIFF_MAX ? nullptr : operator new(bytes, alignment, std::nothrow);
   if (memory == nullptr) throw OutOfMemory(text("cannot allocate {} bytes: out of memory", bytes));
-  return {memory, [](void* held) { operator delete(held, kAlignment); }};
+  if (bytes >= kHugePage) madvise(memory, bytes, MADV_HUGEPAGE);
+  return {memory, [alignment](void* held) { operator delete(held, alignment); }};
 }
 
 }  // namespace

@@ -155,7 +155,8 @@ class Convolution {
     shape.insert(shape.begin(), b.size(0));
     const Expr m = in_.a.size(1);
     const bool may_be_skinny = (is_pointwise(window_) ? m->low : m->high) <= kSkinnyRows;
-    if (may_be_skinny || (is_pointwise(window_) && !b.is_constant()) ||
+    const bool is_thin = b.size(1)->high < kLeastGemmExtent;
+    if (may_be_skinny || (is_pointwise(window_) && (is_thin || !b.is_constant())) ||
         how_.b_format.is_quantized() ||
         element_count(shape)->value > std::max(b.count()->value * 5 / 4, kMostPaddedFilters))
       return stage(b);

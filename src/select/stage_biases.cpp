@@ -13,7 +13,7 @@ using namespace graph;
 namespace {
 
 /// Smaller attention has too few scores for their loads to matter.
-constexpr int64_t kLeastSide = 64;
+constexpr int64_t kLeastGpuSide = 64, kLeastCpuSide = 16;
 constexpr int64_t kMostBytes = 512 << 20;
 /// A tensor this many times smaller than the bias is read from the cache, many scores to a load.
 constexpr int64_t kLeastSpread = 4;
@@ -56,19 +56,20 @@ Value with_staged_parts(Value value, std::unordered_map<const Node*, Value>& don
   return done[value.node];
 }
 
-bool may_have_dense_bias(const Node& node) {
+bool may_have_dense_bias(const Node& node, int64_t least_side) {
   if (node.as<Attention>() == nullptr) return false;
   const AttentionOperands<Value> in = node.as<Attention>()->named(node.operands);
   return (in.score_mod || in.bias) &&
-         std::min(in.q.size(2).hint(), in.k.size(2).hint()) >= kLeastSide;
+         std::min(in.q.size(2).hint(), in.k.size(2).hint()) >= least_side;
 }
 
 }  // namespace
 
 GraphPtr stage_biases(const Graph& graph, const Context& context) {
-  if (!context.target.is_cuda()) return nullptr;
+  const int64_t least_side = context.target.is_cuda() ? kLeastGpuSide : kLeastCpuSide;
+  const auto matches = [&](const Node& node) { return may_have_dense_bias(node, least_side); };
   return replace(
-      graph, may_have_dense_bias, [](const Node& old, const std::vector<Value>& operands) {
+      graph, matches, [](const Node& old, const std::vector<Value>& operands) {
         const Attention& how = *old.as<Attention>();
         AttentionOperands<Value> in = how.named(operands);
         std::unordered_map<const Node*, Value> done;

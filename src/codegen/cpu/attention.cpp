@@ -32,10 +32,10 @@ Generated generate_attention(const Job& job) {
   const int64_t vectors = ceil_div(head_dim_v, lanes), panels = ceil_div(vectors, is_wide ? 5 : 2),
                 nr_vectors_v = ceil_div(vectors, panels);
   const int64_t mr = uses_tiles ? 32 : cpu.machine.empty() ? 4 : nr_vectors_v == 5 ? 5 : 6;
-  const int64_t max_queries =
-      std::min(queries->high, queries.is_constant() ? queries->high : kMaxTileQueries);
+  const int64_t max_tile_m = kMaxTileQueries * (uses_tiles ? 2 : 1),
+                max_queries = queries.is_constant() ? queries->high : std::min(queries->high, max_tile_m);
   const int64_t tile_m =
-      is_decoding ? 1 : round_up(ceil_div(max_queries, ceil_div(max_queries, kMaxTileQueries)), mr);
+      is_decoding ? 1 : round_up(ceil_div(max_queries, ceil_div(max_queries, max_tile_m)), mr);
   const Expr per_task = is_decoding ? 1 : rows_per_task(queries, tile_m, mr, job.kernel.batches);
   const int64_t tile_n = round_up(std::clamp<int64_t>(keys->high, 1, kMaxTileKeys), kTileGrain);
 

@@ -15,6 +15,10 @@ constexpr int64_t kLeastWideTasks = 8;
 /// A thread keeps this much of packed A from one task to the next.
 constexpr int64_t kMaxPackedABytes = 4 << 20;
 
+/// AMX is faster than L2. So a panel must stay in L1, and an A that does not stay in L2 must serve
+/// many panels while each of its K blocks is there.
+constexpr int64_t kMaxAmxWords = 384, kMaxAmxResidentBytes = 1 << 20;
+
 /// Whether each row starts a fixed distance after the last.
 bool has_constant_pitch(Scalar load, Expr row) {
   if (row.is_constant()) return true;
@@ -98,14 +102,15 @@ Generated generate_tiled_gemm(const Job& job) {
                 mr = panels.uses_tiles ? 32 : std::clamp<int64_t>(m->high, 1, most_mr);
   const bool is_wide = panels.vector_bytes == 64;
   // Tall tiles pack B seldom, and wide ones A.
-  const int64_t max_tile_m = kMaxTileM * (a_in_place ? 2 : 1);
+  const int64_t max_tile_m = kMaxTileM * (a_in_place || panels.uses_tiles ? 2 : 1);
   const int64_t typical_m =
       std::max<int64_t>(m.is_constant() ? m.hint() : std::min(m->high, kMaxTileM), 1);
   const int64_t tile_m = round_up(ceil_div(typical_m, ceil_div(typical_m, max_tile_m)), mr);
   // A stem's patches are gathered faster in one block.
   const bool is_gathered =
       !gemm->gemm().window && a->index->divisions > 0 && k->high <= kMostUnrolledLine;
-  const int64_t tile_k = k_block_length(k, (is_wide || is_gathered ? 512 : 256) * per_word),
+  const int64_t most_words = panels.uses_tiles ? kMaxAmxWords : is_wide || is_gathered ? 512 : 256;
+  const int64_t tile_k = k_block_length(k, most_words * per_word),
                 tile_words = tile_k / per_word,
                 max_blocks_of_a =
                     std::max<int64_t>(kMaxPackedABytes / (tile_m * tile_words * acc_bytes), 1);
@@ -115,7 +120,9 @@ Generated generate_tiled_gemm(const Job& job) {
           ? 1
           : std::clamp<int64_t>(ceil_div(std::min(k->high, kMaxPackedABytes), tile_k), 1,
                                 max_blocks_of_a);
-  int64_t tile_n = !a_in_place && !keeps_a ? kMaxTileN : is_wide ? kTileGrain : 2 * kTileGrain;
+  const bool outruns_l2 =
+      panels.uses_tiles && tile_m * k.hint() * bytes_of(packed) > kMaxAmxResidentBytes;
+  int64_t tile_n = (!a_in_place && !keeps_a) || outruns_l2 ? kMaxTileN : is_wide ? kTileGrain : 2 * kTileGrain;
   const auto column_tasks = [&] { return hooks.batches() * ceil_div(n, tile_n); };
   while (tile_n > kTileGrain && (column_tasks() * ceil_div(m, tile_m)).hint() < kLeastWideTasks)
     tile_n /= 2;

@@ -29,6 +29,11 @@ template <int Tile>
 FLY_INLINE void tile_load(const void* from, i64 pitch_bytes) {
   asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(pitch_bytes), "i"(Tile) : "memory");
 }
+/// For data that is not read again soon, and should leave the rest of L1 in place.
+template <int Tile>
+FLY_INLINE void tile_stream(const void* from, i64 pitch_bytes) {
+  asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(pitch_bytes), "i"(Tile) : "memory");
+}
 template <int Tile>
 FLY_INLINE void tile_store(void* to, i64 pitch_bytes) {
   asm volatile("tilestored %%tmm%c2, (%0,%1,1)" ::"r"(to), "r"(pitch_bytes), "i"(Tile) : "memory");
@@ -83,6 +88,10 @@ void tile_load(const void* from, i64 pitch_bytes) {
     __builtin_memcpy(tile_state.tiles[Tile][row],
                      static_cast<const char*>(from) + row * pitch_bytes,
                      tile_state.config.row_bytes[Tile]);
+}
+template <int Tile>
+void tile_stream(const void* from, i64 pitch_bytes) {
+  tile_load<Tile>(from, pitch_bytes);
 }
 template <int Tile>
 void tile_store(void* to, i64 pitch_bytes) {

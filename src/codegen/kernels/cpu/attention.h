@@ -78,6 +78,7 @@ class Attention {
 
  private:
   static void pack_kv(const Params& p, Scratch& s, i64 batch, i64 key, int count) {
+    PanelPrefetcher no_prefetch;
 #pragma GCC unroll 1
     for (int first = 0; first < count; first += kNrK) {
       const auto line_of = [&](int k, int lane) {
@@ -85,7 +86,7 @@ class Attention {
         Panel::pad(s.lines[lane], P::kHeadDim);
         return s.lines[lane];
       };
-      Panel::template pack_k_major<kNrK>(s.k[first / kNrK][0], count - first, kWords, line_of);
+      Panel::template pack_k_major<kNrK>(s.k[first / kNrK][0], count - first, kWords, line_of, no_prefetch);
     }
 #pragma GCC unroll 1
     for (int column = 0; column < P::kHeadDimV; column += kNrV) {

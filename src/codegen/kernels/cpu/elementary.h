@@ -89,9 +89,13 @@ FLY_INLINE f32 less_ln2s(f32 x, f32 n) {
 
 /// exp(x) = 2^n exp(x - n ln 2), where n = round(x log2 e).
 FLY_INLINE f32 exp(f32 x) {
-  x = bounded(x, -104.0F, 89.0F);  // Beyond these, the result rounds to 0 or to infinity.
-  const f32 shifted = multiply_add(x, kLog2E, kRoundingMagic);
-  return scaled_exp(less_ln2s(x, shifted - kRoundingMagic), shifted);
+  // Beyond these, the result rounds to 0 or to infinity. Intel's processors take a hundred cycles
+  // over an underflow, which each masked score of a softmax would be.
+  const bool vanishes = x < -104.0F;
+  x = vanishes ? 0 : x > 89.0F ? 89.0F : x;
+  const f32 shifted = multiply_add(x, kLog2E, kRoundingMagic),
+            result = scaled_exp(less_ln2s(x, shifted - kRoundingMagic), shifted);
+  return vanishes ? 0 : result;
 }
 
 FLY_INLINE f64 exp(f64 x) {

@@ -42,13 +42,13 @@ class Panels : public Dot<P> {
   /// `line_of(column, lane)` gives `words` words of a column, which may be read on to the end of a
   /// vector. `lane` tells apart the lines that are in use together.
   template <int Nr, class LineOf>
-  static FLY_INLINE void pack_k_major(Word* panel, int columns, int words, LineOf line_of) {
+  static FLY_INLINE void pack_k_major(Word* panel, int columns, int words, LineOf line_of, PanelPrefetcher& prefetcher) {
 #pragma GCC unroll 1
     for (int first = 0; first < Nr; first += kLanes) {
       const Packed* lines[kLanes];
 #pragma GCC unroll 1
       for (int c = 0; c < kLanes; ++c) lines[c] = line_of(minimum(first + c, columns - 1), c);
-      transpose<Nr>(lines, words, panel + first);
+      transpose<Nr>(lines, words, panel + first, prefetcher);
     }
   }
 
@@ -126,27 +126,38 @@ class Panels : public Dot<P> {
   template <int Down, int Across, int Nr, int PitchC>
   static FLY_INLINE void by_tiles(const Packed* a, i64 pitch, const Word* panel, int words, Acc* c,
                                   bool accumulates, PanelPrefetcher& prefetcher) {
-    const auto for_each_c = [&](auto visit) {
-      [&]<int... I>(Sequence<I...>) {
-        (visit.template operator()<I / Across, I % Across>(c + I / Across * kTileRows * PitchC +
-                                                           I % Across * kLanes),
-         ...);
-      }(Iota<Down * Across>());
-    };
-    for_each_c([&]<int M, int N>(Acc* own) {
-      accumulates ? tile_load<2 * M + N>(own, PitchC * sizeof(Acc)) : tile_zero<2 * M + N>();
-    });
+    constexpr int kPitchC = PitchC * sizeof(Acc), kPitchB = Nr * sizeof(Word);
+    constexpr bool kRight = Across > 1, kLower = Down > 1;
+    Acc* const lower = c + kTileRows * PitchC;
+    start_tile<0>(c, kPitchC, accumulates);
+    if constexpr (kRight) start_tile<1>(c + kLanes, kPitchC, accumulates);
+    if constexpr (kLower) start_tile<2>(lower, kPitchC, accumulates);
+    if constexpr (kLower && kRight) start_tile<3>(lower + kLanes, kPitchC, accumulates);
+    // Tile loads wait for earlier stores, so the loop keeps all of its state in registers.
+    PanelPrefetcher own = prefetcher;
 #pragma GCC unroll 1
-    for (int w = 0; w < words; w += kLanes) {
-      prefetcher.step();
-      for_each_c([&]<int M, int N>(Acc*) {
-        if constexpr (N == 0)
-          tile_load<4 + M>(a + M * kTileRows * pitch + w * kPerWord, pitch * sizeof(Packed));
-        if constexpr (M == 0) tile_load<6 + N>(panel + w * Nr + N * kLanes, Nr * sizeof(Word));
-        tile_multiply<Packed, 2 * M + N, 4 + M, 6 + N>();
-      });
+    for (int w = 0; w < words; w += kLanes, a += kLanes * kPerWord, panel += kLanes * Nr) {
+      own.step();
+      tile_stream<4>(a, pitch * sizeof(Packed));
+      tile_load<6>(panel, kPitchB);
+      tile_multiply<Packed, 0, 4, 6>();
+      if constexpr (kRight) tile_load<7>(panel + kLanes, kPitchB), tile_multiply<Packed, 1, 4, 7>();
+      if constexpr (kLower) {
+        tile_stream<5>(a + kTileRows * pitch, pitch * sizeof(Packed));
+        tile_multiply<Packed, 2, 5, 6>();
+        if constexpr (kRight) tile_multiply<Packed, 3, 5, 7>();
+      }
     }
-    for_each_c([&]<int M, int N>(Acc* own) { tile_store<2 * M + N>(own, PitchC * sizeof(Acc)); });
+    prefetcher = own;
+    tile_store<0>(c, kPitchC);
+    if constexpr (kRight) tile_store<1>(c + kLanes, kPitchC);
+    if constexpr (kLower) tile_store<2>(lower, kPitchC);
+    if constexpr (kLower && kRight) tile_store<3>(lower + kLanes, kPitchC);
+  }
+
+  template <int Tile>
+  static FLY_INLINE void start_tile(const Acc* c, int pitch_bytes, bool accumulates) {
+    accumulates ? tile_load<Tile>(c, pitch_bytes) : tile_zero<Tile>();
   }
 
   /// `smmla` multiplies two rows by two columns, over two words. So each accumulator holds two
@@ -244,9 +255,10 @@ class Panels : public Dot<P> {
   }
 
   template <int Nr>
-  __attribute__((noinline)) static void transpose(const Packed* const* lines, int words, Word* to) {
+  __attribute__((noinline)) static void transpose(const Packed* const* lines, int words, Word* to, PanelPrefetcher& prefetcher) {
 #pragma GCC unroll 1
     for (int w = 0; w < words; w += kLanes) {
+      prefetcher.step();
       Words square[kLanes];
 #pragma GCC unroll 16
       for (int c = 0; c < kLanes; ++c) square[c] = load<Words>(lines[c] + w * kPerWord);

@@ -71,23 +71,31 @@ class OnlineSoftmax {
   FLY_INLINE f32 update_max(f32* scores, const f32* bias, KeyRange seen, int count) {
     // A NaN is passed over here, and spreads through the row sum.
     const auto larger = [](Floats a, Floats b) { return b > a ? b : a; };
-    Floats maxima = row_max_ - Floats{};
-    auto keys = iota(Iota<kLanes>());
-#pragma GCC unroll 1
-    for (int k = 0; k < ceil_div(count, kPairLanes) * kPairLanes; k += kLanes, keys += kLanes) {
-      Floats score = load<Floats>(scores + k) * (P::kHasScoreMod ? 1 : P::scale());
+    const auto prepared = [&](int k, bool is_edge) FLY_INLINE_LAMBDA {
+      Floats score = load<Floats>(scores + k) * (P::kHasScoreMod || defers_scale() ? 1 : P::scale());
       if (P::kHasBias && bias != nullptr) {
         const Floats own = load<Floats>(bias + k);
         score += own;
         if constexpr (P::kBiasReplaces) score = own < kMaskingBias ? own : score;
       }
-      score = keys >= i32(seen.begin) && keys < i32(seen.end) ? score : -infinity() - Floats{};
-      store(scores + k, score);
-      maxima = larger(maxima, score);
+      const Integers keys = iota(Iota<kLanes>()) + k;
+      if (is_edge)
+        score = keys >= i32(seen.begin) && keys < i32(seen.end) ? score : -infinity() - Floats{};
+      if (is_edge || !defers_scale()) store(scores + k, score);
+      return score;
+    };
+    Floats maxima = row_max_ - Floats{};
+#pragma GCC unroll 1
+    for (int k = 0; k < count; k += kPairLanes) {
+      if (k >= seen.begin && k + kPairLanes <= seen.end) {
+        maxima = larger(maxima, larger(prepared(k, false), prepared(k + kLanes, false)));
+      } else {
+        maxima = larger(larger(maxima, prepared(k, true)), prepared(k + kLanes, true));
+      }
     }
     const f32 old_max = row_max_;
     row_max_ = reduce_lanes(maxima, larger);
-    if (old_max == -infinity()) return 1;
+    if (old_max == -infinity() || old_max == row_max_) return 1;
     const Floats rescale = exp_of(old_max - row_max_ - Floats{});
     row_sums_ *= rescale;
     return rescale[0];
@@ -125,11 +133,15 @@ class OnlineSoftmax {
     return row_sum == 0 && !P::kEmptyGivesNan ? 0 : 1 / row_sum;
   }
 
-  FLY_INLINE f32 log_sum_exp() const { return row_max_ + log(reduce_add(row_sums_)); }
+  FLY_INLINE f32 log_sum_exp() const { return row_max_ * unit() + log(reduce_add(row_sums_)); }
 
  private:
   using Integers = Vector<i32, P::kVectorBytes>;
   static constexpr bool kIsBf16 = kSame<typename P::Packed, bf16>;
+
+  /// Where nothing is added to the scores, they stay unscaled until they are exponentiated.
+  static FLY_INLINE bool defers_scale() { return !P::kHasBias && !P::kHasScoreMod && P::scale() > 0; }
+  static FLY_INLINE f32 unit() { return defers_scale() ? P::scale() : 1; }
 
   template <int... I>
   static FLY_INLINE Integers iota(Sequence<I...>) {
@@ -146,11 +158,11 @@ class OnlineSoftmax {
     }
   }
 
-  /// exp(x) = 2^n 2^f for x <= 0, where n = round(x log2 e) and |f| <= 1/2. The polynomial for 2^f
+  /// exp(x unit) = 2^n 2^f for x <= 0, where n = round(x unit log2 e) and |f| <= 1/2. The polynomial for 2^f
   /// is only as exact as P is kept. Results too small to be normal are 0.
   static FLY_INLINE Floats exp_of(Floats x) {
     constexpr f32 kMagic = kRoundingMagic + 127;  // Leaves n's biased exponent in the low bits.
-    const Floats power = x * kLog2E, bounded = power < -126.0F ? -127.0F - Floats{} : power;
+    const Floats power = x * (unit() * kLog2E), least = -127.0F - Floats{}, bounded = least > power ? least : power;
     const Floats shifted = bounded + kMagic, f = bounded - (shifted - kMagic);
     const Floats two_to_f = kIsBf16 ? horner(f, 1.0F, 0.69328293F, 0.242210984F, 0.0550089308F)
                                     : horner(f, 1.0F, 0.693146978F, 0.240222421F, 0.0555073375F,

@@ -91,14 +91,14 @@ class TiledGemm {
         for (int r = 0; r < rows; ++r)
           pack_a(p, batch, row + r, at.k, count, s.a[block_of_a(p, at.k)][r]);
       }
+      const PanelStart next = next_panel(p, at, column, columns);
+      PanelPrefetcher prefetcher = prefetcher_for(p, batch, next, prefetch_steps(rows, count));
       const Word* panel = s.panel[0];
       if constexpr (P::kBIsPacked) {
         panel = static_cast<const Word*>(P::b_address(p, at.gemm, batch, at.column, at.k));
       } else {
-        pack_b(p, s, batch, at, count);
+        pack_b(p, s, batch, at, count, prefetcher);
       }
-      const PanelStart next = next_panel(p, at, column, columns);
-      PanelPrefetcher prefetcher = prefetcher_for(p, batch, next, ceil_div(rows, P::kMr) * count);
       multiply(p, s, batch, row, rows, at.k, count, panel, &s.c[at.gemm][0][at.column - column],
                prefetcher);
       at = next;
@@ -148,7 +148,7 @@ class TiledGemm {
     return s.a[block_of_a(p, k)][0];
   }
 
-  static FLY_INLINE void pack_b(const Params& p, Scratch& s, i64 batch, PanelStart at, int count) {
+  static FLY_INLINE void pack_b(const Params& p, Scratch& s, i64 batch, PanelStart at, int count, PanelPrefetcher& prefetcher) {
     const int columns = tile_extent(P::n(p), at.column, kNr);
     if constexpr (P::kDecodesB) {
       const auto line_of = [&](int c, int lane) -> const void* {
@@ -173,7 +173,7 @@ class TiledGemm {
           return s.lines[lane];
         }
       };
-      Panel::template pack_k_major<kNr>(s.panel[0], columns, ceil_div(count, kPerWord), line_of);
+      Panel::template pack_k_major<kNr>(s.panel[0], columns, ceil_div(count, kPerWord), line_of, prefetcher);
     } else {
       Panel::template pack_n_major<kNr>(s.panel[0], count, [&](int i, Packed* line) {
         P::load_b(p, at.gemm, batch, at.k + i, at.column, at.column + columns, line);
@@ -181,10 +181,18 @@ class TiledGemm {
     }
   }
 
-  /// For the panel at `at`, while the microkernel covers a K of `work` in all.
+  /// How often one panel calls the prefetcher, in its transposition and in the microkernel.
+  static FLY_INLINE int prefetch_steps(int rows, int count) {
+    const int words = ceil_div(count, kPerWord);
+    const bool transposes = P::kBIsKMajor && !P::kDecodesB && !P::kBIsPacked;
+    return ceil_div(rows, P::kMr) * ceil_div(words, Panel::kStepWords) +
+           (transposes ? P::kNrVectors * ceil_div(words, Panel::kLanes) : 0);
+  }
+
+  /// For the panel at `at`.
   static FLY_INLINE PanelPrefetcher prefetcher_for(const Params& p, i64 batch, PanelStart at,
-                                                   int work) {
-    if (at.column >= P::n(p) || work == 0) return {};
+                                                   int steps) {
+    if (at.column >= P::n(p) || steps == 0) return {};
     const int columns = tile_extent(P::n(p), at.column, kNr),
               count = tile_extent(P::k(p), at.k, P::kTileK);
     const auto address = [&](int line, int element) {
@@ -193,7 +201,6 @@ class TiledGemm {
           P::b_address(p, at.gemm, batch, at.column + n, (at.k + k) / P::kCodesPerElement));
     };
     const int lines = P::kBIsKMajor ? columns : count, length = P::kBIsKMajor ? count : columns;
-    const int steps = ceil_div(work, Panel::kStepWords * kPerWord);
     if constexpr (P::kBIsPacked) {
       const int bytes = count * kNr * sizeof(Packed);
       return {address(0, 0), 0, bytes, 1, ceil_div(bytes / kCacheLineBytes, steps)};
