@@ -68,18 +68,17 @@ bool may_have_dense_bias(const Node& node, int64_t least_side) {
 GraphPtr stage_biases(const Graph& graph, const Context& context) {
   const int64_t least_side = context.target.is_cuda() ? kLeastGpuSide : kLeastCpuSide;
   const auto matches = [&](const Node& node) { return may_have_dense_bias(node, least_side); };
-  return replace(
-      graph, matches, [](const Node& old, const std::vector<Value>& operands) {
-        const Attention& how = *old.as<Attention>();
-        AttentionOperands<Value> in = how.named(operands);
-        std::unordered_map<const Node*, Value> done;
-        if (in.score_mod) in.score_mod = with_staged_parts(in.score_mod, done);
-        // A boolean mask is smaller than its bias.
-        const bool is_mask = in.needs_bias || (in.bias && under_view(in.bias).is(Op::Select));
-        if (in.bias && !is_mask) in.bias = staged(in.bias);
-        const Attended result = attention(how, in);
-        return std::vector{result.output, result.log_sum_exp};
-      });
+  return replace(graph, matches, [](const Node& old, const std::vector<Value>& operands) {
+    const Attention& how = *old.as<Attention>();
+    AttentionOperands<Value> in = how.named(operands);
+    std::unordered_map<const Node*, Value> done;
+    if (in.score_mod) in.score_mod = with_staged_parts(in.score_mod, done);
+    // A boolean mask is smaller than its bias.
+    const bool is_mask = in.needs_bias || (in.bias && under_view(in.bias).is(Op::Select));
+    if (in.bias && !is_mask) in.bias = staged(in.bias);
+    const Attended result = attention(how, in);
+    return std::vector{result.output, result.log_sum_exp};
+  });
 }
 
 }  // namespace flyback::select

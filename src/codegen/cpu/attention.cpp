@@ -33,7 +33,8 @@ Generated generate_attention(const Job& job) {
                 nr_vectors_v = ceil_div(vectors, panels);
   const int64_t mr = uses_tiles ? 32 : cpu.machine.empty() ? 4 : nr_vectors_v == 5 ? 5 : 6;
   const int64_t max_tile_m = kMaxTileQueries * (uses_tiles ? 2 : 1),
-                max_queries = queries.is_constant() ? queries->high : std::min(queries->high, max_tile_m);
+                max_queries =
+                    queries.is_constant() ? queries->high : std::min(queries->high, max_tile_m);
   const int64_t tile_m =
       is_decoding ? 1 : round_up(ceil_div(max_queries, ceil_div(max_queries, max_tile_m)), mr);
   const Expr per_task = is_decoding ? 1 : rows_per_task(queries, tile_m, mr, job.kernel.batches);
@@ -68,8 +69,11 @@ Generated generate_attention(const Job& job) {
                     .lines = keys,
                     .grain = nr_vectors_v * lanes},
                    in.v);
-  // A range may begin and end at any key.
-  const int64_t grain = in.key_begin != nullptr || in.key_end != nullptr ? 1 : kTileGrain;
+  // A range may begin and end at any key. Without one, a single block holds whole rows.
+  const bool is_one_block = keys.is_constant() && keys->value <= tile_n;
+  const int64_t grain = in.key_begin != nullptr || in.key_end != nullptr ? 1
+                        : is_one_block                                   ? keys->value
+                                                                         : kTileGrain;
   for (const auto& [name, operand] : {std::pair("modified", in.score_mod), {"bias", in.bias}}) {
     if (operand == nullptr) continue;
     hooks.write_load({.name = name,

@@ -110,8 +110,7 @@ Generated generate_tiled_gemm(const Job& job) {
   const bool is_gathered =
       !gemm->gemm().window && a->index->divisions > 0 && k->high <= kMostUnrolledLine;
   const int64_t most_words = panels.uses_tiles ? kMaxAmxWords : is_wide || is_gathered ? 512 : 256;
-  const int64_t tile_k = k_block_length(k, most_words * per_word),
-                tile_words = tile_k / per_word,
+  const int64_t tile_k = k_block_length(k, most_words * per_word), tile_words = tile_k / per_word,
                 max_blocks_of_a =
                     std::max<int64_t>(kMaxPackedABytes / (tile_m * tile_words * acc_bytes), 1);
   const bool keeps_a = k.hint() <= max_blocks_of_a * tile_k;
@@ -122,7 +121,9 @@ Generated generate_tiled_gemm(const Job& job) {
                                 max_blocks_of_a);
   const bool outruns_l2 =
       panels.uses_tiles && tile_m * k.hint() * bytes_of(packed) > kMaxAmxResidentBytes;
-  int64_t tile_n = (!a_in_place && !keeps_a) || outruns_l2 ? kMaxTileN : is_wide ? kTileGrain : 2 * kTileGrain;
+  int64_t tile_n = (!a_in_place && !keeps_a) || outruns_l2 ? kMaxTileN
+                   : is_wide                               ? kTileGrain
+                                                           : 2 * kTileGrain;
   const auto column_tasks = [&] { return hooks.batches() * ceil_div(n, tile_n); };
   while (tile_n > kTileGrain && (column_tasks() * ceil_div(m, tile_m)).hint() < kLeastWideTasks)
     tile_n /= 2;

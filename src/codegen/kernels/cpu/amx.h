@@ -32,7 +32,8 @@ FLY_INLINE void tile_load(const void* from, i64 pitch_bytes) {
 /// For data that is not read again soon, and should leave the rest of L1 in place.
 template <int Tile>
 FLY_INLINE void tile_stream(const void* from, i64 pitch_bytes) {
-  asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(pitch_bytes), "i"(Tile) : "memory");
+  asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(pitch_bytes), "i"(Tile)
+               : "memory");
 }
 template <int Tile>
 FLY_INLINE void tile_store(void* to, i64 pitch_bytes) {

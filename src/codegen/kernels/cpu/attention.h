@@ -86,7 +86,8 @@ class Attention {
         Panel::pad(s.lines[lane], P::kHeadDim);
         return s.lines[lane];
       };
-      Panel::template pack_k_major<kNrK>(s.k[first / kNrK][0], count - first, kWords, line_of, no_prefetch);
+      Panel::template pack_k_major<kNrK>(s.k[first / kNrK][0], count - first, kWords, line_of,
+                                         no_prefetch);
     }
 #pragma GCC unroll 1
     for (int column = 0; column < P::kHeadDimV; column += kNrV) {

@@ -10,19 +10,19 @@
 namespace fly {
 
 /// Prefetches into L2 the lines that the next panel is packed from, a few cache lines in each step,
-/// while the microkernel runs on this one.
+/// while this one is packed and multiplied. It takes the lines in turns, so that the hardware's
+/// prefetcher follows all of them at once.
 struct PanelPrefetcher {
-  const char* line = nullptr;
-  i64 pitch = 0, bytes = 0;
+  const char* first = nullptr;
+  i64 pitch = 0, bytes = 0;  ///< `bytes` are what is left of each line.
   int lines = 0, per_step = 0;
-  i64 offset = 0;
+  int line = 0;
 
   FLY_INLINE void step() {
 #pragma GCC unroll 1
-    for (int i = 0; i < per_step && lines > 0; ++i) {
-      prefetch_to_l2(line + offset);
-      offset += kCacheLineBytes;
-      if (offset >= bytes) offset = 0, line += pitch, --lines;
+    for (int i = 0; i < per_step && bytes > 0; ++i) {
+      prefetch_to_l2(first + line * pitch);
+      if (++line == lines) line = 0, first += kCacheLineBytes, bytes -= kCacheLineBytes;
     }
   }
 };
@@ -42,7 +42,8 @@ class Panels : public Dot<P> {
   /// `line_of(column, lane)` gives `words` words of a column, which may be read on to the end of a
   /// vector. `lane` tells apart the lines that are in use together.
   template <int Nr, class LineOf>
-  static FLY_INLINE void pack_k_major(Word* panel, int columns, int words, LineOf line_of, PanelPrefetcher& prefetcher) {
+  static FLY_INLINE void pack_k_major(Word* panel, int columns, int words, LineOf line_of,
+                                      PanelPrefetcher& prefetcher) {
 #pragma GCC unroll 1
     for (int first = 0; first < Nr; first += kLanes) {
       const Packed* lines[kLanes];
@@ -255,7 +256,8 @@ class Panels : public Dot<P> {
   }
 
   template <int Nr>
-  __attribute__((noinline)) static void transpose(const Packed* const* lines, int words, Word* to, PanelPrefetcher& prefetcher) {
+  __attribute__((noinline)) static void transpose(const Packed* const* lines, int words, Word* to,
+                                                  PanelPrefetcher& prefetcher) {
 #pragma GCC unroll 1
     for (int w = 0; w < words; w += kLanes) {
       prefetcher.step();

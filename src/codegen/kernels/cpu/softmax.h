@@ -72,7 +72,8 @@ class OnlineSoftmax {
     // A NaN is passed over here, and spreads through the row sum.
     const auto larger = [](Floats a, Floats b) { return b > a ? b : a; };
     const auto prepared = [&](int k, bool is_edge) FLY_INLINE_LAMBDA {
-      Floats score = load<Floats>(scores + k) * (P::kHasScoreMod || defers_scale() ? 1 : P::scale());
+      Floats score =
+          load<Floats>(scores + k) * (P::kHasScoreMod || defers_scale() ? 1 : P::scale());
       if (P::kHasBias && bias != nullptr) {
         const Floats own = load<Floats>(bias + k);
         score += own;
@@ -140,7 +141,9 @@ class OnlineSoftmax {
   static constexpr bool kIsBf16 = kSame<typename P::Packed, bf16>;
 
   /// Where nothing is added to the scores, they stay unscaled until they are exponentiated.
-  static FLY_INLINE bool defers_scale() { return !P::kHasBias && !P::kHasScoreMod && P::scale() > 0; }
+  static FLY_INLINE bool defers_scale() {
+    return !P::kHasBias && !P::kHasScoreMod && P::scale() > 0;
+  }
   static FLY_INLINE f32 unit() { return defers_scale() ? P::scale() : 1; }
 
   template <int... I>
@@ -158,11 +161,12 @@ class OnlineSoftmax {
     }
   }
 
-  /// exp(x unit) = 2^n 2^f for x <= 0, where n = round(x unit log2 e) and |f| <= 1/2. The polynomial for 2^f
-  /// is only as exact as P is kept. Results too small to be normal are 0.
+  /// exp(x unit) = 2^n 2^f for x <= 0, where n = round(x unit log2 e) and |f| <= 1/2. The
+  /// polynomial for 2^f is only as exact as P is kept. Results too small to be normal are 0.
   static FLY_INLINE Floats exp_of(Floats x) {
     constexpr f32 kMagic = kRoundingMagic + 127;  // Leaves n's biased exponent in the low bits.
-    const Floats power = x * (unit() * kLog2E), least = -127.0F - Floats{}, bounded = least > power ? least : power;
+    const Floats power = x * (unit() * kLog2E), least = -127.0F - Floats{},
+                 bounded = least > power ? least : power;
     const Floats shifted = bounded + kMagic, f = bounded - (shifted - kMagic);
     const Floats two_to_f = kIsBf16 ? horner(f, 1.0F, 0.69328293F, 0.242210984F, 0.0550089308F)
                                     : horner(f, 1.0F, 0.693146978F, 0.240222421F, 0.0555073375F,

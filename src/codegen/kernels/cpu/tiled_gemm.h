@@ -148,7 +148,8 @@ class TiledGemm {
     return s.a[block_of_a(p, k)][0];
   }
 
-  static FLY_INLINE void pack_b(const Params& p, Scratch& s, i64 batch, PanelStart at, int count, PanelPrefetcher& prefetcher) {
+  static FLY_INLINE void pack_b(const Params& p, Scratch& s, i64 batch, PanelStart at, int count,
+                                PanelPrefetcher& prefetcher) {
     const int columns = tile_extent(P::n(p), at.column, kNr);
     if constexpr (P::kDecodesB) {
       const auto line_of = [&](int c, int lane) -> const void* {
@@ -173,7 +174,8 @@ class TiledGemm {
           return s.lines[lane];
         }
       };
-      Panel::template pack_k_major<kNr>(s.panel[0], columns, ceil_div(count, kPerWord), line_of, prefetcher);
+      Panel::template pack_k_major<kNr>(s.panel[0], columns, ceil_div(count, kPerWord), line_of,
+                                        prefetcher);
     } else {
       Panel::template pack_n_major<kNr>(s.panel[0], count, [&](int i, Packed* line) {
         P::load_b(p, at.gemm, batch, at.k + i, at.column, at.column + columns, line);
@@ -209,7 +211,7 @@ class TiledGemm {
     const i64 bytes = address(0, length - 1) - first + 1 + u64(first) % kCacheLineBytes;
     // No element has more than 8 bytes, so a longer line has gaps, and is not worth prefetching.
     if (first == nullptr || bytes <= 0 || bytes > length * 8 + kCacheLineBytes) return {};
-    return {.line = first,
+    return {.first = first,
             .pitch = address(1, 0) - first,
             .bytes = bytes,
             .lines = lines,

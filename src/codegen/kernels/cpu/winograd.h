@@ -233,7 +233,7 @@ class Winograd {
     };
     const i64 bytes = address(P::kTileK) - address(0),
               steps = kPoints * ceil_div(cells, P::kMr) * ceil_div(P::kTileK, Panel::kStepWords);
-    return {.line = address(0),
+    return {.first = address(0),
             .pitch = address(P::kChannels) - address(0),
             .bytes = bytes,
             .lines = 9,
