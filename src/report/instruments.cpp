@@ -112,9 +112,27 @@ void multiply_and_add(const void*, int64_t task, char*) {
                    "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");                  \
   }
 
+#ifdef __x86_64__
+/// A tile instruction takes as long as 16 of a vector, and so gets a sixteenth of the rounds.
+template <bool IsInt8>
+void multiply_tiles(const void*, int64_t, char*) {
+  // Palette 1, with eight tiles of 16 rows by 64 bytes.
+  alignas(64) std::array<uint8_t, 64> config = {1};
+  for (const int tile : sequence(8)) config[16 + 2 * tile] = 64, config[48 + tile] = 16;
+  asm volatile("ldtilecfg %0" ::"m"(config));
+  for (int round = 0; round < kRounds / 16 * kChains / 4; ++round) {
+    if constexpr (IsInt8) asm volatile(".irp i,0,1,2,3\ntdpbssd %tmm6, %tmm4, %tmm\\i\n.endr");
+    if constexpr (!IsInt8) asm volatile(".irp i,0,1,2,3\ntdpbf16ps %tmm6, %tmm4, %tmm\\i\n.endr");
+  }
+  asm volatile("tilerelease");
+}
+#endif
+
 CpuProbe cpu_probe([[maybe_unused]] const Cpu& cpu, [[maybe_unused]] DType operands) {
 #ifdef __x86_64__
   const bool is_narrow = bytes_of(operands) == 1;
+  if (cpu.has.tiles && operands == DType::BF16) return {multiply_tiles<false>, 1024};
+  if (cpu.has.tiles && is_narrow) return {multiply_tiles<true>, 2048};
   if (operands == DType::BF16 && cpu.has.bf16_dot) return {FLYBACK_CHAINS("vdpbf16ps", "zmm"), 64};
   if (is_narrow && cpu.has.int8_dot) return {FLYBACK_CHAINS("vpdpbusd", "zmm"), 128};
   if (cpu.vector_bytes == 64) return {FLYBACK_CHAINS("vfmadd231ps", "zmm"), 32};

@@ -112,6 +112,17 @@ def test_other_modes_run_in_eager_with_one_warning():
         assert fast.requires_grad_()(**prompts).logits.requires_grad
 
 
+def test_a_batch_that_cannot_be_traced_runs_in_eager():
+    eager, prompts = language_model(), [[5, 6, 7], [8, 9]]
+    eager.model.norm.register_forward_hook(lambda _, __, x: torch.stack(x.unbind(1), 1))
+    sizes = ContinuousBatchingConfig(block_size=16, num_blocks=64, max_batch_tokens=64)
+    how, fast = GenerationConfig(**GREEDY, eos_token_id=-1), accelerate(copy.deepcopy(eager))
+    with pytest.warns(UserWarning, match="the model fixes the number of its"):
+        found = fast.generate_batch(prompts, how, sizes, progress_bar=False).values()
+    want = [greedy_tokens(eager, prompt, 10) for prompt in prompts]
+    assert [output.generated_tokens for output in found] == want
+
+
 def test_changed_weights_and_modules_are_seen():
     eager, prompts = language_model(num_hidden_layers=1), padded_prompts([5])
     fast = copy.deepcopy(accelerate(copy.deepcopy(eager), STRICT))

@@ -54,8 +54,13 @@ class Programs:
             for pool in pools.tensors:
                 arguments.append((zeros(count, *pool.shape[1:], dtype=pool.dtype), {0: "pages"}))
             example, axes = zip(*arguments, strict=True)
-            trace = Trace(step(model, pools.places, page), example, axes)
-            return trace.compile(options, pages=Range(len(pools.tensors[0])), **ranges)
+            module: Callable[..., Tensor] = step(model, pools.places, page)
+            try:
+                trace = Trace(module, example, axes)
+                return trace.compile(options, pages=Range(len(pools.tensors[0])), **ranges)
+            except Unsupported as error:
+                forward.refuse(error)
+                return module
 
         def tokens() -> list[tuple[Tensor, Axes]]:
             per_token = {1: "tokens"}

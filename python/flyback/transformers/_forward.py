@@ -109,7 +109,8 @@ class Forward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         trains = torch.is_grad_enabled() and any(p.requires_grad for p in self.model.parameters())
-        if not trains and not torch.compiler.is_compiling():
+        is_paged = "write_index" in kwargs  # `Batching` has refused the model, and said why.
+        if not trains and not is_paged and not torch.compiler.is_compiling():
             try:
                 return self._run(**dict(zip(self.names, args, strict=False)), **kwargs)
             except Unsupported as error:
