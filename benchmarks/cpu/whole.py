@@ -40,7 +40,7 @@ def pytorch_routes(name: str, model: Any, call: Sequence[Any], dynamic: bool) ->
 
 
 def measure(name: str, table: Table) -> str:
-    """Adds a row. For `llama`, it returns a note on how fast that reads its weights."""
+    """Adds a row. For `llama`, it returns a note on how fast that reads memory."""
     torch.compiler.reset()
     model, calls = build(name, "small")
     dynamic = name == "local_attention"
@@ -56,12 +56,10 @@ def measure(name: str, table: Table) -> str:
     if name != "llama":
         return ""
     report = flyback.bench(fast, *calls[0]).json()
-    streamed = sum(
-        kernel["bytes"] for kernel in report["kernels"] if kernel["kind"] == "contraction"
-    )
+    streamed = sum(kernel["bytes"] for kernel in report["kernels"] if kernel["flops"])
     rate, limit = streamed / ours.median / 1e6, report["roofline"]["bytes_per_second"] / 1e9
     return (
-        f"\n`llama` reads {streamed / 1e6:.0f} MB of weights at {rate:.1f} GB/s."
+        f"\n`llama` reads {streamed / 1e6:.0f} MB of weights and KV cache at {rate:.1f} GB/s."
         f" A read loop gets {limit:.1f} GB/s."
     )
 

@@ -246,10 +246,29 @@ class RowsEmitter {
     });
   }
 
+  /// A gather keeps its loop scalar, so a `where` may as well skip one that it does not choose, as
+  /// for most elements of `x[mask] = y`.
+  void branch_around_gathers(const std::vector<Scalar>& roots) {
+    for (const Scalar where : out_.missing(roots)) {
+      if (!where->is(Op::Select)) continue;
+      const auto own = out_.missing({&where->operands[1], 1});
+      if (std::ranges::none_of(own, [](Scalar s) { return s->kind == loops::Kind::Checked; }) ||
+          std::ranges::any_of(own, &loops::ScalarNode::may_fail))
+        continue;
+      const std::string name = out_.fresh("chosen"), condition = out_.value(where->operands[0]);
+      out_.line("{} {} = {};", register_type(where->dtype), name, out_.value(where->operands[2]));
+      out_.open("if ({})", condition);
+      out_.line("{} = {};", name, out_.value(where->operands[1]));
+      out_.close();
+      out_.bind(where, name);
+    }
+  }
+
   /// One element of a pass, which is at the column `position` and at `place` in the carriers.
   void emit_element(const Pass& pass, const std::vector<Reducer>& reducers,
                     const std::vector<std::string>& carriers, const std::string& position,
                     const std::string& place) {
+    branch_around_gathers(pass.roots);
     for (const Reducer& each : reducers) each.add(out_, "slot", position);
     for (size_t i = 0; i < carriers.size(); ++i)
       out_.line("{}[{}] = {};", carriers[i], place, out_.value(pass.carried[i]));
