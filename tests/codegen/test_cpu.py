@@ -1,5 +1,6 @@
 """The CPU's kernels, at every level of instructions."""
 
+import json
 import os
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 from benchmarks.formats import FORMATS
 from workloads import linears
 
-from ..harness.support import assert_matches_eager, command, compiled, exported, saved
+from ..harness.support import Function, assert_matches_eager, command, compiled, exported, saved
 
 BF16, F16 = torch.bfloat16, torch.float16
 LEVELS = "portable", "avx2", "avx512", "avx512_bf16", "amx", "amx_emulated"
@@ -46,6 +47,27 @@ def test_float_products(arch):
 
     halves = (randn(rows, 640, dtype=BF16) / 5 for rows in (23, 70))
     assert_matches_eager(products, *halves, randn(13, 300), randn(70, 300), arch=arch)
+
+
+@pytest.mark.parametrize("arch", ["amx", "amx_emulated"])
+def test_few_rows_meet_weights_in_place(arch, tmp_path):
+    """Ragged panels and tasks, two GEMMs with one epilogue, int8, and an empty and a long group."""
+
+    def products(x, gate, up, experts, ends, codes):
+        return (
+            F.linear(x[:7], gate).relu() * F.linear(x[:7], up),
+            F.linear(x[:53] + 1, gate),
+            torch._grouped_mm(x, experts.mT, ends),
+            torch._int_mm(codes[:20], codes.T),
+        )
+
+    shapes = (70, 64), (96, 64), (96, 64), (6, 32, 64), (96, 128)
+    *halves, codes = (torch.randint(-2, 3, shape).to(BF16) for shape in shapes)
+    args = *halves, torch.tensor([0, 45, 46, 50, 69, 70]).int(), codes.to(torch.int8)
+    got = exported(Function(products), args, tmp_path, arch=arch)(*args)
+    torch.testing.assert_close(got, products(*args), rtol=0, atol=0)
+    listed = json.loads(command("explain", tmp_path / "exported.fly", "--json").stdout)
+    assert sum("swapped" in kernel["tile"] for kernel in listed["kernels"]) == 4
 
 
 def test_a_packed_left_operand_may_outgrow_its_place():

@@ -17,8 +17,9 @@ Generated generate(const Job& job) {
   if (job.kernel.kind == Kind::Attention) return generate_attention(job);
   if (job.kernel.kind == Kind::Contraction) {
     if (is_skinny(job.module, job.kernel)) return generate_skinny_gemm(job);
-    const std::optional<Generated> winograd = generate_winograd(job);
-    return winograd ? *winograd : generate_tiled_gemm(job);
+    if (const std::optional<Generated> winograd = generate_winograd(job)) return *winograd;
+    if (const std::optional<Generated> swapped = generate_swapped_gemm(job)) return *swapped;
+    return generate_tiled_gemm(job);
   }
   if (job.kernel.kind == Kind::Rank) return generate_rank(job);
   if (job.kernel.kind == Kind::Order) return generate_order(job);

@@ -20,6 +20,7 @@ Generated generate_segments(const Job& job);
 // These two are empty unless the kernel suits them.
 std::optional<Generated> generate_stencil(const Job& job);
 std::optional<Generated> generate_winograd(const Job& job);
+std::optional<Generated> generate_swapped_gemm(const Job& job);
 Generated generate_tiled_gemm(const Job& job);
 Generated generate_skinny_gemm(const Job& job);
 Generated generate_attention(const Job& job);

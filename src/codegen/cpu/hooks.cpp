@@ -57,6 +57,12 @@ bool is_contiguous(const loops::Module& module, Scalar operand, Expr variable) {
          !(operand->index - variable).uses(variable->indices);
 }
 
+bool has_constant_pitch(Scalar load, Expr row) {
+  if (row.is_constant()) return true;
+  const Expr first = replaced(load->index, row, 0);
+  return load->index == first + row * (replaced(load->index, row, 1) - first);
+}
+
 Hooks::Hooks(const Job& job, DType packed, DType accumulator, bool uses_tiles)
     : ops(heavy_scalars(job.module, job.kernel.parts[0])),
       out(job.module, DeviceKind::Cpu),

@@ -24,6 +24,8 @@ bool is_in_panels(const Job& job, Scalar gemm, const select::CpuPanels& panels);
 Scalar main_load(const loops::Module& module, Scalar operand);
 /// Whether it is simply memory, whose elements follow each other along `variable`.
 bool is_contiguous(const loops::Module& module, Scalar operand, Expr variable);
+/// Whether each row starts a fixed distance after the last.
+bool has_constant_pitch(Scalar load, Expr row);
 
 class Hooks {
  public:

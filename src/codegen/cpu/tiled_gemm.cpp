@@ -19,13 +19,6 @@ constexpr int64_t kMaxPackedABytes = 4 << 20;
 /// many panels while each of its K blocks is there.
 constexpr int64_t kMaxAmxWords = 384, kMaxAmxResidentBytes = 1 << 20;
 
-/// Whether each row starts a fixed distance after the last.
-bool has_constant_pitch(Scalar load, Expr row) {
-  if (row.is_constant()) return true;
-  const Expr first = replaced(load->index, row, 0);
-  return load->index == first + row * (replaced(load->index, row, 1) - first);
-}
-
 bool is_k_major(Scalar load, Expr column, Expr along_k) {
   return load == nullptr || slope(load->index, column) == 0 ||
          slope(load->index, along_k) <= slope(load->index, column);

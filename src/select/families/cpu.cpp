@@ -4,7 +4,8 @@ namespace flyback::select {
 namespace {
 
 /// Beyond these, plain weights are better packed into panels.
-constexpr int64_t kMostPlainRows = 12, kLeastPlainK = 64, kMostPlainK = 1 << 16;
+constexpr int64_t kMostPlainRows = 12, kMostRowsBesideAmx = 2, kLeastPlainK = 64,
+                  kMostPlainK = 1 << 16;
 /// Below this, packing each batch's A costs more than a skinny GEMM saves.
 constexpr int64_t kLeastBatchedN = 64;
 constexpr int64_t kWidestHead = 256;
@@ -41,7 +42,7 @@ Indices CpuPanels::indices_of(Expr column, Expr along_k) const {
   return {column / columns, along_k / per_word, column % columns, along_k % per_word};
 }
 
-Refusal cpu_skinny_refusal(const GemmProblem& problem) {
+Refusal cpu_skinny_refusal(const GemmProblem& problem, const Cpu& cpu) {
   // A group with more rows than usual takes several passes.
   const int64_t rows = problem.groups == 0
                            ? problem.most_m
@@ -53,6 +54,8 @@ Refusal cpu_skinny_refusal(const GemmProblem& problem) {
   if (problem.batches != 1 && problem.n.hint() < kLeastBatchedN)
     return "it is batched, with an N below 64";
   if (rows > kMostPlainRows) return "it has more than 12 rows";
+  if (rows > kMostRowsBesideAmx && cpu.has.tiles && problem.a_dtype == DType::BF16)
+    return "AMX takes more than 2 rows";
   if (!problem.k.is_constant() || problem.k->value < kLeastPlainK || problem.k->value > kMostPlainK)
     return "its K is not fixed, and from 64 to 65,536";
   return problem.b_path == OperandPath::TransposedCopy ? "its weights are not K-major" : "";

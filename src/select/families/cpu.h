@@ -26,7 +26,7 @@ struct CpuPanels {
   int64_t vectors, columns;
 };
 
-Refusal cpu_skinny_refusal(const GemmProblem& problem);
+Refusal cpu_skinny_refusal(const GemmProblem& problem, const Cpu& cpu);
 Refusal cpu_attention_refusal(const AttentionProblem& problem);
 
 }  // namespace flyback::select

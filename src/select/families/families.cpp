@@ -44,7 +44,7 @@ AttentionProblem AttentionProblem::of(const Node& attention) {
 
 Refusal skinny_refusal(const GemmProblem& problem, const Target& target) {
   if (problem.has_a_scales) return "its input has scales for blocks";
-  if (!target.is_cuda()) return cpu_skinny_refusal(problem);
+  if (!target.is_cuda()) return cpu_skinny_refusal(problem, target.cpu());
   return problem.groups != 0 ? "its rows are in groups" : skinny_gemm(problem, target).refusal;
 }
 

@@ -1,4 +1,4 @@
-// What the two GEMM templates need of their problem.
+// What the GEMM templates need of their problem.
 #pragma once
 
 #include "cpu/vector.h"
