@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import ContinuousBatchingConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -54,7 +54,7 @@ class Programs:
             for pool in pools.tensors:
                 arguments.append((zeros(count, *pool.shape[1:], dtype=pool.dtype), {0: "pages"}))
             example, axes = zip(*arguments, strict=True)
-            module: Callable[..., Tensor] = step(model, pools.places, page)
+            module: nn.Module = step(model, pools.places, page)
             try:
                 trace = Trace(module, example, axes)
                 return trace.compile(options, pages=Range(len(pools.tensors[0])), **ranges)
