@@ -47,6 +47,21 @@ def return_views_of_written_inputs(module: fx.GraphModule) -> None:
     output.args = (tuple(in_input(result) or result for result in results),)
 
 
+def return_memory_of_lazy_conjugates(module: fx.GraphModule) -> set[int]:
+    """Such a result's memory lacks the sign. This gives the positions that are to get it back."""
+    graph, output = module.graph, module.graph.output_node()
+    results: Any = output.args[0]
+    plain: dict[int, fx.Node] = {}
+    for position, result in enumerate(results):
+        value = result.meta.get("val") if isinstance(result, fx.Node) else None
+        if isinstance(value, Tensor) and value.is_conj():
+            with graph.inserting_before(output):
+                plain[position] = graph.call_function(torch.ops.aten._conj.default, (result,))
+            plain[position].meta["val"] = value.conj()
+    output.args = (tuple(plain.get(position, result) for position, result in enumerate(results)),)
+    return set(plain)
+
+
 def unwritten_weights(module: fx.GraphModule) -> set[str]:
     inputs = module.graph.find_nodes(op="placeholder")
     written = {
@@ -138,6 +153,7 @@ def compile_graph(
         frozen = unwritten_weights(functional) if chosen.freeze else set()
         guard_tf32(functional)
         return_views_of_written_inputs(functional)
+        conjugates = return_memory_of_lazy_conjugates(functional)
         storages, literals = merged_storages(functional), lift_literals(functional)
         with _private.without_fake_mode():
             compiled = compile_around(functional, frozen | set(literals), chosen)
@@ -148,7 +164,10 @@ def compile_graph(
         def run(inputs: list[Any]) -> Any:
             for position, length in storages.items():
                 inputs[position] = inputs[position][:length]
-            return compiled(inputs + extra if extra else inputs)
+            results = compiled(inputs + extra if extra else inputs)
+            if conjugates:
+                return [r.conj() if i in conjugates else r for i, r in enumerate(results)]
+            return results
 
         return _private.boxed(run)
 

@@ -52,8 +52,8 @@ PINNED = {
         r"aten\.(linalg_lstsq|_ctc_loss)|Pending unbacked symbols",
         r"^(linalg.lstsq|nn.functional.ctc_loss|combinations|narrow)",
     ),
-    "one_hot cannot be traced without its number of classes": Pinned(
-        "Could not extract specialized integer", "^nn.functional.one_hot$"
+    "a number of classes or of parts from the data cannot be traced": Pinned(
+        "Could not extract specialized integer", "^(nn.functional.one_hot|tensor_split)$"
     ),
     "masked_select's bound ignores broadcasting": Pinned(r"u0 <= \d+", "^masked_select$"),
     "an export needs a tensor": Pinned("not enough values to unpack", "^broadcast_shapes$", "pt2"),

@@ -47,6 +47,14 @@ def test_fourier_transforms(length, device):
     assert_matches_eager(function, randn(3, length), device=device)
 
 
+def test_lazily_conjugated_results(device):
+    def function(x, z):
+        doubled = z * 2
+        return fft.ifft(x), (z + 1).mH, z.conj(), doubled, doubled.conj()[1]
+
+    assert_matches_eager(function, randn(3, 8), randn(3, 4, dtype=C64), device=device)
+
+
 def test_a_saved_spectrogram_compiles(tmp_path):
     def power(audio, window):
         frames = torch.stft(audio, 40, 16, 30, window, return_complex=True)

@@ -145,6 +145,7 @@ std::vector<int> other_axes(const Call& c) {
 Value condensed_distances(const Call& c) {
   const Value x = c.self();
   const Expr n = require_axes(x.shape(), 2)[0], pairs = c.shape().at(0);
+  if (pairs == 0) return c.constant(0, c.dtype());
   const Indices at = axes_of({n, n});
   const Expr place = at[0] * n - at[0] * (at[0] + 1) / 2 + at[1] - at[0] - 1;
   const Value all = reshape(norm(unsqueeze(widen(x), 1) - x, c.real("p", 2)), {n, n});

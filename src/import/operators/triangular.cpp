@@ -87,6 +87,16 @@ void add_triangular(Operators& ops) {
     if (c.flag("left", true)) return solve(a, b, is_upper, has_unit_diagonal);
     return transpose(solve(transpose(a), transpose(b), !is_upper, has_unit_diagonal));
   });
+  ops.define("triangular_solve", [](Call& c) {
+    const Value a = c.tensor("A"), b = expand(widen(c.self()), require_axes(c.shape(), 2));
+    require_axes(a.shape(), 2);
+    const bool flips = c.flag("transpose");
+    c.give(element_count(c.shape()) == 0
+               ? b
+               : solve(widen(flips ? transpose(a) : a), b, c.flag("upper", true) != flips,
+                       c.flag("unitriangular")));
+    c.give(a);
+  });
 }
 
 }  // namespace flyback::import
