@@ -102,11 +102,20 @@ std::string Printer::argument_members() const {
   return members;
 }
 
+const std::string* Printer::hoisted(Expr division) const {
+  for (const Scope& scope : scopes_) {
+    const auto known = scope.divisions.find(division);
+    if (known != scope.divisions.end()) return &known->second;
+  }
+  return nullptr;
+}
+
 std::string Printer::atom(Expr atom) {
   using symbolic::Kind;
   const std::vector<Expr>& operands = atom->operands;
   if (atom->indices == 0)
     return argument(atom);  // The host works out all that mentions only sizes.
+  if (const std::string* name = hoisted(atom)) return *name;
   const auto call = [&](std::string_view name) {
     return text("{}({}, {})", name, index(operands[0]), index(operands[1]));
   };
@@ -271,6 +280,18 @@ void Printer::hoist(std::span<const Scalar> roots, std::initializer_list<int> va
         std::ranges::none_of(variables, [&](int variable) { return scalar->uses(variable); }))
       value(scalar);
   }
+}
+
+void Printer::hoist_divisions(Expr formula, int variable) {
+  if (formula->indices == 0 || formula->divisions == 0 || hoisted(formula) != nullptr) return;
+  for (const Expr operand : formula->operands) hoist_divisions(operand, variable);
+  const bool divides = formula->kind == symbolic::Kind::Div || formula->kind == symbolic::Kind::Mod;
+  if (!divides || formula->operands[1].is_constant() ||
+      formula.uses(symbolic::index_bit(variable)) || !pool().checks_in(formula).empty())
+    return;
+  const std::string name = fresh("digit");
+  line("const Index {} = {};", name, atom(formula));
+  scopes_.back().divisions[formula] = name;
 }
 
 }  // namespace flyback::codegen

@@ -55,6 +55,9 @@ class Printer {
   /// Writes everything under `roots` that uses none of `variables`, so that a loop over those need
   /// not.
   void hoist(std::span<const Scalar> roots, std::initializer_list<int> variables);
+  /// Names each division by a size in `formula` that does not use `variable`. A C++ compiler
+  /// cannot move one out of a loop if it is under a condition, since it might trap.
+  void hoist_divisions(Expr formula, int variable);
 
   void bind(Scalar scalar, std::string expression) {
     scopes_.back().values[scalar] = std::move(expression);
@@ -78,9 +81,11 @@ class Printer {
   struct Scope {
     std::unordered_map<Scalar, std::string> values;
     std::unordered_map<int64_t, std::string> variables;
+    std::unordered_map<Expr, std::string> divisions;
   };
 
   std::string argument(const Argument& argument);
+  const std::string* hoisted(Expr division) const;
   std::string atom(Expr atom);
   void note_magnitude(Expr formula);
   std::string expression(Scalar scalar);

@@ -84,16 +84,18 @@ Interval interval_of(const Node& node) {
   return total;
 }
 
+bool is_shifted(Expr atom) { return atom->low > 0 && atom->low < (1 << 12); }
+
 /// Counts every atom from its lower bound, so that `a * b - a` shows its sign when `b >= 1`.
-Expr counted_from_zero(Expr expr) {
+Expr counted_from_zero(const std::vector<Term>& terms) {
   std::vector<Expr> atoms;
   Expr total = 0;
-  for (const Term& term : terms_of(expr)) {
+  for (const Term& term : terms) {
     Expr product = term.weight;
     for (const Expr atom : factors_of(term.product)) {
       push_unique(atoms, atom);
       const auto id = std::ranges::find(atoms, atom) - atoms.begin();
-      const bool shifts = atom->low > 0 && atom->low < (1 << 12);
+      const bool shifts = is_shifted(atom);
       const int64_t room =
           atom->high == kUnbounded ? kUnbounded : atom->high - (shifts ? atom->low : 0);
       product = product * (shifts ? Expr::size(std::to_string(id), 0, room, 0) + atom->low : atom);
@@ -101,6 +103,24 @@ Expr counted_from_zero(Expr expr) {
     total = total + product;
   }
   return total;
+}
+
+/// A product such as `(h - 2) * (w - 2)` is stored expanded, where intervals lose its sign.
+int64_t low_of_polynomial(const Node& sum) {
+  std::vector<Term> terms = {{sum.value, 1}};
+  bool has_shifted_product = false;
+  for (size_t i = 0; i < sum.operands.size(); ++i) {
+    const Expr product = sum.operands[i];
+    if (product->indices != 0) return -kUnbounded;
+    terms.push_back({sum.weights[i], product});
+    has_shifted_product |= product->kind == Kind::Product && sum.weights[i] > 0 &&
+                           std::ranges::any_of(product->operands, is_shifted);
+  }
+  try {
+    return has_shifted_product ? counted_from_zero(terms)->low : -kUnbounded;
+  } catch (const Overflow&) {
+    return -kUnbounded;
+  }
 }
 
 /// Expressions without one of the sum's opaque atoms, none of which exceeds the sum.
@@ -203,6 +223,8 @@ void bound(Node& node) {
   const Interval range = interval_of(node);
   node.low = range.low;
   node.high = range.high;
+  if (node.kind == Kind::Sum && node.low < 0)
+    node.low = std::max(node.low, low_of_polynomial(node));
 }
 
 bool proves_non_negative(Expr a) {
@@ -211,7 +233,7 @@ bool proves_non_negative(Expr a) {
     if (a->high < 0 || a.hint() < 0) return false;
     const std::optional<Expr> lowest = limit(a, false);
     if (!lowest || lowest->hint() < 0) return false;
-    return counted_from_zero(*lowest)->low >= 0 ||
+    return counted_from_zero(terms_of(*lowest))->low >= 0 ||
            std::ranges::any_of(weakenings(*lowest), proves_non_negative);
   } catch (const Overflow&) {
     return false;  // The steps of a proof can be far larger than the formula.

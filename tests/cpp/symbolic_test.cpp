@@ -172,7 +172,8 @@ TEST(Symbolic, HugeConstantsAreNumbers) {
 
 TEST(Symbolic, ViewsCancel) {
   const Expr h = Expr::size("h", 1, 999, 9), w = Expr::size("w", 1, symbolic::kUnbounded, 11);
-  for (const Shape& shape : {Shape{3, 197, 64}, Shape{h, w + 14, 8}, Shape{2, h, 5, w}}) {
+  for (const Shape& shape :
+       {Shape{3, 197, 64}, Shape{h, w + 14, 8}, Shape{2, h, 5, w}, Shape{3, 4, h - 1, w + 1}}) {
     const Expr flat = Expr::index(40, element_count(shape));
     EXPECT_EQ(offset_of(unflatten(flat, shape), contiguous_strides(shape)).str(), flat.str());
     EXPECT_EQ(join(unflatten(offset_of(axes_of(shape), contiguous_strides(shape)), shape)),
