@@ -230,6 +230,14 @@ class RowsEmitter {
     int votes = 0;
     for (const Scalar load : loops::all_of_kind(roots, loops::Kind::Load)) {
       if (!load->uses(kRow) || !load->uses(kColumn)) continue;
+      // A short run of gathered taps would not fill a vector along the row.
+      if (!load->inputs.empty() && !columns_.is_constant() &&
+          columns_.hint() <= kMaxUnrolledColumns)
+        return true;
+      const auto moves = [&](Expr index) {
+        return of_rows.split(index).uses(symbolic::index_bit(kLane));
+      };
+      if (load->inputs.empty() && !moves(load->index)) continue;  // Either way it is cheap.
       const bool is_along = of_columns.length.hint() >= 8 && is_unit(of_columns, load->index);
       votes += is_along ? -1 : is_unit(of_rows, load->index) ? 1 : 0;
     }
@@ -262,6 +270,13 @@ class RowsEmitter {
       out_.close();
       out_.bind(where, name);
     }
+  }
+
+  void hoist_divisions(const Pass& pass) {
+    for (const Scalar scalar : out_.missing(pass.roots))
+      out_.hoist_divisions(scalar->index, kLane), out_.hoist_divisions(scalar->guard, kLane);
+    for (const Store& store : pass.stores)
+      out_.hoist_divisions(store.offset, kLane), out_.hoist_divisions(store.guard, kLane);
   }
 
   /// One element of a pass, which is at the column `position` and at `place` in the carriers.
@@ -322,6 +337,7 @@ class RowsEmitter {
       const std::vector<std::string> carriers = declare_carriers(pass, 1);
       out_.open("for (Index column = 0; column < {}; ++column)",
                 out_.index(runs.run.is_constant() ? 1 : runs.run->operands[0]));
+      hoist_divisions(pass);
       out_.hoist(pass.roots, {kLane});
       hoist_padding(out_, pass.roots, runs.length);
       if (spreads_) spread_shared_loads(pass.roots);
@@ -373,6 +389,7 @@ class RowsEmitter {
       const std::vector<std::string> carriers = declare_carriers(pass, kLanes);
       out_.line("#pragma GCC unroll 1");
       out_.open("for (Index column = 0; column < {}; ++column)", out_.index(columns_));
+      hoist_divisions(pass);
       open_lanes();
       emit_element(pass, reducers, carriers, "column", place);
       out_.close();

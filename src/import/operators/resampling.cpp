@@ -52,9 +52,15 @@ Value step_along(const Call& c, Value x, int axis, DType real) {
   return given > 0 ? c.constant(1 / given, real) : c.formula(from, real) / c.formula(to, real);
 }
 
-/// For each position of the result, the pixels that it is made of: both are [positions, taps].
-struct Taps {
+/// For each position of the result, a pixel that it is made of.
+struct Neighbour {
   Value index, weight;
+};
+
+/// For each position of the result, a run of pixels that lies inside the image.
+struct Taps {
+  Value first;   ///< [positions, 1]
+  Value weight;  ///< [positions, taps]
 };
 
 /// When it shrinks an image, the filter widens to cover all the pixels.
@@ -65,41 +71,44 @@ Taps smooth_window(const Call& c, Value x, int axis, Filter filter, DType real) 
   const Shape taps = {to, min(2 * radius * widest_step + 2, from)};
   const Indices at = axes_of(taps);
   const Value step = step_along(c, x, axis, real), width = maximum(step, 1);
-  const Value centre = (c.formula(at[0], real, taps) + 0.5) * step;
-  const Value index = maximum(cast(centre - width * radius + 0.5, DType::I64), 0) +
-                      c.formula(at[1], DType::I64, taps);
+  const Value centre = (c.formula(at[0], real, {to, 1}) + 0.5) * step;
+  const Value first =
+      clamp(cast(centre - width * radius + 0.5, DType::I64), 0, c.formula(from - taps[1]));
+  const Value index = first + c.formula(at[1], DType::I64, taps);
   const Value d = abs(cast(index, real) - centre + 0.5) / width;
   const Value shape =
       filter == Filter::Linear ? 1 - d : where(d < 1, near_cubic(d, -0.5), far_cubic(d, -0.5));
-  const Value weight = where((d < radius) & (index < c.formula(from)), shape, 0);
-  return {minimum(index, c.formula(from - 1)), weight / sum(weight)};
+  const Value weight = where(d < radius, shape, 0);
+  return {first, weight / sum(weight)};
 }
 
 /// The taps of a filter that does not widen. Those beyond an edge add to the edge's weight.
 Taps plain_window(const Call& c, Value x, int axis, Filter filter, DType real) {
-  const Shape taps = {c.shape().at(axis), filter == Filter::Linear ? 2 : 4};
+  const Shape taps = {c.shape().at(axis), min(filter == Filter::Linear ? 2 : 4, x.size(axis))};
   const Indices at = axes_of(taps);
-  const Value step = step_along(c, x, axis, real), position = c.formula(at[0], real, taps);
+  const Value step = step_along(c, x, axis, real), position = c.formula(at[0], real, {taps[0], 1});
   Value source = c.flag("align_corners") ? position * step : (position + 0.5) * step - 0.5;
   if (filter == Filter::Linear) source = maximum(source, 0);
   const Value base = cast(floor(source), DType::I64), last = c.formula(x.size(axis) - 1);
   const std::vector<Tap> neighbours = taps_of(filter, source - floor(source));
-  const Value index =
-      clamp(base + neighbours[0].offset, 0, last) + c.formula(at[1], DType::I64, taps);
+  const Value first = clamp(base + neighbours[0].offset, 0, c.formula(x.size(axis) - taps[1])),
+              index = first + c.formula(at[1], DType::I64, taps);
   Value weight = c.constant(0, real);
   for (const auto& [offset, own] : neighbours)
     weight = weight + where(equals(clamp(base + offset, 0, last), index), own, 0);
-  return {minimum(index, last), weight};
+  return {first, weight};
 }
 
 Value weighted_sum(Value x, int axis, const Taps& window) {
-  const Value rows = move_axis(x, axis, -1);
-  Shape windows = with_size(rows.shape(), -1, window.index.size(0));
-  const Indices source = with_size(axes_of(windows), -1, lookup(0, x.size(axis)));
-  windows.push_back(window.index.size(1));
-  const Value pixels = reindex(rows, {windows, {source}}, {window.index}, {x.size(axis)});
-  const Value shares = where(equals(window.weight, 0), 0, pixels * window.weight);
-  return move_axis(select(sum(shares), -1, 0), -1, axis);
+  const Expr taps = window.weight.size(1), starts = x.size(axis) - taps + 1;
+  Shape shape = with_size(x.shape(), axis, window.weight.size(0));
+  shape.push_back(taps);
+  const Indices at = axes_of(shape),
+                source = with_size({at.begin(), at.end() - 1}, axis, lookup(0, starts) + at.back());
+  const Value first = reindex(window.first, {shape, {{at[axis], 0}}}),
+              weight = reindex(window.weight, {shape, {{at[axis], at.back()}}}),
+              pixels = reindex(x, {shape, {source}}, {first}, {starts}, /*clamps=*/true);
+  return select(sum(where(equals(weight, 0), 0, pixels * weight)), -1, 0);
 }
 
 /// As eager does it: with weights of 16 bits in fixed point, and rounded to bytes after each axis.
@@ -134,7 +143,7 @@ Expr ignores_factor(const Call& c, int axis, Filter filter) {
 }
 
 /// The pixels that each position along an axis is made of. A nearest one has no weight.
-std::vector<Taps> neighbours_along(const Call& c, Value x, int axis, Filter filter) {
+std::vector<Neighbour> neighbours_along(const Call& c, Value x, int axis, Filter filter) {
   const Expr from = x.size(axis), to = c.shape().at(axis);
   const Shape line = with_size(Shape(x.rank(), 1), axis, to);
   const DType real = x.dtype() == DType::F64 && filter >= Filter::Linear ? DType::F64 : DType::F32;
@@ -150,8 +159,9 @@ std::vector<Taps> neighbours_along(const Call& c, Value x, int axis, Filter filt
     return {{pixel(floor((filter == Filter::Nearest ? position : position + 0.5) * step), 0), {}}};
   Value source = c.flag("align_corners") ? position * step : (position + 0.5) * step - 0.5;
   if (filter == Filter::Linear) source = maximum(source, 0);
-  return mapped(taps_of(filter, source - floor(source)),
-                [&](const Tap& tap) { return Taps{pixel(floor(source), tap.offset), tap.weight}; });
+  return mapped(taps_of(filter, source - floor(source)), [&](const Tap& tap) {
+    return Neighbour{pixel(floor(source), tap.offset), tap.weight};
+  });
 }
 
 /// Resizes all of `axes` at once. `chosen` has a neighbour for each of the first few.
