@@ -214,11 +214,13 @@ class Convolution {
   /// read from the image as it is.
   std::optional<int> axes_to_fold() const {
     const Expr k = in_.a.size(2);
-    if (!target_.is_cuda() || groups_ != 1 || !is_large() || !k.is_constant() ||
-        window_.is_transposed || is_pointwise(window_) ||
-        is_copyable(patches(image_, window_, groups_), 2))
+    if (groups_ != 1 || !is_large() || !k.is_constant() || window_.is_transposed ||
+        is_pointwise(window_))
       return std::nullopt;
     const int64_t channels = window_.channels.hint();
+    // A CPU gathers fewer channels than this as fast as it would multiply their padding.
+    if (!target_.is_cuda()) return channels > vector_ / 2 ? std::optional(0) : std::nullopt;
+    if (is_copyable(patches(image_, window_, groups_), 2)) return std::nullopt;
     if (channels >= kLeastUnfoldedChannels) return 0;
     const bool overlaps = in_.a.count().hint() > image_.count().hint();
     if (k->value <= kLongestStoredPatch || !overlaps) return window_.axes.size();

@@ -69,6 +69,15 @@ def test_small_convolutions(device):
     assert_all_exact(cases, device)
 
 
+def test_channels_that_fill_no_vector(device):
+    cases = [
+        convolution((1, 30, 20, 21), (72, 30, 3, 3), F32, padding=1),
+        convolution((2, 5, 9, 8, 7), (18, 5, 3, 2, 3), F32, padding=(1, 0, 2), stride=(1, 2, 1)),
+        convolution((2, 18, 300), (40, 18, 5), padding=2, dilation=2),
+    ]
+    assert_all_exact(cases, device, layout=torch.clone)
+
+
 def padded(case, pad, value=0):
     function, *rest = case
     return lambda x, *others: function(F.pad(x, pad, value=value), *others), *rest

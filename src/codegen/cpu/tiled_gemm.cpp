@@ -121,6 +121,9 @@ Generated generate_tiled_gemm(const Job& job) {
   while (tile_n > kTileGrain && (column_tasks() * ceil_div(m, tile_m)).hint() < kLeastWideTasks)
     tile_n /= 2;
   const Expr per_task = rows_per_task(m, tile_m, mr, column_tasks());
+  const int64_t tail_vectors = n.is_constant() && n->value % panels.columns != 0
+                                   ? ceil_div(n->value % panels.columns, lanes)
+                                   : panels.vectors;
 
   hooks.size("k", k);
   hooks.size("rows_per_task", per_task);
@@ -129,6 +132,7 @@ Generated generate_tiled_gemm(const Job& job) {
                                : m.is_constant() && !hooks.is_grouped() ? m->value % mr
                                                                         : -1},
                    {"kNrVectors", panels.vectors},
+                   {"kTailVectors", tail_vectors},
                    {"kGemms", std::ssize(hooks.ops)}});
   hooks.constants(
       {{"kTileM", tile_m}, {"kTileN", tile_n}, {"kTileK", tile_k}, {"kBlocksOfA", blocks_of_a}});

@@ -58,8 +58,9 @@ void add_activations(Operators& ops) {
   add("selu", [](Call&, Value x) { return elu(x, 1.6732632423543772, 1) * 1.0507009873554805; });
   add("celu",
       [=](Call& c, Value x) { return elu(x, number(c, "alpha", 1), 1 / number(c, "alpha", 1)); });
-  add("hardsigmoid", [](Call&, Value x) { return clamp(x + 3, 0, 6) / 6; });
-  add("hardswish", [](Call&, Value x) { return x * clamp(x + 3, 0, 6) / 6; });
+  const auto hard_sigmoid = [](Value x) { return clamp(x + 3, 0, 6) * (1.0 / 6); };
+  add("hardsigmoid", [=](Call&, Value x) { return hard_sigmoid(x); });
+  add("hardswish", [=](Call&, Value x) { return x * hard_sigmoid(x); });
   add("hardshrink",
       [=](Call& c, Value x) { return where(abs(x) <= threshold(c, "lambd", 0.5), 0, x); });
   add("softshrink", [=](Call& c, Value x) {

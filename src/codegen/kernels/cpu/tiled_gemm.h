@@ -21,6 +21,7 @@ concept TiledGemmProblem =
       P::kTileM;            // The most of those.
       P::kTileK;            // The length of a K block.
       P::kNrVectors;        // The width of a panel, and of the register tile, in vectors.
+      P::kTailVectors;      // How many of those the last panel needs.
       P::kTailMr;           // The rows that `kMr` leaves over, or -1 if they vary.
       P::kBlocksOfA;        // How many K blocks of packed A the scratch has room for.
       P::kBIsKMajor;        // Otherwise N-major.
@@ -41,6 +42,9 @@ class TiledGemm {
   static constexpr int kPerWord = Panel::kPerWord, kNr = P::kNrVectors * Panel::kLanes;
   /// Padded, so that rows fall into different cache sets.
   static constexpr int kPitch = P::kTileK + kCacheLineBytes / sizeof(Packed);
+
+  /// AMX's loads would wait for the stores of an epilogue between strips.
+  static constexpr int kStripRows = P::kUsesTiles ? P::kTileM : 2 * P::kMr;
 
   struct PanelStart {
     int gemm;
@@ -99,14 +103,31 @@ class TiledGemm {
       } else {
         pack_b(p, s, batch, at, count, prefetcher);
       }
-      multiply(p, s, batch, row, rows, at.k, count, panel, &s.c[at.gemm][0][at.column - column],
-               prefetcher);
+      // After the last panel, each strip of rows gets its epilogue while it is in L1.
+      const bool is_last = next.column >= column + columns;
+      const int strip = is_last ? kStripRows : rows;
+#pragma GCC unroll 1
+      for (int first = 0; first < rows; first += strip) {
+        const int end = minimum(first + strip, rows), back = has_one_panel(p) ? first : 0;
+        Acc* const c = &s.c[at.gemm][first - back][at.column - column];
+        if (P::kTailVectors < P::kNrVectors && at.column + kNr > P::n(p)) {
+          multiply<P::kTailVectors>(p, s, batch, row, first, end, at.k, panel, c, prefetcher);
+        } else {
+          multiply<P::kNrVectors>(p, s, batch, row, first, end, at.k, panel, c, prefetcher);
+        }
+#pragma GCC unroll 1
+        for (int r = first; is_last && r < end; ++r) {
+          P::epilogue(p, batch, row + r, column, column + columns, s.c[0][r - back],
+                      s.c[P::kGemms - 1][r - back]);
+        }
+      }
       at = next;
     }
-#pragma GCC unroll 1
-    for (int r = 0; r < rows; ++r) {
-      P::epilogue(p, batch, row + r, column, column + columns, s.c[0][r], s.c[P::kGemms - 1][r]);
-    }
+  }
+
+  /// Then all strips of a tile share the first one's accumulators.
+  static FLY_INLINE bool has_one_panel(const Params& p) {
+    return P::kGemms == 1 && P::k(p) <= P::kTileK && (P::kTileN == kNr || P::n(p) <= kNr);
   }
 
   /// Whether all K blocks of packed A fit, so that they also serve the next task in these rows.
@@ -218,18 +239,21 @@ class TiledGemm {
             .per_step = ceil_div(lines * int(ceil_div<i64>(bytes, kCacheLineBytes)), steps)};
   }
 
-  static FLY_INLINE void multiply(const Params& p, Scratch& s, i64 batch, i64 row, int rows, i64 k,
-                                  int count, const Word* panel, Acc* c,
+  /// The tile's rows from `first` to before `end`, of which `c` holds the first.
+  template <int Vectors>
+  static FLY_INLINE void multiply(const Params& p, Scratch& s, i64 batch, i64 row, int first,
+                                  int end, i64 k, const Word* panel, Acc* c,
                                   PanelPrefetcher& prefetcher) {
-    if constexpr (P::kUsesTiles) rows = ceil_div(rows, kTileRows) * kTileRows;
+    if constexpr (P::kUsesTiles) end = ceil_div(end, kTileRows) * kTileRows;
+    const int words = ceil_div(tile_extent(P::k(p), k, P::kTileK), kPerWord);
     const Packed* a = row_of_a(p, s, batch, row, k);
     const i64 pitch = P::kAInPlace ? row_of_a(p, s, batch, row + 1, k) - a : kPitch;
-    int r = 0;
+    int r = first;
     const auto register_tiles = [&]<int Mr>() {
 #pragma GCC unroll 1
-      for (; r + Mr <= rows; r += Mr) {
-        Panel::template microkernel<Mr, P::kNrVectors, kNr, P::kTileN>(
-            a + r * pitch, pitch, panel, ceil_div(count, kPerWord), c + r * P::kTileN,
+      for (; r + Mr <= end; r += Mr) {
+        Panel::template microkernel<Mr, Vectors, kNr, P::kTileN>(
+            a + r * pitch, pitch, panel, words, c + (r - first) * P::kTileN,
             k == 0 ? s.initial + r : nullptr, prefetcher);
       }
     };
