@@ -98,7 +98,8 @@ def problems(name: str) -> Iterator[Problem]:
             Problem(function, tensors, s, spreads) for s in ways for spreads in (True, False)
         ):
             with contextlib.suppress(Exception):
-                if way.elements(4) > way.elements(2):
+                # Odd factors show where sizes must divide each other, as with groups.
+                if way.elements(4) > way.elements(2) and all(map(way.elements, (2.3, 2.7, 3.5))):
                     yield way
                     break
 

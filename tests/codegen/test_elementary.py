@@ -1,5 +1,6 @@
 """The CPU's own elementary functions, beside PyTorch's in float64."""
 
+import numpy
 import pytest
 import torch
 
@@ -48,6 +49,23 @@ def test_functions_of_two_arguments(arch):
     pairs = zip(compiled(each, arch=arch)(x, y), each(x.double(), y.double()), strict=True)
     for i, (got, exact) in enumerate(pairs):
         assert_within_ulps(got, exact, MOST_ULPS, i)
+
+
+@pytest.mark.parametrize("arch", ["portable", None])
+def test_fmod_is_exact(arch):
+    drawn = torch.stack([samples(50_000), samples(50_000).roll(25_000)], 1)
+    x, y = (row.clone() for row in torch.cat([torch.cartesian_prod(EDGES, EDGES), drawn]).T)
+    with numpy.errstate(invalid="ignore"):  # PyTorch's gives NaN for a huge quotient.
+        exact = torch.from_numpy(numpy.fmod(x.numpy(), y.numpy())).double()
+    assert_within_ulps(compiled(lambda x, y: x.fmod(y), arch=arch)(x, y), exact, 0, "fmod")
+
+
+def test_inverse_error_functions():
+    x = torch.cat([EDGES, samples(50_000)])
+    for function in torch.erfinv, torch.special.ndtri:
+        got = compiled(lambda x: function(x))(x)  # noqa: B023
+        want = function(x.double()).float()
+        torch.testing.assert_close(got, want, rtol=2e-6, atol=1e-44, equal_nan=True)
 
 
 @pytest.mark.parametrize("arch", ["portable", None])

@@ -144,6 +144,8 @@ FLY_INLINE Wide<To> cast(From value) {
   if constexpr (kSame<To, bool>) {
     return value != 0;
 #ifndef __CUDACC_RTC__
+  } else if constexpr (kSame<From, bool>) {  // GCC does not vectorize the plain conversion.
+    return value ? Wide<To>(1) : Wide<To>(0);
   } else if constexpr (kIsHalf<To> && sizeof(From) == 1) {  // Either half holds any byte.
     return f32(value);
 #endif

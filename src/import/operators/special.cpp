@@ -1,4 +1,4 @@
-// Special functions that no device's math library has, and windows. All are computed in float64.
+// Special functions that no device's math library has, and windows. Most are computed in float64.
 #include <cmath>
 #include <numbers>
 
@@ -29,7 +29,7 @@ Value series(Value x, int terms, const std::function<double(double)>& ratio) {
 /// `exp(x * x) * erfc(x)`
 Value erfcx(Value x) {
   const Value far = series(1 / (x * x), 8, [](double k) { return 0.5 - k; }) * inv_sqrtpi / x;
-  return where(x < 20, exp(x * x) * erfc(x), far);
+  return where(x < (x.dtype() == DType::F64 ? 20 : 5), exp(x * x) * erfc(x), far);
 }
 
 /// For `q` in [0, 1]: Winitzki's estimate, and then Newton's steps on the logarithm.
@@ -39,16 +39,17 @@ Value inverse_erfc(Value q) {
   Value x = sqrt(maximum(sqrt(middle * middle - gap / kFit) - middle, 0));
   for (int step = 0; step < 3; ++step) {
     const Value scaled = erfcx(x);
-    x = x + (log(scaled / q) - x * x) * scaled / (2 * inv_sqrtpi);
+    x = x + (log(scaled) - log(q) - x * x) * scaled / (2 * inv_sqrtpi);
   }
   return where(equals(q, 0), INFINITY, x);
 }
 
-Value inverse_erf(Value y) {
-  const Value x = inverse_erfc(1 - abs(y));
-  // Near 0, `1 - y` has lost digits that one more step brings back.
-  const Value near = x - (map(Op::Erf, {x}) - abs(y)) * exp(x * x) / (2 * inv_sqrtpi);
-  return map(Op::Copysign, {where(abs(y) < 0.5, near, x), y});
+/// `q` is `1 - abs(y)`. Each has lost digits where the other is small.
+Value inverse_erf(Value y, Value q) {
+  const Value size = abs(y), x = inverse_erfc(q),
+              start = where(size < 0x1p-10, size / (2 * inv_sqrtpi), x);
+  const Value near = start - (map(Op::Erf, {start}) - size) * exp(start * start) / (2 * inv_sqrtpi);
+  return map(Op::Copysign, {where(size < 0.5, near, x), y});
 }
 
 Value digamma(Value x) {
@@ -112,11 +113,15 @@ void add_special(Operators& ops) {
   const auto add = [&](const char* names, Value (*function)(Value)) {
     ops.add(names, [=](Call& c) { return function(cast(cast(c.self(), c.dtype()), DType::F64)); });
   };
-  add("erfinv special_erfinv", inverse_erf);
-  add("special_erfcx", erfcx);
-  add("special_ndtri", [](Value p) {
-    return map(Op::Copysign, {inverse_erfc(minimum(p, 1 - p) * 2) * sqrt2, p - 0.5});
+  ops.add("erfinv special_erfinv", [](Call& c) {
+    const Value y = widen(cast(c.self(), c.dtype()));
+    return inverse_erf(y, 1 - abs(y));
   });
+  ops.add("special_ndtri", [](Call& c) {
+    const Value p = widen(cast(c.self(), c.dtype()));
+    return inverse_erf(p * 2 - 1, minimum(p, 1 - p) * 2) * sqrt2;
+  });
+  add("special_erfcx", erfcx);
   add("special_log_ndtr", [](Value x) {
     const Value t = x / sqrt2;
     return where(x < -1, log(erfcx(-t) / 2) - t * t, map(Op::Log1p, {erfc(t) / -2}));

@@ -243,6 +243,18 @@ FLY_INLINE f32 hypot(f32 x, f32 y) {
   return is_infinite ? infinity() : result;
 }
 
+/// fmod, exactly. Each step takes 28 bits of the quotient, whose product with y fits an f64.
+FLY_INLINE f32 truncated_rest(f32 x, f32 y) {
+  const f64 divisor = absolute(y), inverse = 1 / divisor;
+  f64 rest = absolute(x);
+  const auto reduce = [&](auto... scales) {
+    ((rest -= round(rest * (inverse * (1 / scales))) * (divisor * scales)), ...);
+  };
+  reduce(0x1p252, 0x1p224, 0x1p196, 0x1p168, 0x1p140, 0x1p112, 0x1p84, 0x1p56, 0x1p28, 1.0);
+  const f32 result = copysign(f32(rest < 0 ? rest + divisor : rest), x);
+  return absolute(x) < absolute(y) ? x : result;
+}
+
 /// h = exp(|x| / 2) is finite wherever the results are.
 FLY_INLINE f32 cosh(f32 x) {
   const f32 h = exp(absolute(x) / 2);
