@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import has_hint
 
 from . import _decompositions, _native, _private
 from ._aliasing import eager_on_overlap, guard_sharing, has_merged_inputs
@@ -119,15 +120,31 @@ def refuse_unfit_gpus(module: fx.GraphModule, options: Options) -> None:
         _native.check_gpu(options.settings(gpu))
 
 
-def guard_tf32(module: fx.GraphModule) -> None:
-    """Dynamo guards the setting for matrix products, but not the one for convolutions."""
-    results = [
-        node.meta["val"]
+def convolutions(module: fx.GraphModule) -> list[fx.Node]:
+    return [
+        node
         for part in module.modules()
         if isinstance(part, fx.GraphModule)
         for node in part.graph.nodes
         if node.target is torch.ops.aten.convolution.default
     ]
+
+
+def specialize_filters(module: fx.GraphModule) -> None:
+    """`dynamic=True` also makes the channels and taps of weights that are arguments dynamic.
+
+    The fast kernels need them static. Groups may be a dynamic batch, and the first axis with them.
+    """
+    for node in convolutions(module) if _private.all_sizes_are_dynamic() else ():
+        weight: Any = node.args[1]
+        for size in weight.meta["val"].shape[isinstance(node.args[-1], fx.Node) :]:
+            if has_hint(size):
+                int(size)  # This adds a guard.
+
+
+def guard_tf32(module: fx.GraphModule) -> None:
+    """Dynamo guards the setting for matrix products, but not the one for convolutions."""
+    results = [node.meta["val"] for node in convolutions(module)]
     if any(result.is_cuda and result.dtype == torch.float32 for result in results):
         traced = convolutions_use_tf32()
         _private.add_guard(
@@ -152,6 +169,7 @@ def compile_graph(
     def compile_functional(functional: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         frozen = unwritten_weights(functional) if chosen.freeze else set()
         guard_tf32(functional)
+        specialize_filters(functional)
         return_views_of_written_inputs(functional)
         conjugates = return_memory_of_lazy_conjugates(functional)
         storages, literals = merged_storages(functional), lift_literals(functional)

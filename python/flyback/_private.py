@@ -156,6 +156,11 @@ def dynamo_configured(settings: dict[str, Any]) -> contextlib.AbstractContextMan
     return patch
 
 
+def all_sizes_are_dynamic() -> bool:
+    """Whether Dynamo is tracing under `dynamic=True`."""
+    return not torch._dynamo.config.assume_static_by_default
+
+
 def take_source(node: fx.Node, original: fx.Node | None) -> None:
     """Gives an input the place where Dynamo found another. With none, it becomes a weight."""
     vars(node)["_dynamo_source"] = vars(original)["_dynamo_source"] if original else None

@@ -7,6 +7,7 @@ import itertools
 import re
 from functools import partial
 
+import flyback
 import pytest
 import torch
 import torch.nn.functional as F
@@ -76,6 +77,15 @@ def test_channels_that_fill_no_vector(device):
         convolution((2, 18, 300), (40, 18, 5), padding=2, dilation=2),
     ]
     assert_all_exact(cases, device, layout=torch.clone)
+
+
+def test_filters_stay_static_when_all_sizes_are_dynamic(device):
+    fast = torch.compile(lambda x, w: F.conv2d(x, w), backend="flyback", dynamic=True)
+    for side, channels, taps in (20, 16, 3), (31, 16, 3), (31, 24, 2):
+        x = whole(2, channels, side, side + 1, dtype=F32, device=device)
+        weight = whole(8, channels, taps, taps, dtype=F32, device=device)
+        assert torch.equal(fast(x, weight), F.conv2d(x, weight))
+        assert f"x8x{channels * taps**2}" in str(flyback.explain(fast, x, weight))
 
 
 def padded(case, pad, value=0):
