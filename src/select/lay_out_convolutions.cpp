@@ -274,6 +274,8 @@ GraphPtr lay_out_convolutions(const Graph& graph, const Context& context) {
   };
   return replace(graph, lacks_layout, [&](const Node& old, const std::vector<Value>& in) {
     const Contraction& how = *old.as<Contraction>();
+    if (!in[0].size(2).is_constant())
+      context.remark(old, "a convolution gathers its patches, since its filter's size is dynamic");
     return std::vector{Convolution(how, how.named(in), context.target).lay_out()};
   });
 }

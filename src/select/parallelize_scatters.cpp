@@ -234,6 +234,8 @@ class RowScatter {
   Expr count_, places_, width_ = 1;
 };
 
+constexpr int64_t kLeastRemarkedUpdates = 1 << 16;
+
 bool may_meet(const Node& node) {
   const auto* how = node.as<Scatter>();
   return how != nullptr && !how->extents.empty() && !how->distinct && how->map.guard == 1;
@@ -244,6 +246,8 @@ bool may_meet(const Node& node) {
 GraphPtr parallelize_scatters(const Graph& graph, const Context& context) {
   return replace(graph, may_meet, [&](const Node& old, const std::vector<Value>& operands) {
     const Value result = RowScatter(*old.as<Scatter>(), operands).parallel(context.target);
+    if (!result && !context.target.is_cuda() && operands[1].count().hint() >= kLeastRemarkedUpdates)
+      context.remark(old, "a scatter applies its updates one by one, since they may meet");
     return result ? std::vector{result} : std::vector<Value>();
   });
 }

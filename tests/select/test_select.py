@@ -181,6 +181,18 @@ SLOW_PATHS = {
 }
 
 
+def test_explain_remarks_on_the_slow_paths_of_a_cpu():
+    def function(table, ids, image, weight):
+        return table.index_add(0, ids, ids.float()), F.conv1d(image, weight)
+
+    args = torch.ones(9), torch.randint(9, (70_000,)), torch.ones(1, 2, 50), torch.ones(3, 2, 7)
+    torch._dynamo.mark_dynamic(args[3], 2)
+    fast = torch.compile(function, backend="flyback")
+    fast(*args)
+    costs = " ".join(cost["message"] for cost in flyback.explain(fast, *args).json()["costs"])
+    assert "updates one by one" in costs and "gathers its patches" in costs
+
+
 @pytest.mark.parametrize("remark", SLOW_PATHS)
 def test_explain_remarks_on_slow_paths(remark, tmp_path):
     function, args = SLOW_PATHS[remark]
