@@ -57,7 +57,7 @@ def return_memory_of_lazy_conjugates(module: fx.GraphModule) -> set[int]:
         value = result.meta.get("val") if isinstance(result, fx.Node) else None
         if isinstance(value, Tensor) and value.is_conj():
             with graph.inserting_before(output):
-                plain[position] = graph.call_function(torch.ops.aten._conj.default, (result,))
+                plain[position] = graph.call_function(_private.LAZY_CONJUGATE, (result,))
             plain[position].meta["val"] = value.conj()
     output.args = (tuple(plain.get(position, result) for position, result in enumerate(results)),)
     return set(plain)

@@ -53,6 +53,7 @@ def tables_of(module: torch.nn.Module) -> tuple[Mapping[Any, Any], ...]:
 schema_of: Callable[[OpOverload], Any] = operator.attrgetter("_schema")
 BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+LAZY_CONJUGATE = torch.ops.aten._conj.default
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
