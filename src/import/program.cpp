@@ -125,8 +125,8 @@ class ProgramReader {
   void refuse_complex(const Layout& layout) const {
     if (layout.is_complex && !caller_splits_complex_)
       unsupported(
-          "a file's arguments and results cannot be complex: pass them as torch.view_as_real gives "
-          "them");
+          "cannot compile a file whose arguments or results are complex: pass them as "
+          "torch.view_as_real gives them");
   }
 
   Tensor add_parameter(Parameter parameter, const Layout& layout) {
