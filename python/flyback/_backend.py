@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import has_hint
 
 from . import _decompositions, _native, _private
 from ._aliasing import eager_on_overlap, guard_sharing, has_merged_inputs
-from ._compiled import CompiledGraph
+from ._compiled import CompiledGraph, changed_at
 from ._fallback import compile_around, warn
 from ._literals import lift_literals
 from ._native import Unsupported
@@ -48,7 +48,7 @@ def return_views_of_written_inputs(module: fx.GraphModule) -> None:
     output.args = (tuple(in_input(result) or result for result in results),)
 
 
-def return_memory_of_lazy_conjugates(module: fx.GraphModule) -> set[int]:
+def return_memory_of_lazy_conjugates(module: fx.GraphModule) -> list[int]:
     """Such a result's memory lacks the sign. This gives the positions that are to get it back."""
     graph, output = module.graph, module.graph.output_node()
     results: Any = output.args[0]
@@ -60,7 +60,7 @@ def return_memory_of_lazy_conjugates(module: fx.GraphModule) -> set[int]:
                 plain[position] = graph.call_function(_private.LAZY_CONJUGATE, (result,))
             plain[position].meta["val"] = value.conj()
     output.args = (tuple(plain.get(position, result) for position, result in enumerate(results)),)
-    return set(plain)
+    return list(plain)
 
 
 def unwritten_weights(module: fx.GraphModule) -> set[str]:
@@ -183,9 +183,7 @@ def compile_graph(
             for position, length in storages.items():
                 inputs[position] = inputs[position][:length]
             results = compiled(inputs + extra if extra else inputs)
-            if conjugates:
-                return [r.conj() if i in conjugates else r for i, r in enumerate(results)]
-            return results
+            return changed_at(conjugates, Tensor.conj, results) if conjugates else results
 
         return _private.boxed(run)
 
