@@ -52,6 +52,12 @@ Value step_along(const Call& c, Value x, int axis, DType real) {
   return given > 0 ? c.constant(1 / given, real) : c.formula(from, real) / c.formula(to, real);
 }
 
+/// Where a position of the result lies in the source, for a linear or cubic filter.
+Value source_of(const Call& c, Filter filter, Value position, Value step) {
+  const Value source = c.flag("align_corners") ? position * step : (position + 0.5) * step - 0.5;
+  return filter == Filter::Linear ? maximum(source, 0) : source;
+}
+
 /// For each position of the result, a pixel that it is made of.
 struct Neighbour {
   Value index, weight;
@@ -87,8 +93,7 @@ Taps plain_window(const Call& c, Value x, int axis, Filter filter, DType real) {
   const Shape taps = {c.shape().at(axis), min(filter == Filter::Linear ? 2 : 4, x.size(axis))};
   const Indices at = axes_of(taps);
   const Value step = step_along(c, x, axis, real), position = c.formula(at[0], real, {taps[0], 1});
-  Value source = c.flag("align_corners") ? position * step : (position + 0.5) * step - 0.5;
-  if (filter == Filter::Linear) source = maximum(source, 0);
+  const Value source = source_of(c, filter, position, step);
   const Value base = cast(floor(source), DType::I64), last = c.formula(x.size(axis) - 1);
   const std::vector<Tap> neighbours = taps_of(filter, source - floor(source));
   const Value first = clamp(base + neighbours[0].offset, 0, c.formula(x.size(axis) - taps[1])),
@@ -157,8 +162,7 @@ std::vector<Neighbour> neighbours_along(const Call& c, Value x, int axis, Filter
   };
   if (filter < Filter::Linear)
     return {{pixel(floor((filter == Filter::Nearest ? position : position + 0.5) * step), 0), {}}};
-  Value source = c.flag("align_corners") ? position * step : (position + 0.5) * step - 0.5;
-  if (filter == Filter::Linear) source = maximum(source, 0);
+  const Value source = source_of(c, filter, position, step);
   return mapped(taps_of(filter, source - floor(source)), [&](const Tap& tap) {
     return Neighbour{pixel(floor(source), tap.offset), tap.weight};
   });
