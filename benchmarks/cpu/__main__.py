@@ -8,6 +8,7 @@ engines     six of them beside ONNX Runtime and OpenVINO (pip install onnxruntim
 first-call  each workload's first call with empty caches, beside Inductor's
 workloads   each workload beside PyTorch's routes
 products    single products beside PyTorch's, and on one thread
+scaling     what two models gain from all threads, beside Inductor
 rivals      ONNX Runtime (pip install onnx onnxruntime) and llama.cpp (pip install gguf, and
             llama-bench on the PATH, built for this processor)
 
@@ -27,7 +28,7 @@ import torch
 from workloads import NAMES
 
 from ..workloads import device_name, replace_section
-from . import architectures, engines, first_call, products, rivals, whole
+from . import architectures, engines, first_call, products, rivals, scaling, whole
 from .timing import Table
 
 PARTS: dict[str, Callable[[argparse.Namespace, str], Table]] = {
@@ -35,6 +36,7 @@ PARTS: dict[str, Callable[[argparse.Namespace, str], Table]] = {
     "engines": lambda args, folder: engines.report(args.only, folder),
     "workloads": lambda args, _: whole.report(args.names),
     "products": lambda *_: products.report(),
+    "scaling": lambda *_: scaling.report(),
     "rivals": lambda _, folder: rivals.report(folder),
     "first-call": lambda args, _: first_call.report(args.names),
 }
