@@ -60,6 +60,7 @@ class RangeFinder {
     if (keys.begin) tighten(in_.key_begin, key_bound(in_.q, *keys.begin), Op::Max);
     if (keys.end) tighten(in_.key_end, key_bound(in_.q, *keys.end), Op::Min);
     masks.conditions = sees.data;
+    std::erase_if(masks.conditions, [&](Value condition) { return take_bound(condition); });
     if (keys.rest != 1)
       masks.conditions.push_back(unbroadcast(iota(graph_, keys.rest, DType::Bool, scores_)));
 
@@ -84,6 +85,27 @@ class RangeFinder {
 
   void tighten(Value& known, Value found, Op tighter) const {
     known = expand(known ? map(tighter, {unbroadcast(known), unbroadcast(found)}) : found, rows_);
+  }
+
+  /// Takes a comparison of the key's position with a number that each query has, as its range.
+  bool take_bound(Value condition) {
+    if (!is_worth_scanning(condition) || condition.size(2) == 1) return false;
+    condition = expand(condition, scores_);
+    const std::vector<Value> negated = operands_of(condition, Op::Not);
+    if (!negated.empty()) condition = negated[0];
+    bool is_strict = under_view(condition).is(Op::Less);
+    std::vector<Value> in = operands_of(condition, is_strict ? Op::Less : Op::LessEqual);
+    if (in.empty() || is_float(in[0].dtype()) || in[0].dtype() == DType::U64) return false;
+    if (!negated.empty()) std::swap(in[0], in[1]), is_strict = !is_strict;
+    const bool is_end = varies_along(in[0], 3);
+    const Value limit = in[is_end ? 1 : 0];
+    if (as_formula(in[is_end ? 0 : 1]) != axes_of(scores_)[3] || varies_along(limit, 3))
+      return false;
+    const Value inside = clamp(cast(unbroadcast(limit), DType::I64), -1,
+ iota(graph_, scores_[3], DType::I64));
+    const Value bound = is_end == is_strict ? inside : inside + 1;
+    is_end ? tighten(in_.key_end, bound, Op::Min) : tighten(in_.key_begin, bound, Op::Max);
+    return true;
   }
 
   /// The condition of a lone `where(condition, 0, finfo.min)`, if it leaves each query a key.

@@ -46,10 +46,11 @@ def test_long_sums_after_a_short_example(device):
     assert_close(total.cpu(), x.double().sum().float(), rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
 @pytest.mark.parametrize("route", comparison.ROUTES)
-def test_nearest_samples_follow_the_given_factor(route, device):
+def test_nearest_samples_follow_the_given_factor(route, mode, device):
     def resized(*images):
-        return [F.interpolate(x, scale_factor=f) for x in images for f in (2.2, 1.2)]
+        return [F.interpolate(x, scale_factor=f, mode=mode) for x in images for f in (2.2, 1.2)]
 
     shapes = [(1, 2, 4), (1, 1, 4, 3), (1, 1, 4, 130), (1, 1, 4, 3, 2)]
     images = tuple(torch.arange(float(math.prod(shape))).view(shape) for shape in shapes)

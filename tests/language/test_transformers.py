@@ -8,7 +8,7 @@ from unittest import mock
 import flyback
 import pytest
 import torch
-from flyback.transformers import accelerate
+from flyback.transformers import _batching, accelerate
 from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig
 
 from ..harness.language_models import (
@@ -137,7 +137,7 @@ def test_changed_weights_and_modules_are_seen():
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
-def test_continuous_batching(kind, device):
+def test_continuous_batching(kind, device, monkeypatch):
     """Prompts come in chunks, beside decoding requests. Two share their first pages."""
     eager, fast = models(kind, device)
     prompts = [torch.randint(VOCABULARY, (n,)).tolist() for n in (70, 1, 33, 5, 16, 90, 2)]
@@ -155,3 +155,5 @@ def test_continuous_batching(kind, device):
     assert_all_same(prompts)
     with no_compiling():
         assert_all_same(prompts[3:4])
+        monkeypatch.setattr(_batching, "MOST_KEYS_OF_A_TILE", 0)  # Decoding gets its own step.
+        assert_all_same([prompt[::-1] for prompt in prompts])

@@ -12,6 +12,7 @@ from torch import nn
 from .._options import Options
 from . import _private
 from ._batching import Batching
+from ._cache import Layer
 from ._chat_file import write_chat_file
 from ._forward import Forward
 from ._load import load_model
@@ -35,7 +36,7 @@ def accelerate(model: _Model, options: Mapping[str, Any] | None = None) -> _Mode
         init_continuous_batching=batching.start,
         destroy_cached_continuous_batching_manager=batching.destroy,
     )
-    _private.defer_stop_checks(model)
+    _private.defer_stop_checks(Layer)
     return model
 
 

@@ -1,9 +1,11 @@
 """Continuous batching: transformers schedules the requests, and compiled steps read its pages."""
 
+import copy
 import math
 import weakref
 from collections.abc import Callable
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +21,10 @@ from ._trace import Axes, Range, Trace
 
 LONGEST_TABLE = 1 << 15
 """In tokens. transformers gives longer requests the packed step."""
+
+MOST_KEYS_OF_A_TILE = 1 << 14
+"""Decoding requests share one tile of the packed step's attention, which reads all their keys in
+turn. With more keys than this, a step of their own costs less."""
 
 
 class Pools:
@@ -36,6 +42,44 @@ class Pools:
                 self.tensors.append(view.as_strided((count, *page), view.stride(), 0))
             self.places.append((index, view.storage_offset() // page.numel()))
         self.spare_slot = torch.tensor([spare_slot], device=views[0].device)
+
+
+class Packed(NamedTuple):
+    """What a `PackedStep` takes."""
+
+    tokens: Tensor
+    positions: Tensor
+    rows: Tensor
+    query_bounds: Tensor
+    key_bounds: Tensor
+    written: Tensor
+    read: Tensor
+
+    def leading_decodes(self) -> list[int]:
+        """The key bounds of the requests with one token that come first. The host waits for them."""
+        queries, keys = torch.stack([self.query_bounds, self.key_bounds]).tolist()
+        count = next((i for i, bound in enumerate(queries) if bound != i), len(queries))
+        return list(keys[: min(count, self.tokens.shape[1])])
+
+    def first(self, key_bounds: list[int], page: int) -> tuple[Tensor, ...]:
+        """Those requests, as a `TableStep` takes them."""
+        count, longest = len(key_bounds) - 1, max(b - a for a, b in pairwise(key_bounds))
+        bounds = self.key_bounds[: count + 1, None]
+        firsts = bounds[:-1] + torch.arange(0, longest, page, device=bounds.device)
+        table = (self.read[firsts.minimum(bounds[1:] - 1)] // page).int()
+        rows = self.rows.clamp(max=count - 1)
+        return self.tokens[:, :count], self.positions[:, :count], rows, table
+
+    def after(self, count: int, keys: int) -> "Packed":
+        return Packed(
+            self.tokens[:, count:],
+            self.positions[:, count:],
+            (self.rows - count).clamp(min=0),
+            self.query_bounds[count:] - count,
+            self.key_bounds[count:] - keys,
+            self.written[count:],
+            self.read[keys:],
+        )
 
 
 class Programs:
@@ -77,6 +121,18 @@ class Programs:
             sizes = {"tokens": Range(128), "rows": Range(128), "entries": Range(-(-2048 // page))}
             self.tabled = compiled(TableStep, tabled, **sizes)
 
+    def mixed(self, batch: Packed, pools: Pools) -> Tensor:
+        """The logits of a batch that has prompts, and may have decoding requests before them."""
+        has_long_past = len(batch.read) - len(batch.written) > MOST_KEYS_OF_A_TILE
+        may_wait = not (batch.read.is_cuda and torch.cuda.is_current_stream_capturing())
+        bounds = batch.leading_decodes() if has_long_past and may_wait else [0]
+        if bounds[-1] <= MOST_KEYS_OF_A_TILE:
+            return self.packed(*batch, *pools.tensors)
+        count, page = len(bounds) - 1, pools.tensors[0].shape[1]
+        first = self.tabled(*batch.first(bounds, page), pools.spare_slot, *pools.tensors)
+        rest = self.packed(*batch.after(count, bounds[-1]), *pools.tensors)
+        return torch.where((batch.rows < count)[:, None], first, rest)
+
 
 class Batching:
     """Gives transformers' manager a twin of the model, whose `forward` is `step`."""
@@ -106,6 +162,7 @@ class Batching:
         workload_hints: Any = None,
     ) -> Any:
         model, configs = self.forward.model, (generation_config, continuous_batching_config)
+        config = copy.copy(continuous_batching_config or ContinuousBatchingConfig())
         if self.twin is None or not self.snapshot.holds():
             try:
                 self._check()
@@ -115,10 +172,16 @@ class Batching:
             self.twin, self.programs = _private.twin_for_batching(model, self.step), {}
             self.snapshot: Snapshot = Snapshot(model)
         self.twin.generation_config = model.generation_config
-        manager = type(model).init_continuous_batching(self.twin, *configs, workload_hints)
+        if model.device.type == "cuda" and config.use_cuda_graph is None:
+            # A compiled step replays its own CUDA graph for any sizes. transformers' need padding.
+            config.use_cuda_graph = False
+            config.use_async_batching = config.use_async_batching is not False
+        entries = config.max_blocks_per_request
+        manager = type(model).init_continuous_batching(
+            self.twin, generation_config, config, workload_hints
+        )
 
         # transformers keeps the page table for kernels that it knows.
-        entries = (continuous_batching_config or ContinuousBatchingConfig()).max_blocks_per_request
         if entries is None:
             longest = getattr(model.config.get_text_config(), "max_position_embeddings", math.inf)
             if workload_hints is not None:
@@ -154,15 +217,12 @@ class Batching:
         if (table := batch["block_table"]) is not None:
             logits = programs.tabled(*tokens, table[0], pools.spare_slot, *pools.tensors)
         else:
-            ((written,), (read,)), bounds = (
-                (batch["write_index"], batch["read_index"]),
-                batch["cu_seq_lens_k"],
-            )
-            bounds = (
-                batch["cu_seq_lens_q"],
-                bounds["full_attention"] if isinstance(bounds, dict) else bounds,
-            )
+            (written,), (read,) = batch["write_index"], batch["read_index"]
+            bounds = batch["cu_seq_lens_k"]
+            bounds = bounds["full_attention"] if isinstance(bounds, dict) else bounds
             # Where no request has a past, nothing is listed to be read.
-            slots = written, read if len(read) else written
-            logits = programs.packed(*tokens, *bounds, *slots, *pools.tensors)
+            packed = Packed(
+                *tokens, batch["cu_seq_lens_q"], bounds, written, read if len(read) else written
+            )
+            logits = programs.mixed(packed, pools)
         return CausalLMOutputWithPast(logits=logits)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import transformers
+import transformers.generation.utils
 from packaging.version import Version
 from torch import Tensor
 
@@ -43,21 +43,23 @@ def set_experts_implementation(model: Any, name: str | None) -> None:
     model.config._experts_implementation = name
 
 
-def _counts_as_compiled(model: Any, given: dict[str, Any], generation_config: Any) -> bool:
-    if any(type(given.get(name)) is transformers.DynamicCache for name in CACHE_NAMES):
-        vars(model)["get_compiled_call"] = functools.partial(_itself, model)
-        return bool(model.device.type == "cuda")
-    vars(model).pop("get_compiled_call", None)
-    return bool(type(model)._valid_auto_compile_criteria(model, given, generation_config))
+@functools.cache
+def defer_stop_checks(layer_type: type) -> None:
+    """Has `generate` queue the next step before it reads a token, for caches of such layers.
 
+    transformers does that by itself on "mps". A cache that the caller gets back is left alone,
+    since it would be cropped at each step.
+    """
+    check = transformers.generation.utils.DeferredStopCheck
+    by_itself = check.is_supported
 
-def _itself(model: Any, _: Any) -> Any:
-    return model
+    def is_supported(device: Any, cache: Any, is_returned: bool, *args: Any, **kwargs: Any) -> Any:
+        is_own = any(type(layer) is layer_type for layer in getattr(cache, "layers", ()))
+        if is_own and device.type == "cuda" and not is_returned:
+            device = torch.device("mps")
+        return by_itself(device, cache, is_returned, *args, **kwargs)
 
-
-def defer_stop_checks(model: Any) -> None:
-    """For a step that it takes for compiled, `generate` queues the next before it reads a token."""
-    model._valid_auto_compile_criteria = functools.partial(_counts_as_compiled, model)
+    check.is_supported = staticmethod(is_supported)
 
 
 def twin_for_batching(model: Any, forward: Callable[..., Any]) -> Any:

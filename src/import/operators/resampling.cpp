@@ -137,10 +137,9 @@ Expr ignores_factor(const Call& c, int axis, Filter filter) {
   const auto& [dtype, from, strides] = c.self_tensor().layout().spec;
   const Shape& to = c.shape();
   const Expr stays = equal(to.at(axis), from.at(axis));
-  if (filter != Filter::Nearest) return filter == Filter::Linear ? stays : 0;
-  if (from.size() == 3) return 0;
-  if (!c.context.on_cpu)
-    return from.size() == 4 ? equal(to[2], from[2]) * equal(to.at(3), from[3]) : 0;
+  if (filter >= Filter::Linear) return filter == Filter::Linear ? stays : 0;
+  if (!c.context.on_cpu) return from.size() == 4 ? stays : 0;
+  if (filter != Filter::Nearest || from.size() == 3) return 0;
   // The CPU's kernel for NHWC does, which also takes all small 2-d images.
   const Expr is_nhwc = strides[1] == 1 ? less(3, from[1]) : 0;
   const Expr is_small = from.size() == 4 ? less(to[2] + to.at(3), 129) : 0;
