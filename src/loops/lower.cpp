@@ -189,8 +189,8 @@ class Lowering {
     return stride;
   }
 
-  /// That of the first load that runs over all the axes.
-  Shape strides_like_loads(Scalar body, const Shape& shape) const {
+  /// The order of the axes in the first load that runs over all of them, the outermost first.
+  std::vector<int> order_of_loads(Scalar body, const Shape& shape) const {
     const Indices axes = axes_of(shape);
     std::vector<int> order = sequence(axes.size());
     for (const Scalar load : all_of_kind({&body, 1}, Kind::Load)) {
@@ -200,7 +200,11 @@ class Lowering {
       std::ranges::stable_sort(order, std::greater(), [&](int axis) { return slopes[axis]; });
       break;
     }
-    return strides_in_order(shape, order);
+    return order;
+  }
+
+  Shape strides_like_loads(Scalar body, const Shape& shape) const {
+    return strides_in_order(shape, order_of_loads(body, shape));
   }
 
   /// The layout that a user wants, else that of the loads.
@@ -347,6 +351,11 @@ class Lowering {
       spec.strides = at(base).strides;
     }
     const bool starts_empty = base.as<graph::Empty>() != nullptr;
+    // A concatenation is laid out like its first part, unless that lacks one of its axes.
+    if (demands_[node_->id].strides.empty() && starts_empty && updates.rank() == base.rank() &&
+        std::ranges::count(updates.shape(), 1) == std::ranges::count(base.shape(), 1))
+      spec.strides =
+          strides_in_order(spec.shape, order_of_loads(at(updates).body, updates.shape()));
     const Lowered result = starts_empty ? content_of(add_buffer(Place::Temporary, 0, spec), spec)
                                         : store(at(base), spec);
 

@@ -101,8 +101,8 @@ class RangeFinder {
     const Value limit = in[is_end ? 1 : 0];
     if (as_formula(in[is_end ? 0 : 1]) != axes_of(scores_)[3] || varies_along(limit, 3))
       return false;
-    const Value inside = clamp(cast(unbroadcast(limit), DType::I64), -1,
- iota(graph_, scores_[3], DType::I64));
+    const Value inside =
+        clamp(cast(unbroadcast(limit), DType::I64), -1, iota(graph_, scores_[3], DType::I64));
     const Value bound = is_end == is_strict ? inside : inside + 1;
     is_end ? tighten(in_.key_end, bound, Op::Min) : tighten(in_.key_begin, bound, Op::Max);
     return true;

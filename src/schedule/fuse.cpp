@@ -58,8 +58,8 @@ void drop_unread_stores(loops::Module& module, std::vector<Kernel>& kernels) {
 /// turn, so a nest can join it whatever else that nest needs.
 class Fusion {
  public:
-  Fusion(loops::Module& module, bool joins_siblings)
-      : module_(module), joins_siblings_(joins_siblings), touches_(module.buffers.size()) {}
+  Fusion(loops::Module& module, const Options& options)
+      : module_(module), options_(options), touches_(module.buffers.size()) {}
 
   void add(const Nest& nest) {
     const std::vector<BufferId> read = module_.buffers_read({&nest.store, 1});
@@ -78,7 +78,7 @@ class Fusion {
     }
     if (chosen < 0) {
       chosen = static_cast<int>(entries_.size());
-      entries_.push_back({Group(module_, nest, chosen), ++turns_});
+      entries_.push_back({Group(module_, nest, chosen, options_.target.is_cuda()), ++turns_});
     }
     Entry& entry = entries_[chosen];
     for (const int need : needs) {
@@ -148,7 +148,7 @@ class Fusion {
   /// Producers first, then kernels that read the same buffers, then recent small ones.
   std::vector<int> candidates(const Nest& nest, const std::vector<BufferId>& read) const {
     std::vector<int> found = writers_of(read);
-    if (!joins_siblings_) return found;
+    if (options_.runs_once) return found;
     const auto add_sibling = [&](int entry) {
       const Kernel& kernel = entries_[entry].group.kernel;
       // Elementwise work that merely has a row kernel's size would run there on too few threads.
@@ -193,7 +193,7 @@ class Fusion {
   }
 
   loops::Module& module_;
-  bool joins_siblings_;
+  const Options& options_;
   std::vector<Entry> entries_;
   std::vector<Touches> touches_;
   int turns_ = 0, last_host_step_ = -1;
@@ -203,7 +203,7 @@ class Fusion {
 
 std::vector<Kernel> fuse(loops::Module& module, const Options& options) {
   drop_unread_nests(module);
-  Fusion fusion(module, !options.runs_once);
+  Fusion fusion(module, options);
   for (const Nest& nest : std::exchange(module.nests, {})) fusion.add(nest);
   std::vector<Kernel> kernels = fusion.kernels();
   drop_unread_stores(module, kernels);

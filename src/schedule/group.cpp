@@ -1,6 +1,8 @@
 #include "schedule/group.h"
 
 #include "base/util.h"
+#include "graph/indexing.h"
+#include "symbolic/terms.h"
 
 namespace flyback::schedule {
 namespace {
@@ -14,6 +16,10 @@ using loops::Substitution;
 /// Bounds on one kernel, which keep its registers, its arguments and its compile time in hand.
 constexpr size_t kMostBuffers = 96, kMostStores = 96;
 constexpr int kWidestFanOut = 8;
+/// A value of the kernel's own row is computed again for another column if it has this few steps.
+constexpr int64_t kMostRepeatedSteps = 16, kLongestRepeatedRow = 1024;
+/// From this many elements on, a tiled transposition beats an epilogue that scatters them.
+constexpr int64_t kLeastTransposedApart = 1 << 19, kLeastTransposedColumns = 32;
 
 Kind kind_of(const Nest& nest) {
   if (nest.host.index() != 0) return Kind::Host;
@@ -29,8 +35,8 @@ Kind kind_of(const Nest& nest) {
   }
 }
 
-/// The positions of `variables`, from the one that moves `offset` most to the one that moves it
-/// least.
+/// The positions of `variables`, from the one whose steps move `offset` most to the one whose steps
+/// move it least.
 std::vector<int> order_by(Expr offset, const Indices& variables) {
   const auto slopes = mapped(variables, [&](Expr variable) { return slope(offset, variable); });
   std::vector<int> order = sequence(variables.size());
@@ -48,6 +54,18 @@ std::vector<int> store_order(const Nest& nest) {
   return order;
 }
 
+/// The simplifier keeps both `x % b` and `x - x / b * b`.
+bool is_same_offset(Expr a, Expr b) {
+  Expr difference = 0;
+  for (const auto& [weight, atom] : terms_of(a - b)) {
+    const std::vector<Expr>& in = atom->operands;
+    difference =
+        difference +
+        weight * (atom->kind == symbolic::Kind::Mod ? in[0] - in[0] / in[1] * in[1] : atom);
+  }
+  return difference == 0;
+}
+
 std::unordered_map<int64_t, Expr> values_for(const Indices& axes, Expr column) {
   std::unordered_map<int64_t, Expr> values = {{kColumn, column}};
   for (const int axis : sequence(axes.size())) values[axis] = axes[axis];
@@ -56,7 +74,8 @@ std::unordered_map<int64_t, Expr> values_for(const Indices& axes, Expr column) {
 
 }  // namespace
 
-Group::Group(loops::Module& module, const Nest& first, int identity) : module_(&module) {
+Group::Group(loops::Module& module, const Nest& first, int identity, bool on_gpu)
+    : module_(&module), on_gpu_(on_gpu) {
   kernel = {.kind = kind_of(first),
             .host = first.host,
             .condition = first.condition,
@@ -170,7 +189,52 @@ std::vector<Group::Placement> Group::placements(const Nest& nest) const {
     if (is_read && is_dense && folds_.size() == 1) add_each_order(store.offset, 0);
   }
   add_each_order((batch * kernel.rows + row) * columns() + column, 0);
+  // One axis may hold the columns of all batches, as the channels of a grouped convolution do.
+  for (int axis = 0; kernel.batches != 1 && axis < std::ssize(axes); ++axis) {
+    if (nest.shape[axis] != kernel.batches * columns()) continue;
+    for (const std::vector<int>& order : orders) {
+      Indices own = unflatten(row, graph::with_size(nest.shape, axis, 1), order);
+      own[axis] = batch * columns() + column;
+      found.push_back({own});
+    }
+  }
   return found;
+}
+
+/// What the kernel stores at the place of a load, if the load's position can compute it.
+Scalar Group::value_of(Scalar load) const {
+  for (const Store& store : part().stores) {
+    if (store.buffer == load->buffer() && is_same_offset(store.offset, load->index))
+      return store.value;
+  }
+  const auto store = std::ranges::find(part().stores, load->buffer(), &Store::buffer);
+  return on_gpu_ ? at_other_column(*store, load) : nullptr;
+}
+
+/// The stored value, computed anew for another column of its row, as RoPE after a norm needs it.
+Scalar Group::at_other_column(const Store& store, Scalar load) const {
+  if (kernel.kind != Kind::Rows || columns() == 1 || !columns().is_constant() ||
+      columns()->value > kLongestRepeatedRow || store.guard != 1 || !own_loads(store).empty())
+    return nullptr;
+  const Expr column = Expr::index(kColumn, columns()), start = store.offset - column,
+             other = load->index - start;
+  if (start.uses(column->indices) || !load->inputs.empty()) return nullptr;
+  const auto is_reduction = [](Scalar scalar) { return scalar->kind == loops::Kind::Reduce; };
+  std::vector<Scalar> steps = loops::in_order({&store.value, 1}, is_reduction);
+  std::erase_if(steps, [](Scalar step) { return !step->uses(kColumn); });
+  const auto stays_in_row = [&](int own) {
+    const Expr at = replaced(other, column, own);
+    return replaced(load->guard, column, own) == 0 ||
+           (at.is_constant() && at->value >= 0 && at->value < columns()->value);
+  };
+  if (std::ssize(steps) > kMostRepeatedSteps ||
+      !std::ranges::all_of(sequence(columns()->value), stays_in_row))
+    return nullptr;
+  Substitution moved(module_->pool, {{kColumn, other}}, load->guard);
+  for (const Scalar scalar : loops::in_order({&store.value, 1})) {
+    if (!scalar->uses(kColumn)) moved.bind(scalar, scalar);
+  }
+  return moved(store.value);
 }
 
 bool Group::place(const Nest& nest) {
@@ -183,15 +247,13 @@ bool Group::place(const Nest& nest) {
                           values_for(mapped(placement.axes, folded), placement.column));
       placed.on_load = [&](Scalar load) {
         if (!writes(load->buffer())) return load;
-        for (const Store& store : part().stores) {
-          if (store.buffer != load->buffer() || store.offset != load->index) continue;
-          loops::Pool& pool = module_->pool;
-          return pool.apply(
-              Op::Select, load->dtype,
-              {pool.formula(load->guard, DType::Bool), store.value, pool.constant(0, load->dtype)});
-        }
-        fits = false;
-        return load;
+        const Scalar value = value_of(load);
+        fits = fits && value != nullptr;
+        loops::Pool& pool = module_->pool;
+        return value == nullptr ? load
+                                : pool.apply(Op::Select, load->dtype,
+                                             {pool.formula(load->guard, DType::Bool), value,
+                                              pool.constant(0, load->dtype)});
       };
       return placed(nest.store);
     });
@@ -293,11 +355,37 @@ bool Group::place_fanned_out(const Nest& nest) {
   return false;
 }
 
+/// Whether it stores, or loads from a tensor of the GEMM's size, down the columns of a tile.
+bool Group::transposes(const Store& store) const {
+  const auto step = [](Expr offset, Expr variable) {
+    return (replaced(offset, variable, 1) - replaced(offset, variable, 0)).hint();
+  };
+  const auto runs_down = [&](BufferId buffer, Expr offset) {
+    return buffer >= 0 && module_->buffers[buffer].elements.hint() >= kLeastTransposedApart &&
+           step(offset, Expr::index(kRow, kernel.rows)) == 1 &&
+           step(offset, Expr::index(kColumn, part().columns)) >= kLeastTransposedColumns;
+  };
+  const auto is_heavy = [](Scalar scalar) { return scalar->is_heavy(); };
+  return runs_down(store.buffer, store.offset) ||
+         std::ranges::any_of(loops::in_order({&store.value, 1}, is_heavy), [&](Scalar scalar) {
+           return scalar->kind == loops::Kind::Load && runs_down(scalar->buffer(), scalar->index);
+         });
+}
+
 Refusal Group::join(const Nest& nest) {
   if (const Refusal conflict = conflict_with(nest); !conflict.empty()) return conflict;
   const std::vector<BufferId> read = module_->buffers_read({&nest.store, 1});
+  const bool is_large_gemm = on_gpu_ && kernel.kind == Kind::Contraction &&
+                             kernel.rows.hint() >= kLeastTransposedColumns &&
+                             columns().hint() >= kLeastTransposedColumns &&
+                             element_count(nest.shape).hint() >= kLeastTransposedApart;
+  std::optional<Group> before = is_large_gemm ? std::optional(*this) : std::nullopt;
   if (!place(nest) && !place_as_rows(nest) && !place_paired(nest) && !place_fanned_out(nest))
     return why_misplaced(nest);
+  if (before && transposes(part().stores.back())) {
+    *this = std::move(*before);
+    return "it transposes that one's result, which a tiled kernel does faster";
+  }
   for (const BufferId buffer : read) {
     if (!writes(buffer)) push_unique(read_, buffer);
   }

@@ -10,7 +10,7 @@ namespace flyback::schedule {
 
 class Group {
  public:
-  Group(loops::Module& module, const loops::Nest& first, int identity);
+  Group(loops::Module& module, const loops::Nest& first, int identity, bool on_gpu);
 
   /// Adds the nest if it can be computed alongside, or says why not.
   Refusal join(const loops::Nest& nest);
@@ -35,6 +35,9 @@ class Group {
   std::vector<Scalar> own_loads(const Store& store) const;
 
   std::vector<Placement> placements(const loops::Nest& nest) const;
+  Scalar value_of(Scalar load) const;
+  Scalar at_other_column(const Store& store, Scalar load) const;
+  bool transposes(const Store& store) const;
   bool place(const loops::Nest& nest);
   bool place_as_rows(const loops::Nest& nest);
   bool place_paired(const loops::Nest& nest);
@@ -42,6 +45,7 @@ class Group {
   void recoordinate(const std::vector<std::unordered_map<int64_t, Expr>>& copies);
 
   loops::Module* module_;
+  bool on_gpu_;
   std::vector<BufferId> read_, partly_written_;
   /// The columns that one position stands for. A pairing epilogue has two.
   std::vector<Expr> folds_;

@@ -22,6 +22,8 @@ constexpr int64_t kLeastRearranged = 1 << 21;
 constexpr int64_t kLeastUnfoldedChannels = 16;
 /// Patches up to this long are stored whole, and no folded pixel is longer than the second.
 constexpr int64_t kLongestStoredPatch = 32, kMostFoldedChannels = 256;
+/// A GPU's GEMM would read less than a vector of each pixel for groups of up to this many channels.
+constexpr int64_t kMostStencilChannels = 4;
 /// In elements. So few may take any padding.
 constexpr int64_t kMostPaddedFilters = 4096;
 
@@ -100,14 +102,18 @@ class Convolution {
   }
 
   bool is_stencil() const {
-    return window_.channels == 1 && in_.b.size(1) == 1 && symbolic::divides(4, groups_) &&
-           is_float(image_.dtype()) && (is_large() || contiguous_axis(image_) == 1);
+    const Expr channels = window_.channels;
+    return channels.is_constant() && channels == in_.b.size(1) && groups_ != 1 &&
+           symbolic::divides(channels, target_.is_cuda() ? kMostStencilChannels : 1) &&
+           symbolic::divides(4, groups_ * channels) && is_float(image_.dtype()) &&
+           (is_large() || contiguous_axis(image_) == 1);
   }
 
-  /// Each channel sums its own taps, with the channels of both operands side by side in memory.
+  /// Each channel sums its group's taps, with the channels of both operands side by side in memory.
   Value as_stencil() const {
     Shape shape = along_axes(window_, &Window::Axis::positions);
-    shape.insert(shape.begin(), {window_.images, groups_});
+    const Expr width = window_.channels;
+    shape.insert(shape.begin(), {window_.images, groups_ * width});
     // Of a transposed convolution's taps, only those of a pixel's own phase meet the image.
     const auto step_of = [&](const Window::Axis& axis) {
       return window_.is_transposed && axis.dilation == 1 ? axis.stride : 1;
@@ -127,11 +133,18 @@ class Convolution {
     }
     IndexMap pixel = tapped_element(window_, {at.begin(), at.end() - 1}, tap);
     pixel.guard = pixel.guard * exists;
-    const Value pixels = reindex(stage(image_, 1), {shape, pixel});
-    const Value weights = stage(graph::select(dequantized_b(how_.b_format, in_), 1, 0), 0);
-    const IndexMap weight = {{at[1], offset_of(tap, contiguous_strides(taps))}, exists};
-    const Value sums = sum(widen(pixels) * widen(reindex(weights, {shape, weight})));
-    return reshape(move_axis(sums, 1, 0), with_size(in_.a.shape(), 2, 1));
+    const Value b = dequantized_b(how_.b_format, in_);
+    const Value weights = stage(reshape(b, {shape[1], b.size(2)}), 0);
+    Value products;
+    for (const int channel : sequence(width->value)) {
+      pixel.indices[1] = at[1] / width * width + channel;
+      const Expr column = channel * element_count(taps) + offset_of(tap, contiguous_strides(taps));
+      const Value x = widen(reindex(stage(image_, 1), {shape, pixel})),
+                  weight = widen(reindex(weights, {shape, {{at[1], column}, exists}}));
+      products = products ? map(Op::Fma, {x, weight, products}) : x * weight;
+    }
+    const Value sums = move_axis(sum(products), 1, 0);
+    return transpose(reshape(sums, {groups_, width, in_.a.size(1)}));
   }
 
   /// The filters, where `channel_and_tap_of` gives what each of `k` columns holds, and whether any.

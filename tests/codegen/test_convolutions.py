@@ -70,6 +70,21 @@ def test_small_convolutions(device):
     assert_all_exact(cases, device)
 
 
+def test_groups_of_few_channels(device):
+    cases = [
+        convolution((2, 32, 12, 13), (32, 4, 3, 3), padding=1, groups=8),
+        convolution((2, 12, 9, 16), (12, 4, 3, 3), F32, stride=2, padding=1, groups=3),
+        convolution((1, 24, 40), (24, 2, 5), F16, dilation=2, groups=12),
+        convolution((2, 16, 6, 7), (16, 4, 4, 4), F32, True, stride=2, padding=1, groups=4),
+        convolution((2, 4, 9, 8), (4, 1, 3, 3), padding=1, groups=4),
+    ]
+    assert_all_exact(cases, device)
+    x, weight = channels_last(whole(1, 32, 8, 8)), whole(32, 4, 3, 3)
+    x[:, 5] = torch.nan
+    got = compiled(partial(F.conv2d, groups=8))(*on(device, (x, weight)))
+    assert got.isnan().any(3).any(2)[0].tolist() == [4 <= c < 8 for c in range(32)]
+
+
 def test_channels_that_fill_no_vector(device):
     cases = [
         convolution((1, 30, 20, 21), (72, 30, 3, 3), F32, padding=1),

@@ -258,6 +258,26 @@ def test_layers_share_the_scan_of_their_mask(tmp_path):
     assert rewritten.count("reduce<") == 3
 
 
+BOUNDS = {
+    "from and before": lambda key, low, high: (key >= low) & (key < high),
+    "after and up to": lambda key, low, high: (low < key) & (key <= high),
+    "neither": lambda key, low, high: ~((key < low) | (key > high)),
+}
+
+
+@pytest.mark.parametrize("name", BOUNDS)
+def test_bounds_in_tensors_are_key_ranges(name, device, tmp_path):
+    def bounded(q, k, v, low, high):
+        return under_a_mask(q, k, v, BOUNDS[name](positions(k)[1], low, high))
+
+    low = torch.randint(-20, LENGTH - 2, (2, 1, LENGTH, 1))
+    high = low.clamp(min=0) + torch.randint(2, 200, low.shape)
+    low[0, 0, 0], high[0, 0, 0] = torch.iinfo(low.dtype).min, torch.iinfo(low.dtype).max
+    args = *operands(), low, high
+    check(bounded, *args, device=device)
+    assert "attention<key_begin, key_end>" in stage("rewrite", bounded, args, tmp_path)
+
+
 def test_a_moderate_bias_hides_no_large_score(device):
     q, k, v = operands(dtype=torch.float32)
     k[:, :, -1], q = 1000, q.abs()

@@ -77,6 +77,24 @@ bool Lanes::is_vector(Expr offset, Expr guard, DType dtype) const {
          divides(std::min<int64_t>(width_, kVectorBytes / bytes_of(dtype)), start);
 }
 
+std::optional<Lanes::Permuted> Lanes::as_permuted(Scalar load) const {
+  if (!load->inputs.empty() || !divides(width_, out_.module().buffers[load->buffer()].elements))
+    return std::nullopt;
+  std::optional<Permuted> found;
+  std::vector<int64_t> elements(width_, -1);
+  for (const int lane : sequence(width_)) {
+    const Expr guard = replaced(load->guard, lane_, lane),
+               index = replaced(load->index, lane_, lane), element = index % width_;
+    if (guard == 0) continue;
+    if (!found) found = Permuted{index - element, guard};
+    if (!element.is_constant() || index - element != found->start || guard != found->guard)
+      return std::nullopt;
+    elements[lane] = element->value;
+  }
+  if (found) found->elements = elements;
+  return found;
+}
+
 std::optional<Lanes::Unaligned> Lanes::as_unaligned(Scalar load) const {
   const int bytes = bytes_of(load->dtype);
   if (bytes > 2 || width_ * bytes < 8 || !load->inputs.empty() || !is_convex(load->guard, lane_))
@@ -92,7 +110,7 @@ std::optional<Lanes::Unaligned> Lanes::as_unaligned(Scalar load) const {
 bool Lanes::can_load_at_once(Scalar scalar) const {
   return scalar->kind == loops::Kind::Load && !is_by_value(out_.module(), scalar->buffer()) &&
          (!scalar->uses(kLane) || is_vector(scalar->index, scalar->guard, scalar->dtype) ||
-          as_unaligned(scalar));
+          as_permuted(scalar) || as_unaligned(scalar));
 }
 
 std::vector<Scalar> Lanes::independent_loads(std::span<const Scalar> roots) const {
@@ -109,9 +127,15 @@ std::string Lanes::pack_type(Scalar load) const {
 
 std::string Lanes::load_pack(Scalar load, const std::string& wanted) {
   const bool moves = load->uses(kLane);
+  const bool is_plain = !moves || is_vector(load->index, load->guard, load->dtype);
+  const std::optional<Permuted> permuted = is_plain ? std::nullopt : as_permuted(load);
   const std::string from = out_.buffer(load->buffer()),
-                    guard = both(wanted, out_.condition(load->guard));
-  if (moves && !is_vector(load->index, load->guard, load->dtype)) {
+                    guard = both(wanted, out_.condition(permuted ? permuted->guard : load->guard));
+  if (permuted) {
+    return text("permuted<{}>(load<{}>({} + ({}){}))", join(permuted->elements), width_, from,
+                out_.index(permuted->start), guard.empty() ? "" : ", " + guard);
+  }
+  if (!is_plain) {
     const Unaligned run = as_unaligned(load).value();
     const std::string first = out_.index(run.start), holds = out_.condition(run.holds);
     return text(

@@ -14,6 +14,12 @@ class Lanes {
   /// Whether all lanes' elements lie side by side and aligned, with no unwanted one between two
   /// wanted ones.
   bool is_vector(Expr offset, Expr guard, DType dtype) const;
+  /// One aligned vector, of which each lane takes a fixed element, or none for -1.
+  struct Permuted {
+    Expr start, guard;
+    std::vector<int64_t> elements = {};
+  };
+  std::optional<Permuted> as_permuted(Scalar load) const;
   /// Whether all lanes can load it together: as a vector, as whole words, or as one element.
   bool can_load_at_once(Scalar scalar) const;
   /// The loads under `roots` that can be made at once, with nothing computed first.

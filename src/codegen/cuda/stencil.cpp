@@ -47,7 +47,10 @@ class Stencil {
   /// The best first.
   std::vector<Tiling> tilings() const {
     if (!has_one_pass()) return {};
-    const Shape periods = periods_of(job_, Expr::index(kRow, job_.kernel.rows));
+    Shape periods = periods_of(job_, Expr::index(kRow, job_.kernel.rows));
+    // A vector may hold several groups of channels.
+    if (periods.size() > 2 && periods[0]->high <= 4 && periods[1].is_constant())
+      periods.erase(periods.begin());
     const Expr line = periods_of(job_, Expr::index(kColumn, part_.columns)).front();
     const bool is_window = periods.size() > 1 && periods[0].is_constant() && line.is_constant() &&
                            line->value <= kMostUnrolledTaps && part_.columns.is_constant() &&
@@ -126,8 +129,8 @@ class Stencil {
           Kind::Load);
       std::erase_if(loads, [](Scalar load) { return !load->uses(kLane) || !load->uses(kColumn); });
       const auto is_vector = [&](Scalar load) {
-        return lanes.is_vector(load->index, load->guard, load->dtype) &&
-               !load->guard.uses(symbolic::index_bit(kLane));
+        return lanes.as_permuted(load) || (lanes.is_vector(load->index, load->guard, load->dtype) &&
+                                           !load->guard.uses(symbolic::index_bit(kLane)));
       };
       const auto is_narrow = [](Scalar load) { return bytes_of(load->dtype) <= 2; };
       if (!loads.empty() && std::ranges::all_of(loads, is_vector) &&
