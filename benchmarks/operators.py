@@ -8,6 +8,7 @@ eager's time, plus 0.1 ms for the call. Stopped, the sweep resumes.
 import argparse
 import collections
 import contextlib
+import fcntl
 import functools
 import math
 import time
@@ -28,18 +29,43 @@ ELEMENTS = {"cpu": 100_000, "cuda": 2_000_000}
 LONGEST_MS = 5  # Eager's time at the smaller size, where work grows faster than the tensors.
 
 
+@contextlib.contextmanager
+def turn_on(device: str) -> Iterator[None]:
+    """The workers take turns on a GPU, by a lock on this file."""
+    with open(__file__) as lock:
+        if device != "cpu":
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def cpu_milliseconds(call: Callable[[], Any]) -> float:
+    """There is one thread, whose own time counts."""
+    start = time.process_time()
+    call()
+    return 1e3 * (time.process_time() - start)
+
+
+def gpu_milliseconds(call: Callable[[], Any]) -> float:
+    """The call is queued behind a wait, so the host's time counts only where the GPU needs it."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(1_000_000)
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)
+
+
 def milliseconds(function: Callable[..., Any], tensors: list[Tensor]) -> float:
-    """The least of a few calls. The CPU has one thread, whose own time counts."""
-    on_gpu = any(tensor.is_cuda for tensor in tensors)
-    clock = time.perf_counter if on_gpu else time.process_time
-    times: list[float] = []
-    while len(times) < 2 or (len(times) < (15 if on_gpu else 5) and sum(times[1:]) < 0.03):
-        start = clock()
-        function(*tensors)
-        if on_gpu:
-            torch.cuda.synchronize()
-        times.append(clock() - start)
-    return 1e3 * min(times)
+    """The least of a few calls."""
+    device, call = tensors[0].device.type, functools.partial(function, *tensors)
+    timed = cpu_milliseconds if device == "cpu" else gpu_milliseconds
+    call()
+    with turn_on(device):
+        times = [timed(call)]
+        while len(times) < 4 and sum(times) < 30:
+            times.append(timed(call))
+    return min(times)
 
 
 @dataclass

@@ -44,6 +44,8 @@ graph::GraphPtr spell_moments(const graph::Graph& graph, const Context& context)
 graph::GraphPtr split_long_rows(const graph::Graph& graph, const Context& context);
 /// Gives each GEMM its family. One that cannot decode a quantized B gets it dequantized.
 graph::GraphPtr choose_gemm_families(const graph::Graph& graph, const Context& context);
+/// Split-K beyond what a cluster does: the next kernel sums the parts of a streaming GEMM.
+graph::GraphPtr split_k(const graph::Graph& graph, const Context& context);
 /// Puts in memory an attention's dense bias, if its kernel would gather it score by score.
 graph::GraphPtr stage_biases(const graph::Graph& graph, const Context& context);
 /// Fixes the rounding points: a value between two arithmetic steps stays wide if it has no other

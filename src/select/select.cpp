@@ -24,6 +24,7 @@ constexpr std::array kPasses = {
     spell_moments,
     split_long_rows,
     choose_gemm_families,
+    split_k,
     stage_biases,
     keep_wide,
     stage_operands,

@@ -1,4 +1,4 @@
-"""The CPU's own elementary functions, beside PyTorch's in float64."""
+"""Flyback's own elementary functions, beside PyTorch's in float64."""
 
 import numpy
 import pytest
@@ -58,6 +58,16 @@ def test_fmod_is_exact(arch):
     with numpy.errstate(invalid="ignore"):  # PyTorch's gives NaN for a huge quotient.
         exact = torch.from_numpy(numpy.fmod(x.numpy(), y.numpy())).double()
     assert_within_ulps(compiled(lambda x, y: x.fmod(y), arch=arch)(x, y), exact, 0, "fmod")
+
+
+@pytest.mark.cuda
+def test_one_plus_erf_on_a_gpu():
+    x = torch.cat([EDGES, samples(100_000)])
+    got = compiled(lambda x: 1 + x.erf())(x.cuda()).cpu()
+    torch.testing.assert_close(
+        got.double(), 1 + x.double().erf(), rtol=0, atol=3e-7, equal_nan=True
+    )
+    assert (got[x < -8] == 0).all()
 
 
 def test_inverse_error_functions():

@@ -8,6 +8,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import resource
+import signal
 import warnings
 import zlib
 from collections.abc import Callable, Iterable
@@ -53,6 +54,15 @@ def record(path: Path, key: str, verdict: Verdict) -> None:
         file.write(json.dumps([key, *verdict]) + "\n")
 
 
+def has_usable_gpu() -> bool:
+    """After an assertion in one of eager's kernels, it has none."""
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
 def work(trials: Callable[[argparse.Namespace], Trials], how: argparse.Namespace, share: int):
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
@@ -73,6 +83,8 @@ def work(trials: Callable[[argparse.Namespace], Trials], how: argparse.Namespace
             continue
         record(how.results, key, Verdict("crashed"))  # It stands if this process dies.
         record(how.results, key, trial())
+        if how.device != "cpu" and not has_usable_gpu():
+            os.kill(os.getpid(), signal.SIGKILL)  # Another worker takes its place.
 
 
 def run(

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.export import Dim
 
+from benchmarks.formats import FORMATS
 from benchmarks.spellings import SPELLINGS
 
 from ..harness.support import assert_matches_eager, command, compiled, on, saved
@@ -43,6 +44,22 @@ def test_each_variant_of_a_quantized_layer_is_right(device, tmp_path):
         x = torch.randn(*shape, 512, dtype=BF16, device=device)
         got, want = program(x).float(), layer(x).float()
         assert got.shape == want.shape and (got - want).norm() <= 0.01 * want.norm()
+
+
+@pytest.mark.parametrize("name", ["int4 g128", "int8", "gptq", "mxfp4"])
+def test_a_long_k_is_split_over_blocks(name, device):
+    weight, stages = FORMATS[name](16, 8192).to(device), {}
+    x = torch.randint(-2, 3, (20, 8192), device=device).to(BF16)
+    how = {"interpret": "schedule"} if device == "cpu" else {}
+    fast = compiled(
+        lambda x: F.linear(x, weight()),
+        arch="sm_80",
+        freeze=True,
+        observe=stages.__setitem__,
+        **how,
+    )
+    assert torch.equal(fast(x), F.linear(x.double(), weight().double()).to(BF16))
+    assert re.search(r"contraction \d x 20 x 16", stages["schedule"])
 
 
 def test_a_length_that_may_be_zero_still_reaches_wgmma(tmp_path):

@@ -70,7 +70,14 @@ bool is_column_major(const Job& job) {
         evaluate(largest->index, [&](Expr leaf) { return leaf == variable ? 1 : leaf.hint(); }) -
         largest->index.hint());
   };
-  return stride(row) != 0 && stride(row) < stride(column) && job.kernel.rows.hint() >= 16;
+  // The windows of neighbouring rows overlap or touch, as those of pooling in NCHW do.
+  constexpr int64_t kLongestWindow = 128, kWidestWindowStride = 4;
+  const int64_t columns = job.kernel.parts[0].columns.hint();
+  const bool has_windows = columns <= kLongestWindow && stride(row) < columns &&
+                           stride(row) <= kWidestWindowStride &&
+                           (stride(row) != 0 || largest->guard != 1);
+  return (has_windows || (stride(row) != 0 && stride(row) < stride(column))) &&
+         job.kernel.rows.hint() >= 16;
 }
 
 bool has_checks(const Job& job) {

@@ -8,7 +8,11 @@ namespace {
 /// One thread if rows are short. If there are rows enough to fill the GPU, a warp, or one thread
 /// whose loads coalesce with its neighbours'. Otherwise a block.
 int64_t threads_per_row(const Job& job) {
-  const int64_t columns = job.kernel.parts[0].columns.hint();
+  // A few rows lose nothing by having threads for a length that they may never reach.
+  const Expr length = job.kernel.parts[0].columns;
+  const int64_t columns = job.kernel.rows->high <= job.target.processors
+                              ? std::min<int64_t>(length->high, 512)
+                              : length.hint();
   if (columns <= 16) return 1;
   if (job.kernel.rows.hint() * 32 > threads_to_fill(job.target))
     return is_column_major(job) ? 1 : 32;

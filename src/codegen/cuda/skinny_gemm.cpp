@@ -38,6 +38,7 @@ class SkinnyGemm {
     hooks.constant("kKOutermost", config.k_outermost);
     hooks.constant("kAIsResident", config.a_is_resident);
     hooks.constant("kUsesFixedPoint", config.uses_fixed_point);
+    hooks.constant("kScalesRunAlongN", scales_run_along_n());
     write_a(hooks, described_.a_path);
     std::vector<MappedBuffer> maps;
     if (config.uses_tma) {
@@ -76,6 +77,18 @@ class SkinnyGemm {
   int64_t early_stages(const SkinnyConfig& config) const {
     if (!problem_.has_prologue() && described_.most_m > 2) return config.stages;
     return config.threads > 256 || config.stages == 1 ? 1 : 2;
+  }
+
+  bool scales_run_along_n() const {
+    const Scalar scales = problem_.op->gemm_operands().scales;
+    if (scales == nullptr) return false;
+    const Expr column = Expr::index(loops::kColumn, problem_.spans[0].part->columns),
+               group = Expr::index(loops::kKey, problem_.k / problem_.gemm().b_format.block.k);
+    return std::ranges::any_of(loops::all_of_kind({&scales, 1}, loops::Kind::Load),
+                               [&](Scalar load) {
+                                 return load->uses(loops::kColumn) &&
+                                        slope(load->index, column) < slope(load->index, group);
+                               });
   }
 
   void write_next_weights(Hooks& hooks) const {

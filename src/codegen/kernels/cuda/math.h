@@ -37,6 +37,19 @@ constexpr f32 kLog2E = 1.44269504F;
 FLY_INLINE f32 sigmoid(f32 x) { return fast_reciprocal(1.0F + fast_exp2(x * -kLog2E)); }
 FLY_INLINE f64 sigmoid(f64 x) { return 1 / (1 + exp(-x)); }
 
+/// For GELU, in half the instructions of `erff`, and within 3e-7. With t = |x|, erfc(t) is
+/// 2^(t q(t)), where q is a minimax fit that falls without bound.
+FLY_INLINE f32 one_plus_erf(f32 x) {
+  const f32 t = ::fabsf(x);
+  f32 q = -4.5299348e-05F;
+  constexpr f32 kCoefficients[] = {4.4507967e-4F, -1.4882314e-3F, -7.763402e-4F, 2.8254958e-2F,
+                                   -0.1484821F,   -0.9184163F,    -1.6279086F};
+#pragma unroll
+  for (const f32 coefficient : kCoefficients) q = multiply_add(q, t, coefficient);
+  const f32 erfc = fast_exp2(q * t);
+  return x < 0 ? erfc : 2 - erfc;
+}
+
 /// Within 2 ulp. That never changes how a quotient of two bf16 numbers rounds to bf16.
 FLY_INLINE f32 divide_approx(f32 a, f32 b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

@@ -25,6 +25,7 @@ concept SkinnyGemmProblem =
       P::kKOutermost;         // A warp takes a step of all its tiles before the next step.
       P::kAIsResident;        // All of A is in shared memory. If not, K must be outermost.
       P::kUsesFixedPoint;     // The engine of skinny_fixed_point.h.
+      P::kScalesRunAlongN;    // In memory, as [groups, N].
       // Asks L2 for weights of the next kernel, if any, by `prefetch_slices`.
       P::prefetch_next_weights(p, warp);
     };
@@ -113,18 +114,16 @@ class DequantizerTable {
         typename P::QuantInputs inputs[kInFlight];
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i) {
-          const u32 entry = first + i * P::kThreads;
-          const int n = entry / P::kGroups;
-          inputs[i] =
-              P::load_quant_inputs(p, 0, minimum<Index>(n0 + n, P::n(p) - 1), entry % P::kGroups);
+          const auto [n, group] = place_of(first + i * P::kThreads);
+          inputs[i] = P::load_quant_inputs(p, 0, minimum<Index>(n0 + n, P::n(p) - 1),
+                                           minimum<u32>(group, P::kGroups - 1));
         }
         between();
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i) {
-          const u32 entry = first + i * P::kThreads;
-          if (entry < columns * P::kGroups)
-            entries_[entry / P::kGroups * kPitch + entry % P::kGroups] =
-                Dequantizer<P>(P::quant_params(p, inputs[i]));
+          const auto [n, group] = place_of(first + i * P::kThreads);
+          if (n < columns && group < P::kGroups)
+            entries_[n * kPitch + group] = Dequantizer<P>(P::quant_params(p, inputs[i]));
         }
       };
       load_from(threadIdx.x, overlap);
@@ -148,6 +147,16 @@ class DequantizerTable {
   }
 
  private:
+  struct Place {
+    u32 n, group;
+  };
+
+  /// Entries count in the order of memory, so that their loads coalesce.
+  static FLY_INLINE Place place_of(u32 entry) {
+    if constexpr (P::kScalesRunAlongN) return {entry % Shape::kBlockN, entry / Shape::kBlockN};
+    return {entry / P::kGroups, entry % P::kGroups};
+  }
+
   Dequantizer<P>* entries_;
 };
 
