@@ -229,10 +229,20 @@ class Lowering {
     return spec;
   }
 
+  /// One step on far smaller tensors. Stored, it would also force its layout on what follows.
+  bool is_outer_product(const Lowered& value) const {
+    return value.cost <= 1 && value.loads == 2 &&
+           std::ranges::all_of(all_of_kind({&value.body, 1}, Kind::Load), [&](Scalar load) {
+             return module_.buffers[load->buffer()].elements.hint() * 16 <=
+                    element_count(type().shape).hint();
+           });
+  }
+
   void give_inlined_or_stored(const Lowered& value) {
     // The first narrow value after a GEMM is the cheapest place for its kernel to end.
     const bool narrows = value.holds_accumulator && bytes_of(type().dtype) < 4;
-    const bool is_stored = narrows || is_worth_storing(value, demands_[node_->id]);
+    const bool is_stored =
+        narrows || (is_worth_storing(value, demands_[node_->id]) && !is_outer_product(value));
     give(is_stored && !node_->uses_score ? store(value, layout_for(value.body, type())) : value);
   }
 

@@ -360,8 +360,9 @@ bool Group::transposes(const Store& store) const {
   const auto step = [](Expr offset, Expr variable) {
     return (replaced(offset, variable, 1) - replaced(offset, variable, 0)).hint();
   };
+  const int64_t elements = (kernel.batches * kernel.rows * columns()).hint();
   const auto runs_down = [&](BufferId buffer, Expr offset) {
-    return buffer >= 0 && module_->buffers[buffer].elements.hint() >= kLeastTransposedApart &&
+    return buffer >= 0 && module_->buffers[buffer].elements.hint() * 2 >= elements &&
            step(offset, Expr::index(kRow, kernel.rows)) == 1 &&
            step(offset, Expr::index(kColumn, part().columns)) >= kLeastTransposedColumns;
   };

@@ -243,6 +243,16 @@ def test_transpositions():
     assert_all_exact(cases, "cuda")
 
 
+@pytest.mark.cuda
+def test_one_kernel_stores_in_two_layouts():
+    def both(x, y):
+        total = x + y.mT
+        return total, total.mT.contiguous(), (total * 2).float()
+
+    x, y = whole(9, 196, 170, device="cuda"), whole(9, 170, 196, device="cuda")
+    torch.testing.assert_close(compiled(both)(x, y), both(x, y), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     "shape, groups", [((2, 40, 37, 41), 4), ((1, 64, 48, 48), 64), ((3, 24, 5, 6), 2)], ids=str
 )

@@ -2,7 +2,8 @@
 // vectors: they are gathers, or their extents are odd.
 //
 // A block first makes those loads with its lanes along their axis, into a tile of shared memory.
-// Then it does the rest with its lanes along the stores' axis.
+// Then it does the rest with its lanes along the first store's axis. Stores along the other axis go
+// back through a tile.
 #include "base/util.h"
 #include "codegen/cuda/lanes.h"
 #include "codegen/cuda/light.h"
@@ -29,12 +30,22 @@ class SharedTransposition {
       if (is_transposed(scalar)) push_unique(transposed_, scalar);
       return is_transposed(scalar);
     });
+    for (const Scalar load : transposed_) tile_bytes_ += bytes_of(widened(load->dtype));
+    for (const int i : sequence(stores_.size())) {
+      const Store& store = stores_[i];
+      const int bytes = bytes_of(widened(store.value->dtype));
+      if (!reaches_memory(job.module, store) || slope(store.offset, across_) != 1 ||
+          tile_bytes_ + bytes > kMostTileBytes || store.guard != 1 ||
+          !job.module.pool.checks_in(store.offset).empty())
+        continue;
+      turned_.push_back(i);
+      tile_bytes_ += bytes;
+    }
   }
 
   bool applies() const {
-    int bytes = 0;
-    for (const Scalar load : transposed_) bytes += bytes_of(widened(load->dtype));
-    return bytes > 0 && bytes <= kMostTileBytes && slope(stores_[0].offset, along_) == 1 &&
+    return tile_bytes_ > 0 && tile_bytes_ <= kMostTileBytes &&
+           slope(stores_[0].offset, along_) == 1 &&
            std::min(digits_.middle.hint(), digits_.inner.hint()) >= kLeastExtent;
   }
 
@@ -74,7 +85,19 @@ class SharedTransposition {
       for (const Scalar root : out.pool().roots_of(element.stores)) out.value(root);
     }
     for (const Element& element : stored) {
-      for (const Store& store : element.stores) out.store(store);
+      for (const int i : sequence(stores_.size())) {
+        if (!contains(turned_, i)) out.store(element.stores[i]);
+      }
+      for (const int i : turned_)
+        out.line("turned{}{} = {};", i, element.place, out.value(element.stores[i].value));
+    }
+    if (!turned_.empty()) out.line("__syncthreads();");
+    for (const Element& element : loaded) {
+      for (const int i : turned_) {
+        const Store& store = element.stores[i];
+        out.line("if ({}) write({}, {}, turned{}{});", out.condition(store.guard),
+                 out.buffer(store.buffer), out.index(store.offset), i, element.place);
+      }
     }
     out.close();
     return close_kernel(job_, out, launch);
@@ -156,10 +179,12 @@ class SharedTransposition {
     out.name_variable(kWarp, "warp");
     out.name_variable(kThread, "thread");
     out.line("pdl_launch_dependents();");
-    for (const int i : sequence(transposed_.size())) {  // Padded against bank conflicts.
-      out.line("__shared__ {} tile{}[{}][{}];", register_type(transposed_[i]->dtype), i,
-               side_for(across_), side_for(along_) + 1);
-    }
+    const auto declare = [&](std::string_view name, int i, Scalar held) {
+      out.line("__shared__ {} {}{}[{}][{}];", register_type(held->dtype), name, i,
+               side_for(across_), side_for(along_) + 1);  // Padded against bank conflicts.
+    };
+    for (const int i : sequence(transposed_.size())) declare("tile", i, transposed_[i]);
+    for (const int i : turned_) declare("turned", i, stores_[i].value);
     out.line("const int warp = threadIdx.x / 32, thread = threadIdx.x % 32;");
     out.line("const Index first = {}, across = {}, along = {};",
              out.index(block[0] * outers_per_block()), out.index(block[1]), out.index(block[2]));
@@ -173,9 +198,11 @@ class SharedTransposition {
 
   Job job_;
   Digits digits_;
-  Expr along_, across_;  ///< The digit in which the stores are contiguous, and the other one.
+  Expr along_, across_;  ///< The digit in which the first store is contiguous, and the other.
   std::vector<Store> stores_;
   std::vector<Scalar> transposed_;
+  std::vector<int> turned_;  ///< The stores that are contiguous across.
+  int tile_bytes_ = 0;
 };
 
 }  // namespace

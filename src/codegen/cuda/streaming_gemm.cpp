@@ -40,6 +40,7 @@ class StreamingGemm {
 
   Generated generate(const select::Offer<StreamingConfig>& offer) const {
     const StreamingConfig& config = offer.config;
+    const bool uses_wgmma = problem_.job.target.chip().has.wgmma;
     Hooks hooks(problem_);
     hooks.constant("kK", problem_.k->value);
     hooks.constant("kTileM", config.tile_m);
@@ -50,14 +51,14 @@ class StreamingGemm {
     hooks.constant("kBlocksN", config.blocks_n);
     hooks.constant("kConsumerRegisters", config.consumer_registers);
     hooks.constant("kProducerRegisters", config.producer_registers);
-    hooks.constant("kUsesWgmma", config.uses_wgmma);
+    hooks.constant("kUsesWgmma", uses_wgmma);
     hooks.constant("kWgmmaRows", config.wgmma_rows);
     hooks.constant("kColumnsShareScales", columns_share_scales());
     std::vector<MappedBuffer> maps = write_operands(hooks, config);
     write_groups(hooks);
     write_a_scales(hooks);
     write_quantization(hooks);
-    if (config.uses_wgmma) {
+    if (uses_wgmma) {
       write_wgmma(hooks.out, "wgmma",
                   {.element = problem_.element, .n = config.wgmma_rows, .a_in_registers = true});
     }
@@ -73,10 +74,9 @@ class StreamingGemm {
          .shared_bytes = static_cast<int>(shared_bytes),
          .min_blocks_per_sm = static_cast<int>(config.blocks_per_sm),
          .cluster = static_cast<int>(config.split_k * config.blocks_n),
-         .tile = text("streaming {}x{}x{}, split-K {}, {}, {} per SM{}{}{}", config.tile_m,
+         .tile = text("streaming {}x{}x{}, split-K {}, {}, {} per SM{}{}", config.tile_m,
                       config.tile_n(), config.step_k, config.split_k, stages_text(config.stages),
-                      config.blocks_per_sm, config.uses_wgmma ? "" : ", mma",
-                      described_.groups != 0 ? ", grouped" : "",
+                      config.blocks_per_sm, described_.groups != 0 ? ", grouped" : "",
                       config.blocks_n > 1  ? ", TMA multicast"
                       : loads_all_by_tma() ? ", TMA"
                                            : ""),

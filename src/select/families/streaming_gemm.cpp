@@ -12,9 +12,6 @@ using Codes = graph::OperandFormat::Codes;
 
 constexpr std::array<int64_t, 11> kHeights = {8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256};
 constexpr int64_t kMaxStages = 8, kMaxGroups = 1023, kLeastMulticastRows = 96;
-/// Up to this many rows, `mma.sync` keeps up with decoding, and its warps never wait for each
-/// other.
-constexpr int64_t kMostRowsForMma = 32;
 /// `StreamedScales` holds this many of each column at a time.
 constexpr int64_t kRoundSlots = 8;
 /// Beside its accumulators: what a thread must start with for ptxas to accept a `wgmma`, and what a
@@ -80,10 +77,6 @@ class StreamingGemm {
     if (config.split_k > 1 && (!has_wgmma() || steps < 2 || fills_gpu)) return std::nullopt;
     if (config.blocks_n > 1 &&
         (!problem_.a_fits_tma || config.split_k > 1 || config.tile_m < kLeastMulticastRows))
-      return std::nullopt;
-    if (config.uses_wgmma ? !has_wgmma()
-                          : has_wgmma() && (config.tile_m > kMostRowsForMma || promotes() ||
-                                            !format_.is_quantized()))
       return std::nullopt;
     config.wgmma_rows = config.tile_m / (promotes() && config.tile_m > 160 ? 2 : 1);
     if (!share_registers(config)) return std::nullopt;
@@ -164,7 +157,7 @@ class StreamingGemm {
         promotes() ? kPromotionCycles * rows : kDecodeCycles.at(static_cast<size_t>(format_.codes));
     // Without `wgmma`, each warp reads all of A from shared memory, a row in a cycle.
     const double mma = rows * std::max(kMmaCycles * kH100Flops / target_.chip().flops.half,
-                                       config.uses_wgmma ? 0.0 : 1.0);
+                                       has_wgmma() ? 0.0 : 1.0);
     const double loaded =
         64 * real(config.b_line_bytes) / slices + 32 * rows / real(config.warpgroups);
     return std::max((std::hypot(decode, mma) + kStepCycles / slices) *
@@ -230,11 +223,9 @@ Support<StreamingConfig> streaming_gemm(const GemmProblem& problem, const Target
       for (const auto& [split_k, blocks_n] :
            {std::pair(1, 1), {1, 2}, {2, 1}, {3, 1}, {4, 1}, {6, 1}, {8, 1}}) {
         for (const int64_t step_k : family.step_ks()) {
-          for (const bool uses_wgmma : {true, false}) {
-            if (const auto offer = family.offer(
-                    {tile_m, warpgroups, blocks_per_sm, split_k, blocks_n, step_k, uses_wgmma}))
-              support.offers.push_back(*offer);
-          }
+          if (const auto offer =
+                  family.offer({tile_m, warpgroups, blocks_per_sm, split_k, blocks_n, step_k}))
+            support.offers.push_back(*offer);
         }
       }
     }

@@ -12,7 +12,6 @@ inline constexpr int64_t kStreamingWarpgroupN = 64, kStreamingMaxTileM = 256;
 /// See `StreamingGemmProblem`.
 struct StreamingConfig {
   int64_t tile_m, warpgroups, blocks_per_sm, split_k, blocks_n, step_k;
-  bool uses_wgmma;
   int64_t stages = 0, wgmma_rows = 0, b_line_bytes = 0, consumer_registers = 0,
           producer_registers = 0;
   Expr blocks = 0;

@@ -193,7 +193,6 @@ class StreamingGemm {
           multiply_and_promote(acc, weights, scales, state.stage);
         } else {
           multiply_by_mma(acc, weights, scales, memory_of(state.stage));
-          if constexpr (P::kTmaLoadsA || P::kTmaLoadsB) fence_proxy_async();
         }
         __syncwarp();
         stages.template consumer_release<P::kBlocksN>(state.stage);
