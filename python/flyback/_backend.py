@@ -15,7 +15,7 @@ from ._fallback import compile_around, warn
 from ._literals import lift_literals
 from ._native import Unsupported
 from ._options import Options, convolutions_use_tf32
-from ._overhead import lighten_calls
+from ._overhead import if_it_fits, lighten_calls
 from ._report import as_fallback
 from ._subclasses import with_plain_weights
 
@@ -166,12 +166,15 @@ def compile_graph(
         warn(f"{reason}. It runs in eager PyTorch.")
         return as_fallback(module.forward, "the graph needs gradients")
 
+    light: dict[int, Callable[..., Any] | None] = {}  # By the number of inputs that it takes.
+
     def compile_functional(functional: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         frozen = unwritten_weights(functional) if chosen.freeze else set()
         guard_tf32(functional)
         specialize_filters(functional)
         return_views_of_written_inputs(functional)
         conjugates = return_memory_of_lazy_conjugates(functional)
+        traced = functional.graph.find_nodes(op="placeholder")
         storages, literals = merged_storages(functional), lift_literals(functional)
         with _private.without_fake_mode():
             compiled = compile_around(functional, frozen | set(literals), chosen)
@@ -185,13 +188,19 @@ def compile_graph(
             results = compiled(inputs + extra if extra else inputs)
             return changed_at(conjugates, Tensor.conj, results) if conjugates else results
 
+        if isinstance(compiled, CompiledGraph):
+            with if_it_fits:
+                light[len(traced)] = _private.light_wrapper(traced, run)
         return _private.boxed(run)
 
-    trace = _private.aot_autograd(
-        fw_compiler=compile_functional,
-        decompositions=_decompositions.table(),
-        keep_inference_input_mutations=True,
-    )
+    def trace(plain: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        wrapped = _private.aot_autograd(
+            fw_compiler=compile_functional,
+            decompositions=_decompositions.table(),
+            keep_inference_input_mutations=True,
+        )(plain, inputs)
+        return light.get(len(inputs)) or wrapped
+
     lighten_calls(module)
     try:
         refuse_unfit_gpus(module, chosen)

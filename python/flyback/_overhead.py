@@ -15,6 +15,8 @@ from torch import Tensor, fx
 from . import _private
 from ._subclasses import inner_names, wraps_plain_tensors
 
+if_it_fits = contextlib.suppress(ImportError, AttributeError, TypeError)
+
 
 def is_described_by_attributes(weight: Any) -> bool:
     """Whether a subclass's parts and metadata are simply attributes, as torchao's are."""
@@ -83,7 +85,6 @@ def lighten_calls(module: fx.GraphModule) -> None:
         if wraps_plain_tensors(node, value := argument.example)
         and is_described_by_attributes(value)
     }
-    if_it_fits = contextlib.suppress(ImportError, AttributeError, TypeError)
     with if_it_fits:
         plain = {source for source, value in given.items() if type(value) is Tensor}
         _private.read_sizes_directly(arguments.values(), plain)

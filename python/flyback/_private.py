@@ -139,6 +139,36 @@ def weight_positions() -> list[int]:
     return metadata.static_input_indices if metadata else []
 
 
+def light_wrapper(
+    inputs: list[fx.Node], run: Callable[[list[Any]], Any]
+) -> Callable[..., Any] | None:
+    """What AOTAutograd would put around `run`, if that only counts writes and marks dynamic sizes."""
+    from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+    from torch._functorch._aot_autograd.runtime_wrappers import maybe_mark_dynamic_helper
+
+    facts: Any = torch._guards.TracingContext.get().fw_metadata
+    if (
+        torch.is_grad_enabled()
+        or any(node.meta.get("desc") != PlainAOTInput(i) for i, node in enumerate(inputs))
+        or facts.num_mutated_inp_runtime_indices + facts.num_outputs_aliased > 0
+        or facts.grad_enabled_mutation is not None
+        or any(hasattr(result, "attrs") for result in facts.subclass_fw_graph_out_meta)
+    ):
+        return None
+    written = facts.mutated_graph_handled_indices_seen_by_autograd
+    dynamic = [(i, own.dynamic_dims) for i, own in enumerate(facts.output_info) if own.dynamic_dims]
+
+    def call(*given: Any) -> Any:
+        if written:
+            torch._C._increment_version([given[position] for position in written])
+        results = run([*given])
+        for position, axes in dynamic:
+            maybe_mark_dynamic_helper(results[position], axes)
+        return results
+
+    return call
+
+
 def is_whole_storage(node: fx.Node) -> bool:
     """Whether AOTAutograd made this input of several that overlap, and have no common base."""
     from torch._functorch._aot_autograd.descriptors import SyntheticBaseAOTInput

@@ -80,6 +80,13 @@ bool needs_streaming(const GemmProblem& problem, const GemmOperands<Value>& in,
          (rows <= kMostRowsBoundByMemory && in.b.count().hint() >= kLeastStreamedWeights);
 }
 
+/// Above 8 rows the skinny GEMM takes two MMAs for each fragment, and is slower on 4-bit weights.
+bool streams_faster(const GemmProblem& problem, const Target& target) {
+  return target.chip().has.wgmma && problem.how.b_format.codes_per_element() > 1 &&
+         problem.m->low > 8 && (problem.n * problem.k).hint() >= kLeastStreamedWeights &&
+         streaming_refusal(problem, target).empty();
+}
+
 Value choose(const Node& old, GemmOperands<Value> in, const Context& context) {
   Contraction how = *old.as<Contraction>();
   in.b = with_packed_experts(in.b);
@@ -87,8 +94,8 @@ Value choose(const Node& old, GemmOperands<Value> in, const Context& context) {
   const Refusal refusal = skinny_refusal(problem, context.target);
   if (refusal.empty()) {
     how.family = GemmFamily::Skinny;
-    const Value in_integers = with_int8_a(how, in, problem, context);
-    return in_integers ? in_integers : gemm(how, in);
+    if (const Value in_integers = with_int8_a(how, in, problem, context)) return in_integers;
+    if (!streams_faster(problem, context.target)) return gemm(how, in);
   }
   const Refusal not_streamed = streaming_refusal(problem, context.target);
   if (not_streamed.empty() && needs_streaming(problem, in, context.target)) {

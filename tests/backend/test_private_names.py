@@ -1,6 +1,7 @@
 """Flyback's use of PyTorch's private names."""
 
 import ast
+import inspect
 import re
 from pathlib import Path
 
@@ -60,3 +61,21 @@ def test_a_shortcut_that_does_not_fit_is_left_out(name, monkeypatch):
     fast = compiled(model, dynamic=True)
     for rows in x, x[:2]:
         torch.testing.assert_close(fast(rows), model(rows), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_a_call_without_pytorchs_wrapper_still_counts_its_writes(fits, monkeypatch):
+    if not fits:
+        monkeypatch.delattr(flyback._private, "light_wrapper")
+    cache, callers = torch.zeros(4), []
+    call = flyback._backend.CompiledGraph.__call__
+
+    def watched(*args):
+        callers.extend(frame.function for frame in inspect.stack(0))
+        return call(*args)
+
+    monkeypatch.setattr(flyback._backend.CompiledGraph, "__call__", watched)
+    with torch.no_grad():
+        assert compiled(lambda cache: cache.add_(1) * 2)(cache).tolist() == [2] * 4
+    assert cache._version == 1
+    assert ("runtime_wrapper" in callers) != fits
