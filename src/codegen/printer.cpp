@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/util.h"
+#include "codegen/idioms.h"
 #include "symbolic/syntax.h"
 #include "symbolic/terms.h"
 
@@ -195,13 +196,8 @@ std::string Printer::application(Scalar scalar, bool rounds) {
   if (op == Op::Random) return text("{}<{}>({})", op, type, join(in));
   if (op == Op::Assert)
     return text("{}<{}>({}, {})", op, register_type(from), in[0], argument(std::monostate()));
-  if (device_ == DeviceKind::Cuda && op == Op::Add && scalar->dtype == DType::F32) {
-    for (const int i : {0, 1}) {
-      const Scalar one = scalar->operands[i], erf = scalar->operands[1 - i];
-      if (erf->is(Op::Erf) && erf->dtype == DType::F32 && one->kind == Kind::Constant &&
-          as_real(one->number()) == 1)
-        return text("one_plus_erf({})", value(erf->operands[0]));
-    }
+  if (device_ == DeviceKind::Cuda) {
+    if (std::optional<std::string> call = as_cuda_idiom(*this, scalar)) return *call;
   }
   const bool is_approximate = op == Op::Div && scalar->dtype == DType::BF16 &&
                               scalar->operands[0]->dtype == DType::BF16 && from == DType::BF16;

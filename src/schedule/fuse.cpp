@@ -145,9 +145,16 @@ class Fusion {
     return needs;
   }
 
-  /// Producers first, then kernels that read the same buffers, then recent small ones.
+  /// Producers first, those of wider elements before the others, then kernels that read the same
+  /// buffers, then recent small ones.
   std::vector<int> candidates(const Nest& nest, const std::vector<BufferId>& read) const {
     std::vector<int> found = writers_of(read);
+    std::ranges::stable_sort(found, std::greater(), [&](int entry) {
+      const Group& group = entries_[entry].group;
+      const auto own =
+          std::ranges::find_if(read, [&](BufferId buffer) { return group.writes(buffer); });
+      return group.kernel.kind == Kind::Contraction ? bytes_of(module_.buffers[*own].dtype) : 0;
+    });
     if (options_.runs_once) return found;
     const auto add_sibling = [&](int entry) {
       const Kernel& kernel = entries_[entry].group.kernel;

@@ -244,6 +244,12 @@ def test_transpositions():
 
 
 @pytest.mark.cuda
+def test_a_large_resize_looks_up_each_pixel_once():
+    doubled = partial(F.interpolate, scale_factor=2, mode="bilinear")
+    assert_all_exact([(doubled, [(3, 160, 61, 62)], BF16)], "cuda")
+
+
+@pytest.mark.cuda
 def test_one_kernel_stores_in_two_layouts():
     def both(x, y):
         total = x + y.mT

@@ -70,6 +70,17 @@ def test_one_plus_erf_on_a_gpu():
     assert (got[x < -8] == 0).all()
 
 
+@pytest.mark.parametrize("zero_point", [0, 3, 128])
+def test_quantizing_to_bytes_rounds_to_even(zero_point, device):
+    def codes(x):
+        rounded = (x.round() + zero_point).clamp(0, 255).to(torch.uint8)
+        return rounded, rounded.float()
+
+    x = torch.cat([EDGES, samples(1000), torch.arange(-300, 300, 0.25)])
+    x = x.to(device) if device == "cuda" else x[~x.isnan()]  # C++ leaves that cast undefined.
+    torch.testing.assert_close(compiled(lambda x: codes(x))(x), codes(x), rtol=0, atol=0)
+
+
 def test_inverse_error_functions():
     x = torch.cat([EDGES, samples(50_000)])
     for function in torch.erfinv, torch.special.ndtri:

@@ -2,6 +2,7 @@
 #include "base/util.h"
 #include "codegen/cuda/lanes.h"
 #include "codegen/cuda/light.h"
+#include "codegen/digits.h"
 
 namespace flyback::codegen::cuda {
 namespace {
@@ -40,9 +41,36 @@ std::pair<std::vector<Store>, Expr> padded_to_runs(const Job& job, int64_t width
   return {mapped(stores, pad), rows};
 }
 
+/// Where whole lines share the indices that they look up, as a resize's channels do, a thread takes
+/// several runs of a line and looks them up once.
+std::optional<Generated> generate_by_lines(const Job& job) {
+  constexpr int64_t kWidth = 8, kRuns = 4, kLeastThreads = 4, kMostThreads = 32, kLeastLookups = 2;
+  const std::vector<Store>& whole = job.kernel.parts[0].stores;
+  const Expr length = periods_of(job, Expr::index(kRow, job.kernel.rows)).front();
+  const int64_t threads = length.hint() / kWidth / kRuns;
+  if (!length.is_constant() || !symbolic::divides(kWidth * kRuns, length) ||
+      threads < kLeastThreads || threads > kMostThreads ||
+      job.kernel.rows.hint() < 2 * kWidth * kRuns * threads_to_fill(job.target))
+    return std::nullopt;
+  const Expr rows = job.kernel.rows / length, column = Expr::index(kColumn, length);
+  loops::Substitution folded(job.module.pool, kRow, Expr::index(kRow, rows) * length + column);
+  const auto stores = mapped(whole, [&](const Store& store) { return folded(store); });
+  const auto lookups = loops::all_of_kind(job.module.pool.roots_of(stores), loops::Kind::Checked);
+  Printer out(job.module, DeviceKind::Cuda);
+  if (std::ssize(lookups) < kLeastLookups ||
+      std::ranges::any_of(lookups, [](Scalar lookup) { return lookup->uses(kColumn); }) ||
+      choose_width(out, stores, column, kWidth) < kWidth)
+    return std::nullopt;
+  const RowTeam team{.width = kWidth, .threads = round_up_team(threads)};
+  const Launch launch = open_kernel(out, rows, team);
+  emit_row(out, stores, length, team);
+  return close_kernel(job, out, launch);
+}
+
 }  // namespace
 
 Generated generate_elementwise(const Job& job) {
+  if (std::optional<Generated> by_lines = generate_by_lines(job)) return *by_lines;
   Printer out(job.module, DeviceKind::Cuda);
   const bool is_small = job.kernel.rows.hint() < threads_to_fill(job.target);
   const int64_t max_width = is_small ? 4 : 8;

@@ -50,6 +50,26 @@ FLY_INLINE f32 one_plus_erf(f32 x) {
   return x < 0 ? erfc : 2 - erfc;
 }
 
+/// Floats near it have an ulp of 1, so adding it rounds, and leaves the integer in the low bits.
+constexpr f32 kRounder = 0x1.8p23F;
+
+/// kRounder + clamp(round(x), -ZeroPoint, High - ZeroPoint), without the slow conversion unit. A
+/// NaN gives the lowest, whose code 0 it would be cast to.
+template <int ZeroPoint, int High>
+FLY_INLINE f32 rounded_within_codes(f32 x) {
+  return ::fminf(::fmaxf(x, -ZeroPoint), High - ZeroPoint) + kRounder;
+}
+
+template <int ZeroPoint, int High>
+FLY_INLINE u8 quantized(f32 x) {
+  return u8(__float_as_uint(rounded_within_codes<ZeroPoint, High>(x)) + ZeroPoint);
+}
+
+template <int ZeroPoint, int High>
+FLY_INLINE f32 quantized_as_f32(f32 x) {
+  return rounded_within_codes<ZeroPoint, High>(x) - (kRounder - ZeroPoint);
+}
+
 /// Within 2 ulp. That never changes how a quotient of two bf16 numbers rounds to bf16.
 FLY_INLINE f32 divide_approx(f32 a, f32 b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
