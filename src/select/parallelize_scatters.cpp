@@ -97,10 +97,38 @@ class RowScatter {
     if (target.is_cuda() && (places_ * updates_.count())->high <= kFewPairs)
       return joined_with(totals_from_pairs());
     if (target.is_cuda() && has_atomics(*how_.combiner, base_.dtype())) return {};
+    if (target.is_cuda() && finds_float_extremes() && width_.hint() < 16) return by_ordered_bits();
     return is_sparse() ? join_at_leaders() : joined_with(totals_from_groups());
   }
 
+  /// Whether a GPU joins or orders its updates, where eager's race or use float atomics.
+  bool pays_for_determinism() const {
+    return !order_is_immaterial() &&
+           !(how_.combiner && has_atomics(*how_.combiner, base_.dtype())) &&
+           !finds_float_extremes() && width_.hint() < 16;
+  }
+
  private:
+  bool finds_float_extremes() const {
+    return (how_.combiner == Combiner::Min || how_.combiner == Combiner::Max) &&
+           widened(base_.dtype()) == DType::F32;
+  }
+
+  /// By integer atomics. With all bits but the sign flipped in negative floats, they are ordered as
+  /// integers are. A NaN becomes the integer that wins, which maps back to a NaN.
+  Value by_ordered_bits() const {
+    const auto flipped = [](Value bits) {
+      return where(bits < 0, bits ^ fill(bits.graph(), highest(DType::I32), DType::I32), bits);
+    };
+    const Number wins = how_.combiner == Combiner::Max ? highest(DType::I32) : lowest(DType::I32);
+    const auto ordered = [&](Value x) {
+      return where(is_nan(x), fill(graph(), wins, DType::I32),
+                   flipped(map(Op::Bitcast, {widen(x)}, DType::I32)));
+    };
+    const Value extremes = scatter(ordered(base_), ordered(updates_), how_, indices_);
+    return cast(map(Op::Bitcast, {flipped(extremes)}, DType::F32), base_.dtype());
+  }
+
   Graph& graph() const { return base_.graph(); }
 
   /// No two updates meet, or those that do are equal.
@@ -245,9 +273,14 @@ bool may_meet(const Node& node) {
 
 GraphPtr parallelize_scatters(const Graph& graph, const Context& context) {
   return replace(graph, may_meet, [&](const Node& old, const std::vector<Value>& operands) {
-    const Value result = RowScatter(*old.as<Scatter>(), operands).parallel(context.target);
-    if (!result && !context.target.is_cuda() && operands[1].count().hint() >= kLeastRemarkedUpdates)
-      context.remark(old, "a scatter applies its updates one by one, since they may meet");
+    const RowScatter rows(*old.as<Scatter>(), operands);
+    const Value result = rows.parallel(context.target);
+    if (operands[1].count().hint() >= kLeastRemarkedUpdates) {
+      if (context.target.is_cuda() && rows.pays_for_determinism())
+        context.remark(old, "a scatter orders its updates, so that each run gives the same bits");
+      if (!context.target.is_cuda() && !result)
+        context.remark(old, "a scatter applies its updates one by one, since they may meet");
+    }
     return result ? std::vector{result} : std::vector<Value>();
   });
 }

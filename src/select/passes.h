@@ -12,6 +12,8 @@ struct Context : rewrite::Context {
   Expr few_rows = 0;  ///< See `Variant`.
 };
 
+/// Changes nothing, and remarks on the large operators that are known to be slower than eager's.
+graph::GraphPtr remark_on_operators(const graph::Graph& graph, const Context& context);
 /// Makes a grouped GEMM that no family supports a batched one, over tiles of one group's rows.
 graph::GraphPtr tile_groups(const graph::Graph& graph, const Context& context);
 /// Pads heads with zeros to a multiple of 8, where a family then supports the attention.

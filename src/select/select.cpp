@@ -10,6 +10,7 @@ namespace {
 
 // clang-format off
 constexpr std::array kPasses = {
+    remark_on_operators,
     multiply_codes,
     widen_float8,
     tile_groups,

@@ -244,9 +244,11 @@ def test_transpositions():
 
 
 @pytest.mark.cuda
-def test_a_large_resize_looks_up_each_pixel_once():
+def test_threads_that_take_whole_lines():
     doubled = partial(F.interpolate, scale_factor=2, mode="bilinear")
     assert_all_exact([(doubled, [(3, 160, 61, 62)], BF16)], "cuda")
+    stem = convolution((16, 3, 200, 201), (8, 3, 7, 7), stride=2, padding=3)
+    assert_all_exact([stem], "cuda", layout=torch.clone)
 
 
 @pytest.mark.cuda

@@ -148,6 +148,20 @@ def test_scatters_of_single_elements(device, tmp_path):
     check_sizes(scatter, cases, device, tmp_path)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_gpu_scatters_float_extremes_as_integers(dtype, device):
+    def scatter(x, at, values):
+        return [x.scatter_reduce(0, at, values, kind) for kind in ("amin", "amax")]
+
+    args = torch.randn(900, dtype=dtype), randint(900, (1500,)), torch.randn(1500, dtype=dtype)
+    args[0][:2] = args[2][:2] = torch.tensor([torch.nan, -torch.nan])
+    args[0][2:4] = args[2][2:4] = torch.tensor([torch.inf, -torch.inf])
+    stages, how = {}, {"interpret": "schedule", "arch": "sm_90"} if device == "cpu" else {}
+    got = compiled(scatter, observe=stages.__setitem__, **how)(*on(device, args))
+    torch.testing.assert_close(on("cpu", got), scatter(*args), rtol=0, atol=0, equal_nan=True)
+    assert "sort" not in stages["schedule"]
+
+
 def test_a_grouped_scatter_checks_its_indices(device):
     add = compiled(lambda x, at, rows: x.index_add(0, at, rows))
     at = randint(50, (2000,))

@@ -175,6 +175,15 @@ def empty(*shape, dtype=BF16):
 
 
 SLOW_PATHS = {
+    "sort may be slower than in eager": (lambda x: x.sort().values, [torch.empty(1 << 20)]),
+    "fft may be slower": (lambda x: torch.fft.rfft(x).abs(), [torch.empty(1 << 14, 64)]),
+    "erfinv may be slower": (torch.erfinv, [torch.empty(1 << 20)]),
+    "special_i1 may be slower": (torch.special.i1, [torch.empty(1 << 20)]),
+    "nonzero may be slower": (torch.nonzero, [torch.empty(1 << 20)]),
+    "a scatter orders its updates": (
+        lambda x, at: x.index_add(0, at, x),
+        [torch.empty(1 << 16), torch.zeros(1 << 16, dtype=torch.long)],
+    ),
     "attention writes its scores to memory, since it is in float64": (
         F.scaled_dot_product_attention,
         heads(64, torch.float64),

@@ -41,29 +41,37 @@ std::pair<std::vector<Store>, Expr> padded_to_runs(const Job& job, int64_t width
   return {mapped(stores, pad), rows};
 }
 
-/// Where whole lines share the indices that they look up, as a resize's channels do, a thread takes
-/// several runs of a line and looks them up once.
+/// A thread takes several runs of one line of a large tensor, where that saves work on indices.
 std::optional<Generated> generate_by_lines(const Job& job) {
   constexpr int64_t kWidth = 8, kRuns = 4, kLeastThreads = 4, kMostThreads = 32, kLeastLookups = 2;
-  const std::vector<Store>& whole = job.kernel.parts[0].stores;
-  const Expr length = periods_of(job, Expr::index(kRow, job.kernel.rows)).front();
-  const int64_t threads = length.hint() / kWidth / kRuns;
-  if (!length.is_constant() || !symbolic::divides(kWidth * kRuns, length) ||
-      threads < kLeastThreads || threads > kMostThreads ||
+  const Shape periods = periods_of(job, Expr::index(kRow, job.kernel.rows));
+  const auto length =
+      std::ranges::find_if(periods, [](Expr period) { return divides(kWidth, period); });
+  if (length == periods.end() || !length->is_constant() ||
       job.kernel.rows.hint() < 2 * kWidth * kRuns * threads_to_fill(job.target))
     return std::nullopt;
-  const Expr rows = job.kernel.rows / length, column = Expr::index(kColumn, length);
-  loops::Substitution folded(job.module.pool, kRow, Expr::index(kRow, rows) * length + column);
-  const auto stores = mapped(whole, [&](const Store& store) { return folded(store); });
+  const Expr rows = job.kernel.rows / *length, column = Expr::index(kColumn, *length);
+  loops::Substitution folded(job.module.pool, kRow, Expr::index(kRow, rows) * *length + column);
+  const auto stores =
+      mapped(job.kernel.parts[0].stores, [&](const Store& store) { return folded(store); });
+  const int64_t threads = ceil_div(length->hint(), kWidth * kRuns);
+
+  // In a short line, as of a stem's patches, divisions of the column fold to constants.
+  const bool folds_divisions =
+      threads == 1 && !divides(periods[0], kWidth) && periods[0] != *length &&
+      std::ranges::all_of(
+          stores, [&](const Store& store) { return Runs(column, kWidth).is_vector(store.offset); });
+  // A resize's channels share the pixels that they look up.
   const auto lookups = loops::all_of_kind(job.module.pool.roots_of(stores), loops::Kind::Checked);
   Printer out(job.module, DeviceKind::Cuda);
-  if (std::ssize(lookups) < kLeastLookups ||
-      std::ranges::any_of(lookups, [](Scalar lookup) { return lookup->uses(kColumn); }) ||
-      choose_width(out, stores, column, kWidth) < kWidth)
-    return std::nullopt;
+  const bool shares_lookups =
+      threads >= kLeastThreads && threads <= kMostThreads && std::ssize(lookups) >= kLeastLookups &&
+      std::ranges::none_of(lookups, [](Scalar lookup) { return lookup->uses(kColumn); }) &&
+      choose_width(out, stores, column, kWidth) == kWidth;
+  if (!folds_divisions && !shares_lookups) return std::nullopt;
   const RowTeam team{.width = kWidth, .threads = round_up_team(threads)};
   const Launch launch = open_kernel(out, rows, team);
-  emit_row(out, stores, length, team);
+  emit_row(out, stores, *length, team);
   return close_kernel(job, out, launch);
 }
 

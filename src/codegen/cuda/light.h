@@ -27,6 +27,11 @@ inline constexpr int64_t kMaxThreads = 1024;
 /// With fewer threads than this, a kernel is bound by latency.
 inline int64_t threads_to_fill(const Target& target) { return target.processors * int64_t{768}; }
 
+/// Whether calls may have rows enough to fill the GPU, however few the example has.
+inline bool may_have_many_rows(const Job& job) {
+  return !job.kernel.rows.is_constant() && job.kernel.rows->high > threads_to_fill(job.target);
+}
+
 /// Opens the kernel's function, and defines `row`, `thread` and `publishes` for `emit_row`.
 Launch open_kernel(Printer& out, Expr rows, const RowTeam& team);
 Generated close_kernel(const Job& job, Printer& out, Launch launch,

@@ -8,6 +8,8 @@ namespace {
 
 /// A thread should have no more of a row than this, so that it can keep its part in registers.
 constexpr int64_t kMaxPerThread = 40;
+/// Threads with less of a row than this gain little where rows are few, and lose much where not.
+constexpr int64_t kShortestShare = 16;
 
 /// The lanes of a warp take neighbouring rows, so that their loads coalesce.
 RowTeam column_major_team(const Job& job, int64_t columns, int64_t wanted_threads) {
@@ -33,8 +35,10 @@ std::vector<RowTeam> reduction_teams(const Job& job) {
   const int64_t columns = std::max<int64_t>(
       part.columns->high <= 4 * part.columns.hint() ? part.columns->high : part.columns.hint(), 1);
   // Many rows want few threads each, and few rows want many.
-  const int64_t wanted_threads =
+  int64_t wanted_threads =
       ceil_div(threads_to_fill(job.target), std::max<int64_t>(job.kernel.rows.hint(), 1));
+  if (may_have_many_rows(job))
+    wanted_threads = std::min(wanted_threads, ceil_div(columns, kShortestShare));
   if (is_column_major(job)) return {column_major_team(job, columns, wanted_threads)};
 
   const bool loads_only_bytes = std::ranges::all_of(

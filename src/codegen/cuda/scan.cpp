@@ -13,7 +13,8 @@ int64_t threads_per_row(const Job& job) {
   const int64_t columns = job.kernel.rows->high <= job.target.processors
                               ? std::min<int64_t>(length->high, 512)
                               : length.hint();
-  if (columns <= 16) return 1;
+  if (columns <= 16 || (columns <= 128 && may_have_many_rows(job) && is_column_major(job)))
+    return 1;
   if (job.kernel.rows.hint() * 32 > threads_to_fill(job.target))
     return is_column_major(job) ? 1 : 32;
   return std::min<int64_t>(round_up_team(columns), 512);

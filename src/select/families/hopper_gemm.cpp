@@ -20,6 +20,8 @@ constexpr double kWgmmaCycles = 4.3;
 constexpr int64_t kMostSharingSteps = 6;
 /// From L2 through TMA, and from a load's issue to its data.
 constexpr double kTmaBytesPerCycle = 48, kTmaLatency = 1300;
+/// For TMA to load a line of im2col that starts inside a sector, and to fill the rest with zeros.
+constexpr double kMisalignedLineCycles = 11;
 /// Loads slow a step by a cycle for this many bytes, even where they do not bound it.
 constexpr double kInterferingBytes = 1000;
 /// Filling the pipeline, and for each row the last epilogue, which nothing overlaps.
@@ -84,7 +86,10 @@ class HopperGemm {
     const double lines = real(config.tile_m * (config.splits ? 4 : 1) + config.tile_n) +
                          2 * (kHopperBoxN + products * rows);
     const double step = std::max({kWgmmaCycles * rows * products, lines, loaded / kTmaBytesPerCycle,
-                                  kTmaLatency / real(config.stages - 1)}) +
+                                  kTmaLatency / real(config.stages - 1),
+                                  operands_.a_is_misaligned
+                                      ? kMisalignedLineCycles * real(config.tile_m / config.cluster)
+                                      : 0}) +
                         loaded / kInterferingBytes;
     const int epilogue_threads = config.threads() -
                                  (config.shares_epilogue ? 32 : kMainLoopThreads) -

@@ -8,8 +8,9 @@ namespace flyback::select {
 inline constexpr int64_t kHopperBoxN = 64, kHopperMaxTileM = 256;
 
 struct HopperOperands {
-  bool converts_b;  ///< B is int8 in memory, and is widened in registers.
-  DType c_dtype;    ///< Of the C tile in shared memory.
+  bool converts_b;       ///< B is int8 in memory, and is widened in registers.
+  DType c_dtype;         ///< Of the C tile in shared memory.
+  bool a_is_misaligned;  ///< Its lines do not start 32-byte sectors.
 };
 
 /// See `HopperGemmProblem`.

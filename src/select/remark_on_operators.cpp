@@ -1,0 +1,58 @@
+// The operators that `benchmarks.operators` finds slower than eager, as docs/operators.md lists
+// them.
+#include <unordered_set>
+
+#include "base/text.h"
+#include "select/passes.h"
+
+namespace flyback::select {
+namespace {
+
+/// On fewer elements, a call's fixed costs hide the difference.
+constexpr int64_t kLeastRemarkedElements = 1 << 20;
+
+struct SlowOperators {
+  std::string_view names;  ///< Each has a space on both sides.
+  bool on_cpu, on_gpu;
+  std::string_view why;
+};
+
+constexpr std::array<SlowOperators, 9> kSlowOperators = {{
+    {" sort argsort msort ", false, true, "a merge sort makes more passes than a radix sort"},
+    {" fft ", true, true, "each stage is a pass through memory"},
+    {" erfinv special_ndtri ", true, true, "it is solved by Newton's method"},
+    {" i0 special_i0e special_i1 special_i1e ", true, true, "both of its series are summed"},
+    {" lgamma erfc fmod sin cos tan ", true, false, "it is exact for any argument, or scalar code"},
+    {" cumsum logcumsumexp ", true, false, "a scan is scalar code"},
+    {" nonzero repeat_interleave ", true, true, "a scan finds the place of each element"},
+    {" triangular_solve linalg_solve_triangular ", true, true, "its blocks are inverted"},
+    {" multilabel_margin_loss_forward ", true, true, "it compares all pairs of classes"},
+}};
+
+/// "sort" of "aten.sort.stable", and "fft" of every transform.
+std::string_view bare_name(std::string_view op) {
+  if (op.find("fft_") != std::string_view::npos) return "fft";
+  op.remove_prefix(op.find('.') + 1);
+  return op.substr(0, op.find('.'));
+}
+
+}  // namespace
+
+graph::GraphPtr remark_on_operators(const graph::Graph& graph, const Context& context) {
+  std::unordered_set<const Origin*> seen;
+  for (const graph::Node& node : graph.nodes()) {
+    if (!node.origin || node.results.empty() ||
+        element_count(node.results[0].shape).hint() < kLeastRemarkedElements ||
+        !seen.insert(node.origin.get()).second)
+      continue;
+    const std::string_view name = bare_name(node.origin->op);
+    for (const auto& [names, on_cpu, on_gpu, why] : kSlowOperators) {
+      if ((context.target.is_cuda() ? on_gpu : on_cpu) &&
+          names.find(text(" {} ", name)) != std::string_view::npos)
+        context.remark(node, text("{} may be slower than in eager, since {}", name, why));
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace flyback::select
