@@ -142,7 +142,7 @@ def weight_positions() -> list[int]:
 def light_wrapper(
     inputs: list[fx.Node], run: Callable[[list[Any]], Any]
 ) -> Callable[..., Any] | None:
-    """What AOTAutograd would put around `run`, if that only counts writes and marks dynamic sizes."""
+    """AOTAutograd's wrapper of `run`, where that only counts writes and marks dynamic sizes."""
     from torch._functorch._aot_autograd.descriptors import PlainAOTInput
     from torch._functorch._aot_autograd.runtime_wrappers import maybe_mark_dynamic_helper
 

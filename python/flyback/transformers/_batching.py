@@ -56,7 +56,7 @@ class Packed(NamedTuple):
     read: Tensor
 
     def leading_decodes(self) -> list[int]:
-        """The key bounds of the requests with one token that come first. The host waits for them."""
+        """The key bounds of the leading requests with one token. The host waits for them."""
         queries, keys = torch.stack([self.query_bounds, self.key_bounds]).tolist()
         count = next((i for i, bound in enumerate(queries) if bound != i), len(queries))
         return list(keys[: min(count, self.tokens.shape[1])])
