@@ -53,7 +53,7 @@ def gpu_milliseconds(call: Callable[[], Any]) -> float:
     call()
     end.record()
     end.synchronize()
-    return start.elapsed_time(end)
+    return float(start.elapsed_time(end))
 
 
 def milliseconds(function: Callable[..., Any], tensors: list[Tensor]) -> float:

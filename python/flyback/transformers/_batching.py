@@ -208,6 +208,7 @@ class Batching:
             return self.forward.__wrapped__(
                 input_ids=input_ids, position_ids=position_ids, cache=cache, **batch
             )
+        assert logits_to_keep is not None
         if cache not in self.pools:
             self.pools[cache] = Pools(cache)
         pools = self.pools[cache]
