@@ -27,6 +27,13 @@ std::vector<Value> as_index_operands(const std::vector<Value>& indices, const Sh
   return mapped(indices, [&](Value index) { return expand(cast(index, DType::I64), shape); });
 }
 
+/// An empty tensor can be indexed only at no positions. Their count may come from the data.
+void require_no_positions(Graph& graph, Expr count) {
+  const std::string message = "cannot index a tensor that has no elements";
+  if (count.is_constant()) fail("{}", message);
+  graph.add(Require{less(count, 1), message}, {}, {});
+}
+
 /// The map with formulas in place of its lookups, if all are formulas that are known to be in
 /// range.
 std::optional<IndexMap> without_lookups(const IndexMap& map, const std::vector<Value>& indices,
@@ -175,7 +182,10 @@ Value reindex(Value source, View view, std::vector<Value> indices, Shape extents
   if (element_count(shape) == 0 || map.guard == 0 || (source.count() == 0 && indices.empty())) {
     return fill(graph, 0, source.dtype(), shape);
   }
-  if (source.count() == 0) fail("cannot index a tensor that has no elements");
+  if (source.count() == 0) {
+    require_no_positions(graph, element_count(shape));
+    return fill(graph, 0, source.dtype(), shape);
+  }
   if (indices.empty() && map.guard == 1) {
     if (shape == source.shape() && map.indices == axes_of(shape)) return source;
     if (const auto* filled = source.as<Fill>())
@@ -244,7 +254,10 @@ Value gather(Value source, int axis, Value indices) {
 Value scatter(Value base, Value updates, Scatter how, std::vector<Value> indices) {
   updates = cast(updates, base.dtype());
   if (updates.count() == 0) return base;
-  if (base.count() == 0) fail("cannot index a tensor that has no elements");
+  if (base.count() == 0) {
+    require_no_positions(base.graph(), updates.count());
+    return base;
+  }
   if (const Value direct = scatter_through_view(base, updates, how, indices)) return direct;
   const bool covers =
       indices.empty() && !how.combiner && how.map.guard == 1 && updates.count() == base.count();

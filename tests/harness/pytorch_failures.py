@@ -41,6 +41,9 @@ PINNED = {
         "cond's output stride is not a simple accumulative multiplication", r"cond\("
     ),
     "a roll by a formula of sizes is not traced": Pinned(r"roll.*Invalid ranges", r"\.roll\("),
+    "an export takes the least of 1 and a size to be 1": Pinned(
+        r"length \(1\) exceeds dimension size \(0\)", r"\.narrow\(.*min\(", "export"
+    ),
     "a split of no elements is not traced": Pinned(
         "list assignment index out of range", r"\.split\("
     ),

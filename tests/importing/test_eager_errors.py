@@ -25,6 +25,7 @@ CASES = {  # Each has a good input and some bad ones.
     "one nonzero": (counted(lambda x: (x < 0).nonzero(), 1), SOME, NONE, -NONE),
     "four unique": (counted(torch.unique, 4), SOME, NONE),
     "max": (lambda x: x[x > 0].max(), SOME, NONE),
+    "an index into no elements": (lambda x: x[:0][(x > 0).nonzero()], NONE, SOME),
     "argmin": (lambda x: x[x > 0].argmin(), SOME, NONE),
     "amax along a dimension": (lambda x: x[x > 0][None].amax(1), SOME, NONE),
     "min with indices": (lambda x: x[x > 0].min(0)[1], SOME, NONE),

@@ -40,6 +40,10 @@ FAULTS = {
         (torch.tensor([-5.0]),),
         (torch.tensor([5.0]),),
     ),
+    "a selection from no elements": (
+        lambda x: (x[x > 0], x[x > 0].sum(0), x.index_put(x.nonzero().unbind(1), x.sum())),
+        (torch.zeros(2, 0),),
+    ),
     "a 0-d mask": (
         lambda x, y: (x.index_put((y > 0,), y), x.index_put((y < 0,), y)),
         (numbers(3, 2), torch.tensor(20.0)),
