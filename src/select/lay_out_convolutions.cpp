@@ -135,11 +135,12 @@ class Convolution {
     pixel.guard = pixel.guard * exists;
     const Value b = dequantized_b(how_.b_format, in_);
     const Value weights = stage(reshape(b, {shape[1], b.size(2)}), 0);
+    const Value image = stage(image_, 1);
     Value products;
     for (const int channel : sequence(width->value)) {
       pixel.indices[1] = at[1] / width * width + channel;
       const Expr column = channel * element_count(taps) + offset_of(tap, contiguous_strides(taps));
-      const Value x = widen(reindex(stage(image_, 1), {shape, pixel})),
+      const Value x = widen(reindex(image, {shape, pixel})),
                   weight = widen(reindex(weights, {shape, {{at[1], column}, exists}}));
       products = products ? map(Op::Fma, {x, weight, products}) : x * weight;
     }

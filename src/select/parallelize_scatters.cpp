@@ -97,7 +97,7 @@ class RowScatter {
     if (target.is_cuda() && (places_ * updates_.count())->high <= kFewPairs)
       return joined_with(totals_from_pairs());
     if (target.is_cuda() && has_atomics(*how_.combiner, base_.dtype())) return {};
-    if (target.is_cuda() && finds_float_extremes() && width_.hint() < 16) return by_ordered_bits();
+    if (target.is_cuda() && finds_float_extremes() && has_narrow_rows()) return by_ordered_bits();
     return is_sparse() ? join_at_leaders() : joined_with(totals_from_groups());
   }
 
@@ -105,10 +105,12 @@ class RowScatter {
   bool pays_for_determinism() const {
     return !order_is_immaterial() &&
            !(how_.combiner && has_atomics(*how_.combiner, base_.dtype())) &&
-           !finds_float_extremes() && width_.hint() < 16;
+           !finds_float_extremes() && has_narrow_rows();
   }
 
  private:
+  bool has_narrow_rows() const { return width_.hint() < 16; }
+
   bool finds_float_extremes() const {
     return (how_.combiner == Combiner::Min || how_.combiner == Combiner::Max) &&
            widened(base_.dtype()) == DType::F32;
@@ -146,7 +148,7 @@ class RowScatter {
     for (const int axis : meeting_) turns = turns * updates_.size(axis);
     if (turns->high <= kFewTurns) return true;
     if (target.is_cuda()) return lines_.hint() >= target.processors * int64_t{512};
-    return width_.hint() < 16 || updates_.count()->high <= (1 << 14);
+    return has_narrow_rows() || updates_.count()->high <= (1 << 14);
   }
 
   /// Whether a pass over all places would cost far more than one over the updates.

@@ -31,7 +31,7 @@ double least_seconds(GemmProblem problem, const Target& target) {
 
 int64_t best_splits(const Node& node, const Target& target) {
   const auto* how = node.as<Contraction>();
-  if (how == nullptr || how->family != GemmFamily::Streaming) return 1;
+  if (how->family != GemmFamily::Streaming) return 1;
   const GemmProblem whole = GemmProblem::of(*how, how->named(node.operands), 0);
   if (whole.batches != 1 || whole.groups != 0 || whole.m->high > kMostSplitRows) return 1;
   const int64_t k = whole.k->value, block = how->b_format.block.k;

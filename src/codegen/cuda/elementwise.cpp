@@ -44,12 +44,12 @@ std::pair<std::vector<Store>, Expr> padded_to_runs(const Job& job, int64_t width
 /// A thread takes several runs of one line of a large tensor, where that saves work on indices.
 std::optional<Generated> generate_by_lines(const Job& job) {
   constexpr int64_t kWidth = 8, kRuns = 4, kLeastThreads = 4, kMostThreads = 32, kLeastLookups = 2;
+  if (job.kernel.rows.hint() < 2 * kWidth * kRuns * threads_to_fill(job.target))
+    return std::nullopt;
   const Shape periods = periods_of(job, Expr::index(kRow, job.kernel.rows));
   const auto length =
       std::ranges::find_if(periods, [](Expr period) { return divides(kWidth, period); });
-  if (length == periods.end() || !length->is_constant() ||
-      job.kernel.rows.hint() < 2 * kWidth * kRuns * threads_to_fill(job.target))
-    return std::nullopt;
+  if (length == periods.end() || !length->is_constant()) return std::nullopt;
   const Expr rows = job.kernel.rows / *length, column = Expr::index(kColumn, *length);
   loops::Substitution folded(job.module.pool, kRow, Expr::index(kRow, rows) * *length + column);
   const auto stores =
