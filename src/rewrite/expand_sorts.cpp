@@ -17,6 +17,9 @@ constexpr int64_t kShortRow = 2048;
 /// Up to this many are picked from a short row one by one, and up to that many by their rank.
 constexpr int64_t kMostPicked = 8, kMostRanked = 1024;
 
+/// So few that a launch costs more than a number written for each.
+constexpr int64_t kFewKeys = 1 << 14;
+
 /// Turns the order of unsigned integers into that of signed ones of their width, and back.
 Value flip_sign(Value keys, DType dtype) {
   if (dtype != DType::U32 && dtype != DType::U64) return keys;
@@ -52,13 +55,16 @@ Value sorted_positions(Value keys) {
 /// unique, so the next one is the smallest above the last.
 Value picked_positions(Value keys, int64_t count) {
   const Value unique = (cast(keys, DType::I64) << 32) | positions(keys);
-  const Value turn = positions_in(keys.graph(), {keys.size(0), count});
+  // As wide as the keys, the result is written by the kernel that reduces them.
+  const bool is_wide = keys.count()->high <= kFewKeys;
+  const Value turn = positions_in(keys.graph(), {keys.size(0), is_wide ? keys.size(1) : count});
   Value last = reduce(unique, Combiner::Min), picked = expand(last, turn.shape());
   for (int64_t next = 1; next < count; ++next) {
     last = reduce(where(last < unique, unique, std::numeric_limits<int64_t>::max()), Combiner::Min);
     picked = where(equals(turn, next), last, picked);
   }
-  return picked & int64_t{0xffffffff};
+  picked = picked & int64_t{0xffffffff};
+  return is_wide ? slice(stage(picked), -1, 0, count) : picked;
 }
 
 /// The positions of the `count` smallest keys [rows, n], in their present order.

@@ -11,8 +11,6 @@ using Place = loops::Buffer::Place;
 
 /// How far back a nest looks for an unrelated kernel of its own shape.
 constexpr int kSiblingsTried = 4;
-/// Below this many elements a kernel costs little but its launch, so any company is a gain.
-constexpr int64_t kLaunchBoundElements = 1 << 16;
 
 /// Whether a store is of no use unless a later one reads it.
 bool is_private(const loops::Module& module, BufferId buffer) {

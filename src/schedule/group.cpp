@@ -355,6 +355,36 @@ bool Group::place_fanned_out(const Nest& nest) {
   return false;
 }
 
+/// A nest that interleaves a GEMM's columns with its rows, as a transposed convolution does, fits
+/// once each axis that it divides has become two.
+bool Group::place_split(const Nest& nest) {
+  if (kernel.kind != Kind::Contraction || !on_gpu_) return false;
+  Nest split = nest;
+  for (const Scalar load : own_loads(nest.store)) {
+    walk(load->index, [&](Expr part) {
+      if (part->kind != symbolic::Kind::Div || std::ssize(split.shape) == kMaxRank) return;
+      const Expr divided = part->operands[0], divisor = part->operands[1];
+      const Indices axes = axes_of(split.shape);
+      const auto axis = std::ranges::find(axes, divided) - axes.begin();
+      if (axis == std::ssize(axes) || !divisor.is_constant() ||
+          !divides(divisor, split.shape[axis]))
+        return;
+      split.shape[axis] = split.shape[axis] / divisor;
+      split.shape.push_back(divisor);
+      const Indices parts = axes_of(split.shape);
+      split.store =
+          Substitution(module_->pool, axis, parts[axis] * divisor + parts.back())(split.store);
+    });
+  }
+  if (split.shape == nest.shape) return false;
+  Group trial = *this;
+  if (!trial.place(split)) return false;
+  const Runs vectors(Expr::index(kColumn, columns()), 4);
+  if (!vectors.is_vector(trial.part().stores.back().offset)) return false;
+  *this = std::move(trial);
+  return true;
+}
+
 /// Whether it stores, or loads from a tensor of the GEMM's size, down the columns of a tile.
 bool Group::transposes(const Store& store) const {
   const auto step = [](Expr offset, Expr variable) {
@@ -381,7 +411,8 @@ Refusal Group::join(const Nest& nest) {
                              columns().hint() >= kLeastTransposedColumns &&
                              element_count(nest.shape).hint() >= kLeastTransposedApart;
   std::optional<Group> before = is_large_gemm ? std::optional(*this) : std::nullopt;
-  if (!place(nest) && !place_as_rows(nest) && !place_paired(nest) && !place_fanned_out(nest))
+  if (!place(nest) && !place_as_rows(nest) && !place_paired(nest) && !place_fanned_out(nest) &&
+      !place_split(nest))
     return why_misplaced(nest);
   if (before && transposes(part().stores.back())) {
     *this = std::move(*before);

@@ -122,7 +122,7 @@ Schedule schedule(loops::Module module, const Options& options) {
   gather_reads(module);
   elide_copies(module);
   std::vector<Kernel> kernels = fuse(module, options);
-  for (const auto step : {merge_gemms, fuse_prologues, join_checks, read_ahead, lift_starts})
+  for (const auto step : {merge_gemms, fuse_prologues, join_small_kernels, read_ahead, lift_starts})
     step(module, kernels, options.target);
   Memory memory = plan_memory(module, kernels, options.reuse_memory);
   return {std::move(module), std::move(kernels), std::move(memory)};

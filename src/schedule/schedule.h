@@ -27,6 +27,9 @@ enum class Kind : uint8_t {
 
 std::string_view name_of(Kind kind);
 
+/// Below this many elements a kernel costs little but its launch, so any company is a gain.
+inline constexpr int64_t kLaunchBoundElements = 1 << 16;
+
 /// Stores for each batch, row and column.
 struct Part {
   Expr columns = 1;
@@ -111,8 +114,9 @@ std::vector<Kernel> fuse(loops::Module& module, const Options& options);
 void merge_gemms(loops::Module& module, std::vector<Kernel>& kernels, const Target& target);
 /// Moves a row kernel into the GEMM that it feeds, where repeating it costs less than a launch.
 void fuse_prologues(loops::Module& module, std::vector<Kernel>& kernels, const Target& target);
-/// Moves a kernel that only checks one value into the row kernel that follows it.
-void join_checks(loops::Module& module, std::vector<Kernel>& kernels, const Target& target);
+/// Horizontal fusion: row kernels that cost little but their launch share one, whatever their
+/// numbers of rows. One that only checks a value joins any row kernel that follows it.
+void join_small_kernels(loops::Module& module, std::vector<Kernel>& kernels, const Target& target);
 /// A small skinny GEMM has all its weights in flight before it starts, and would leave memory idle.
 /// This lets it prefetch about as much of the next one's into L2.
 void read_ahead(loops::Module& module, std::vector<Kernel>& kernels, const Target& target);

@@ -151,14 +151,14 @@ class Convolution {
   /// The filters, where `channel_and_tap_of` gives what each of `k` columns holds, and whether any.
   template <class Function>
   Value rearranged_filters(Expr k, Function channel_and_tap_of) const {
-    Shape depth = along_axes(window_, &Window::Axis::taps);
-    depth.insert(depth.begin(), window_.channels);
     const Value b = dequantized_b(how_.b_format, in_);
+    Shape unflattened = along_axes(window_, &Window::Axis::taps);
+    unflattened.insert(unflattened.begin(), {b.size(0), b.size(1), window_.channels});
     const Shape shape = with_size(b.shape(), 2, k);
     const Indices at = axes_of(shape);
-    const IndexMap own = channel_and_tap_of(at[2]);
-    const Expr old_k = offset_of(own.indices, contiguous_strides(depth));
-    return staged_filters(reindex(b, {shape, {{at[0], at[1], old_k}, own.guard}}));
+    IndexMap own = channel_and_tap_of(at[2]);
+    own.indices.insert(own.indices.begin(), {at[0], at[1]});
+    return staged_filters(reindex(reshape(b, unflattened), {shape, own}));
   }
 
   /// A CPU gets them in the panels that its GEMM would pack, unless those would be mostly padding.

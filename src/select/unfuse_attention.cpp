@@ -13,14 +13,17 @@ namespace {
 
 /// More scores than this are computed for a part of the queries at a time, to save memory.
 constexpr int64_t kMostScores = 1 << 29, kMostQueryParts = 4, kPartAlignment = 128;
+/// A call may well have this many times the example's scores.
+constexpr int64_t kExpectedGrowth = 4;
 
 std::vector<Value> in_parts(const Attention& how, const AttentionOperands<Value>& in) {
   const Expr queries = in.q.size(2),
              scores = element_count(with_size(in.q.shape(), 3, in.k.size(2)));
+  const int64_t expected = std::min(scores->high, kExpectedGrowth * scores.hint());
   const int64_t parts =
       in.score_mod || queries->low < kMostQueryParts * kPartAlignment
           ? 1
-          : std::clamp<int64_t>(ceil_div(scores.hint(), kMostScores), 1, kMostQueryParts);
+          : std::clamp<int64_t>(ceil_div(expected, kMostScores), 1, kMostQueryParts);
   const Expr length = queries / (parts * kPartAlignment) * kPartAlignment;
   std::vector<Value> outputs, log_sum_exps;
   for (const int i : sequence(parts)) {

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks import formats
 from benchmarks.spellings import SPELLINGS
 from workloads import linears
 
@@ -51,7 +52,11 @@ def assert_every_candidate_agrees(function, first, *others, family, reference=No
     turns = itertools.count()
     # Operands of their own keep the copies from being merged.
     got = compiled(copies, choose=choose, **options)([first.view(first.shape) for _ in tiles])
-    want = (reference or function)(first, *others).double()
+    want, *got = (
+        torch.cat(y, 1) if isinstance(y, tuple) else y
+        for y in [(reference or function)(first, *others), *got]
+    )
+    want = want.double()
     bound = 0 if not got[0].is_floating_point() else 0.02 * want.abs().max()
     assert [t for t, y in zip(tiles, got, strict=True) if not (y - want).abs().max() <= bound] == []
 
@@ -106,6 +111,34 @@ def test_float8_products(family, rows, fast):
 
     a, b = (randn(n, 416, dtype=torch.float8_e4m3fn) for n in (rows, 2128))
     assert_every_candidate_agrees(product, a, b, torch.tensor(0.5).cuda(), family=family)
+
+
+@pytest.mark.parametrize("columns", [(2176,), (1088, 1088), (1088, 1088, 192)], ids=str)
+def test_float8_products_in_blocks(columns):
+    """One GEMM, a gate, and a gate beside a third GEMM."""
+    with torch.device("cuda"):
+        weights = [
+            formats.float8(-(-n // 128) * 128, 384, block_n=128, block_k=128) for n in columns
+        ]
+        scales = formats.powers(2300, 3, 1, dtype=torch.float32)
+
+    def products(x):
+        x = (x.view(-1, 3, 128).float() * scales).to(BF16).flatten(1)
+        own = [F.linear(x, weight()[:n]) for weight, n in zip(weights, columns, strict=True)]
+        return (own[0].relu() * own[1] / 8, *own[2:]) if own[1:] else own[0]
+
+    x = randn(2300, 384, dtype=torch.float8_e4m3fn)
+    assert_every_candidate_agrees(products, x, family="wgmma", freeze=True)
+
+
+def test_a_gate_with_biases_beside_a_third_product():
+    def layers(x, *weights_and_biases):
+        gate, up, other = map(F.linear, [x] * 3, weights_and_biases[:3], weights_and_biases[3:])
+        return F.silu(gate) * up, other
+
+    sizes = 992, 992, 200
+    operands = [randn(n, 136) / 8 for n in sizes] + [randn(n) for n in sizes]
+    assert_every_candidate_agrees(layers, randn(2300, 136), *operands, family="wgmma")
 
 
 def test_narrow_weights_with_a_gate():

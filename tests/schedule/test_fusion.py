@@ -92,3 +92,26 @@ def test_a_large_result_is_transposed_by_a_kernel_of_its_own(schedule_of):
 
     for rows, kinds in (64, ["contraction"]), (1024, ["contraction", "rows"]):
         assert kinds_in(schedule_of(transposed, *random((rows, 8), (512, 8)))) == kinds
+
+
+@pytest.mark.parametrize("rows", [(8, 2), (3, 7)], ids=str)
+def test_small_kernels_of_unequal_rows_share_a_launch(rows, schedule_of):
+    def normed(q, k):
+        return F.rms_norm(q, (64,)), k.softmax(-1), k.amax(-1)
+
+    assert kinds_in(schedule_of(normed, *random((rows[0], 64), (rows[1], 64)))) == ["rows"]
+
+
+def test_a_few_largest_are_picked_in_one_kernel(schedule_of):
+    def routed(logits, table):
+        return F.embedding(logits.softmax(-1).topk(4).indices, table)
+
+    assert kinds_in(schedule_of(routed, torch.randn(3, 32), torch.randn(32, 5))) == ["rows"] * 2
+
+
+def test_a_transposed_convolution_interleaves_its_phases_in_the_epilogue(schedule_of):
+    def doubled(x, weight):
+        return F.conv_transpose2d(x.permute(0, 3, 1, 2), weight, stride=2).relu()
+
+    schedule = schedule_of(doubled, *random((2, 5, 3, 16), (16, 8, 2, 2)))
+    assert kinds_in(schedule)[-1] == "contraction"

@@ -15,8 +15,11 @@ std::vector<Candidate> candidates(const Job& job) {
   if (!is_attention && job.kernel.kind != schedule::Kind::Contraction) return light_candidates(job);
   if (is_skinny(job.module, job.kernel)) return skinny_gemm_candidates(job);
   if (!is_attention &&
-      first_heavy(job.module, job.kernel)->gemm().family == graph::GemmFamily::Streaming)
-    return streaming_gemm_candidates(job);
+      first_heavy(job.module, job.kernel)->gemm().family == graph::GemmFamily::Streaming) {
+    std::vector<Candidate> found = streaming_gemm_candidates(job);
+    if (gemm_problem(job.module, job.kernel).has_a_scales) add_hopper_gemm_candidates(job, found);
+    return found;
+  }
   std::vector<Candidate> found =
       is_attention ? attention_candidates(job) : tiled_gemm_candidates(job);
   if (!is_attention) std::ranges::move(streaming_gemm_candidates(job), std::back_inserter(found));

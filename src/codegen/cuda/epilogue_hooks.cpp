@@ -138,10 +138,14 @@ class EpilogueWriter {
                            std::ranges::find(row_values_, load->buffer()) - row_values_.begin()));
     }
     const std::vector<Scalar> ops = schedule::heavy_scalars(out_.module(), {.stores = part.stores});
-    for (size_t i = 0; i < ops.size(); ++i)
-      out_.bind(ops[i], ops.size() == 1 ? "acc[lane]" : text("acc[lane * 2 + {}]", i));
     for (const Scalar each : log_sum_exps(part)) out_.bind(each, "row_values.log_sum_exp");
-    if (takes_rounded_) out_.bind(first_rounding(out_.pool(), part.stores).rounded, "acc[lane]");
+    const auto accumulator = [&](size_t i) {
+      return ops.size() == 1 ? "acc[lane]" : text("acc[lane * 2 + {}]", i);
+    };
+    for (size_t i = 0; i < ops.size(); ++i) {
+      out_.bind(takes_rounded_ ? first_rounding(out_.pool(), part.stores, ops[i]).rounded : ops[i],
+                accumulator(i));
+    }
     part.lanes.emit(part.roots, part.stores);
   }
 
@@ -160,7 +164,7 @@ void write_epilogue(Hooks& hooks, const EpilogueOptions& options) {
   EpilogueWriter(hooks, options).write();
 }
 
-Rounding first_rounding(const loops::Pool& pool, const std::vector<Store>& stores) {
+Rounding first_rounding(const loops::Pool& pool, const std::vector<Store>& stores, Scalar gemm) {
   const std::vector<Scalar> roots = pool.roots_of(stores), scalars = loops::in_order(roots);
   const auto only_user = [&](Scalar used) -> Scalar {
     const auto uses_it = [&](Scalar user) { return contains(user->inputs, used); };
@@ -168,12 +172,11 @@ Rounding first_rounding(const loops::Pool& pool, const std::vector<Store>& store
     const Scalar user = *std::ranges::find_if(scalars, uses_it);
     return user->kind == loops::Kind::Apply ? user : nullptr;
   };
-  const std::vector<Scalar> gemms = loops::all_of_kind(roots, loops::Kind::Gemm);
-  if (gemms.size() != 1 || gemms[0]->dtype != DType::F32) return {};
-  Scalar user = only_user(gemms[0]), bias = nullptr;
+  if (gemm->dtype != DType::F32) return {};
+  Scalar user = only_user(gemm), bias = nullptr;
   if (user != nullptr && user->op() == Op::Add && user->dtype == DType::F32) {
-    bias = user->operands[user->operands[0] == gemms[0] ? 1 : 0];
-    if (bias->uses(kRow) || bias == gemms[0]) return {};
+    bias = user->operands[user->operands[0] == gemm ? 1 : 0];
+    if (bias->uses(kRow) || !loops::all_of_kind({&bias, 1}, loops::Kind::Gemm).empty()) return {};
     user = only_user(user);
   }
   if (user == nullptr || user->op() != Op::Cast || !is_half(user->dtype)) return {};

@@ -65,6 +65,8 @@ void write_k_range(Hooks& hooks);
 
 /// The members of `WithQuantizedB`.
 void write_quantization(Hooks& hooks);
+/// `kHasAScales`, and if so `a_scale_address`.
+void write_a_scales(Hooks& hooks);
 
 // prologue_hook.cpp
 
@@ -79,7 +81,7 @@ std::vector<BufferId> row_values(const Problem& problem);
 
 struct EpilogueOptions {
   int64_t max_width = 8;  ///< Of a run.
-  /// Its accumulators have already been through each part's `first_rounding`.
+  /// Its accumulators have already been through their `first_rounding`.
   bool takes_rounded = false;
 };
 /// The members of `WithEpilogue`.
@@ -89,7 +91,7 @@ void write_epilogue(Hooks& hooks, const EpilogueOptions& options = {});
 struct Rounding {
   Scalar rounded = nullptr, bias = nullptr;
 };
-/// Finds one if the stores have one GEMM, and use it only through that.
-Rounding first_rounding(const loops::Pool& pool, const std::vector<Store>& stores);
+/// Finds one if the stores use that GEMM only through it.
+Rounding first_rounding(const loops::Pool& pool, const std::vector<Store>& stores, Scalar gemm);
 
 }  // namespace flyback::codegen::cuda

@@ -1,6 +1,7 @@
 // Instantiates `kernels/cuda/hopper_gemm.h`.
 #include "select/families/hopper_gemm.h"
 
+#include "base/util.h"
 #include "codegen/cuda/hopper.h"
 #include "codegen/cuda/im2col.h"
 
@@ -10,6 +11,16 @@ namespace {
 using loops::kColumn;
 using loops::kRow;
 using select::HopperConfig;
+
+/// How many consecutive lines of a tile's B share their scales: all 128, half a box, or 1.
+int64_t lines_per_scale(const Problem& problem) {
+  const bool has_whole_tiles = std::ranges::all_of(problem.spans, [](const Problem::Span& span) {
+    return span.ops.size() == 1 && symbolic::divides(128, span.begin);
+  });
+  return has_whole_tiles && problem.columns_share_scales(128) ? 128
+         : problem.columns_share_scales(32)                   ? 32
+                                                              : 1;
+}
 
 class HopperGemm {
  public:
@@ -23,17 +34,19 @@ class HopperGemm {
     b_.is_transposed = is_half(problem_.element) && !converts_b_ && !b_.fits(problem_);
     if (problem_.has_one_gemm() && !b_.is_transposed && problem_.n.is_constant())
       b_.lines = std::min(b_.lines, problem_.n->value);
-    const auto rounding = [&](const Problem::Span& span) {
-      return first_rounding(job.module.pool, span.part->stores).rounded;
-    };
-    const Scalar first = rounding(problem_.spans[0]);
-    const bool all_round = std::ranges::all_of(problem_.spans, [&](const Problem::Span& span) {
-      return rounding(span) != nullptr && rounding(span)->dtype == first->dtype;
-    });
-    c_dtype_ = (all_round ? first : problem_.op)->dtype;
+    std::vector<DType> rounded;
+    for (const Problem::Span& span : problem_.spans) {
+      for (const Scalar gemm : span.ops) {
+        const Scalar first = first_rounding(job.module.pool, span.part->stores, gemm).rounded;
+        push_unique(rounded, (first != nullptr ? first : gemm)->dtype);
+      }
+    }
+    c_dtype_ = rounded.size() == 1 && !problem_.has_a_scales() ? rounded[0] : problem_.op->dtype;
   }
 
   select::Support<HopperConfig> support() const {
+    if (problem_.has_a_scales() && lines_per_scale(problem_) == 1)
+      return {"fewer than 32 columns of its weights share their scales"};
     select::GemmProblem described = problem_.described(/*may_be_transposed=*/true);
     described.a_fits_tma = im2col_ || source_of_a();
     if (im2col_) described.k = im2col_->padded_k();
@@ -63,6 +76,11 @@ class HopperGemm {
     hooks.constant("kConvertsB", converts_b_);
     hooks.constant("kPromotes", config.promotes);
     hooks.constant("kSplits", config.splits);
+    write_a_scales(hooks);
+    if (problem_.has_a_scales()) {
+      hooks.constant("kLinesPerScale", lines_per_scale(problem_));
+      write_quantization(hooks);
+    }
     write_a(hooks, maps, config.tile_m / config.cluster);
     b_.write(hooks, maps);
     // `wgmma` would truncate, which biases every product.
@@ -118,9 +136,12 @@ class HopperGemm {
     Printer& out = hooks.out;
     out.open("static FLY_INLINE f32 bias(const Params& p, Index batch, Index column)");
     hooks.for_each_span("column", [&](const Problem::Span& span) {
-      const Scalar bias =
-          is_half(c_dtype_) ? first_rounding(out.pool(), span.part->stores).bias : nullptr;
-      out.line("return {};", bias != nullptr ? out.value(bias) : "-0.0F");  // x + -0 is always x.
+      const auto biases = mapped(span.ops, [&](Scalar gemm) -> std::string {
+        const Scalar bias =
+            is_half(c_dtype_) ? first_rounding(out.pool(), span.part->stores, gemm).bias : nullptr;
+        return bias != nullptr ? out.value(bias) : "-0.0F";  // x + -0 is always x.
+      });
+      out.line("return column % 2 == 0 ? {} : {};", biases.front(), biases.back());
     });
     out.close();
   }
@@ -129,11 +150,13 @@ class HopperGemm {
   int64_t epilogue_prefetch(const HopperConfig& config) const {
     int64_t bytes = 0;
     for (const Problem::Span& span : problem_.spans) {
+      int64_t own = 0;
       for (const Scalar load : loops::in_order(problem_.job.module.pool.roots_of(span.part->stores),
                                                [](Scalar scalar) { return scalar->is_heavy(); })) {
         if (load->kind == loops::Kind::Load && load->uses(kRow))
-          bytes += bytes_of(load->dtype) * (load->uses(kColumn) ? 8 : 2);
+          own += bytes_of(load->dtype) * (load->uses(kColumn) ? 8 / std::ssize(span.ops) : 2);
       }
+      bytes = std::max(bytes, own);
     }
     if (config.splits) return bytes <= 32 ? 2 : 1;
     return (bytes <= 16 ? 4 : bytes <= 48 ? 2 : 1) * (config.threads() == 384 ? 2 : 1);

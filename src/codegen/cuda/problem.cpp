@@ -14,6 +14,17 @@ Problem::Problem(const Job& job) : job(job), m(job.kernel.rows) {
   k = op->k();
 }
 
+bool Problem::columns_share_scales(int64_t columns) const {
+  return std::ranges::all_of(spans, [&](const Span& span) {
+    const Runs runs(Expr::index(loops::kColumn, span.part->columns), columns);
+    return std::ranges::all_of(span.ops, [&](Scalar gemm) {
+      const Scalar scales = gemm->gemm_operands().scales;
+      return scales != nullptr && scales->kind == loops::Kind::Load && scales->inputs.empty() &&
+             scales->guard == 1 && runs.is_uniform(scales->index);
+    });
+  });
+}
+
 OperandPath Problem::path(GemmOperand operand, bool may_be_transposed) const {
   const Scalar value = op->operands[operand];
   if (is_copyable(job.module, value, k_variable(op, operand))) return OperandPath::Copy;

@@ -19,6 +19,9 @@ struct Problem {
   const graph::Contraction& gemm() const { return op->gemm(); }
   bool has_prologue() const { return !job.kernel.prologue.empty(); }
   bool has_one_gemm() const { return spans.size() == 1 && spans[0].ops.size() == 1; }
+  bool has_a_scales() const { return op->gemm_operands().a_scales != nullptr; }
+  /// Whether in each of its GEMMs, each aligned run of so many columns has the same scales.
+  bool columns_share_scales(int64_t columns) const;
 
   OperandPath path(GemmOperand operand, bool may_be_transposed) const;
   /// Whether B, and every operand after it, reads only memory that the program never writes.

@@ -1,4 +1,4 @@
-// The hooks that give a quantized B's zero points, scales and offsets.
+// The hooks that give a quantized B's zero points, scales and offsets, and A's scales.
 #include "base/util.h"
 #include "codegen/cuda/hooks.h"
 
@@ -63,6 +63,20 @@ void write_quantization(Hooks& hooks) {
   hooks.out.open("static FLY_INLINE f32 table_entry(const Params& p, Index key)");
   hooks.out.line("return {};", hooks.out.value(in.table));
   hooks.out.close();
+}
+
+void write_a_scales(Hooks& hooks) {
+  Printer& out = hooks.out;
+  const Scalar scales = hooks.problem.op->gemm_operands().a_scales;
+  hooks.constant("kHasAScales", scales != nullptr);
+  if (scales == nullptr) return;
+  ensure(scales->kind == loops::Kind::Load, "the scales of a GEMM's A are not in memory");
+  out.open(
+      "static FLY_INLINE const f32* a_scale_address(const Params& p, Index batch, Index row, "
+      "Index key)");
+  const std::string from = out.buffer(scales->buffer());
+  out.line("return {} + ({});", from, out.index(scales->index));
+  out.close();
 }
 
 }  // namespace flyback::codegen::cuda

@@ -4,6 +4,8 @@
 // A block first makes those loads with its lanes along their axis, into a tile of shared memory.
 // Then it does the rest with its lanes along the first store's axis. Stores along the other axis go
 // back through a tile.
+#include <ranges>
+
 #include "base/util.h"
 #include "codegen/cuda/lanes.h"
 #include "codegen/cuda/light.h"
@@ -59,13 +61,8 @@ class SharedTransposition {
         out.bind(element.transposed[i], text("tile{}{}", i, element.place));
     }
     for (const Element& element : stored) {
-      for (const Scalar check : out.missing(out.pool().roots_of(element.stores))) {
-        const auto looks_up_tile = [&](Scalar under) {
-          return contains(element.transposed, under);
-        };
-        if (check->kind == loops::Kind::Checked && !check->uses(Digits::kOuter) &&
-            std::ranges::none_of(loops::in_order({&check, 1}), looks_up_tile))
-          out.value(check);
+      for (const Scalar check : known_before_tiles(out, element, loops::Kind::Checked)) {
+        if (!check->uses(Digits::kOuter)) out.value(check);
       }
     }
 
@@ -75,6 +72,11 @@ class SharedTransposition {
     out.line("__syncthreads();");
     for (const Element& element : loaded) {
       for (const Scalar load : element.transposed) out.value(load);
+    }
+    // The other loads wait for memory at the same time.
+    for (const Element& element : stored) {
+      const std::vector<Scalar> loads = known_before_tiles(out, element, loops::Kind::Load);
+      for (const Scalar load : loads | std::views::take(kMostEarlyLoads)) out.value(load);
     }
     for (const Element& element : loaded) {
       for (const int i : sequence(transposed_.size()))
@@ -105,7 +107,8 @@ class SharedTransposition {
 
  private:
   static constexpr int64_t kWarps = 8, kLeastExtent = 24;
-  static constexpr int kMostTileBytes = 8;  ///< Of an element, in all tiles.
+  static constexpr int kMostTileBytes = 8;   ///< Of an element, in all tiles.
+  static constexpr int kMostEarlyLoads = 3;  ///< Of an element. Each holds a register.
   /// With indices that all of the outer digit shares, a block looks them up once for so many.
   static constexpr int64_t kOutersPerLookup = 8;
   enum Variable : uint8_t { kAlongTile = Digits::kInner + 1, kAcrossTile, kWarp, kThread, kBlock };
@@ -116,6 +119,18 @@ class SharedTransposition {
     std::vector<Scalar> transposed;
     std::vector<Store> stores;
   };
+
+  /// Those of this kind that the element's stores still need, and that read no tile.
+  static std::vector<Scalar> known_before_tiles(Printer& out, const Element& element,
+                                                loops::Kind kind) {
+    std::vector<Scalar> found = out.missing(out.pool().roots_of(element.stores));
+    std::erase_if(found, [&](Scalar scalar) {
+      return scalar->kind != kind ||
+             std::ranges::any_of(loops::in_order({&scalar, 1}),
+                                 [&](Scalar under) { return contains(element.transposed, under); });
+    });
+    return found;
+  }
 
   static Expr extent_of(Expr variable) { return variable->operands[0]; }
   static int64_t side_for(Expr variable) {

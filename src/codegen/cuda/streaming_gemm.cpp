@@ -53,7 +53,9 @@ class StreamingGemm {
     hooks.constant("kProducerRegisters", config.producer_registers);
     hooks.constant("kUsesWgmma", uses_wgmma);
     hooks.constant("kWgmmaRows", config.wgmma_rows);
-    hooks.constant("kColumnsShareScales", columns_share_scales());
+    // With TMA, a thread's two columns are of one GEMM, and lie in one run of 16.
+    hooks.constant("kColumnsShareScales",
+                   described_.b_fits_tma && problem_.columns_share_scales(16));
     std::vector<MappedBuffer> maps = write_operands(hooks, config);
     write_groups(hooks);
     write_a_scales(hooks);
@@ -104,20 +106,6 @@ class StreamingGemm {
     return maps;
   }
 
-  /// With TMA, a thread's two columns are of one GEMM, and lie in one run of 16.
-  bool columns_share_scales() const {
-    return described_.b_fits_tma &&
-           std::ranges::all_of(problem_.spans, [](const Problem::Span& span) {
-             const Runs runs(Expr::index(loops::kColumn, span.part->columns), 16);
-             return std::ranges::all_of(span.ops, [&](Scalar gemm) {
-               const Scalar scales = gemm->gemm_operands().scales;
-               return scales != nullptr && scales->kind == loops::Kind::Load &&
-                      scales->inputs.empty() && scales->guard == 1 &&
-                      runs.is_uniform(scales->index);
-             });
-           });
-  }
-
   void write_groups(Hooks& hooks) const {
     hooks.constant("kRowGroups", described_.groups->value);
     const Scalar ends = problem_.op->gemm_operands().group_ends;
@@ -125,20 +113,6 @@ class StreamingGemm {
     hooks.out.open("static FLY_INLINE i64 group_end(const Params& p, Index key)");
     hooks.out.line("return {};", hooks.out.value(ends));
     hooks.out.close();
-  }
-
-  void write_a_scales(Hooks& hooks) const {
-    Printer& out = hooks.out;
-    const Scalar scales = problem_.op->gemm_operands().a_scales;
-    hooks.constant("kHasAScales", scales != nullptr);
-    if (scales == nullptr) return;
-    ensure(scales->kind == loops::Kind::Load, "the scales of a GEMM's A are not in memory");
-    out.open(
-        "static FLY_INLINE const f32* a_scale_address(const Params& p, Index batch, Index row, "
-        "Index key)");
-    const std::string from = out.buffer(scales->buffer());
-    out.line("return {} + ({});", from, out.index(scales->index));
-    out.close();
   }
 
   Problem problem_;

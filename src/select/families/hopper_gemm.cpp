@@ -48,6 +48,8 @@ class HopperGemm {
     // The splitting warps have registers for 128 rows.
     if (config.consumer_m() % 16 != 0 || (config.splits && config.tile_m > 128))
       return std::nullopt;
+    if (problem_.has_a_scales && (config.tile_m != 128 || config.tile_n != 128))
+      return std::nullopt;
     if (config.cluster > 1 && problem_.n->high <= config.tile_n) return std::nullopt;
     if (config.shares_epilogue && (!config.is_persistent || config.threads() < 512 ||
                                    config.splits || steps().hint() > kMostSharingSteps))
@@ -105,7 +107,10 @@ class HopperGemm {
   }
 
   /// Tensor cores accumulate fp8 in reduced precision, which only fast accumulation accepts.
-  bool promotes() const { return is_float8(problem_.a_dtype) && !problem_.how.fast_accumulation; }
+  bool promotes() const {
+    return is_float8(problem_.a_dtype) &&
+           (!problem_.how.fast_accumulation || problem_.has_a_scales);
+  }
 
   /// A lead leaves fewer stages to load into, which costs a long K more than it saves.
   int64_t lead_steps(const HopperConfig& config) const {
@@ -142,6 +147,7 @@ Refusal refusal_of(const GemmProblem& problem, const Target& target) {
   if (!problem.uses_tensor_cores() && !splits_float32(problem, target))
     return "tensor cores do not take its dtype";
   if (problem.has_prologue()) return "it has a prologue";
+  if (problem.groups != 0) return "its rows are in groups";
   if (problem.k->low <= 0) return "its K may be 0";
   if (!problem.a_fits_tma && problem.how.window) {
     const Refusal why = im2col_refusal(*problem.how.window, problem.batches, problem.a_dtype);

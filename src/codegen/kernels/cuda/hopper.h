@@ -246,6 +246,10 @@ FLY_INLINE void tma_load_im2col(const TensorMap& map, TmaDestination to,
 FLY_INLINE int warpgroup_index() { return shuffle(int(threadIdx.x / kWarpgroupThreads), 0); }
 FLY_INLINE u32 warp_index() { return shuffle(threadIdx.x / 32, 0); }
 
+/// The same number, which ptxas then keeps in a register of each thread. It would compute it again
+/// in each step, or take it for uniform.
+FLY_INLINE u32 kept(u32 value) { return shuffle(value, threadIdx.x % 32); }
+
 /// A vote of a whole warpgroup, which synchronises at this named barrier.
 FLY_INLINE bool warpgroup_all(int barrier, bool holds) {
   u32 all = holds;

@@ -12,11 +12,15 @@
 //
 // Float32 operands are split into two TF32 parts each, and take three products (3xTF32). Four warps
 // split A in shared memory, and the consumers split B in registers.
+//
+// Float8 with scales for blocks of K is the exception, and computes C = A B^T: each consumer takes
+// 64 rows and all columns. A thread then has two rows, and so needs only two of A's scales a step.
 #pragma once
 
 #include "cuda/dequantize.h"
 #include "cuda/epilogue.h"
 #include "cuda/hopper.h"
+#include "cuda/hopper_block_scales.h"
 
 namespace fly {
 
@@ -33,18 +37,20 @@ concept HopperGemmProblem =
       P::bias(p, batch, column);  // Added before that rounding.
       P::kTileM, P::kTileN;       // A tile has 128 or 64 columns.
       P::kBoxN;                   // The columns in a box of B: 64, or all that there are.
-      P::kSharesEpilogue;    // The consumers take half of every epilogue, and not only of the last.
-      P::kStages;            // Each holds 128 bytes of K.
-      P::kCluster;           // 1 or 2 blocks.
-      P::kHasOddTileN;       // In a cluster of 2, the last column of tiles has no partner.
-      P::kPersistent;        // Otherwise a block has one tile, and C replaces the stages.
-      P::kLeadSteps;         // How far the first consumer starts ahead of the second.
-      P::kEpiloguePrefetch;  // How many runs' inputs an epilogue thread has in flight.
-      P::kConvertsB;         // B is int8, and becomes `Element` in registers.
-      P::kPromotes;          // Each step's result is added to accumulators of its own.
-      P::kSplits;            // 3xTF32.
-      P::k_of_b(p, column);  // Where a step starts in B, whose K may lack padding that A's has.
-      P::k_range(p, batch, m0);          // The `KRange` of the tile that starts at row `m0`.
+      P::kSharesEpilogue;         // The consumers share every epilogue, and not only the last.
+      P::kStages;                 // Each holds 128 bytes of K.
+      P::kCluster;                // 1 or 2 blocks.
+      P::kHasOddTileN;            // In a cluster of 2, the last column of tiles has no partner.
+      P::kPersistent;             // Otherwise a block has one tile, and C replaces the stages.
+      P::kLeadSteps;              // How far the first consumer starts ahead of the second.
+      P::kEpiloguePrefetch;       // How many runs' inputs an epilogue thread has in flight.
+      P::kConvertsB;              // B is int8, and becomes `Element` in registers.
+      P::kPromotes;               // Each step's result is added to accumulators of its own.
+      P::kSplits;                 // 3xTF32.
+      P::kHasAScales;             // Float32, one for each row and step. Tiles are then 128 x 128.
+      requires !P::kHasAScales || WithBlockScales<P>;
+      P::k_of_b(p, column);      // Where a step starts in B, whose K may lack padding that A's has.
+      P::k_range(p, batch, m0);  // The `KRange` of the tile that starts at row `m0`.
       P::wgmma(acc, b, a, accumulates);  // A consumer's part of the tile, over 32 bytes of K.
     };
 
@@ -73,6 +79,9 @@ class HopperGemm {
   static constexpr int kConsumerRegisters = P::kSplits ? 192 : 168,
                        kOtherRegisters = 2 * 128 - kConsumerRegisters;
   static constexpr int kConsumerPrefetch = (kMovesRegisters ? 2 : 1) * P::kEpiloguePrefetch;
+  /// Of an epilogue that they share with its own warps.
+  static constexpr int kFirstConsumerRow =
+      kEpilogueThreads > kConsumerThreads / 2 ? kTileM / 2 : kTileM / 4;
   /// Named barriers.
   static constexpr int kMainLoopDone = 1, kLeadTaken = 2;
   /// Undoes the scaling of converted weights.
@@ -198,10 +207,10 @@ class HopperGemm {
     // With one consumer ahead, each has the tensor cores to itself while the other stores its C.
     bool is_taking_lead = P::kLeadSteps > 0 && warpgroup == 0;
     if (P::kLeadSteps > 0 && warpgroup == 1) named_barrier_sync(kLeadTaken, kConsumerThreads);
+    ConsumerAcc acc;  // Unless it is promoted into, a tile's first `wgmma` overwrites it.
     for_each_tile(p, [&](const Tile& tile, u32 c_phase) {
-      ConsumerAcc acc;  // Unless it is promoted into, the first `wgmma` overwrites it.
-#pragma unroll
-      for (int i = 0; P::kPromotes && i < kConsumerM / 2; ++i) acc[i / 4][i % 4] = 0;
+      if constexpr (P::kPromotes) clear(acc);
+      Choose<P::kHasAScales, BlockScales<P>, NoBlockScales> scales(p, tile.batch, tile.m0, tile.n0);
       u32 previous_stage = 0;
       const auto release_previous = [&] {
         barriers.pipeline.template consumer_release<P::kCluster>(previous_stage);
@@ -216,7 +225,10 @@ class HopperGemm {
         const auto previous_done = [&] {
           if (k > range.begin) release_previous();
         };
-        if constexpr (P::kSplits) {
+        if constexpr (P::kHasAScales) {
+          multiply_scaled(acc, stage + warpgroup * 64 * 128, stage + kBytesA, scales, k / kStepK,
+                          previous_done);
+        } else if constexpr (P::kSplits) {
           previous_done();
           multiply_split(acc, a, low_parts(state) + own_m * 128, b, barriers, state);
         } else {
@@ -242,18 +254,31 @@ class HopperGemm {
       release_previous();
       if constexpr (!P::kPersistent) named_barrier_sync(kMainLoopDone, kConsumerThreads);
       barriers.c_empty.wait(c_phase ^ 1);
-      store_c(acc, own_m, columns, biases);
+      if constexpr (P::kHasAScales) {
+        store_rows_of_c(p, tile, acc);
+      } else {
+        store_c(acc, own_m, own_box * 64 + line, columns, biases);
+      }
       __syncwarp();
       barriers.c_full.arrive_as_warp();
-      // With nothing left to multiply, the consumers take the lower half of the last epilogue.
-      if (tile.is_last || P::kSharesEpilogue)
-        apply_epilogue<kConsumerThreads, kConsumerPrefetch>(p, barriers, tile, c_phase, kTileM / 2,
-                                                            kTileM);
+      // With nothing left to multiply, the consumers take their share of the last epilogue.
+      if (tile.is_last || P::kSharesEpilogue) {
+        apply_epilogue<kConsumerThreads, kConsumerPrefetch>(p, barriers, tile, c_phase,
+                                                            kFirstConsumerRow, kTileM);
+        // To ptxas that first `wgmma` reads them, and it would keep them through the epilogue.
+        if constexpr (!P::kPromotes) clear(acc);
+      }
       if constexpr (P::kSharesEpilogue) {
         __syncwarp();
         barriers.c_empty.arrive_as_warp();
       }
     });
+  }
+
+  static FLY_INLINE void clear(ConsumerAcc& acc) {
+#pragma unroll
+    for (int i = 0; i < kConsumerM / 2; ++i) acc[i / 4][i % 4] = 0;
+    fence_registers(acc);
   }
 
   /// One step. Calls `previous_done` as soon as the `wgmma`s of the step before have completed.
@@ -289,6 +314,24 @@ class HopperGemm {
       issue_wgmmas(acc, a, tile_b, accumulates);
       wgmma_wait<1>();
       previous_done();
+    }
+  }
+
+  /// One step of C = A B^T, for the consumer's 64 rows of A.
+  template <class PreviousDone>
+  static FLY_INLINE void multiply_scaled(ConsumerAcc& acc, const char* rows_of_a,
+                                         const char* tile_b, BlockScales<P>& scales, Index step,
+                                         PreviousDone previous_done) {
+    ConsumerAcc partial;
+    issue_wgmmas(partial, {shared_address(tile_b)}, rows_of_a, false);
+    previous_done();
+    const auto products = scales.of_step(step);
+    wgmma_wait<0>();
+    fence_registers(partial);
+#pragma unroll
+    for (int n = 0; n < kConsumerM / 2; ++n) {
+      f32& total = acc[n / 4][n % 4];
+      total = multiply_add(partial[n / 4][n % 4], products.at(n / 4, n % 4), total);
     }
   }
 
@@ -385,13 +428,18 @@ class HopperGemm {
     return dynamic_shared_memory() + kOffsetC + m * kTileN * sizeof(ElementC) + (byte ^ m % 8 * 16);
   }
 
-  /// Transposes this thread's accumulators, which are of these two columns, into the C tile.
-  static FLY_INLINE void store_c(const ConsumerAcc& acc, int first_row, const int (&columns)[2],
-                                 const f32 (&biases)[2]) {
+  /// Whether two GEMMs alternate in the columns of this box of the tile.
+  static FLY_INLINE bool alternates(const Params& p, const Tile& tile, int box) {
+    return P::B::column_of(p, tile.n0 + box * 64, 1) == 2;
+  }
+
+  /// Transposes this thread's accumulators, which are of these two columns, into the C tile. In
+  /// half precision it keeps the order of B's lines instead, of which `line` is the thread's first.
+  static FLY_INLINE void store_c(const ConsumerAcc& acc, int first_row, int line,
+                                 const int (&columns)[2], const f32 (&biases)[2]) {
     const u32 lane = threadIdx.x % 32;
     if constexpr (kIsHalf<ElementC>) {
-      char* row =
-          c_address(first_row + lane / 16 * 8 + lane % 8, columns[0] / 16 * 16 + (lane & 8));
+      char* row = c_address(first_row + lane / 16 * 8 + lane % 8, line / 16 * 16 + (lane & 8));
 #pragma unroll
       for (int j = 0; j < kConsumerM / 16; ++j) {
         u32 pairs[4];
@@ -414,10 +462,38 @@ class HopperGemm {
     }
   }
 
+  /// After `multiply_scaled`, acc[j][i] is in the thread's row i / 2, and is of the line
+  /// j * 8 + lane % 4 * 2 + i % 2 of B.
+  static FLY_INLINE void store_rows_of_c(const Params& p, const Tile& tile,
+                                         const ConsumerAcc& acc) {
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+      const int box = n / 2, i = n % 2 * 2, row = BlockScales<P>::own_row(n % 2);
+      const auto* own = acc + box * 8;
+      const auto at = [&](int column) {
+        return reinterpret_cast<f32*>(c_address(row, box * 64 + column));
+      };
+      if (alternates(p, tile, box)) {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          const f32 four[] = {own[j][i], own[j + 4][i], own[j][i + 1], own[j + 4][i + 1]};
+          store(at(j * 16 + threadIdx.x % 4 * 4), pack<f32>(four));
+        }
+      } else {
+#pragma unroll
+        for (int j = 0; j < 8; ++j) {
+          const f32 two[] = {own[j][i], own[j][i + 1]};
+          store(at(j * 8 + threadIdx.x % 4 * 2), pack<f32>(two));
+        }
+      }
+    }
+  }
+
   static FLY_INLINE void epilogue_warps(const Params& p, Barriers& barriers) {
     for_each_tile(p, [&](const Tile& tile, u32 c_phase) {
       apply_epilogue<kEpilogueThreads, P::kEpiloguePrefetch>(
-          p, barriers, tile, c_phase, 0, tile.is_last || P::kSharesEpilogue ? kTileM / 2 : kTileM);
+          p, barriers, tile, c_phase, 0,
+          tile.is_last || P::kSharesEpilogue ? kFirstConsumerRow : kTileM);
       __syncwarp();
       barriers.c_empty.arrive_as_warp();
     });
@@ -440,6 +516,16 @@ class HopperGemm {
       // The swizzle keeps only 16 bytes together.
       constexpr int kPerLoad = kWidth * sizeof(ElementC) <= 16 ? kWidth : 16 / sizeof(ElementC);
       AccRun<Acc, kWidth> acc;
+      if constexpr (kIsHalf<ElementC> && kWidth > 1) {
+        if (alternates(p, tile, n / 64)) {
+#pragma unroll
+          for (int i = 0; i < kWidth; ++i) {
+            const char* from = c_address(begin + m, n / 64 * 64 + i % 2 * 32 + n % 64 / 2);
+            acc.values[i] = load<kWidth / 2>(reinterpret_cast<const ElementC*>(from))[i / 2];
+          }
+          return acc;
+        }
+      }
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
         const char* from = c_address(begin + m, n + i / kPerLoad * kPerLoad);

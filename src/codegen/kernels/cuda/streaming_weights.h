@@ -5,9 +5,6 @@
 
 namespace fly {
 
-/// The same number, which ptxas then keeps in a register. It would compute it again in each step.
-FLY_INLINE u32 kept(u32 value) { return shuffle(value, threadIdx.x % 32); }
-
 /// The quantization parameters of a warp's columns, for one "round" of 8 "slots". A slot is the
 /// longest part of K that lies in one group and in one step. The next round's loads are in flight
 /// meanwhile, and no other warp is involved.
