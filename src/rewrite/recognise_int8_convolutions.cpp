@@ -1,3 +1,5 @@
+#include <unordered_set>
+
 #include "base/util.h"
 #include "graph/arithmetic.h"
 #include "graph/indexing.h"
@@ -11,6 +13,8 @@ namespace flyback::rewrite {
 using namespace graph;
 
 namespace {
+
+constexpr int64_t kChannelsInVector = 16;
 
 bool is_zero(Value zero_points, const Context& context) {
   if (!zero_points) return true;
@@ -76,6 +80,44 @@ bool may_be_quantized(const Node& node) {
          std::ranges::all_of(how->window->axes, is_fixed);
 }
 
+/// The `codes` of `i8(i32(codes) - 128)`, or null.
+Value unsigned_under(const Node& node) {
+  if (node.as<Map>() == nullptr || node.as<Map>()->op != Op::Cast ||
+      node.results[0].dtype != DType::I8)
+    return {};
+  const Value difference = node.operands[0];
+  if (!difference.is(Op::Sub) || !difference.operand(0).is(Op::Cast)) return {};
+  const std::optional<Number> offset = uniform_number(difference.operand(1));
+  const Value codes = difference.operand(0).operand(0);
+  return offset && as_real(*offset) == 128 && codes.dtype() == DType::U8 ? codes : Value();
+}
+
+/// Unsigned codes that a convolution reads as `code - 128` are stored only so, and their other
+/// readers, such as a residual connection, add the 128 again.
+GraphPtr share_signed_codes(const Graph& graph) {
+  std::unordered_set<const Node*> unsigned_codes;
+  for (const Node& node : graph.nodes()) {
+    const auto* how = node.as<Contraction>();
+    if (how == nullptr || !how->window || node.operands[0].dtype() != DType::I8) continue;
+    Value image = image_of(node.operands[0]);
+    while (image && image.is(Op::Cast) && image.operand(0).dtype() == DType::I8)
+      image = image.operand(0);
+    const Value codes = image ? unsigned_under(*image.node) : Value();
+    if (codes && divides(kChannelsInVector, codes.size(1))) unsigned_codes.insert(codes.node);
+  }
+  const auto reads_codes = [&](const Node& node) {
+    return node.as<Map>() != nullptr && node.as<Map>()->op == Op::Cast &&
+           (unsigned_codes.contains(unsigned_under(node).node) ||
+            (node.results[0].dtype == DType::F32 &&
+             unsigned_codes.contains(node.operands[0].node)));
+  };
+  return replace(graph, reads_codes, [](const Node& old, const std::vector<Value>& in) {
+    if (old.results[0].dtype == DType::I8) return std::vector{stage(cast(in[0], DType::I8), 1)};
+    return std::vector{cast(stage(cast(cast(in[0], DType::I32) - 128, DType::I8), 1), DType::F32) +
+                       128};
+  });
+}
+
 }  // namespace
 
 GraphPtr recognise_int8_convolutions(const Graph& graph, const Context& context) {
@@ -102,7 +144,9 @@ GraphPtr recognise_int8_convolutions(const Graph& graph, const Context& context)
       sums = sums - per_image(x->zero_points) * sums_of_tapped_codes(w->codes, window, shape);
     return {sums * (per_image(x->scales) * transpose(w->scales))};
   };
-  return replace(graph, may_be_quantized, recognise);
+  GraphPtr recognised = replace(graph, may_be_quantized, recognise);
+  GraphPtr shared = recognised ? share_signed_codes(*recognised) : nullptr;
+  return shared ? std::move(shared) : std::move(recognised);
 }
 
 }  // namespace flyback::rewrite

@@ -18,8 +18,8 @@ namespace {
 /// With more rows, the partial results cost more than idle multiprocessors do.
 constexpr int64_t kMostSplitRows = 256;
 constexpr int64_t kMostSplits = 8, kSplitAlignment = 128;
-/// The partial results are read from L2, by the few blocks of a kernel that has only M rows.
-constexpr double kPartialBytesPerSecond = 3e12;
+/// The partial results are written to L2, and read by the few blocks of a kernel with only M rows.
+constexpr double kPartialBytesPerSecond = 1.2e12;
 
 double least_seconds(GemmProblem problem, const Target& target) {
   problem.a_fits_tma = problem.b_fits_tma = target.chip().has.tma;

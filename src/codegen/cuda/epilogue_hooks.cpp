@@ -118,12 +118,22 @@ class EpilogueWriter {
     out_.open("static FLY_INLINE {} load_{}_inputs(const Params& p, Index batch, {}Index run)",
               type, uses_row ? "element" : "column", uses_row ? "Index row, " : "");
     out_.line("{} inputs = {{}};", type);
+    // Parts select an address for one load. A second into the same registers would wait for the
+    // first, even if it is predicated off.
+    std::vector<int> selected = sequence(parts_.size() > 1 ? inputs_.size() : 0);
+    std::erase_if(selected, [&](int i) { return inputs_[i].uses_row != uses_row; });
+    for (const int i : selected) out_.line("const void* from{} = nullptr;", i);
     for_each_part([&](Part& part) {
       for (const auto& [load, place] : part.prefetched) {
-        if (inputs_[place].uses_row == uses_row)
+        if (inputs_[place].uses_row != uses_row) continue;
+        if (const auto from = selected.empty() ? std::nullopt : part.lanes.address_of_pack(load)) {
+          out_.line("from{} = {};", place, *from);
+        } else {
           out_.line("inputs.v{} = {};", place, part.lanes.load_pack(load));
+        }
       }
     });
+    for (const int i : selected) out_.line("load_unless_null(inputs.v{0}, from{0});", i);
     out_.line("return inputs;");
     out_.close();
   }

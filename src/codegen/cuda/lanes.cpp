@@ -125,6 +125,14 @@ std::string Lanes::pack_type(Scalar load) const {
   return text("Pack<{}, {}>", stored_type(load->dtype), load->uses(kLane) ? width_ : 1);
 }
 
+std::optional<std::string> Lanes::address_of_pack(Scalar load) {
+  const bool moves = load->uses(kLane);
+  if (load->guard != 1 || (moves && !is_vector(load->index, load->guard, load->dtype)))
+    return std::nullopt;
+  const std::string from = out_.buffer(load->buffer());
+  return text("{} + ({})", from, out_.index(load->index - (moves ? lane_ : 0)));
+}
+
 std::string Lanes::load_pack(Scalar load, const std::string& wanted) {
   const bool moves = load->uses(kLane);
   const bool is_plain = !moves || is_vector(load->index, load->guard, load->dtype);

@@ -28,6 +28,8 @@ class Lanes {
   std::string pack_type(Scalar load) const;
   /// The call that loads its pack. Zeros come instead unless `wanted`, if that is given.
   std::string load_pack(Scalar load, const std::string& wanted = "");
+  /// If that is a plain load, with no guard.
+  std::optional<std::string> address_of_pack(Scalar load);
   void bind_pack(Scalar load, const std::string& pack);
 
   /// Computes `roots` for each lane, runs `in_lane` there, and makes the stores unless `wanted` is

@@ -55,11 +55,15 @@ class SharedTransposition {
     Printer out(job_.module, DeviceKind::Cuda);
     const Launch launch = open(out);
     const std::vector<Element> loaded = elements(false), stored = elements(true);
+    // A check may store, so no later load could overlap the one that it waits for.
+    for (const Element& element : loaded) load_shared_by_outers(out, element.transposed);
     for (const Element& element : loaded) out.hoist(element.transposed, {Digits::kOuter});
     for (const Element& element : stored) {
       for (const int i : sequence(transposed_.size()))
         out.bind(element.transposed[i], text("tile{}{}", i, element.place));
     }
+    for (const Element& element : stored)
+      load_shared_by_outers(out, known_before_tiles(out, element, loops::Kind::Checked));
     for (const Element& element : stored) {
       for (const Scalar check : known_before_tiles(out, element, loops::Kind::Checked)) {
         if (!check->uses(Digits::kOuter)) out.value(check);
@@ -130,6 +134,14 @@ class SharedTransposition {
                                  [&](Scalar under) { return contains(element.transposed, under); });
     });
     return found;
+  }
+
+  /// The loads under these that need no other, and are the same all along the outer digit.
+  static void load_shared_by_outers(Printer& out, const std::vector<Scalar>& roots) {
+    for (const Scalar load : out.missing(roots)) {
+      if (load->kind == loops::Kind::Load && load->inputs.empty() && !load->uses(Digits::kOuter))
+        out.value(load);
+    }
   }
 
   static Expr extent_of(Expr variable) { return variable->operands[0]; }

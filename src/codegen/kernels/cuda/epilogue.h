@@ -26,6 +26,11 @@ struct AccRun {
   }
 };
 
+template <class T, int N>
+FLY_INLINE void load_unless_null(Pack<T, N>& to, const void* from) {
+  if (from != nullptr) to = load<N>(static_cast<const T*>(from));
+}
+
 /// An epilogue's loads are hooks of their own, so that they can be issued long before their use.
 /// `run` is a column divided by `kEpilogueWidth`.
 template <class P>
@@ -42,16 +47,22 @@ concept WithEpilogue =
       P::epilogue(p, batch, row, run, column_inputs, element_inputs, row_values, acc);
     };
 
-/// `Threads` threads go over a `TileM` x `TileN` tile, each taking one run in each iteration. Loads
-/// stay `Prefetch` iterations ahead, and the first can be issued while the main loop still runs.
+/// `Threads` threads go over a `TileM` x `TileN` tile, each taking one run in each iteration. The
+/// inputs of `Prefetch` iterations are loaded together, the first while the main loop still runs.
+/// They cannot be loaded one by one: all share a scoreboard, so each use would wait for the latest.
 template <WithEpilogue P, int TileM, int TileN, int Threads, int Prefetch = 4>
 class TileEpilogue {
   using RowValues = typename P::RowValues;
+  using ElementInputs = typename P::ElementInputs;
   static constexpr int kWidth = P::kEpilogueWidth, kRunsPerRow = TileN / kWidth;
   static constexpr int kIterations = ceil_div(TileM * kRunsPerRow, Threads);
   static constexpr int kPrefetch = kIterations < Prefetch ? kIterations : Prefetch;
   /// Then a thread stays in its columns, and loads their inputs once.
   static constexpr bool kColumnIsFixed = Threads % kRunsPerRow == 0;
+  /// Then the next inputs are loaded before these are used, and otherwise after.
+  static constexpr bool kIsDoubleBuffered = kColumnIsFixed &&
+                                            kIterations >
+                                                kPrefetch&& kPrefetch * sizeof(ElementInputs) <= 64;
 
  public:
   static constexpr bool kPrefetchesAll = kIterations <= Prefetch;
@@ -64,8 +75,7 @@ class TileEpilogue {
   /// Must come before `apply`.
   FLY_INLINE void prefetch() {
     if constexpr (kColumnIsFixed) column_inputs_[0] = P::load_column_inputs(p_, batch_, run_at(0));
-#pragma unroll
-    for (int i = 0; i < kPrefetch; ++i) load_inputs(i, i);
+    load_inputs(0);
   }
 
   /// `acc_at(m, n)` gives the `AccRun` at that place in the tile. `row_values` has an entry for
@@ -74,16 +84,21 @@ class TileEpilogue {
   FLY_INLINE void apply(AccAt acc_at, Rows row_values = nullptr) {
 #pragma unroll 1
     for (int first = 0; first < kIterations && m0_ + coord(first).m < m_end_; first += kPrefetch) {
+      const Batch inputs = element_inputs_;
+      const auto load_next = [&] {
+        if (first + kPrefetch < kIterations) load_inputs(first + kPrefetch);
+      };
+      if constexpr (kIsDoubleBuffered) load_next();
 #pragma unroll
       for (int i = 0; i < kPrefetch; ++i) {
         const auto [m, n] = coord(first + i);
         if (m < TileM && m0_ + m < m_end_ && n0_ + n < n_end_) {
           P::epilogue(p_, batch_, m0_ + m, quotient(n0_ + n, kWidth),
-                      column_inputs_[kColumnIsFixed ? 0 : i], element_inputs_[i],
+                      column_inputs_[kColumnIsFixed ? 0 : i], inputs.of[i],
                       __is_empty(RowValues) ? RowValues{} : row_values[m], acc_at(m, n));
         }
-        if (first + i + kPrefetch < kIterations) load_inputs(first + i + kPrefetch, i);
       }
+      if constexpr (!kIsDoubleBuffered) load_next();
     }
   }
 
@@ -102,18 +117,25 @@ class TileEpilogue {
     return quotient(minimum<Index>(n0_ + coord(iteration).n, n_end_ - 1), kWidth);
   }
 
-  FLY_INLINE void load_inputs(int iteration, int into) {
-    if constexpr (!kColumnIsFixed)
-      column_inputs_[into] = P::load_column_inputs(p_, batch_, run_at(iteration));
-    element_inputs_[into] = P::load_element_inputs(
-        p_, batch_, minimum<Index>(m0_ + coord(iteration).m, m_end_ - 1), run_at(iteration));
+  FLY_INLINE void load_inputs(int first) {
+#pragma unroll
+    for (int i = 0; i < kPrefetch; ++i) {
+      if constexpr (!kColumnIsFixed)
+        column_inputs_[i] = P::load_column_inputs(p_, batch_, run_at(first + i));
+      element_inputs_.of[i] = P::load_element_inputs(
+          p_, batch_, minimum<Index>(m0_ + coord(first + i).m, m_end_ - 1), run_at(first + i));
+    }
   }
+
+  struct Batch {
+    ElementInputs of[kPrefetch];
+  };
 
   const typename P::Params& p_;
   u32 thread_;
   Index batch_, m0_, n0_, m_end_, n_end_;
   typename P::ColumnInputs column_inputs_[kColumnIsFixed ? 1 : kPrefetch];
-  typename P::ElementInputs element_inputs_[kPrefetch];
+  Batch element_inputs_;
 };
 
 }  // namespace fly
