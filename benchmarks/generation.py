@@ -4,11 +4,13 @@ python -m benchmarks.generation [--only PATTERN] [--layers N]
 """
 
 import argparse
+import contextlib
 import functools
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import flyback
 import torch
@@ -75,6 +77,20 @@ def seconds(work: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
+@contextlib.contextmanager
+def waits_timed() -> Iterator[list[float]]:
+    waits: list[float] = []
+
+    def timed(kind: Any) -> Any:
+        wait = kind.synchronize
+        return mock.patch.object(
+            kind, "synchronize", lambda own: waits.append(seconds(lambda: wait(own)))
+        )
+
+    with timed(torch.cuda.Event), timed(torch.cuda.Stream):
+        yield waits
+
+
 def one_sequence(model: Any) -> str:
     prompt = torch.randint(1000, (1, 512), device=model.device)
 
@@ -89,7 +105,7 @@ def one_sequence(model: Any) -> str:
 
 
 def batch(prompts: int, length: int, count: int, model: Any) -> str:
-    """The host's share is its processor time, waiting for the GPU included where that spins."""
+    """The host's share is the time in which the scheduler does not wait for the GPU."""
     how = GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=count)
 
     def generate(new_tokens: int) -> None:
@@ -102,10 +118,11 @@ def batch(prompts: int, length: int, count: int, model: Any) -> str:
 
     with model.continuous_batching_context_manager(generation_config=how) as manager:
         generate(2)
-        used, took = time.process_time(), seconds(lambda: generate(count))
-        used = time.process_time() - used
+        with waits_timed() as waits:
+            took = seconds(lambda: generate(count))
     rates = prompts * length / took, prompts * count / took
-    return "{:,.0f} prompt and {:,.0f} new tokens/s".format(*rates) + f", host {used / took:.0%}"
+    host = 1 - sum(waits) / took
+    return "{:,.0f} prompt and {:,.0f} new tokens/s, host {:.0%}".format(*rates, host)
 
 
 LOADS: dict[str, Callable[[Any], str]] = {

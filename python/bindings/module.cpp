@@ -15,6 +15,7 @@
 #include "base/progress.h"
 #include "base/util.h"
 #include "call.h"
+#include "compiler/program_cache.h"
 #include "compiler/toolchain.h"
 #include "interpreter/interpreter.h"
 #include "packaging/package.h"
@@ -82,14 +83,13 @@ using RangeCallback =
 
 std::pair<ExecutablePtr, ExecutablePtr> compile(const std::string& json, const Settings& settings,
                                                 const RangeCallback& range_of) {
-  const import::Model model = import::read_program(json, {}, settings.pytorch);
-  const compiler::Options options = settings.options(model.device);
+  const compiler::Options options = settings.options(parse_device(settings.device));
   runtime::Device& device = settings.interpret.empty()
                                 ? runtime::Device::open(options.target.device, settings.ordinal)
                                 : interpreter::device();
-  compiler::Compiled compiled =
-      compiler::compile(*model.graph, options, options.target, [&](const Parameter& weight) {
-        return std::make_from_tuple<rewrite::ValueRange>(range_of(weight.name));
+  compiler::Programs compiled =
+      compiler::compile_program(json, settings.pytorch, options, [&](const std::string& name) {
+        return std::make_from_tuple<rewrite::ValueRange>(range_of(name));
       });
   return {std::make_shared<runtime::Executable>(std::move(compiled.main), device),
           std::make_shared<runtime::Executable>(std::move(compiled.packer), device)};
@@ -175,7 +175,7 @@ void define_compiler(nb::module_& module) {
         compiler::Toolchain::for_target(settings.options(DeviceKind::Cuda).target);
       },
       unlocked);
-  module.def("check", [](const std::string& json) { import::read_program(json, {}); }, unlocked);
+  module.def("check", compiler::check_program, unlocked);
   module.def("knows_operator", import::knows_operator);
   module.def("add_package_folder", compiler::add_package_folder);
 }

@@ -156,7 +156,7 @@ class CompiledGraph:
         self.complex_results = complex_positions(
             pytree.tree_leaves(module.graph.output_node().args)
         )
-        self.program, self.options = json.dumps(program), options
+        self.program, self.options = json.dumps(program, check_circular=False), options
         _native.check(self.program)
         specs = program["graph_module"]["signature"]["input_specs"]
         self.pick_weights = picker([i for i, spec in enumerate(specs) if "parameter" in spec])

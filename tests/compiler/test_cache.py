@@ -9,7 +9,9 @@ import subprocess
 import pytest
 import torch
 
-from ..harness.support import PROGRAM, saved
+from workloads import linears
+
+from ..harness.support import PROGRAM, compiled, saved
 
 REAL_COMPILER = shutil.which(os.environ.get("CXX", "c++"))
 
@@ -136,3 +138,24 @@ def test_the_least_used_entries_go_first_and_other_files_stay(shop):
 
     shop.variables["FLYBACK_CACHE_MIB"] = "1G"
     assert "FLYBACK_CACHE_MIB must be a whole number" in shop.start("out.fly").communicate()[1]
+
+
+def test_a_deep_model_is_compiled_once_for_weights_of_the_same_ranges(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("FLYBACK_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("FLYBACK_TIMES", "1")
+    model = torch.nn.Sequential(*(linears.Int8ActInt4Weight(64, 64, 32) for _ in range(20)))
+    x = torch.randn(3, 64, dtype=torch.bfloat16)
+
+    def first_call():
+        torch.compiler.reset()
+        return compiled(model, freeze=True)(x), "selecting kernels" in capfd.readouterr().err
+
+    first, has_compiled = first_call()
+    assert has_compiled
+    second, has_compiled = first_call()
+    assert not has_compiled and torch.equal(first, second)
+
+    model[3].weight[5, 7] = 100  # No longer int4.
+    third, has_compiled = first_call()
+    want = model(x).float()
+    assert has_compiled and (third - want).norm() < 0.1 * want.norm()

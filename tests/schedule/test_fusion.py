@@ -104,7 +104,7 @@ def test_small_kernels_of_unequal_rows_share_a_launch(rows, schedule_of):
 
 def test_a_few_largest_are_picked_in_one_kernel(schedule_of):
     def routed(logits, table):
-        return F.embedding(logits.softmax(-1).topk(4).indices, table)
+        return table[logits.softmax(-1).topk(4).indices]
 
     assert kinds_in(schedule_of(routed, torch.randn(3, 32), torch.randn(32, 5))) == ["rows"] * 2
 

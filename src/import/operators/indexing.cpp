@@ -16,9 +16,16 @@ namespace {
 
 Value at_least_1d(Value x) { return x.rank() == 0 ? reshape(x, {1}) : x; }
 
+/// Whether all its elements are positions that a sort gave.
+bool is_from_sort(Value index) {
+  while (index.as<Reindex>() != nullptr) index = index.operand(0);
+  return index.as<Sort>() != nullptr && index.result == 1;
+}
+
 /// Python's indices, which count from the end when negative.
 Value wrapped(Value index, Expr size) {
   index = cast(index, DType::I64);
+  if (is_from_sort(index)) return index;
   return where(index < 0, index + iota(index.graph(), size, DType::I64), index);
 }
 
