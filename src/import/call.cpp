@@ -152,6 +152,13 @@ void Context::require(Expr condition, std::string message) const {
   if (condition != 1) graph_->add(graph::Require{condition, std::move(message)}, {}, {});
 }
 
+Value Context::values_for(Value keys, Value values) const {
+  const Expr length = require_axes(keys.shape(), 2).end()[-2];
+  if (require_axes(values.shape(), 2).end()[-2] == length) return values;
+  require(equal(values.size(-2), length), "an attention's keys and values differ in length");
+  return graph::slice(values, -2, 0, length);
+}
+
 void Context::assume(Expr condition, std::string_view what) const {
   if (caller_checks_guards || condition.is_constant()) return;
   // What PyTorch assumes of a size from the data, it asserts in the graph.

@@ -54,6 +54,9 @@ class Context {
   void require(Value condition) const;
   /// The same for a formula of sizes, which the host checks.
   void require(Expr condition, std::string message) const;
+  /// An attention's values, with as many rows as its keys. PyTorch leaves two dynamic lengths
+  /// apart.
+  Value values_for(Value keys, Value values) const;
   /// Checks what the trace took for granted. PyTorch traces as if no dynamic size were 0 or 1, and
   /// records no guard for what follows from that, such as that `x[:2]` has two elements.
   void assume(Expr condition, std::string_view what) const;

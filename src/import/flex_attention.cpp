@@ -121,6 +121,7 @@ void flex_attention(Call& call, const Subgraph& score_mod, const Subgraph& mask_
     });
   };
   AttentionOperands<Value> in = {per_head(kQuery), per_head(kKey), per_head(kValue)};
+  in.v = call.context.values_for(in.k, in.v);
   const Value score = score_leaf(in.q, in.k);
   const auto optional = [&](size_t position) {
     return position < call.argument_count() ? call.at(position) : Argument();

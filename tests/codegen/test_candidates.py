@@ -149,6 +149,11 @@ def test_narrow_weights_with_a_gate():
     assert_every_candidate_agrees(gated, *operands, family="wgmma")
 
 
+def skinny_columns(rows, arch):
+    """On sm_90, large 4-bit weights go to the streaming GEMM from 9 rows on."""
+    return 1304 if rows > 8 and arch is None else 4504
+
+
 @pytest.mark.parametrize("rows", [1, 6, 11, 16])
 @pytest.mark.parametrize("scheme", ["int4", "bf16"])
 def test_skinny_products(scheme, rows):
@@ -169,7 +174,7 @@ def test_skinny_products(scheme, rows):
     ids=str,
 )
 def test_skinny_products_of_other_codes(spelling, rows, dtype, arch):
-    layer = SPELLINGS[spelling](3200, 4104, 128).to("cuda", dtype)
+    layer = SPELLINGS[spelling](3200, skinny_columns(rows, arch), 128).to("cuda", dtype)
     x = randn(rows, 3200, dtype=dtype)
     assert_every_candidate_agrees(layer, x, family="skinny", freeze=True, arch=arch)
 
@@ -186,7 +191,7 @@ def test_skinny_products_of_other_codes(spelling, rows, dtype, arch):
     ids=str,
 )
 def test_skinny_products_of_quantized_rows(rows, depth, group, dtype, arch):
-    layer = linears.Int8ActInt4Weight(depth, 4504, group).to("cuda", dtype)
+    layer = linears.Int8ActInt4Weight(depth, skinny_columns(rows, arch), group).to("cuda", dtype)
     x = randn(rows, depth, dtype=dtype)
     x[0], x[1] = x[0].abs(), -x[1].abs()  # Their zeros are at the ends of the range.
     assert_every_candidate_agrees(layer, x, family="skinny", freeze=True, arch=arch)

@@ -178,6 +178,19 @@ def test_a_spelling_with_dynamic_sizes(device):
         assert_as_near_as_eager(fast(*on(device, args)), capped_with_shared_keys, args)
 
 
+@pytest.mark.parametrize("attend", [F.scaled_dot_product_attention, flex_attention])
+def test_keys_and_values_with_a_dynamic_length_each(attend):
+    q, k, v = (torch.randn(2, 3, n, 16) for n in (7, 24, 24))
+    for each in k, v:
+        torch._dynamo.mark_dynamic(each, 2)
+    stages = {}
+    fast = compiled(lambda *operands: attend(*operands), observe=stages.__setitem__)
+    torch.testing.assert_close(fast(q, k, v), F.scaled_dot_product_attention(q, k, v))
+    assert "Min(" not in stages["schedule"]  # TMA could not follow a clamped key.
+    with pytest.raises(flyback.Error, match="keys and values differ in length"):
+        fast(q, k, torch.randn(2, 3, 20, 16))
+
+
 # Masks that are data
 
 

@@ -329,9 +329,10 @@ void scaled_dot_product(Call& c) {
     return reshape(expand(cast(x, c.dtype()), whole), {batches, heads, rows, columns});
   };
   const Expr queries = shape.end()[-2], keys = c.tensor("key").size(-2), width = c.self().size(-1);
+  const Value values = c.context.values_for(c.tensor("key"), c.tensor("value"));
   AttentionOperands<Value> in = {per_head(c.self(), queries, width),
                                  per_head(c.tensor("key"), keys, width),
-                                 per_head(c.tensor("value"), keys, shape.back())};
+                                 per_head(values, keys, shape.back())};
   if (element_count(shape) * keys == 0) return c.give(c.constant(0, c.dtype()));
   if (Value bias = c.optional_tensor(c.has("attn_bias") ? "attn_bias" : "attn_mask")) {
     Shape scores = leading;
@@ -371,6 +372,7 @@ void packed_attention(Call& c) {
     });
   };
   AttentionOperands<Value> in = {per_head("query"), per_head("key"), per_head("value")};
+  in.v = c.context.values_for(in.k, in.v);
 
   // Each query takes the bounds of the one sequence that holds it.
   const Value query_bounds = c.tensor("cu_seq_q"), key_bounds = c.tensor("cu_seq_k");

@@ -53,16 +53,11 @@ concept WithEpilogue =
 template <WithEpilogue P, int TileM, int TileN, int Threads, int Prefetch = 4>
 class TileEpilogue {
   using RowValues = typename P::RowValues;
-  using ElementInputs = typename P::ElementInputs;
   static constexpr int kWidth = P::kEpilogueWidth, kRunsPerRow = TileN / kWidth;
   static constexpr int kIterations = ceil_div(TileM * kRunsPerRow, Threads);
   static constexpr int kPrefetch = kIterations < Prefetch ? kIterations : Prefetch;
   /// Then a thread stays in its columns, and loads their inputs once.
   static constexpr bool kColumnIsFixed = Threads % kRunsPerRow == 0;
-  /// Then the next inputs are loaded before these are used, and otherwise after.
-  static constexpr bool kIsDoubleBuffered = kColumnIsFixed &&
-                                            kIterations >
-                                                kPrefetch&& kPrefetch * sizeof(ElementInputs) <= 64;
 
  public:
   static constexpr bool kPrefetchesAll = kIterations <= Prefetch;
@@ -84,21 +79,16 @@ class TileEpilogue {
   FLY_INLINE void apply(AccAt acc_at, Rows row_values = nullptr) {
 #pragma unroll 1
     for (int first = 0; first < kIterations && m0_ + coord(first).m < m_end_; first += kPrefetch) {
-      const Batch inputs = element_inputs_;
-      const auto load_next = [&] {
-        if (first + kPrefetch < kIterations) load_inputs(first + kPrefetch);
-      };
-      if constexpr (kIsDoubleBuffered) load_next();
 #pragma unroll
       for (int i = 0; i < kPrefetch; ++i) {
         const auto [m, n] = coord(first + i);
         if (m < TileM && m0_ + m < m_end_ && n0_ + n < n_end_) {
           P::epilogue(p_, batch_, m0_ + m, quotient(n0_ + n, kWidth),
-                      column_inputs_[kColumnIsFixed ? 0 : i], inputs.of[i],
+                      column_inputs_[kColumnIsFixed ? 0 : i], element_inputs_[i],
                       __is_empty(RowValues) ? RowValues{} : row_values[m], acc_at(m, n));
         }
       }
-      if constexpr (!kIsDoubleBuffered) load_next();
+      if (first + kPrefetch < kIterations) load_inputs(first + kPrefetch);
     }
   }
 
@@ -122,20 +112,16 @@ class TileEpilogue {
     for (int i = 0; i < kPrefetch; ++i) {
       if constexpr (!kColumnIsFixed)
         column_inputs_[i] = P::load_column_inputs(p_, batch_, run_at(first + i));
-      element_inputs_.of[i] = P::load_element_inputs(
+      element_inputs_[i] = P::load_element_inputs(
           p_, batch_, minimum<Index>(m0_ + coord(first + i).m, m_end_ - 1), run_at(first + i));
     }
   }
-
-  struct Batch {
-    ElementInputs of[kPrefetch];
-  };
 
   const typename P::Params& p_;
   u32 thread_;
   Index batch_, m0_, n0_, m_end_, n_end_;
   typename P::ColumnInputs column_inputs_[kColumnIsFixed ? 1 : kPrefetch];
-  Batch element_inputs_;
+  typename P::ElementInputs element_inputs_[kPrefetch];
 };
 
 }  // namespace fly

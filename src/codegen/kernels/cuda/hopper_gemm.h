@@ -83,10 +83,7 @@ class HopperGemm {
   static constexpr int kFirstConsumerRow =
       kEpilogueThreads > kConsumerThreads / 2 ? kTileM / 2 : kTileM / 4;
   /// Named barriers.
-  static constexpr int kMainLoopDone = 1, kLeadTaken = 2, kFirstTurn = 3;
-  /// Consumers that promote take turns at the tensor cores, or both would leave them idle together.
-  static constexpr bool kTakesTurns = P::kPromotes;
-  static constexpr int kLeadSteps = kTakesTurns ? 0 : P::kLeadSteps;
+  static constexpr int kMainLoopDone = 1, kLeadTaken = 2;
   /// Undoes the scaling of converted weights.
   static constexpr f32 kAccScale = P::kConvertsB ? Half2<Element>::kInt8Divisor : 1;
   /// acc[j][i] is in row j * 8 + lane % 4 * 2 + i % 2, and in the thread's column i / 2.
@@ -208,9 +205,8 @@ class HopperGemm {
     const int own_m = kBoxesB == 1 ? warpgroup * kConsumerM : 0,
               own_box = kBoxesB == 1 ? 0 : warpgroup;
     // With one consumer ahead, each has the tensor cores to itself while the other stores its C.
-    bool is_taking_lead = kLeadSteps > 0 && warpgroup == 0;
-    if (warpgroup == 1) pass_turn();
-    if (kLeadSteps > 0 && warpgroup == 1) named_barrier_sync(kLeadTaken, kConsumerThreads);
+    bool is_taking_lead = P::kLeadSteps > 0 && warpgroup == 0;
+    if (P::kLeadSteps > 0 && warpgroup == 1) named_barrier_sync(kLeadTaken, kConsumerThreads);
     ConsumerAcc acc;  // Unless it is promoted into, a tile's first `wgmma` overwrites it.
     for_each_tile(p, [&](const Tile& tile, u32 c_phase) {
       if constexpr (P::kPromotes) clear(acc);
@@ -239,7 +235,7 @@ class HopperGemm {
           multiply(acc, a, b, k > range.begin, previous_done);
         }
         previous_stage = (state++).stage;
-        if (is_taking_lead && (state.stage == kLeadSteps || k + kStepK >= range.end)) {
+        if (is_taking_lead && (state.stage == P::kLeadSteps || k + kStepK >= range.end)) {
           named_barrier_arrive(kLeadTaken, kConsumerThreads);
           is_taking_lead = false;
         }
@@ -277,16 +273,6 @@ class HopperGemm {
         barriers.c_empty.arrive_as_warp();
       }
     });
-    if (warpgroup == 0) wait_for_turn();
-  }
-
-  static FLY_INLINE void wait_for_turn() {
-    if constexpr (kTakesTurns)
-      named_barrier_sync(kFirstTurn + threadIdx.x / kWarpgroupThreads, kConsumerThreads);
-  }
-  static FLY_INLINE void pass_turn() {
-    if constexpr (kTakesTurns)
-      named_barrier_arrive(kFirstTurn + 1 - threadIdx.x / kWarpgroupThreads, kConsumerThreads);
   }
 
   static FLY_INLINE void clear(ConsumerAcc& acc) {
@@ -397,7 +383,6 @@ class HopperGemm {
     const SmemDescriptor<128> a_high{shared_address(tile_a)}, a_low{shared_address(tile_low)};
     barriers.is_split[state.stage].wait(state.phase);
     ConsumerAcc partial;
-    wait_for_turn();
     wgmma_fence();
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
@@ -407,7 +392,6 @@ class HopperGemm {
 #pragma unroll
     for (int k = 0; k < 4; ++k) P::wgmma(partial, b_high[k], a_high.at(k * 32), true);
     wgmma_commit();
-    pass_turn();
     wgmma_wait<0>();
     fence_registers(partial);
 #pragma unroll
@@ -419,13 +403,11 @@ class HopperGemm {
                                       bool accumulates) {
     constexpr int kAdvanceB = P::B::kTransposed ? 16 * 128 : 32;  // 16 lines, or 32 bytes of each.
     const SmemDescriptor<128> b{shared_address(tile_b)};
-    wait_for_turn();
     wgmma_fence();
 #pragma unroll
     for (int k = 0; k < 4; ++k)
       P::wgmma(acc, b.at(k * kAdvanceB), a.at(k * 32), accumulates || k > 0);
     wgmma_commit();
-    pass_turn();
   }
 
   /// Register `i` of this thread's fragment of the `k`-th 16 int8 weights of each column. Their
