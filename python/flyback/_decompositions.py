@@ -81,3 +81,14 @@ def _recurrent_results(x: torch.Tensor, state: Any, *more: Any) -> tuple[torch.T
 def recurrences_kept() -> contextlib.AbstractContextManager[Any]:
     """PyTorch would unroll them, even only to find their shapes, and so fix their length."""
     return _private.faked(dict.fromkeys(RECURRENCES, _recurrent_results))
+
+
+def _encoder_layer_result(x: torch.Tensor, width: int, *_: Any, **__: Any) -> torch.Tensor:
+    """Without it, PyTorch leaves `nn.TransformerEncoderLayer` to eager if a size is dynamic."""
+    if x.size(-1) != width:
+        raise RuntimeError(f"the layer takes a width of {width}, not {x.size(-1)}")
+    return x.new_empty(x.shape)
+
+
+with contextlib.suppress(RuntimeError):  # PyTorch refuses if it has one of its own.
+    torch.library.register_fake("aten::_transformer_encoder_layer_fwd", _encoder_layer_result)

@@ -13,6 +13,7 @@ using program::Site;
 
 /// Work on weights alone is pointed out from this many bytes on.
 constexpr int64_t kNotableBytes = 64 << 10;
+constexpr int64_t kMostExpansion = 64;
 
 Buffer buffer_of(const program::Program& program, const program::Access& access, int64_t bytes) {
   const int index = access.place.index;
@@ -26,8 +27,12 @@ Buffer buffer_of(const program::Program& program, const program::Access& access,
 
 bool expands_weights(const Kernel& kernel) {
   const auto is_plain = [](const Buffer& b) { return b.is_constant || b.written; };
+  // A table that grows from a few numbers, as RoPE's does, is no weight.
+  const auto is_weight = [&](const Buffer& b) {
+    return b.is_constant && b.bytes * kMostExpansion >= kernel.bytes;
+  };
   return kernel.bytes >= kNotableBytes && std::ranges::all_of(kernel.buffers, is_plain) &&
-         std::ranges::any_of(kernel.buffers, &Buffer::is_constant);
+         std::ranges::any_of(kernel.buffers, is_weight);
 }
 
 std::vector<std::string> notes_on(const Signature& signature) {

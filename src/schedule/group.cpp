@@ -182,6 +182,18 @@ std::vector<Group::Placement> Group::placements(const Nest& nest) const {
                   b = unflatten(column, of_columns);
     found.push_back({mapped(sequence(axes.size()), [&](int axis) { return a[axis] + b[axis]; })});
   }
+  // The rows may have an axis of their own, and another hold the columns of all heads.
+  for (const int of_rows : sequence(kernel.batches != 1 && !loads.empty() ? axes.size() : 0)) {
+    int of_columns = of_rows;
+    for (const int axis : orders[0]) of_columns = nest.shape[axis] == 1 ? of_columns : axis;
+    const std::optional<Expr> heads = exact_quotient(nest.shape[of_columns], columns());
+    if (nest.shape[of_rows] != kernel.rows || of_rows == of_columns || !heads) continue;
+    const Shape of_batches =
+        graph::with_size(graph::with_size(nest.shape, of_rows, 1), of_columns, *heads);
+    Indices own = unflatten(batch, of_batches, orders[0]);
+    own[of_rows] = row, own[of_columns] = own[of_columns] * columns() + column;
+    found.push_back({own});
+  }
   // Otherwise both walk one dense buffer, which the kernel may store in an order of its own.
   for (const Store& store : part().stores) {
     const bool is_read = std::ranges::count(loads, store.buffer, &loops::ScalarNode::buffer) > 0;
@@ -355,21 +367,21 @@ bool Group::place_fanned_out(const Nest& nest) {
   return false;
 }
 
-/// A nest that interleaves a GEMM's columns with its rows, as a transposed convolution does, fits
-/// once each axis that it divides has become two.
+/// A nest that reorders the kernel's rows, or interleaves them with its columns as a transposed
+/// convolution does, fits once each axis that it divides has become two.
 bool Group::place_split(const Nest& nest) {
-  if (kernel.kind != Kind::Contraction || !on_gpu_) return false;
+  if (!on_gpu_ || columns() == 1 || nest.columns != 1) return false;
   Nest split = nest;
   for (const Scalar load : own_loads(nest.store)) {
     walk(load->index, [&](Expr part) {
       if (part->kind != symbolic::Kind::Div || std::ssize(split.shape) == kMaxRank) return;
-      const Expr divided = part->operands[0], divisor = part->operands[1];
+      const Expr divisor = part->operands[1];
       const Indices axes = axes_of(split.shape);
-      const auto axis = std::ranges::find(axes, divided) - axes.begin();
-      if (axis == std::ssize(axes) || !divisor.is_constant() ||
-          !divides(divisor, split.shape[axis]))
-        return;
-      split.shape[axis] = split.shape[axis] / divisor;
+      const auto axis = std::ranges::find(axes, part->operands[0]) - axes.begin();
+      if (axis == std::ssize(axes) || divisor->indices != 0) return;
+      const std::optional<Expr> rest = exact_quotient(split.shape[axis], divisor);
+      if (!rest) return;
+      split.shape[axis] = *rest;
       split.shape.push_back(divisor);
       const Indices parts = axes_of(split.shape);
       split.store =

@@ -28,6 +28,14 @@ def test_encoder_layers(norm_first, activation, masks, device):
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
+def test_an_encoder_of_any_length():
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 24, batch_first=True)
+    encoder = torch.nn.TransformerEncoder(layer, 2).eval()
+    fast = compiled(encoder, dynamic=True)
+    for x in torch.randn(3, 5, 16), torch.randn(9, 4, 16).transpose(0, 1):
+        torch.testing.assert_close(fast(x), encoder(x), rtol=1e-4, atol=1e-4, check_stride=True)
+
+
 @pytest.mark.parametrize("how", [{}, {"need_weights": False}, {"average_attn_weights": False}])
 def test_multi_head_attention(how):
     layer = torch.nn.MultiheadAttention(16, 2, batch_first=True).eval()

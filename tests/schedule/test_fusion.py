@@ -115,3 +115,12 @@ def test_a_transposed_convolution_interleaves_its_phases_in_the_epilogue(schedul
 
     schedule = schedule_of(doubled, *random((2, 5, 3, 16), (16, 8, 2, 2)))
     assert kinds_in(schedule)[-1] == "contraction"
+
+
+def test_attention_stores_its_result_sequence_first(schedule_of):
+    def projected(q, k, weight):
+        heads = F.scaled_dot_product_attention(q, k, k)
+        return F.linear(heads.permute(2, 0, 1, 3).reshape(-1, 256), weight)
+
+    schedule = schedule_of(projected, *random((3, 16, 90, 16), (3, 16, 9, 16), (520, 256)))
+    assert kinds_in(schedule) == ["contraction"]
