@@ -205,9 +205,8 @@ def compile_graph(
     try:
         refuse_unfit_gpus(module, chosen)
         refuse_writes_to_host_doubles(module)
-        with _decompositions.composites_kept(
-            n.meta.get("example_value") for n in module.graph.nodes
-        ):
+        values = (node.meta.get("example_value") for node in module.graph.nodes)
+        with _decompositions.composites_kept(values), _decompositions.recurrences_kept(module):
             compiled = with_plain_weights(module, example_inputs, trace, chosen.freeze)
         return eager_on_overlap(compiled, module) if chosen.fallback else compiled
     except Unsupported as error:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch import fx
 
 from . import _native, _private
 
@@ -78,8 +79,13 @@ def _recurrent_results(x: torch.Tensor, state: Any, *more: Any) -> tuple[torch.T
     return outputs, *(own.new_empty(own.shape) for own in states)
 
 
-def recurrences_kept() -> contextlib.AbstractContextManager[Any]:
+def recurrences_kept(
+    traced: fx.GraphModule | None = None,
+) -> contextlib.AbstractContextManager[Any]:
     """PyTorch would unroll them, even only to find their shapes, and so fix their length."""
+    functions = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
+    if traced and not any(node.target in functions for node in traced.graph.nodes):
+        return contextlib.nullcontext()
     return _private.faked(dict.fromkeys(RECURRENCES, _recurrent_results))
 
 

@@ -75,6 +75,16 @@ def test_a_recurrence_of_dynamic_length(device, tmp_path):
         assert_close(program(x), layer(x), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_a_recurrence_that_dynamo_is_allowed_to_trace(kind, device):
+    layer = kind(12, 16, batch_first=True, bidirectional=True).to(device)
+    x, stages = randn(3, 40, 12, device=device), {}
+    with torch._dynamo.config.patch(allow_rnn=True):
+        got = compiled(lambda x: layer(x), observe=stages.__setitem__)(x)
+    assert_close(got, layer(x), rtol=1e-4, atol=1e-4)
+    assert stages["program"].count("launch") < 20
+
+
 def test_a_loop_refuses_random_numbers():
     def noisy(rows):
         return map_rows(lambda row: row + torch.rand_like(row), rows)
