@@ -7,6 +7,7 @@ namespace flyback::import {
 namespace {
 
 bool depends_on_data(Expr formula, const Context& context) {
+  if (formula.is_constant()) return false;  // As most are, and the arguments may be thousands.
   const std::vector<Expr> given = context.graph().signature.sizes();
   return !std::ranges::all_of(sizes_in(formula), [&](Expr size) { return contains(given, size); });
 }

@@ -55,14 +55,16 @@ std::set<int> parameters_read(const program::Program& packer) {
   return read;
 }
 
-Source source_of(const Parameter& weight, const import::Model& model) {
+/// The names of the weights that a checkpoint has, by their addresses.
+using SavedNames = std::map<const char*, std::vector<std::string>>;
+
+Source source_of(const Parameter& weight, const import::Model& model, SavedNames& saved) {
   const Bytes& content = model.weights.at(weight.name);
   Source source{{weight.name}, weight.spec};
   bool is_saved = model.saved.contains(weight.name);
-  for (const std::string& name : model.saved) {
-    const std::string_view other = model.weights.at(name).view;
-    if (name == weight.name || content.view.empty() || other.data() != content.view.data() ||
-        other.size() != content.view.size())
+  for (const std::string& name : saved[content.view.data()]) {
+    if (name == weight.name || content.view.empty() ||
+        model.weights.at(name).view.size() != content.view.size())
       continue;
     source.names.push_back(name);
     is_saved = true;
@@ -86,8 +88,11 @@ std::pair<program::Program, Recipe> compile_entry(const EntryPoint& entry, Store
 
   Recipe recipe{compiled.packer, {}};
   std::vector<Bytes> contents;
+  SavedNames saved;
+  for (const std::string& name : entry.model.saved)
+    saved[weights.at(name).view.data()].push_back(name);
   const auto add_source = [&](const Parameter& weight, bool matters) {
-    Source& source = recipe.sources.emplace_back(matters ? source_of(weight, entry.model)
+    Source& source = recipe.sources.emplace_back(matters ? source_of(weight, entry.model, saved)
                                                          : Source{{}, weight.spec});
     if (ranges.contains(weight.name)) source.assumed = ranges[weight.name];
     contents.push_back(weights.at(weight.name));
