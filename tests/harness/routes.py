@@ -83,7 +83,8 @@ def by_compile(function, calls, device, setup: Setup) -> Built:
 
     def run(*call):
         try:
-            results = fast(*call)
+            with torch._dynamo.config.patch(recompile_limit=len(calls) + 8):
+                results = fast(*call)
         except BackendCompilerFailed as error:
             raise error.inner_exception from None
         except TorchDynamoException as error:
