@@ -12,10 +12,9 @@ namespace {
 constexpr size_t kMostNamedOps = 4;
 
 /// `aten._int_mm.default` gives `int_mm`. Only letters and digits of a model's names get through.
-std::string short_name(std::string_view op) {
-  op.remove_prefix(op.find('.') + 1);
+std::string short_name(const Origin& origin) {
   std::string name;
-  for (const unsigned char letter : op.substr(0, std::min<size_t>(op.find('.'), 14))) {
+  for (const unsigned char letter : origin.bare_op().substr(0, 14)) {
     if (letter < 128 && std::isalnum(letter) != 0) {
       name += static_cast<char>(letter);
     } else if (!name.empty() && name.back() != '_') {
@@ -38,7 +37,7 @@ std::string Job::name() const {
       "to_copy", "to", "clone", "copy", "convert_element_type", "contiguous", ""};
   std::vector<std::string> words;
   for (const OriginRef& origin : kernel.origins) {
-    if (!contains(dull, short_name(origin->op))) push_unique(words, short_name(origin->op));
+    if (!contains(dull, short_name(*origin))) push_unique(words, short_name(*origin));
   }
   if (words.size() > kMostNamedOps) words.erase(words.begin() + kMostNamedOps - 2, words.end() - 2);
   Shape shape = {kernel.batches, kernel.rows, 0};

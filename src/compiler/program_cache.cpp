@@ -52,11 +52,15 @@ std::optional<Programs> restored(const Bytes& entry, const Target& target,
 }  // namespace
 
 void check_program(std::string_view json) {
-  const bool is_cached = json.size() >= kLeastCachedBytes;
+  if (json.size() < kLeastCachedBytes) {
+    import::read_program(json, {});
+    return;
+  }
   const Cache cache("imported programs");
-  if (is_cached && !cache.find(key_of(json)).empty()) return;
+  const std::string key = key_of(json);
+  if (!cache.find(key).empty()) return;
   import::read_program(json, {});
-  if (is_cached) cache.store(key_of(json), {Bytes::own("supported")});
+  cache.store(key, {Bytes::own("supported")});
 }
 
 Programs compile_program(std::string_view json, const import::Settings& settings,

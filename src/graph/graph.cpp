@@ -12,6 +12,11 @@ std::string Origin::str() const {
               line.empty() ? "" : " at " + line);
 }
 
+std::string_view Origin::bare_op() const {
+  const std::string_view name = std::string_view(op).substr(op.find('.') + 1);
+  return name.substr(0, name.find('.'));
+}
+
 }  // namespace flyback
 
 namespace flyback::graph {
@@ -88,6 +93,10 @@ bool Fill::operator==(const Fill& other) const { return bits_of(number) == bits_
 bool Node::has_effect() const {
   const auto* map = std::get_if<Map>(&primitive);
   return results.empty() || as<LoopEnd>() != nullptr || (map != nullptr && map->op == Op::Assert);
+}
+
+void Graph::require(Expr condition, std::string message) {
+  if (condition != 1) add(Require{condition, std::move(message)}, {}, {});
 }
 
 Value Graph::add(Primitive primitive, std::vector<Value> operands, std::vector<Type> results) {

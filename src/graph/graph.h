@@ -22,6 +22,8 @@ struct Origin {
 
   bool operator==(const Origin&) const = default;
   std::string str() const;
+  /// "sort" of "aten.sort.stable".
+  std::string_view bare_op() const;
 };
 using OriginRef = std::shared_ptr<const Origin>;
 
@@ -236,6 +238,8 @@ class Graph {
 
   /// Appends a checked node, or finds its equal. Returns its first result.
   Value add(Primitive primitive, std::vector<Value> operands, std::vector<Type> results);
+  /// Has the host check a formula of sizes, unless it is known to hold.
+  void require(Expr condition, std::string message);
   const std::deque<Node>& nodes() const { return nodes_; }
   std::string str() const;
 

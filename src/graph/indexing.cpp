@@ -31,7 +31,7 @@ std::vector<Value> as_index_operands(const std::vector<Value>& indices, const Sh
 void require_no_positions(Graph& graph, Expr count) {
   const std::string message = "cannot index a tensor that has no elements";
   if (count.is_constant()) fail("{}", message);
-  graph.add(Require{less(count, 1), message}, {}, {});
+  graph.require(less(count, 1), message);
 }
 
 /// The map with formulas in place of its lookups, if all are formulas that are known to be in

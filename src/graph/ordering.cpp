@@ -8,8 +8,8 @@ namespace flyback::graph {
 Value order_of(Value keys) {
   Graph& graph = keys.graph();
   constexpr int64_t kLongest = std::numeric_limits<int32_t>::max();
-  if (const Expr fits = non_negative(kLongest - keys.size(1)); fits != 1)
-    graph.add(Require{fits, "a row to sort must have fewer than 2^31 elements"}, {}, {});
+  graph.require(non_negative(kLongest - keys.size(1)),
+                "a row to sort must have fewer than 2^31 elements");
   return graph.add(Order{}, {keys}, {{DType::I32, keys.shape()}});
 }
 

@@ -150,7 +150,7 @@ void Context::require(Value condition) const {
 }
 
 void Context::require(Expr condition, std::string message) const {
-  if (condition != 1) graph_->add(graph::Require{condition, std::move(message)}, {}, {});
+  graph_->require(condition, std::move(message));
 }
 
 Value Context::values_for(Value keys, Value values) const {

@@ -55,17 +55,16 @@ std::set<int> parameters_read(const program::Program& packer) {
   return read;
 }
 
-/// The names of the weights that a checkpoint has, by their addresses.
-using SavedNames = std::map<const char*, std::vector<std::string>>;
+/// The names of the weights that a checkpoint has, by address and size. Tied ones share both.
+using SavedNames = std::multimap<std::pair<const char*, size_t>, std::string>;
 
-Source source_of(const Parameter& weight, const import::Model& model, SavedNames& saved) {
+Source source_of(const Parameter& weight, const import::Model& model, const SavedNames& saved) {
   const Bytes& content = model.weights.at(weight.name);
   Source source{{weight.name}, weight.spec};
   bool is_saved = model.saved.contains(weight.name);
-  for (const std::string& name : saved[content.view.data()]) {
-    if (name == weight.name || content.view.empty() ||
-        model.weights.at(name).view.size() != content.view.size())
-      continue;
+  const auto [first, last] = saved.equal_range({content.view.data(), content.view.size()});
+  for (const auto& [place, name] : std::ranges::subrange(first, last)) {
+    if (name == weight.name || content.view.empty()) continue;
     source.names.push_back(name);
     is_saved = true;
   }
@@ -89,8 +88,10 @@ std::pair<program::Program, Recipe> compile_entry(const EntryPoint& entry, Store
   Recipe recipe{compiled.packer, {}};
   std::vector<Bytes> contents;
   SavedNames saved;
-  for (const std::string& name : entry.model.saved)
-    saved[weights.at(name).view.data()].push_back(name);
+  for (const std::string& name : entry.model.saved) {
+    const std::string_view content = weights.at(name).view;
+    saved.emplace(std::pair(content.data(), content.size()), name);
+  }
   const auto add_source = [&](const Parameter& weight, bool matters) {
     Source& source = recipe.sources.emplace_back(matters ? source_of(weight, entry.model, saved)
                                                          : Source{{}, weight.spec});

@@ -146,6 +146,29 @@ Refusal Group::why_misplaced(const Nest& nest) const {
                                    : "it reduces whole rows, which that one makes tile by tile";
 }
 
+/// The rows may have an axis of their own, and the innermost in `order` hold the columns of all
+/// heads.
+std::vector<Group::Placement> Group::placements_by_heads(const Nest& nest,
+                                                         const std::vector<int>& order) const {
+  const auto innermost =
+      std::find_if(order.rbegin(), order.rend(), [&](int axis) { return nest.shape[axis] != 1; });
+  if (innermost == order.rend()) return {};
+  const int of_columns = *innermost;
+  const std::optional<Expr> heads = exact_quotient(nest.shape[of_columns], columns());
+  if (!heads) return {};
+  std::vector<Placement> found;
+  for (const int of_rows : sequence(nest.shape.size())) {
+    if (nest.shape[of_rows] != kernel.rows || of_rows == of_columns) continue;
+    const Shape of_batches =
+        graph::with_size(graph::with_size(nest.shape, of_rows, 1), of_columns, *heads);
+    Indices own = unflatten(Expr::index(kBatch, kernel.batches), of_batches, order);
+    own[of_rows] = Expr::index(kRow, kernel.rows);
+    own[of_columns] = own[of_columns] * columns() + Expr::index(kColumn, columns());
+    found.push_back({own});
+  }
+  return found;
+}
+
 std::vector<Group::Placement> Group::placements(const Nest& nest) const {
   const Indices axes = axes_of(nest.shape);
   const Expr count = element_count(nest.shape), rows = kernel.batches * kernel.rows;
@@ -182,18 +205,8 @@ std::vector<Group::Placement> Group::placements(const Nest& nest) const {
                   b = unflatten(column, of_columns);
     found.push_back({mapped(sequence(axes.size()), [&](int axis) { return a[axis] + b[axis]; })});
   }
-  // The rows may have an axis of their own, and another hold the columns of all heads.
-  for (const int of_rows : sequence(kernel.batches != 1 && !loads.empty() ? axes.size() : 0)) {
-    int of_columns = of_rows;
-    for (const int axis : orders[0]) of_columns = nest.shape[axis] == 1 ? of_columns : axis;
-    const std::optional<Expr> heads = exact_quotient(nest.shape[of_columns], columns());
-    if (nest.shape[of_rows] != kernel.rows || of_rows == of_columns || !heads) continue;
-    const Shape of_batches =
-        graph::with_size(graph::with_size(nest.shape, of_rows, 1), of_columns, *heads);
-    Indices own = unflatten(batch, of_batches, orders[0]);
-    own[of_rows] = row, own[of_columns] = own[of_columns] * columns() + column;
-    found.push_back({own});
-  }
+  if (kernel.batches != 1 && !loads.empty())
+    std::ranges::copy(placements_by_heads(nest, orders[0]), std::back_inserter(found));
   // Otherwise both walk one dense buffer, which the kernel may store in an order of its own.
   for (const Store& store : part().stores) {
     const bool is_read = std::ranges::count(loads, store.buffer, &loops::ScalarNode::buffer) > 0;

@@ -35,6 +35,8 @@ class Group {
   std::vector<Scalar> own_loads(const Store& store) const;
 
   std::vector<Placement> placements(const loops::Nest& nest) const;
+  std::vector<Placement> placements_by_heads(const loops::Nest& nest,
+                                             const std::vector<int>& order) const;
   Scalar value_of(Scalar load) const;
   Scalar at_other_column(const Store& store, Scalar load) const;
   bool transposes(const Store& store) const;

@@ -29,11 +29,9 @@ constexpr std::array<SlowOperators, 9> kSlowOperators = {{
     {" multilabel_margin_loss_forward ", true, true, "it compares all pairs of classes"},
 }};
 
-/// "sort" of "aten.sort.stable", and "fft" of every transform.
-std::string_view bare_name(std::string_view op) {
-  if (op.find("fft_") != std::string_view::npos) return "fft";
-  op.remove_prefix(op.find('.') + 1);
-  return op.substr(0, op.find('.'));
+/// As `kSlowOperators` has it, where all transforms share one.
+std::string_view listed_name(const Origin& origin) {
+  return origin.op.find("fft_") != std::string::npos ? "fft" : origin.bare_op();
 }
 
 }  // namespace
@@ -45,7 +43,7 @@ graph::GraphPtr remark_on_operators(const graph::Graph& graph, const Context& co
         element_count(node.results[0].shape).hint() < kLeastRemarkedElements ||
         !seen.insert(node.origin.get()).second)
       continue;
-    const std::string_view name = bare_name(node.origin->op);
+    const std::string_view name = listed_name(*node.origin);
     for (const auto& [names, on_cpu, on_gpu, why] : kSlowOperators) {
       if ((context.target.is_cuda() ? on_gpu : on_cpu) &&
           names.find(text(" {} ", name)) != std::string_view::npos)

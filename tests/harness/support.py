@@ -20,6 +20,11 @@ def compiled(function, dynamic=None, **options):
     )
 
 
+def as_on_a_gpu(device):
+    """The options that give a GPU's schedule, which the interpreter runs where there is none."""
+    return {"interpret": "schedule", "arch": "sm_90"} if device == "cpu" else {}
+
+
 def exported(model, args, folder, **how):
     level = {} if "device" in how else {"arch": DEFAULT_OPTIONS.get("arch")}
     flyback.export(model, args, folder / "exported.fly", **{"tune": False} | level | how)

@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..harness.support import Function, command, compiled, exported, on, saved
+from ..harness.support import Function, as_on_a_gpu, command, compiled, exported, on, saved
 
 BF16 = torch.bfloat16
 LOWEST = torch.finfo(BF16).min
@@ -139,7 +139,7 @@ def test_heads_of_any_width_are_fused_on_a_gpu(device):
     def attend(q, k, v):
         return F.scaled_dot_product_attention(q, k, v[..., :20], is_causal=True)
 
-    stages, how = {}, {"interpret": "schedule", "arch": "sm_90"} if device == "cpu" else {}
+    stages, how = {}, as_on_a_gpu(device)
     check(attend, *operands(length=70, width=36), device=device, observe=stages.__setitem__, **how)
     assert "contraction" not in stages["select"]
 

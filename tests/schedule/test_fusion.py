@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ..harness.support import assert_matches_eager
+from ..harness.support import as_on_a_gpu, assert_matches_eager
 
 BF16 = torch.bfloat16
 
@@ -15,7 +15,7 @@ BF16 = torch.bfloat16
 def schedule_of(device):
     def checked(function, *args):
         stages = {}
-        how = {"interpret": "schedule", "arch": "sm_90"} if device == "cpu" else {}
+        how = as_on_a_gpu(device)
         assert_matches_eager(function, *args, device=device, observe=stages.__setitem__, **how)
         return stages["schedule"]
 

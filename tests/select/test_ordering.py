@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import arange, randint, randn
 from torch.export import Dim
 
-from ..harness.support import assert_matches_eager, compiled, exported, on
+from ..harness.support import as_on_a_gpu, assert_matches_eager, compiled, exported, on
 
 
 def whole(*shape):
@@ -156,7 +156,7 @@ def test_a_gpu_scatters_float_extremes_as_integers(dtype, device):
     args = torch.randn(900, dtype=dtype), randint(900, (1500,)), torch.randn(1500, dtype=dtype)
     args[0][:2] = args[2][:2] = torch.tensor([torch.nan, -torch.nan])
     args[0][2:4] = args[2][2:4] = torch.tensor([torch.inf, -torch.inf])
-    stages, how = {}, {"interpret": "schedule", "arch": "sm_90"} if device == "cpu" else {}
+    stages, how = {}, as_on_a_gpu(device)
     got = compiled(scatter, observe=stages.__setitem__, **how)(*on(device, args))
     torch.testing.assert_close(on("cpu", got), scatter(*args), rtol=0, atol=0, equal_nan=True)
     assert "sort" not in stages["schedule"]

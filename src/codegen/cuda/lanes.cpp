@@ -107,10 +107,18 @@ std::optional<Lanes::Unaligned> Lanes::as_unaligned(Scalar load) const {
   return Unaligned{start, holds * non_negative(end - start - width_)};
 }
 
+bool Lanes::is_plain(Scalar load) const {
+  return !load->uses(kLane) || is_vector(load->index, load->guard, load->dtype);
+}
+
+std::string Lanes::plain_address(Scalar load) {
+  const std::string from = out_.buffer(load->buffer());
+  return text("{} + ({})", from, out_.index(load->index - (load->uses(kLane) ? lane_ : 0)));
+}
+
 bool Lanes::can_load_at_once(Scalar scalar) const {
   return scalar->kind == loops::Kind::Load && !is_by_value(out_.module(), scalar->buffer()) &&
-         (!scalar->uses(kLane) || is_vector(scalar->index, scalar->guard, scalar->dtype) ||
-          as_permuted(scalar) || as_unaligned(scalar));
+         (is_plain(scalar) || as_permuted(scalar) || as_unaligned(scalar));
 }
 
 std::vector<Scalar> Lanes::independent_loads(std::span<const Scalar> roots) const {
@@ -126,24 +134,20 @@ std::string Lanes::pack_type(Scalar load) const {
 }
 
 std::optional<std::string> Lanes::address_of_pack(Scalar load) {
-  const bool moves = load->uses(kLane);
-  if (load->guard != 1 || (moves && !is_vector(load->index, load->guard, load->dtype)))
-    return std::nullopt;
-  const std::string from = out_.buffer(load->buffer());
-  return text("{} + ({})", from, out_.index(load->index - (moves ? lane_ : 0)));
+  if (load->guard != 1 || !is_plain(load)) return std::nullopt;
+  return plain_address(load);
 }
 
 std::string Lanes::load_pack(Scalar load, const std::string& wanted) {
-  const bool moves = load->uses(kLane);
-  const bool is_plain = !moves || is_vector(load->index, load->guard, load->dtype);
-  const std::optional<Permuted> permuted = is_plain ? std::nullopt : as_permuted(load);
+  const bool plain = is_plain(load);
+  const std::optional<Permuted> permuted = plain ? std::nullopt : as_permuted(load);
   const std::string from = out_.buffer(load->buffer()),
                     guard = both(wanted, out_.condition(permuted ? permuted->guard : load->guard));
   if (permuted) {
     return text("permuted<{}>(load<{}>({} + ({}){}))", join(permuted->elements), width_, from,
                 out_.index(permuted->start), guard.empty() ? "" : ", " + guard);
   }
-  if (!is_plain) {
+  if (!plain) {
     const Unaligned run = as_unaligned(load).value();
     const std::string first = out_.index(run.start), holds = out_.condition(run.holds);
     return text(
@@ -151,11 +155,10 @@ std::string Lanes::load_pack(Scalar load, const std::string& wanted) {
         "{}; }})",
         width_, from, first, holds, guard.empty() ? "true" : guard, out_.index(load->index));
   }
-  const std::string start = out_.index(load->index - (moves ? lane_ : 0));
+  const std::string address = plain_address(load);
   if (load->guard.uses(kLaneBit))
-    return text("load_ragged<{}>({} + ({}), [&](int lane) {{ return {}; }})", width_, from, start,
-                guard);
-  return text("load<{}>({} + ({}){})", moves ? width_ : 1, from, start,
+    return text("load_ragged<{}>({}, [&](int lane) {{ return {}; }})", width_, address, guard);
+  return text("load<{}>({}{})", load->uses(kLane) ? width_ : 1, address,
               guard.empty() ? "" : ", " + guard);
 }
 

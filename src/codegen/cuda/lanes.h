@@ -45,6 +45,9 @@ class Lanes {
     Expr start, holds;
   };
   std::optional<Unaligned> as_unaligned(Scalar load) const;
+  /// Whether it is one vector, or one element for all lanes.
+  bool is_plain(Scalar load) const;
+  std::string plain_address(Scalar load);
 
   Printer& out_;
   int64_t width_;

@@ -62,12 +62,13 @@ class SharedTransposition {
       for (const int i : sequence(transposed_.size()))
         out.bind(element.transposed[i], text("tile{}{}", i, element.place));
     }
+    std::vector<Scalar> checks;
     for (const Element& element : stored)
-      load_shared_by_outers(out, known_before_tiles(out, element, loops::Kind::Checked));
-    for (const Element& element : stored) {
-      for (const Scalar check : known_before_tiles(out, element, loops::Kind::Checked)) {
-        if (!check->uses(Digits::kOuter)) out.value(check);
-      }
+      std::ranges::copy(known_before_tiles(out, element, loops::Kind::Checked),
+                        std::back_inserter(checks));
+    load_shared_by_outers(out, checks);
+    for (const Scalar check : checks) {
+      if (!check->uses(Digits::kOuter)) out.value(check);
     }
 
     out.line("#pragma unroll 1");

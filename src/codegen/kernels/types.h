@@ -35,6 +35,10 @@ struct e5m2 {
   u8 bits;
 };
 
+/// Its ulp is 1, so bits(x + kRoundingMagic) = bits(kRoundingMagic) + round(x) for |x| < 2^22.
+constexpr f32 kRoundingMagic = 0x1.8p23F;
+constexpr f64 kWideRoundingMagic = 0x1.8p52;
+
 template <class A, class B>
 constexpr bool kSame = false;
 template <class A>

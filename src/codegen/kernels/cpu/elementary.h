@@ -59,9 +59,6 @@ constexpr f32 kLog2E = 1.44269504F, kLn2 = 0.693147181F;
 constexpr f64 kPi = 3.141592653589793;
 /// The high part's product with an exponent is exact.
 constexpr f64 kWideLn2High = 0x1.62e42feep-1, kWideLn2Low = 0x1.a39ef35793c76p-33;
-/// Its ulp is 1, so bits(x + kRoundingMagic) = bits(kRoundingMagic) + round(x) for |x| < 2^22.
-constexpr f32 kRoundingMagic = 0x1.8p23F;
-constexpr f64 kWideRoundingMagic = 0x1.8p52;
 
 /// A NaN stays.
 template <class T>

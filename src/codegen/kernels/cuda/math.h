@@ -50,14 +50,11 @@ FLY_INLINE f32 one_plus_erf(f32 x) {
   return x < 0 ? erfc : 2 - erfc;
 }
 
-/// Floats near it have an ulp of 1, so adding it rounds, and leaves the integer in the low bits.
-constexpr f32 kRounder = 0x1.8p23F;
-
-/// kRounder + clamp(round(x), -ZeroPoint, High - ZeroPoint), without the slow conversion unit. A
-/// NaN gives the lowest, whose code 0 it would be cast to.
+/// kRoundingMagic + clamp(round(x), -ZeroPoint, High - ZeroPoint), without the slow conversion
+/// unit. A NaN gives the lowest, whose code 0 it would be cast to.
 template <int ZeroPoint, int High>
 FLY_INLINE f32 rounded_within_codes(f32 x) {
-  return ::fminf(::fmaxf(x, -ZeroPoint), High - ZeroPoint) + kRounder;
+  return ::fminf(::fmaxf(x, -ZeroPoint), High - ZeroPoint) + kRoundingMagic;
 }
 
 template <int ZeroPoint, int High>
@@ -67,7 +64,7 @@ FLY_INLINE u8 quantized(f32 x) {
 
 template <int ZeroPoint, int High>
 FLY_INLINE f32 quantized_as_f32(f32 x) {
-  return rounded_within_codes<ZeroPoint, High>(x) - (kRounder - ZeroPoint);
+  return rounded_within_codes<ZeroPoint, High>(x) - (kRoundingMagic - ZeroPoint);
 }
 
 /// Within 2 ulp. That never changes how a quotient of two bf16 numbers rounds to bf16.
