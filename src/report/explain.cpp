@@ -14,6 +14,8 @@ using program::Site;
 /// Work on weights alone is pointed out from this many bytes on.
 constexpr int64_t kNotableBytes = 64 << 10;
 constexpr int64_t kMostExpansion = 64;
+/// A kernel that moves at least this many bytes, and this many times the example's, is pointed out.
+constexpr int64_t kLeastOutgrownBytes = 1 << 20, kOutgrownFactor = 64;
 
 Buffer buffer_of(const program::Program& program, const program::Access& access, int64_t bytes) {
   const int index = access.place.index;
@@ -33,6 +35,14 @@ bool expands_weights(const Kernel& kernel) {
   };
   return kernel.bytes >= kNotableBytes && std::ranges::all_of(kernel.buffers, is_plain) &&
          std::ranges::any_of(kernel.buffers, is_weight);
+}
+
+/// Sizes with a declared range have variants for all of it.
+bool outgrows_example(const Kernel& kernel) {
+  const auto has_no_range = [](Expr size) { return size->high > kLargestDeclared; };
+  return kernel.bytes >= kLeastOutgrownBytes &&
+         kernel.bytes / kOutgrownFactor > kernel.about.bytes.hint() &&
+         std::ranges::any_of(sizes_in(kernel.about.bytes), has_no_range);
 }
 
 std::vector<std::string> notes_on(const Signature& signature) {
@@ -176,6 +186,8 @@ void Gatherer::add(const program::Program& program, const program::Launch& launc
     kernel.about.boundary = "it starts another graph";
   if (expands_weights(kernel))
     kernel.about.costs.emplace_back("weights are expanded in memory on every call");
+  if (outgrows_example(kernel))
+    kernel.about.costs.emplace_back("the call is far larger than the example that was compiled");
   for (const std::string& cost : kernel.about.costs) report.add_cost(cost, kernel.main_modules());
   report.kernels.push_back(std::move(kernel));
 }

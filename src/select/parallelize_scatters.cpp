@@ -151,9 +151,9 @@ class RowScatter {
     return has_narrow_rows() || updates_.count()->high <= (1 << 14);
   }
 
-  /// Whether a pass over all places would cost far more than one over the updates.
+  /// Whether a pass over all places could cost far more than one over the updates.
   bool is_sparse() const {
-    return places_.hint() > 16 * count_.hint() && (places_ * width_).hint() > (1 << 20);
+    return places_.hint() > 16 * count_.hint() && (places_ * width_)->high > (1 << 20);
   }
 
   /// They are checked. Scatters of different widths at the same indices get the same node. Keys

@@ -14,8 +14,6 @@ namespace {
 /// In multiplications. Outside these bounds, the best kernels no longer change with the size.
 constexpr double kLeastWork = 0x1p24, kMostWork = 0x1p34;
 constexpr int kMostVariants = 8;
-/// A size that may be larger than this has no range to speak of.
-constexpr int64_t kLargestDeclared = 1 << 20;
 
 using Values = std::unordered_map<Expr, int64_t>;
 

@@ -15,8 +15,6 @@ using namespace graph;
 namespace {
 
 constexpr int64_t kLongestReduction = 32768, kLongestScan = 8192, kPiece = 2048;
-/// A length that may be larger than this has no range to speak of.
-constexpr int64_t kUndeclared = 1 << 20;
 constexpr int64_t kFewRows = 4;
 
 /// A channels-last image is read in about this many pieces of a channel, which fill a GPU.
@@ -152,7 +150,7 @@ bool is_long(const Node& node, const Target& target) {
   const Shape& shape = node.operands[0].shape();
   const int64_t longest = scans ? kLongestScan : kLongestReduction;
   // A few rows that grow far beyond the example would leave most processors idle.
-  const bool may_grow = shape.back()->high > kUndeclared && (target.is_cuda() || !scans) &&
+  const bool may_grow = shape.back()->high > kLargestDeclared && (target.is_cuda() || !scans) &&
                         !counts_pieces(shape.back()) &&
                         element_count(std::span(shape).first(shape.size() - 1))->high <= kFewRows;
   return shape.back().hint() > longest || may_grow;

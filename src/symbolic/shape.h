@@ -40,6 +40,9 @@ Expr replaced(Expr expr, Expr variable, Expr by);
 /// How far `expr` moves for each step of `variable`, on average and at the hints.
 double slope(Expr expr, Expr variable);
 
+/// A size that may be larger than this has no range to speak of.
+inline constexpr int64_t kLargestDeclared = 1 << 20;
+
 /// Splits `variable` into runs of `length`. `variable` then counts the runs, and `lane` moves in
 /// one.
 struct Runs {

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,57 @@ at_each_level = pytest.mark.parametrize("arch", LEVELS)
 
 def randn(*shape, dtype=torch.float32):
     return torch.randn(shape).to(dtype)
+
+
+@pytest.mark.parametrize(("length", "dynamic"), [(7, False), (21, False), (79, False), (21, True)])
+def test_rows_that_are_no_whole_vectors(length, dynamic):
+    """Their last vector overlaps its neighbour. No element may count or be updated twice."""
+
+    def rows(x, counts, scales):
+        counts.mul_(scales[:, None].int())
+        return (
+            x.softmax(1),
+            x.sum(1),
+            x.sign().prod(1),
+            x.argmax(1),
+            (x > 0).sum(1),
+            x * scales[:, None],
+        )
+
+    fast = compiled(rows, dynamic=dynamic)
+    for n in (length, 2, 15, 16, 17, 64, 131) if dynamic else (length,):
+        x, scales = torch.randint(1, 4, (6, n)).float() * randn(6, n).sign(), torch.arange(2.0, 8)
+        x[0, -2:], x[1] = torch.nan, -torch.inf
+        counts, eager_counts = (torch.ones(6, n, dtype=torch.int32) for _ in range(2))
+        got, want = fast(x, counts, scales), rows(x, eager_counts, scales)
+        torch.testing.assert_close((got, counts), (want, eager_counts), equal_nan=True)
+
+
+def test_rows_are_cut_where_their_indices_bend(tmp_path):
+    def copies(x, y):
+        padded = [F.pad(x, (2, 1, 1, 0), mode) for mode in ("reflect", "replicate", "constant")]
+        return (
+            *padded,
+            torch.cat([x, y.exp(), x.flip(2)], 2),
+            x.roll(-2, 2),
+            F.pad(x, (-1, 3), "replicate"),
+        )
+
+    def case(width, other):
+        return randn(3, 5, width), randn(3, 5, other)
+
+    code = []
+    observe = lambda stage, text: code.append(text) if stage == "code" else None  # noqa: E731
+    assert_matches_eager(copies, *case(40, 9), observe=observe)
+    reads = [line for text in code for line in text.splitlines() if "read(" in line]
+    assert reads and not any(
+        re.search(r"(imum|remainder)[^(]*\([^()]*lane", line) for line in reads
+    )
+
+    sizes = [{2: torch.export.Dim.AUTO}] * 2
+    program = exported(copies, case(40, 9), tmp_path, dynamic_shapes=sizes)
+    for args in (case(3, 2), case(17, 70), case(130, 16)):
+        torch.testing.assert_close(program(*args), copies(*args))
 
 
 @at_each_level

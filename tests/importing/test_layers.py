@@ -1,5 +1,6 @@
 """The operators that stand for whole layers."""
 
+import flyback
 import pytest
 import torch
 
@@ -81,3 +82,25 @@ def test_experts_weights_are_not_copied(rows, target, tmp_path):
     done = command("compile", source, "-o", tmp_path / "m.fly", "--no-tune", "--stages", *target)
     arena = int((done.stdout + done.stderr).partition("arena of ")[2].split()[0])
     assert arena < weights[0].nbytes
+
+
+@pytest.mark.parametrize(
+    ("points", "mode", "has_gemm"),
+    [
+        (26, "use_mm_for_euclid_dist_if_necessary", True),
+        (25, "use_mm_for_euclid_dist_if_necessary", False),
+        (3, "use_mm_for_euclid_dist", True),
+        (26, "donot_use_mm_for_euclid_dist", False),
+    ],
+)
+def test_distances_use_a_gemm_where_eager_does(points, mode, has_gemm, tmp_path):
+    def distances(a, b):
+        return torch.cdist(a, b, compute_mode=mode)
+
+    args, stages = (torch.randn(2, points, 32), torch.randn(20, 32)), {}
+    assert_matches_eager(distances, *args, observe=stages.__setitem__)
+    assert ("contraction" in stages["import"]) == has_gemm
+    source, path = saved(distances, args, tmp_path / "m.pt2"), tmp_path / "m.fly"
+    command("compile", source, "-o", path)
+    torch.testing.assert_close(flyback.load(path)(*args), distances(*args))
+    assert ("contraction" in command("explain", path, "--json").stdout) == has_gemm

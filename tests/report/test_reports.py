@@ -174,6 +174,13 @@ def test_explain_points_out_what_costs_speed():
     assert "synchronisation" in str(flyback.explain(compiled(torch.nonzero), *ROWS))
 
 
+def test_explain_points_out_a_call_that_outgrows_the_first():
+    fast, large = compiled(lambda x: x.softmax(1), dynamic=True), torch.randn(3000, 200)
+    fast(large[:5, :7].clone())
+    assert not flyback.explain(fast, large[:9, :20].clone()).json()["costs"]
+    assert "far larger than the example" in str(flyback.explain(fast, large))
+
+
 def test_explain_of_a_compiled_model_matches_the_file(deep, device):
     fast = compiled(Deep().to(device), freeze=True)
     report = flyback.explain(fast, ROWS[0].to(device)).json()

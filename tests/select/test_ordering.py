@@ -162,6 +162,18 @@ def test_a_gpu_scatters_float_extremes_as_integers(dtype, device):
     assert "sort" not in stages["schedule"]
 
 
+def test_a_tiny_first_call_gets_the_sparse_scatter_of_a_large_one(device):
+    def kernels_for(places):
+        torch.compiler.reset()
+        stages, how = {}, as_on_a_gpu(device) | {"dynamic": True}
+        args = whole(places), skewed(9, places), whole(9)
+        add = lambda x, at, values: x.index_add(0, at, values)  # noqa: E731
+        assert_matches_eager(add, *args, device=device, observe=stages.__setitem__, **how)
+        return stages["select"]
+
+    assert kernels_for(200) == kernels_for(2_000_000)
+
+
 def test_a_grouped_scatter_checks_its_indices(device):
     add = compiled(lambda x, at, rows: x.index_add(0, at, rows))
     at = randint(50, (2000,))

@@ -4,6 +4,13 @@
 
 namespace flyback::codegen::cpu {
 
+bool updates_in_place(const Job& job) {
+  const std::vector<Store>& stores = job.kernel.parts[0].stores;
+  const std::vector<BufferId> read = job.module.buffers_read(stores);
+  return std::ranges::any_of(stores,
+                             [&](const Store& store) { return contains(read, store.buffer); });
+}
+
 TaskLoop::TaskLoop(Printer& out, std::string_view variable, Expr count, Expr elements)
     : per_task(ceil_div(kElementsPerTask, std::max<int64_t>(elements.hint(), 1))),
       out_(out),

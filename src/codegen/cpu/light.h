@@ -8,6 +8,9 @@ namespace flyback::codegen::cpu {
 /// Less work than this is not worth waking a thread for.
 inline constexpr int64_t kElementsPerTask = 8192;
 
+/// Whether the kernel reads what it writes, so that no element may be computed twice.
+bool updates_in_place(const Job& job);
+
 /// Deals out `count` items of `elements` each to tasks. An item is a row, or a few rows.
 class TaskLoop {
  public:

@@ -1,10 +1,10 @@
 // Elementwise work and reductions on the CPU: loops over rows and columns, of which the one that
 // walks memory in order is vectorized.
 #include <bit>
-#include <set>
 
 #include "base/util.h"
 #include "codegen/cpu/light.h"
+#include "codegen/cpu/spans.h"
 #include "codegen/digits.h"
 #include "codegen/passes.h"
 
@@ -19,7 +19,9 @@ constexpr int64_t kMaxCarried = 32768;
 /// How many accumulators a reduction has. They fill a vector even when elements are bytes.
 constexpr int64_t kLanes = 64, kLeastVector = 8;
 constexpr int64_t kMaxUnrolledColumns = 15, kMaxInterleaved = 4;
-constexpr size_t kMaxParts = 16;
+constexpr int64_t kWidestTail = 16, kNarrowestTail = 4;
+/// In elementwise work on a longer run, the remainder costs too little to be worth more code.
+constexpr int64_t kLongestRunWithTail = 512;
 
 /// A reduction's `LaneReducer` or `LaneArgReducer`.
 class Reducer {
@@ -33,10 +35,14 @@ class Reducer {
              register_type(dtype), lanes, name_, literal(neutral(combiner, dtype), dtype));
   }
 
-  void add(Printer& out, std::string_view lane, const std::string& position) const {
-    const std::string element = out.value(reduction_->operands[0]);
-    if (finds()) return out.line("{}.update({}, {}, {});", name_, lane, element, position);
-    out.line("{}", Accumulator(reduction_).update(of_lane(lane), element, position));
+  /// Where pieces overlap, it leaves out the slots below `repeated`. See `for_each_piece`.
+  void add(Printer& out, const std::string& position, bool overlaps) const {
+    std::string element = out.value(reduction_->operands[0]);
+    if (finds()) return out.line("{}.update(slot, {}, {});", name_, element, position);
+    const Accumulator accumulator(reduction_);
+    if (overlaps && accumulator.combiner != Combiner::Min && accumulator.combiner != Combiner::Max)
+      element = text("i32(slot) < repeated ? {} : {}", accumulator.start, element);
+    out.line("{}", accumulator.update(of_lane("slot"), element, position));
   }
 
   std::string of_lane(std::string_view lane) const {
@@ -71,7 +77,10 @@ class RowsEmitter {
     if (columns_ == 1) unroll_interleaving(), fold_into_rows(), block_transposition();
     if (!is_column_major()) {
       const TaskLoop tasks(out_, "row", rows_, columns_);
-      for (const auto& [stores, columns] : parts_of_a_row()) emit_along(stores, columns);
+      const Span row{stores_, columns_};
+      for (const Span& span :
+           limit_ || spreads_ ? std::vector{row} : linear_spans(out_.pool(), row))
+        emit_along(span.stores, span.columns);
       return tasks.finish(job_);
     }
     // A piece is as many rows as are vectorized together.
@@ -282,43 +291,33 @@ class RowsEmitter {
   /// One element of a pass, which is at the column `position` and at `place` in the carriers.
   void emit_element(const Pass& pass, const std::vector<Reducer>& reducers,
                     const std::vector<std::string>& carriers, const std::string& position,
-                    const std::string& place) {
+                    const std::string& place, bool overlaps = false) {
     branch_around_gathers(pass.roots);
-    for (const Reducer& each : reducers) each.add(out_, "slot", position);
+    for (const Reducer& each : reducers) each.add(out_, position, overlaps);
     for (size_t i = 0; i < carriers.size(); ++i)
       out_.line("{}[{}] = {};", carriers[i], place, out_.value(pass.carried[i]));
     for (const Scalar root : pass.roots) out_.value(root);  // Every load comes before any store.
     for (const Store& store : pass.stores) out_.store(store);
   }
 
-  /// Elementwise work is cut where a guard changes, as between the inputs of a concatenation. Each
-  /// part then has loads without masks, and computes only its own side of each `where`.
-  std::vector<std::pair<std::vector<Store>, Expr>> parts_of_a_row() const {
-    const std::vector<Scalar> roots = out_.pool().roots_of(stores_);
-    const Expr column = Expr::index(kColumn, columns_);
-    std::set<int64_t> ends;
-    const auto add_cut = [&](Expr part) {
-      if (part->kind != symbolic::Kind::NonNegative || !part.uses(column->indices)) return;
-      const Expr first = replaced(part->operands[0], column, 0),
-                 step = replaced(part->operands[0], column, 1) - first;
-      if (!first.is_constant() || step == 0 || part->operands[0] != first + step * column) return;
-      if (step.is_constant())
-        ends.insert((step->value > 0 ? ceil_div(-first, step) : first / -step + 1)->value);
+  /// The width of the overlapping vectors that end a run, in place of a scalar remainder loop. It
+  /// is 0 if there is no remainder, or if doing an element twice would be wrong or slow.
+  int64_t tail_width(const Pass& pass, const Runs& runs) const {
+    const int64_t width = std::bit_floor<uint64_t>(std::min(runs.length.hint(), kWidestTail));
+    if (limit_ || width < kNarrowestTail || divides(width, runs.length) ||
+        (pass.reductions.empty() && runs.length.hint() > kLongestRunWithTail) ||
+        updates_in_place(job_))
+      return 0;
+    const auto is_plain = [&](Expr index) {
+      return !index.uses(runs.lane->indices) || !(index - runs.lane).uses(runs.lane->indices);
     };
-    for (const Scalar scalar : loops::in_order(roots))
-      walk(scalar->index, add_cut), walk(scalar->guard, add_cut);
-    if (!columns_.is_constant() || limit_ || spreads_ || ends.empty() || ends.size() >= kMaxParts ||
-        !loops::all_of_kind(roots, loops::Kind::Reduce).empty())
-      return {{stores_, columns_}};
-    ends.insert(columns_->value);
-    std::vector<std::pair<std::vector<Store>, Expr>> parts;
-    for (int64_t begin = 0; const int64_t end : ends) {
-      if (end <= begin || end > columns_->value) continue;
-      loops::Substitution within(out_.pool(), kColumn, begin + Expr::index(kColumn, end - begin));
-      parts.emplace_back(mapped(stores_, [&](const Store& store) { return within(store); }),
-                         end - std::exchange(begin, end));
-    }
-    return parts;
+    const bool is_vectorized = std::ranges::all_of(pass.stores, is_plain, &Store::offset) &&
+                               std::ranges::all_of(out_.missing(pass.roots), [&](Scalar each) {
+                                 return each->kind != loops::Kind::Checked &&
+                                        (each->kind != loops::Kind::Load ||
+                                         (each->inputs.empty() && is_plain(each->index)));
+                               });
+    return is_vectorized ? width : 0;
   }
 
   /// The lanes are columns of one row.
@@ -327,8 +326,8 @@ class RowsEmitter {
     const Runs runs(column,
                     limit_ || spreads_ ? columns : plain_run_length(out_.pool(), stores, column));
     const Passes plan = plan_passes(out_.pool(), split_into_runs(out_.pool(), stores, runs));
-    const int64_t most = std::clamp<int64_t>(runs.length->high, 1, kLanes),
-                  slots = std::bit_floor<uint64_t>(most);
+    const int64_t most = std::min(runs.length->high, std::max(runs.length.hint(), kWidestTail)),
+                  slots = std::bit_floor<uint64_t>(std::clamp<int64_t>(most, 1, kLanes));
     const std::string position = out_.index(runs.split(runs.whole));
     for (const Pass& pass : plan.passes) {
       out_.hoist(pass.roots, {kColumn, kLane});
@@ -342,17 +341,21 @@ class RowsEmitter {
       hoist_padding(out_, pass.roots, runs.length);
       if (spreads_) spread_shared_loads(pass.roots);
       out_.line("const Index lanes = {};", out_.index(limit_.value_or(runs.length)));
-      if (reducers.empty()) {
-        open_lanes(out_, pass.roots, "lane", "lanes");
-      } else {
-        out_.open("for_each_piece<{}>(lanes, [&](Index first, auto slots) FLY_INLINE_LAMBDA",
-                  slots);
+      const int64_t tail = tail_width(pass, runs);
+      const bool has_pieces = !reducers.empty() || tail > 0;
+      if (has_pieces) {
+        out_.open(
+            "for_each_piece<{}, {}>(lanes, [&](Index first, auto slots, i32 repeated) "
+            "FLY_INLINE_LAMBDA",
+            slots, tail);
         open_lanes(out_, pass.roots, "slot", "slots");
         out_.line("const Index lane = first + slot;");
+      } else {
+        open_lanes(out_, pass.roots, "lane", "lanes");
       }
-      emit_element(pass, reducers, carriers, position, position);
+      emit_element(pass, reducers, carriers, position, position, tail > 0);
       out_.close();
-      if (!reducers.empty()) out_.close(");");
+      if (has_pieces) out_.close(");");
       out_.close();
 
       for (const Reducer& each : reducers) each.bind_result(out_);

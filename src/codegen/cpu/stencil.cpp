@@ -19,9 +19,7 @@ constexpr int64_t kLeastChannels = 8;
 /// kernel must not read what it writes.
 int64_t pixels_per_tile(const Job& job, Expr line) {
   const schedule::Part& part = job.kernel.parts[0];
-  const std::vector<BufferId> read = job.module.buffers_read(part.stores);
-  const bool may_overlap = std::ranges::none_of(
-      part.stores, [&](const Store& store) { return contains(read, store.buffer); });
+  const bool may_overlap = !updates_in_place(job);
   // Each pixel repeats the epilogue, and a small window saves few loads.
   const int64_t most =
       std::min<int64_t>(part.columns->value > 9 ? 7 : 4, kMostUnrolledTaps / part.columns->value);

@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "base/util.h"
+#include "graph/products.h"
 #include "graph/reducing.h"
 #include "import/operators.h"
 
@@ -142,6 +143,24 @@ std::vector<int> other_axes(const Call& c) {
   return others;
 }
 
+/// |a - b|^2 = |a|^2 + |b|^2 - 2 a . b, which cancels for near points, as it does in eager.
+Value distances_by_gemm(const Call& c) {
+  const Value a = c.self(), b = c.tensor("x2");
+  const auto squares = [](Value points) { return sum(widen(points) * widen(points)); };
+  const Value products = contract(a, b, {.tf32 = c.context.tf32_products});
+  return map(Op::Sqrt, {maximum(squares(a) + transpose(squares(b)) - products * 2, 0)});
+}
+
+/// Eager uses a GEMM in mode 1, never in mode 2, and by default for more than 25 points.
+Value distances(const Call& c) {
+  constexpr int64_t kMostDirectPoints = 25;
+  const Value a = c.self(), b = c.tensor("x2");
+  const int64_t mode = c.integer("compute_mode", 0);
+  const bool has_many = max(a.size(-2), b.size(-2))->low > kMostDirectPoints;
+  if (c.real("p", 2) == 2 && (mode == 1 || (mode == 0 && has_many))) return distances_by_gemm(c);
+  return norm(unsqueeze(widen(a), -2) - unsqueeze(b, -3), c.real("p", 2));
+}
+
 Value condensed_distances(const Call& c) {
   const Value x = c.self();
   const Expr n = require_axes(x.shape(), 2)[0], pairs = c.shape().at(0);
@@ -199,9 +218,8 @@ void add_normalizations(Operators& ops) {
         widen(cast(c.self(), c.dtype())) - c.tensor("x2") + c.operand("eps", c.dtype(), 1e-6);
     return norm(gap.rank() == 0 ? reshape(gap, {1}) : gap, c.real("p", 2));
   });
-  ops.add("cdist _cdist_forward _euclidean_dist", [](Call& c) {
-    return norm(unsqueeze(widen(c.self()), -2) - unsqueeze(c.tensor("x2"), -3), c.real("p", 2));
-  });
+  ops.add("cdist _cdist_forward", distances);
+  ops.add("_euclidean_dist", distances_by_gemm);
   ops.add("pdist _pdist_forward", condensed_distances);
   ops.add("cosine_similarity", [](Call& c) {
     const Shape shape = broadcast_shape(std::vector{c.self(), c.tensor("x2")});

@@ -35,14 +35,24 @@ FLY_INLINE int tile_extent(i64 total, i64 start, int tile) {
 
 #define FLY_INLINE_LAMBDA __attribute__((always_inline))
 
-/// Calls `visit(first, length)` for pieces of `count`. Whole ones have a length that the compiler
-/// knows, which lets a reduction's accumulators stay in registers.
-template <int Length, class Visit>
+/// Calls `visit(first, length, repeated)` for pieces of `count`. Whole ones have a length that the
+/// compiler knows, which lets a reduction's accumulators stay in registers. The remainder goes in
+/// pieces of `Tail`, unless that is 0. The last one then ends at `count`, and its first `repeated`
+/// elements have been visited before.
+template <int Length, int Tail, class Visit>
 FLY_INLINE void for_each_piece(i64 count, Visit visit) {
   const i64 whole = count / Length * Length;
 #pragma GCC unroll 1
-  for (i64 first = 0; first < whole; first += Length) visit(first, Length);
-  if (whole < count) visit(whole, count - whole);
+  for (i64 first = 0; first < whole; first += Length) visit(first, Length, 0);
+  if (Tail == 0 || count < Tail) {
+    if (whole < count) visit(whole, count - whole, 0);
+    return;
+  }
+#pragma GCC unroll 1
+  for (i64 next = whole; next < count; next += Tail) {
+    const i64 first = minimum<i64>(next, count - Tail);
+    visit(first, Tail, i32(next - first));
+  }
 }
 
 /// A bool stays a byte, since GCC does not vectorize a select between two `bool`s.
@@ -94,7 +104,9 @@ struct LaneReducer {
   T values[Lanes];
 
   FLY_INLINE explicit LaneReducer(T start) {
-    for (T& value : values) value = start;
+    // A loop that stores zeros would become `rep stos`, which is slow to start.
+#pragma GCC unroll 64
+    for (int i = 0; i < Lanes; ++i) values[i] = start;
   }
 
   template <int Half = Lanes / 2, class Combine>
@@ -102,6 +114,7 @@ struct LaneReducer {
     if constexpr (Half == 0) {
       return values[0];
     } else {
+      FLY_LANES
       for (int i = 0; i < Half; ++i) values[i] = combine(values[i], values[i + Half]);
       return reduce<Half / 2>(combine);
     }
@@ -126,12 +139,16 @@ struct LaneArgReducer {
     indices.values[lane] = wins ? index : old_index;
   }
 
-  FLY_INLINE i64 reduce() const {
-    Found<T> found = {best.values[0], indices.values[0]};
-#pragma GCC unroll 1
-    for (int i = 1; i < Lanes; ++i)
-      found = better<Largest>(found, {best.values[i], indices.values[i]});
-    return found.index;
+  /// The least index of the lanes that hold the extreme.
+  FLY_INLINE i64 reduce() {
+    const T extreme = LaneReducer<T, Lanes>(best).reduce(
+        [](T a, T b) { return Largest ? maximum(a, b) : minimum(a, b); });
+    FLY_LANES
+    for (int i = 0; i < Lanes; ++i) {
+      const T own = best.values[i];
+      indices.values[i] = (own == extreme) | (own != own) ? indices.values[i] : kNone;
+    }
+    return indices.reduce([](i64 a, i64 b) { return minimum(a, b); });
   }
 };
 
