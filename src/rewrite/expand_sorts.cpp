@@ -1,3 +1,6 @@
+#include <bit>
+#include <cmath>
+
 #include "graph/arithmetic.h"
 #include "graph/indexing.h"
 #include "graph/ordering.h"
@@ -16,6 +19,8 @@ constexpr int64_t kTinyRow = 16, kFewPairs = 1 << 16;
 constexpr int64_t kShortRow = 2048;
 /// Up to this many are picked from a short row one by one, and up to that many by their rank.
 constexpr int64_t kMostPicked = 8, kMostRanked = 1024;
+/// Shorter blocks would leave too many candidates to be worth a pass of their own.
+constexpr int64_t kShortestBlock = 16;
 
 /// So few that a launch costs more than a number written for each.
 constexpr int64_t kFewKeys = 1 << 14;
@@ -81,6 +86,44 @@ Value smallest_positions(Value keys, Expr count) {
   return slice(scatter_along(slots, -1, places, positions(keys), {}, true), -1, 0, count);
 }
 
+bool may_be_long(Expr row) { return row.hint() > kShortRow || row->high > 32 * kShortRow; }
+
+/// The first `count` of `sorted_positions`.
+Value first_positions(Value keys, Expr count) {
+  const Expr n = keys.size(1);
+  if (count.is_constant() && count->value <= kMostPicked && count != n && !may_be_long(n) &&
+      keys.dtype() == DType::I32)
+    return picked_positions(keys, count->value);
+  if (count == n || !may_be_long(n) || count.hint() > kMostRanked)
+    return slice(sorted_positions(keys), -1, 0, count);
+  const Value chosen = smallest_positions(keys, count);
+  return gather(chosen, -1, sorted_positions(gather(keys, -1, chosen)));
+}
+
+/// The block for `first_by_blocks`, or 0. At sqrt(n / count), both of its selections are as short.
+int64_t prefilter_block(Expr n, Expr count) {
+  if (n.hint() <= kShortRow || !count.is_constant() || count == 0) return 0;
+  const auto block = static_cast<int64_t>(
+      std::bit_floor(static_cast<uint64_t>(2 * std::sqrt(n.hint() / count->value))));
+  return block >= kShortestBlock ? block : 0;
+}
+
+/// As `first_positions`, in one pass over the row. The first `count` keys lie in the `count` blocks
+/// whose least keys come first, so only those are searched.
+Value first_by_blocks(Value keys, Expr count, int64_t block) {
+  const Expr rows = keys.size(0), blocks = ceil_div(keys.size(1), block), kept = min(count, blocks);
+  const Shape shape = {rows, blocks, block};
+  const Indices at = axes_of(shape);
+  const Value blocked =
+      reindex_padded(keys, shape, {at[0], at[1] * block + at[2]}, highest(keys.dtype()));
+  const Value best = first_positions(select(reduce(blocked, Combiner::Min), -1, 0), kept);
+  // In the row's own order, which decides between equal keys.
+  const Value chosen = gather(best, -1, sorted_positions(best));
+  const Value candidates = gather(blocked, 1, expand(unsqueeze(chosen, 2), {rows, kept, block}));
+  const Value found = first_positions(reshape(candidates, {rows, kept * block}), count);
+  return gather(chosen, -1, found / block) * block + (found & (block - 1));
+}
+
 /// The inverse of `sort_keys`.
 Value from_keys(Value keys, DType dtype, bool descending) {
   if (descending) keys = ~keys;
@@ -107,18 +150,10 @@ std::vector<Value> spell_out(const Node& old, const std::vector<Value>& operands
   const auto* how = std::get_if<Sort>(&old.primitive);
   if (how == nullptr) return {};
   const Value rows = operands[0], keys = sort_keys(rows, how->descending);
-  const Expr count = old.results[0].shape[1], n = rows.size(1);
-  const bool may_be_long = n.hint() > kShortRow || n->high > 32 * kShortRow;
-  Value order;
-  if (count.is_constant() && count->value <= kMostPicked && count != n && !may_be_long &&
-      keys.dtype() == DType::I32) {
-    order = picked_positions(keys, count->value);
-  } else if (count != n && may_be_long && count.hint() <= kMostRanked) {
-    const Value chosen = smallest_positions(keys, count);
-    order = gather(chosen, -1, sorted_positions(gather(keys, -1, chosen)));
-  } else {
-    order = slice(sorted_positions(keys), -1, 0, count);
-  }
+  const Expr count = old.results[0].shape[1];
+  const int64_t block = prefilter_block(keys.size(1), count);
+  const Value order =
+      block > 0 ? first_by_blocks(keys, count, block) : first_positions(keys, count);
   return {gather(rows, -1, order), order};
 }
 

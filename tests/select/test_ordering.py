@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import arange, randint, randn
 from torch.export import Dim
+from torch.utils._pytree import tree_leaves
 
 from ..harness.support import as_on_a_gpu, assert_matches_eager, compiled, exported, on
 
@@ -57,6 +58,26 @@ def test_top_k(length, device):
 
     x = torch.rand(37, length).argsort().float() - 50
     assert_equal(compiled(top)(x.to(device)), top(x))
+
+
+def test_top_k_of_a_long_row_by_blocks(device, tmp_path):
+    """Of equal keys the first wins, as in a stable sort. Rows may be far shorter than the example."""
+
+    def top(x):
+        return x.topk(5), x.topk(30, largest=False)
+
+    def by_sorting(x):
+        high, low = x.sort(stable=True, descending=True), x.sort(stable=True)
+        return [part[:, :5] for part in high], [part[:, :30] for part in low]
+
+    rows = whole(3, 9001), whole(2, 31), torch.full((2, 70), torch.inf), randn(2, 40_000)
+    rows[0][1, 8990:], rows[3][0, -20:] = torch.nan, -9
+    sizes = [{0: Dim.AUTO, 1: Dim("length", min=31)}]
+    program = exported(top, (rows[0].to(device),), tmp_path, dynamic_shapes=sizes)
+    for x in rows:
+        assert_equal(tree_leaves(program(x.to(device))), tree_leaves(by_sorting(x)))
+    got = compiled(top, **as_on_a_gpu(device))(rows[0].to(device))
+    assert_equal(tree_leaves(got), tree_leaves(by_sorting(rows[0])))
 
 
 def test_searches(device, tmp_path):

@@ -3,20 +3,60 @@
 #include "codegen/passes.h"
 
 namespace flyback::codegen::cpu {
+namespace {
 
-Generated generate_scan(const Job& job) {
+/// Only the running total is scalar. Each block of its elements is computed by vectors beforehand.
+Generated scan_along_rows(const Job& job) {
+  constexpr int kBlock = 256;
   const schedule::Part& part = job.kernel.parts[0];
   const Scalar scan = part.stores[0].value;
   const Accumulator total(scan);
   Printer out(job.module, DeviceKind::Cpu);
   const TaskLoop tasks(out, "row", job.kernel.rows, part.columns);
-  out.line("{} running = {};", total.type, total.start);
-  out.open("for (Index column = 0; column < {}; ++column)", out.index(part.columns));
-  out.line("{}", total.update("running", out.value(scan->operands[0]), "column"));
+  out.line("{0} running = {1}, elements[{2}];", total.type, total.start, kBlock);
+  out.open("for (Index first = 0; first < {}; first += {})", out.index(part.columns), kBlock);
+  out.line("const Index last = minimum<Index>({}, first + {});", out.index(part.columns), kBlock);
+  out.line("FLY_LANES");
+  out.open("for (Index column = first; column < last; ++column)");
+  out.line("elements[column - first] = {};", out.value(scan->operands[0]));
+  out.close();
+  out.open("for (Index column = first; column < last; ++column)");
+  out.line("{}", total.update("running", "elements[column - first]", "column"));
   out.bind(scan, "running");
   out.store(part.stores[0]);
   out.close();
+  out.close();
   return tasks.finish(job);
+}
+
+/// Each lane has the running total of one of the `rows`, which lie side by side in memory.
+Generated scan_across_rows(const Job& job, const Runs& rows) {
+  const schedule::Part& part = job.kernel.parts[0];
+  const Store store = split_into_runs(job.module.pool, part.stores, rows)[0];
+  const Accumulator total(store.value);
+  Printer out(job.module, DeviceKind::Cpu);
+  const PieceLoop tasks(out, rows, part.columns);
+  out.line("LaneReducer<{}, {}> running{{{}}};", total.type, kLanes, total.start);
+  out.open("for (Index column = 0; column < {}; ++column)", out.index(part.columns));
+  tasks.open_lanes();
+  out.line("{}",
+           total.update("running.values[slot]", out.value(store.value->operands[0]), "column"));
+  out.bind(store.value, "running.values[slot]");
+  out.store(store);
+  out.close();
+  out.close();
+  return tasks.finish(job);
+}
+
+}  // namespace
+
+Generated generate_scan(const Job& job) {
+  const std::vector<Store>& stores = job.kernel.parts[0].stores;
+  const Expr row = Expr::index(loops::kRow, job.kernel.rows);
+  const Runs rows(row, plain_run_length(job.module.pool, stores, row));
+  const bool is_column_major = rows.length.hint() >= kLeastVector &&
+                               !(rows.split(stores[0].offset) - rows.lane).uses(rows.lane->indices);
+  return is_column_major ? scan_across_rows(job, rows) : scan_along_rows(job);
 }
 
 Generated generate_scatter(const Job& job) {

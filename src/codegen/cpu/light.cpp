@@ -29,4 +29,29 @@ Generated TaskLoop::finish(const Job& job, std::string_view header) const {
   return generated;
 }
 
+PieceLoop::PieceLoop(Printer& out, const Runs& rows, Expr columns)
+    : out_(out),
+      rows_per_piece_(min(rows.length, kLanes)),
+      tasks_(out, "piece",
+             exact_quotient(rows.whole->operands[0], rows.length).value() *
+                 ceil_div(rows.length, kLanes),
+             columns * rows_per_piece_) {
+  out.line("const Index row = piece / ({0}), first = piece % ({0}) * {1};",
+           out.index(ceil_div(rows.length, kLanes)), kLanes);
+  out.line("const Index slots = tile_extent({}, first, {});", out.index(rows.length), kLanes);
+}
+
+void PieceLoop::open_lanes() const {
+  out_.line("FLY_LANES");
+  out_.open("for (Index slot = 0; slot < slots; ++slot)");
+  out_.line("const Index lane = first + slot;");
+}
+
+Generated PieceLoop::finish(const Job& job) const {
+  Generated generated = tasks_.finish(job);
+  generated.tile =
+      text("{} x {} rows per task, vectorized across rows", tasks_.per_task, rows_per_piece_);
+  return generated;
+}
+
 }  // namespace flyback::codegen::cpu

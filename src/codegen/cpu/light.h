@@ -8,6 +8,11 @@ namespace flyback::codegen::cpu {
 /// Less work than this is not worth waking a thread for.
 inline constexpr int64_t kElementsPerTask = 8192;
 
+/// How many accumulators a reduction has. They fill a vector even when elements are bytes.
+inline constexpr int64_t kLanes = 64;
+/// Fewer elements than this are not worth a vector.
+inline constexpr int64_t kLeastVector = 8;
+
 /// Whether the kernel reads what it writes, so that no element may be computed twice.
 bool updates_in_place(const Job& job);
 
@@ -24,6 +29,22 @@ class TaskLoop {
  private:
   Printer& out_;
   Expr count_;
+};
+
+/// For a kernel that is vectorized across its rows. A piece is up to `kLanes` rows of one run.
+class PieceLoop {
+ public:
+  /// Opens a `TaskLoop` over the pieces, in which `row` counts the runs.
+  PieceLoop(Printer& out, const Runs& rows, Expr columns);
+
+  /// Opens the vectorized loop of `slot` over a piece, in which `lane` is the place in the run.
+  void open_lanes() const;
+  Generated finish(const Job& job) const;
+
+ private:
+  Printer& out_;
+  Expr rows_per_piece_;
+  TaskLoop tasks_;
 };
 
 }  // namespace flyback::codegen::cpu

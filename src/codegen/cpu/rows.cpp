@@ -16,8 +16,6 @@ using loops::kRow;
 
 /// The most elements of a value that stay on the stack from one pass to the next.
 constexpr int64_t kMaxCarried = 32768;
-/// How many accumulators a reduction has. They fill a vector even when elements are bytes.
-constexpr int64_t kLanes = 64, kLeastVector = 8;
 constexpr int64_t kMaxUnrolledColumns = 15, kMaxInterleaved = 4;
 constexpr int64_t kWidestTail = 16, kNarrowestTail = 4;
 /// In elementwise work on a longer run, the remainder costs too little to be worth more code.
@@ -83,17 +81,10 @@ class RowsEmitter {
         emit_along(span.stores, span.columns);
       return tasks.finish(job_);
     }
-    // A piece is as many rows as are vectorized together.
     const Runs runs(Expr::index(kRow, rows_), run_of_rows());
-    const Expr pieces_per_run = ceil_div(runs.length, kLanes),
-               piece_rows = min(runs.length, kLanes);
-    const TaskLoop tasks(out_, "piece", exact_quotient(rows_, runs.length).value() * pieces_per_run,
-                         columns_ * piece_rows);
-    emit_across(runs, pieces_per_run);
-    Generated generated = tasks.finish(job_);
-    generated.tile =
-        text("{} x {} rows per task, vectorized across rows", tasks.per_task, piece_rows);
-    return generated;
+    const PieceLoop pieces(out_, runs, columns_);
+    emit_across(runs, pieces);
+    return pieces.finish(job_);
   }
 
  private:
@@ -368,20 +359,12 @@ class RowsEmitter {
   }
 
   /// The lanes are rows, which go through the columns together.
-  void emit_across(const Runs& runs, Expr pieces_per_run) {
+  void emit_across(const Runs& runs, const PieceLoop& pieces) {
     // Passes are planned while rows are whole, since `kLane` there means a column.
     Passes plan = plan_passes(out_.pool(), stores_);
     loops::Substitution split(out_.pool(), kRow, runs.split(runs.whole));
     const auto split_all = [&](auto& items) {
       for (auto& item : items) item = split(item);
-    };
-    out_.line("const Index row = piece / ({0}), first = piece % ({0}) * {1};",
-              out_.index(pieces_per_run), kLanes);
-    out_.line("const Index slots = tile_extent({}, first, {});", out_.index(runs.length), kLanes);
-    const auto open_lanes = [&] {
-      out_.line("FLY_LANES");
-      out_.open("for (Index slot = 0; slot < slots; ++slot)");
-      out_.line("const Index lane = first + slot;");
     };
     const std::string place = text("column * {} + slot", kLanes);
     for (Pass& pass : plan.passes) {
@@ -393,7 +376,7 @@ class RowsEmitter {
       out_.line("#pragma GCC unroll 1");
       out_.open("for (Index column = 0; column < {}; ++column)", out_.index(columns_));
       hoist_divisions(pass);
-      open_lanes();
+      pieces.open_lanes();
       emit_element(pass, reducers, carriers, "column", place);
       out_.close();
       out_.close();
@@ -404,7 +387,7 @@ class RowsEmitter {
     }
     if (plan.row_stores.empty()) return;
     split_all(plan.row_stores);
-    open_lanes();
+    pieces.open_lanes();
     for (const Store& store : plan.row_stores) out_.store(store);
     out_.close();
   }
