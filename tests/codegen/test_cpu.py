@@ -50,6 +50,20 @@ def test_rows_that_are_no_whole_vectors(length, dynamic):
         torch.testing.assert_close((got, counts), (want, eager_counts), equal_nan=True)
 
 
+def test_arithmetic_after_gathers_has_a_loop_of_its_own():
+    def look_up(table, at):
+        first = table[at.clamp(0, 299)]
+        return F.gelu(first + table[(first * 40).abs().long() + at]).softmax(1)
+
+    table, at, code = randn(900).clamp(-3, 3), torch.randint(700, (5, 150)), []
+    observe = lambda stage, text: code.append(text) if stage == "code" else None  # noqa: E731
+    assert_matches_eager(look_up, table, at, observe=observe)
+    assert any("piece0[slot]" in text for text in code)
+    at[4, 149] = 900
+    with pytest.raises(flyback.Error, match="out of range"):
+        compiled(look_up)(table, at)
+
+
 def test_rows_are_cut_where_their_indices_bend(tmp_path):
     def copies(x, y):
         padded = [F.pad(x, (2, 1, 1, 0), mode) for mode in ("reflect", "replicate", "constant")]

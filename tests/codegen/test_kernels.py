@@ -100,7 +100,14 @@ def test_attention(queries, keys, width, dtype, mask, device):
 def test_reductions_and_scans(shape, device):
     def reduce(x):
         along_rows = F.layer_norm(x, shape[1:]), x.softmax(1), x.max(1), (x > 0).cumsum(1)
-        return along_rows, x.softmax(0), x.argmin(0), x.mean(), (x > 0).cumsum(0)
+        return (
+            along_rows,
+            x.softmax(0),
+            x.argmin(0),
+            x.mean(),
+            (x > 0).cumsum(0),
+            x.sigmoid().cumprod(1),
+        )
 
     assert_matches_eager(reduce, randn(*shape), device=device)
 

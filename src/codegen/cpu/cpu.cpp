@@ -31,6 +31,12 @@ Generated generate(const Job& job) {
   return stencil ? *stencil : generate_rows(job);
 }
 
+int lane_divisions(Expr formula) {
+  int count = 0;
+  walk(formula, [&](Expr part) { count += is_division(part, symbolic::index_bit(kLane)); });
+  return count;
+}
+
 Expr plain_run_length(const loops::Pool& pool, const std::vector<Store>& stores, Expr variable) {
   if (variable.is_constant()) return 1;
   const Expr extent = variable->operands[0];
@@ -52,10 +58,7 @@ Expr plain_run_length(const loops::Pool& pool, const std::vector<Store>& stores,
   return std::ranges::min(lengths, {}, [&](Expr length) {
     const Runs runs(variable, length);
     int remaining = 0;
-    for (const Expr division : divisions) {
-      walk(runs.split(division),
-           [&](Expr part) { remaining += is_division(part, symbolic::index_bit(kLane)); });
-    }
+    for (const Expr division : divisions) remaining += lane_divisions(runs.split(division));
     return std::pair(remaining, -length.hint());
   });
 }

@@ -25,6 +25,9 @@ Generated generate_tiled_gemm(const Job& job);
 Generated generate_skinny_gemm(const Job& job);
 Generated generate_attention(const Job& job);
 
+/// How many quotients and remainders in it depend on the lane. Each keeps a loop scalar.
+int lane_divisions(Expr formula);
+
 /// The length of the runs of `variable` within which the stores' formulas have the fewest
 /// divisions, so that loops over such runs have plain strides. It is the whole extent if nothing
 /// divides.

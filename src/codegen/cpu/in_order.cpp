@@ -5,23 +5,28 @@
 namespace flyback::codegen::cpu {
 namespace {
 
-/// Only the running total is scalar. Each block of its elements is computed by vectors beforehand.
+/// Costly elements are computed by vectors, a block ahead of the scalar running total. Cheap ones
+/// hide in that total's latency.
 Generated scan_along_rows(const Job& job) {
-  constexpr int kBlock = 256;
+  constexpr int kBlock = 256, kLeastCost = 8;
   const schedule::Part& part = job.kernel.parts[0];
-  const Scalar scan = part.stores[0].value;
+  const Scalar scan = part.stores[0].value, element = scan->operands[0];
   const Accumulator total(scan);
   Printer out(job.module, DeviceKind::Cpu);
   const TaskLoop tasks(out, "row", job.kernel.rows, part.columns);
-  out.line("{0} running = {1}, elements[{2}];", total.type, total.start, kBlock);
+  out.line("{} running = {};", total.type, total.start);
   out.open("for (Index first = 0; first < {}; first += {})", out.index(part.columns), kBlock);
   out.line("const Index last = minimum<Index>({}, first + {});", out.index(part.columns), kBlock);
-  out.line("FLY_LANES");
+  if (cost_of(loops::in_order({&element, 1})) >= kLeastCost) {
+    out.line("{} elements[{}];", total.type, kBlock);
+    out.line("FLY_LANES");
+    out.open("for (Index column = first; column < last; ++column)");
+    out.line("elements[column - first] = {};", out.value(element));
+    out.close();
+    out.bind(element, "elements[column - first]");
+  }
   out.open("for (Index column = first; column < last; ++column)");
-  out.line("elements[column - first] = {};", out.value(scan->operands[0]));
-  out.close();
-  out.open("for (Index column = first; column < last; ++column)");
-  out.line("{}", total.update("running", "elements[column - first]", "column"));
+  out.line("{}", total.update("running", out.value(element), "column"));
   out.bind(scan, "running");
   out.store(part.stores[0]);
   out.close();

@@ -4,6 +4,13 @@
 
 namespace flyback::codegen::cpu {
 
+int cost_of(const std::vector<Scalar>& steps) {
+  int cost = 0;
+  for (const Scalar step : steps)
+    cost += step->kind == loops::Kind::Apply ? traits(step->op()).cost : 0;
+  return cost;
+}
+
 bool updates_in_place(const Job& job) {
   const std::vector<Store>& stores = job.kernel.parts[0].stores;
   const std::vector<BufferId> read = job.module.buffers_read(stores);

@@ -13,6 +13,9 @@ inline constexpr int64_t kLanes = 64;
 /// Fewer elements than this are not worth a vector.
 inline constexpr int64_t kLeastVector = 8;
 
+/// The sum of `OpTraits::cost` over the arithmetic among `steps`.
+int cost_of(const std::vector<Scalar>& steps);
+
 /// Whether the kernel reads what it writes, so that no element may be computed twice.
 bool updates_in_place(const Job& job);
 

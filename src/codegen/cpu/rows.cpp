@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "base/util.h"
+#include "codegen/cpu/gathers.h"
 #include "codegen/cpu/light.h"
 #include "codegen/cpu/spans.h"
 #include "codegen/digits.h"
@@ -254,24 +255,6 @@ class RowsEmitter {
     });
   }
 
-  /// A gather keeps its loop scalar, so a `where` may as well skip one that it does not choose, as
-  /// for most elements of `x[mask] = y`.
-  void branch_around_gathers(const std::vector<Scalar>& roots) {
-    for (const Scalar where : out_.missing(roots)) {
-      if (!where->is(Op::Select)) continue;
-      const auto own = out_.missing({&where->operands[1], 1});
-      if (std::ranges::none_of(own, [](Scalar s) { return s->kind == loops::Kind::Checked; }) ||
-          std::ranges::any_of(own, &loops::ScalarNode::may_fail))
-        continue;
-      const std::string name = out_.fresh("chosen"), condition = out_.value(where->operands[0]);
-      out_.line("{} {} = {};", register_type(where->dtype), name, out_.value(where->operands[2]));
-      out_.open("if ({})", condition);
-      out_.line("{} = {};", name, out_.value(where->operands[1]));
-      out_.close();
-      out_.bind(where, name);
-    }
-  }
-
   void hoist_divisions(const Pass& pass) {
     for (const Scalar scalar : out_.missing(pass.roots))
       out_.hoist_divisions(scalar->index, kLane), out_.hoist_divisions(scalar->guard, kLane);
@@ -283,7 +266,7 @@ class RowsEmitter {
   void emit_element(const Pass& pass, const std::vector<Reducer>& reducers,
                     const std::vector<std::string>& carriers, const std::string& position,
                     const std::string& place, bool overlaps = false) {
-    branch_around_gathers(pass.roots);
+    branch_around_gathers(out_, pass.roots);
     for (const Reducer& each : reducers) each.add(out_, position, overlaps);
     for (size_t i = 0; i < carriers.size(); ++i)
       out_.line("{}[{}] = {};", carriers[i], place, out_.value(pass.carried[i]));
@@ -333,12 +316,15 @@ class RowsEmitter {
       if (spreads_) spread_shared_loads(pass.roots);
       out_.line("const Index lanes = {};", out_.index(limit_.value_or(runs.length)));
       const int64_t tail = tail_width(pass, runs);
-      const bool has_pieces = !reducers.empty() || tail > 0;
+      const std::vector<Scalar> gathers =
+          slots >= kLeastVector ? gathers_worth_a_loop(out_, pass.roots) : std::vector<Scalar>();
+      const bool has_pieces = !reducers.empty() || tail > 0 || !gathers.empty();
       if (has_pieces) {
         out_.open(
             "for_each_piece<{}, {}>(lanes, [&](Index first, auto slots, i32 repeated) "
             "FLY_INLINE_LAMBDA",
             slots, tail);
+        gather_piece(out_, gathers, slots);
         open_lanes(out_, pass.roots, "slot", "slots");
         out_.line("const Index lane = first + slot;");
       } else {

@@ -6,13 +6,13 @@ namespace flyback::codegen::cpu {
 namespace {
 
 using loops::kColumn;
-using symbolic::Kind;
 
 constexpr size_t kMostSpans = 16;
 
 /// What changes its sign where `part` goes from one linear formula to another. Equal operands of a
 /// minimum or a maximum may go to either side.
 std::vector<Expr> bends_of(Expr part, Expr row_length) {
+  using symbolic::Kind;
   const std::vector<Expr>& of = part->operands;
   if (part->kind == Kind::NonNegative) return {of[0]};
   if (part->kind == Kind::Min || part->kind == Kind::Max) return {of[0] - of[1], of[1] - of[0]};
