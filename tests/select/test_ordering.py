@@ -61,7 +61,7 @@ def test_top_k(length, device):
 
 
 def test_top_k_of_a_long_row_by_blocks(device, tmp_path):
-    """Of equal keys the first wins, as in a stable sort. Rows may be far shorter than the example."""
+    """The first of equal keys wins, as in a stable sort, also in rows far from the example."""
 
     def top(x):
         return x.topk(5), x.topk(30, largest=False)
