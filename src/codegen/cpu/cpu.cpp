@@ -64,7 +64,7 @@ Expr plain_run_length(const loops::Pool& pool, const std::vector<Store>& stores,
 }
 
 void hoist_padding(Printer& out, std::span<const Scalar> roots, Expr lanes) {
-  constexpr int64_t kMostZeros = 8192;  // As in `zeros`.
+  constexpr int64_t kMostZeros = 8192;  // As in `kZeros`.
   for (const Scalar load : out.missing(roots)) {
     if (load->kind != loops::Kind::Load || load->guard == 1 || !load->uses(kLane) ||
         !load->inputs.empty() || lanes->high > kMostZeros)
@@ -73,7 +73,7 @@ void hoist_padding(Printer& out, std::span<const Scalar> roots, Expr lanes) {
     if ((start + load->guard).uses(symbolic::index_bit(kLane))) continue;
     const std::string name = out.fresh("from"), condition = out.condition(load->guard),
                       buffer = out.buffer(load->buffer());
-    out.line("const auto* {} = {} ? {} + ({}) : zeros<{}>();", name, condition, buffer,
+    out.line("const auto* {} = {} ? {} + ({}) : kZeros<{}>;", name, condition, buffer,
              out.index(start), stored_type(load->dtype));
     out.bind(load,
              text(load->dtype == DType::Bool ? "bool(read({}, lane))" : "read({}, lane)", name));

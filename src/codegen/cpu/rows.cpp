@@ -18,7 +18,9 @@ using loops::kRow;
 /// The most elements of a value that stay on the stack from one pass to the next.
 constexpr int64_t kMaxCarried = 32768;
 constexpr int64_t kMaxUnrolledColumns = 15, kMaxInterleaved = 4;
-constexpr int64_t kWidestTail = 16, kNarrowestTail = 4;
+constexpr int64_t kWidestTail = 16;
+/// GCC sizes all of a loop's vectors by its narrowest type, which should fill this much.
+constexpr int64_t kLeastTailBytes = 16, kLeastPieceBytes = 64;
 /// In elementwise work on a longer run, the remainder costs too little to be worth more code.
 constexpr int64_t kLongestRunWithTail = 512;
 
@@ -29,9 +31,10 @@ class Reducer {
       : reduction_(reduction), name_(out.fresh("reducer")) {
     const DType dtype = reduction->operands[0]->dtype;
     const Combiner combiner = reduction->combiner();
+    const std::string_view type = register_type(holds_bytes() ? DType::U8 : dtype);
     out.line("{}{}, {}> {}{{{}}};",
              finds() ? text("LaneArgReducer<{}, ", combiner == Combiner::ArgMax) : "LaneReducer<",
-             register_type(dtype), lanes, name_, literal(neutral(combiner, dtype), dtype));
+             type, lanes, name_, literal(neutral(combiner, dtype), dtype));
   }
 
   /// Where pieces overlap, it leaves out the slots below `repeated`. See `for_each_piece`.
@@ -39,6 +42,7 @@ class Reducer {
     std::string element = out.value(reduction_->operands[0]);
     if (finds()) return out.line("{}.update(slot, {}, {});", name_, element, position);
     const Accumulator accumulator(reduction_);
+    if (holds_bytes()) element = text("u8({})", element);
     if (overlaps && accumulator.combiner != Combiner::Min && accumulator.combiner != Combiner::Max)
       element = text("i32(slot) < repeated ? {} : {}", accumulator.start, element);
     out.line("{}", accumulator.update(of_lane("slot"), element, position));
@@ -48,15 +52,20 @@ class Reducer {
     return text("{}{}.values[{}]", name_, finds() ? ".indices" : "", lane);
   }
 
-  void bind_result(Printer& out) const {
+  void bind_result(Printer& out, bool in_vectors) const {
     const std::string total = out.fresh("total");
-    out.line("const auto {} = {}.reduce({});", total, name_,
-             finds() ? "" : Accumulator(reduction_).join);
+    const std::string join = finds() ? ""
+                                     : text("[](auto a, auto b) {{ return {}(a, b); }}",
+                                            joining_op(reduction_->combiner()));
+    out.line("const {} {} = {}.reduce<{}>({});", register_type(reduction_->dtype), total, name_,
+             in_vectors, join);
     out.bind(reduction_, total);
   }
 
  private:
   bool finds() const { return finds_index(reduction_->combiner()); }
+  /// GCC does not vectorize accumulators of `bool`.
+  bool holds_bytes() const { return reduction_->dtype == DType::Bool; }
 
   Scalar reduction_;
   std::string name_;
@@ -274,24 +283,40 @@ class RowsEmitter {
     for (const Store& store : pass.stores) out_.store(store);
   }
 
+  /// Of the elements that the kernel loads or stores, and at most a float's.
+  int64_t narrowest_bytes() const {
+    std::vector<BufferId> buffers = job_.module.buffers_read(stores_);
+    for (const Store& store : stores_) buffers.push_back(store.buffer);
+    int64_t bytes = sizeof(float);
+    for (const BufferId buffer : buffers) {
+      if (buffer >= 0)
+        bytes = std::min<int64_t>(bytes, bytes_of(job_.module.buffers[buffer].dtype));
+    }
+    return bytes;
+  }
+
+  /// Whether each load and store of a pass is one vector, or one element for all lanes.
+  bool has_plain_accesses(const Pass& pass, Expr lane) const {
+    const auto is_plain = [&](Expr index) {
+      return !index.uses(lane->indices) || !(index - lane).uses(lane->indices);
+    };
+    const auto loads_plainly = [&](Scalar step) {
+      if (step->kind != loops::Kind::Load) return step->kind != loops::Kind::Checked;
+      return is_plain(step->index);
+    };
+    return std::ranges::all_of(pass.stores, is_plain, &Store::offset) &&
+           std::ranges::all_of(out_.missing(pass.roots), loads_plainly);
+  }
+
   /// The width of the overlapping vectors that end a run, in place of a scalar remainder loop. It
   /// is 0 if there is no remainder, or if doing an element twice would be wrong or slow.
-  int64_t tail_width(const Pass& pass, const Runs& runs) const {
-    const int64_t width = std::bit_floor<uint64_t>(std::min(runs.length.hint(), kWidestTail));
-    if (limit_ || width < kNarrowestTail || divides(width, runs.length) ||
-        (pass.reductions.empty() && runs.length.hint() > kLongestRunWithTail) ||
-        updates_in_place(job_))
-      return 0;
-    const auto is_plain = [&](Expr index) {
-      return !index.uses(runs.lane->indices) || !(index - runs.lane).uses(runs.lane->indices);
-    };
-    const bool is_vectorized = std::ranges::all_of(pass.stores, is_plain, &Store::offset) &&
-                               std::ranges::all_of(out_.missing(pass.roots), [&](Scalar each) {
-                                 return each->kind != loops::Kind::Checked &&
-                                        (each->kind != loops::Kind::Load ||
-                                         (each->inputs.empty() && is_plain(each->index)));
-                               });
-    return is_vectorized ? width : 0;
+  int64_t tail_width(const Pass& pass, Expr length) const {
+    const int64_t width = std::bit_floor<uint64_t>(std::min(length.hint(), kWidestTail));
+    const bool pays =
+        pass.reductions.empty() ? length.hint() <= kLongestRunWithTail : width >= kLeastVector;
+    const bool is_needed =
+        pays && width * narrowest_bytes() >= kLeastTailBytes && !divides(width, length);
+    return is_needed && !limit_ && !updates_in_place(job_) ? width : 0;
   }
 
   /// The lanes are columns of one row.
@@ -300,7 +325,8 @@ class RowsEmitter {
     const Runs runs(column,
                     limit_ || spreads_ ? columns : plain_run_length(out_.pool(), stores, column));
     const Passes plan = plan_passes(out_.pool(), split_into_runs(out_.pool(), stores, runs));
-    const int64_t most = std::min(runs.length->high, std::max(runs.length.hint(), kWidestTail)),
+    const int64_t typical = std::max(runs.length.hint(), kLeastPieceBytes / narrowest_bytes()),
+                  most = std::min(runs.length->high, typical),
                   slots = std::bit_floor<uint64_t>(std::clamp<int64_t>(most, 1, kLanes));
     const std::string position = out_.index(runs.split(runs.whole));
     for (const Pass& pass : plan.passes) {
@@ -315,7 +341,8 @@ class RowsEmitter {
       hoist_padding(out_, pass.roots, runs.length);
       if (spreads_) spread_shared_loads(pass.roots);
       out_.line("const Index lanes = {};", out_.index(limit_.value_or(runs.length)));
-      const int64_t tail = tail_width(pass, runs);
+      const bool is_plain = has_plain_accesses(pass, runs.lane);
+      const int64_t tail = is_plain ? tail_width(pass, runs.length) : 0;
       const std::vector<Scalar> gathers =
           slots >= kLeastVector ? gathers_worth_a_loop(out_, pass.roots) : std::vector<Scalar>();
       const bool has_pieces = !reducers.empty() || tail > 0 || !gathers.empty();
@@ -335,7 +362,9 @@ class RowsEmitter {
       if (has_pieces) out_.close(");");
       out_.close();
 
-      for (const Reducer& each : reducers) each.bind_result(out_);
+      const bool in_vectors =
+          tail > 0 || slots == kLanes || (is_plain && divides(kLeastVector, runs.length));
+      for (const Reducer& each : reducers) each.bind_result(out_, in_vectors);
       for (size_t i = 0; i < carriers.size(); ++i) {
         if (pass.carried[i]->uses(kLane))
           out_.bind(pass.carried[i], text("{}[{}]", carriers[i], position));

@@ -82,12 +82,15 @@ FLY_INLINE i32 opaque(i32 value) {
   return value;
 }
 
-/// What a loop over padding reads.
+/// What a loop over padding reads. Loading the kernel maps its pages. A masked load with no lane
+/// set would not, and takes hundreds of cycles on a page that is not mapped.
 template <class T>
-FLY_INLINE const T* zeros() {
+static const T* const kZeros = [] {
   alignas(64) static T all[8192];
+  const auto* bytes = reinterpret_cast<const volatile char*>(all);
+  for (u64 i = 0; i < sizeof all; i += kCacheLineBytes) static_cast<void>(+bytes[i]);
   return all;
-}
+}();
 
 FLY_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
 
@@ -109,14 +112,21 @@ struct LaneReducer {
     for (int i = 0; i < Lanes; ++i) values[i] = start;
   }
 
-  template <int Half = Lanes / 2, class Combine>
+  /// `InVectors` is for accumulators that vectors wrote. After scalar stores, a vector load stalls.
+  template <bool InVectors, int Half = Lanes / 2, class Combine>
   FLY_INLINE T reduce(Combine combine) {
     if constexpr (Half == 0) {
       return values[0];
     } else {
-      FLY_LANES
-      for (int i = 0; i < Half; ++i) values[i] = combine(values[i], values[i + Half]);
-      return reduce<Half / 2>(combine);
+      const auto join = [&](int i)
+                            FLY_INLINE_LAMBDA { values[i] = combine(values[i], values[i + Half]); };
+      if constexpr (InVectors) {
+        FLY_LANES
+        for (int i = 0; i < Half; ++i) join(i);
+      } else {
+        for (int i = 0; i < Half; ++i) join(i);
+      }
+      return reduce<InVectors, Half / 2>(combine);
     }
   }
 };
@@ -140,15 +150,16 @@ struct LaneArgReducer {
   }
 
   /// The least index of the lanes that hold the extreme.
+  template <bool InVectors>
   FLY_INLINE i64 reduce() {
-    const T extreme = LaneReducer<T, Lanes>(best).reduce(
+    const T extreme = LaneReducer<T, Lanes>(best).template reduce<InVectors>(
         [](T a, T b) { return Largest ? maximum(a, b) : minimum(a, b); });
     FLY_LANES
     for (int i = 0; i < Lanes; ++i) {
       const T own = best.values[i];
       indices.values[i] = (own == extreme) | (own != own) ? indices.values[i] : kNone;
     }
-    return indices.reduce([](i64 a, i64 b) { return minimum(a, b); });
+    return indices.template reduce<InVectors>([](i64 a, i64 b) { return minimum(a, b); });
   }
 };
 
