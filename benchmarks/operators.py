@@ -57,13 +57,13 @@ def gpu_milliseconds(call: Callable[[], Any]) -> float:
 
 
 def milliseconds(function: Callable[..., Any], tensors: list[Tensor]) -> float:
-    """The least of a few calls."""
+    """The least of up to a dozen calls. After a compilation, the first six or so are slow."""
     device, call = tensors[0].device.type, functools.partial(function, *tensors)
     timed = cpu_milliseconds if device == "cpu" else gpu_milliseconds
     call()
     with turn_on(device):
         times = [timed(call)]
-        while len(times) < 4 and sum(times) < 30:
+        while len(times) < 12 and sum(times) < 30:
             times.append(timed(call))
     return min(times)
 

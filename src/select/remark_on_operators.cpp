@@ -17,13 +17,15 @@ struct SlowOperators {
   std::string_view why;
 };
 
-constexpr std::array<SlowOperators, 9> kSlowOperators = {{
+constexpr std::array<SlowOperators, 10> kSlowOperators = {{
     {" sort argsort msort ", false, true, "a merge sort makes more passes than a radix sort"},
     {" fft ", true, true, "each stage is a pass through memory"},
     {" erfinv special_ndtri ", true, true, "it is solved by Newton's method"},
     {" i0 special_i0e special_i1 special_i1e ", true, true, "both of its series are summed"},
     {" lgamma erfc fmod sin cos tan ", true, false, "it is exact for any argument, or scalar code"},
-    {" cumsum logcumsumexp ", true, false, "a scan is scalar code"},
+    {" cumsum logcumsumexp ", true, false, "a scan along contiguous rows is scalar code"},
+    {" _upsample_bilinear2d_aa _upsample_bicubic2d_aa ", true, false,
+     "each pixel gathers its taps"},
     {" nonzero repeat_interleave ", true, true, "a scan finds the place of each element"},
     {" triangular_solve linalg_solve_triangular ", true, true, "its blocks are inverted"},
     {" multilabel_margin_loss_forward ", true, true, "it compares all pairs of classes"},
