@@ -295,17 +295,19 @@ class RowsEmitter {
     return bytes;
   }
 
-  /// Whether each load and store of a pass is one vector, or one element for all lanes.
-  bool has_plain_accesses(const Pass& pass, Expr lane) const {
+  /// Whether each load and store of a pass is one vector, or one element for all lanes, and no
+  /// integers are divided.
+  bool is_vectorizable(const Pass& pass, Expr lane) const {
     const auto is_plain = [&](Expr index) {
       return !index.uses(lane->indices) || !(index - lane).uses(lane->indices);
     };
-    const auto loads_plainly = [&](Scalar step) {
-      if (step->kind != loops::Kind::Load) return step->kind != loops::Kind::Checked;
-      return is_plain(step->index);
+    const auto has_vector_form = [&](Scalar step) {
+      if (step->kind == loops::Kind::Load) return is_plain(step->index);
+      if (step->kind != loops::Kind::Apply) return step->kind != loops::Kind::Checked;
+      return is_float(step->dtype) || traits(step->op()).cost < traits(Op::Div).cost;
     };
     return std::ranges::all_of(pass.stores, is_plain, &Store::offset) &&
-           std::ranges::all_of(out_.missing(pass.roots), loads_plainly);
+           std::ranges::all_of(out_.missing(pass.roots), has_vector_form);
   }
 
   /// The width of the overlapping vectors that end a run, in place of a scalar remainder loop. It
@@ -341,8 +343,8 @@ class RowsEmitter {
       hoist_padding(out_, pass.roots, runs.length);
       if (spreads_) spread_shared_loads(pass.roots);
       out_.line("const Index lanes = {};", out_.index(limit_.value_or(runs.length)));
-      const bool is_plain = has_plain_accesses(pass, runs.lane);
-      const int64_t tail = is_plain ? tail_width(pass, runs.length) : 0;
+      const bool is_vectorized = is_vectorizable(pass, runs.lane);
+      const int64_t tail = is_vectorized ? tail_width(pass, runs.length) : 0;
       const std::vector<Scalar> gathers =
           slots >= kLeastVector ? gathers_worth_a_loop(out_, pass.roots) : std::vector<Scalar>();
       const bool has_pieces = !reducers.empty() || tail > 0 || !gathers.empty();
@@ -363,7 +365,7 @@ class RowsEmitter {
       out_.close();
 
       const bool in_vectors =
-          tail > 0 || slots == kLanes || (is_plain && divides(kLeastVector, runs.length));
+          tail > 0 || slots == kLanes || (is_vectorized && divides(kLeastVector, runs.length));
       for (const Reducer& each : reducers) each.bind_result(out_, in_vectors);
       for (size_t i = 0; i < carriers.size(); ++i) {
         if (pass.carried[i]->uses(kLane))
