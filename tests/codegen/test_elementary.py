@@ -8,7 +8,7 @@ from ..harness.support import compiled
 
 UNARY = [
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "asin", "acos"),
-    *("atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc"),
+    *("atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "lgamma"),
 ]
 EDGES = torch.tensor([0, 1e-45, 1e-38, 0.5, 1, 2, 3, 2.5, 88.5, 89.3, 3.4e38, torch.inf, torch.nan])
 EDGES = torch.cat([EDGES, -EDGES])

@@ -206,9 +206,10 @@ struct Turns {
   FLY_INLINE f64 cos() const { return near_sin(0.25 - absolute(t)); }
 
   /// Of at most a quarter turn.
+  template <int Terms = 7>
   static FLY_INLINE f64 near_sin(f64 turns) {
     const f64 r = 2 * kPi * turns;
-    return r * series<7, [](int i) { return inverse_factorial(2 * i + 1); }>(-r * r);
+    return r * series<Terms, [](int i) { return inverse_factorial(2 * i + 1); }>(-r * r);
   }
 };
 
@@ -308,6 +309,27 @@ FLY_INLINE f32 erfc(f32 x) {
                  -0.10296341F, 0.0973734036F, 0.0464869104F, -0.0677315518F, 0.0119817099F) *
       exp((high - a) * (a + high)) * exp(-high * high);
   return x < 0 ? 2 - tail : tail;
+}
+
+/// Stirling's series at z = a + 8, where Gamma(a) = Gamma(z) / (a (a + 1) ... (a + 7)). A negative
+/// x is reflected, by Gamma(x) Gamma(1 - x) = pi / sin(pi x). It is in f64, since these terms
+/// cancel.
+FLY_INLINE f32 lgamma(f32 x) {
+  constexpr f64 kLogRootOf2Pi = 0.91893853320467274;
+  const f64 wide = x, a = wide < 0 ? 1 - wide : wide, z = a + 8, r = 1 / z, s = r * r;
+  const auto horner = [&](auto... descending) {
+    f64 sum = 0;
+    return ((sum = multiply_add(sum, s, descending)), ...);
+  };
+  // B(2k) / (2k (2k - 1)), where B are the Bernoulli numbers.
+  const f64 tail =
+      horner(1. / 156, -691. / 360360, 1. / 1188, -1. / 1680, 1. / 1260, -1. / 360, 1. / 12);
+  const f64 stirling = (z - 0.5) * log(z) - z + kLogRootOf2Pi + r * tail;
+  const f64 rising = a * (a + 1) * (a + 2) * (a + 3) * (a + 4) * (a + 5) * (a + 6) * (a + 7);
+  const f64 sine = Turns::near_sin<11>(absolute(wide - round(wide)) / 2);
+  const f64 gap = stirling - log(wide < 0 ? rising / (sine / kPi) : rising);
+  const f32 result = f32(wide < 0 ? -gap : gap);
+  return (x == 1) | (x == 2) ? 0.0F : absolute(x) == infinity() ? infinity() : result;
 }
 
 /// As `exp`, but beside the 1 a tiny power needs no care, and a huge one may be infinite.
