@@ -137,6 +137,17 @@ def test_scatters_of_rows_at_any_size(device, tmp_path):
     check_sizes(scatter, cases, device, tmp_path)
 
 
+def test_scatters_along_a_middle_axis(device, tmp_path):
+    def scatter(x, at, rows):
+        return x.index_add(1, at, rows), x.index_reduce(1, at, rows, "amin")
+
+    def case(outer, places, count, inner):
+        return whole(outer, places, inner), skewed(count, places), whole(outer, count, inner)
+
+    cases = [case(*sizes) for sizes in [(5, 9, 300, 70), (2, 2, 3, 2), (3, 40, 700, 129)]]
+    check_sizes(scatter, cases, device, tmp_path)
+
+
 @pytest.mark.parametrize(("places", "count"), [(6, 40), (70, 3000), (80_000, 1100)])
 def test_scatters_in_place(places, count, device):
     def scatter(x, y, at, rows):

@@ -30,6 +30,9 @@ Generated generate_segments(const Job& job) {
   for (const Scalar segment : segments_of(split_into_runs(out.pool(), whole, {row, width}))) {
     if (segment->operands[1]->uses(kLane) || segment->operands[2]->uses(kLane)) width = 1;
   }
+  // An item may lie in memory in several runs, as along a middle axis. Each is joined by itself.
+  const Expr run = plain_run_length(out.pool(), whole, row);
+  if (run.hint() >= kLeastVector && divides(run, width)) width = run;
   const std::vector<Store> stores = split_into_runs(out.pool(), whole, {row, width});
   const auto open_lanes = [&] {
     out.line("FLY_LANES");

@@ -16,7 +16,7 @@ std::vector<Expr> bends_of(Expr part, Expr row_length) {
   const std::vector<Expr>& of = part->operands;
   if (part->kind == Kind::NonNegative) return {of[0]};
   if (part->kind == Kind::Min || part->kind == Kind::Max) return {of[0] - of[1], of[1] - of[0]};
-  if (part->kind == Kind::Mod && of[1] == row_length) return {of[0] - row_length};
+  if (part->kind == Kind::Mod && of[1] == row_length) return {of[0], of[0] - row_length};
   return {};
 }
 
