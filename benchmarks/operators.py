@@ -2,7 +2,8 @@
 
 A sample of each entry is enlarged to a size and to ten times that. It is compiled for the larger,
 and again with dynamic sizes for a hundredth of the smaller. It is slow if it takes over twice
-eager's time, plus 0.1 ms for the call. Stopped, the sweep resumes.
+eager's time, plus 0.1 ms for the call, and `explain`'s remarks then follow its times. Stopped, the
+sweep resumes.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import flyback
 import torch
 from torch import Tensor
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
@@ -151,6 +153,9 @@ def trial(name: str, device: str, dynamic: bool) -> Verdict:
             figures.append(f"{[*inputs[0].shape]} {own:.3g} ms (eager {eager:.3g})")
             if own > 200:
                 break
+        if is_slow:
+            costs = flyback.explain(fast, *inputs).json()["costs"]
+            figures += [cost["message"] for cost in costs] or ["no remark"]
     except Exception as error:
         return sweep.failure("refused", error)
     return Verdict("slow" if is_slow else "passed", ", ".join(figures))

@@ -17,6 +17,8 @@ using namespace graph;
 
 namespace {
 
+constexpr int64_t kCpuVectorLanes = 16;
+
 using Codes = OperandFormat::Codes;
 
 /// Beyond this, `mma.sync` is better served by expanding the weights once.
@@ -123,6 +125,9 @@ Value choose(const Node& old, GemmOperands<Value> in, const Context& context) {
     } else if (problem.most_m <= kSkinnyRows) {
       context.remark(old, text("a GEMM of few rows misses the decoding kernel, since {}", refusal));
     }
+  } else if (is_worth_a_remark(old) && b.size(1)->high < kCpuVectorLanes) {
+    context.remark(old, text("a GEMM leaves its tiles mostly empty, since its N is below {}",
+                             kCpuVectorLanes));
   }
   return gemm(how, {.a = in.a, .b = b, .group_ends = in.group_ends});
 }

@@ -91,6 +91,36 @@ def test_rows_are_cut_where_their_indices_bend(tmp_path):
         torch.testing.assert_close(program(*args), copies(*args))
 
 
+def test_a_dynamic_row_is_cut_at_its_middle(tmp_path):
+    def shifts(x):
+        return torch.fft.fftshift(x), torch.fft.ifftshift(x)
+
+    program = exported(
+        shifts, (randn(6, 40),), tmp_path, dynamic_shapes=[[torch.export.Dim.AUTO] * 2]
+    )
+    for x in (randn(2, 2), randn(3, 3), randn(5, 131), randn(4, 64)):
+        torch.testing.assert_close(program(x), shifts(x))
+
+
+@pytest.mark.parametrize("place", [0, 63, 8191, 8192, 9000])
+def test_one_bad_element_of_a_vectorized_loop_is_reported(place):
+    fast, odds = compiled(lambda p: (p.bernoulli(), F.binary_cross_entropy(p, p))), torch.ones(9001)
+    assert fast(odds)[0].all()
+    odds[place] = 1.5
+    with pytest.raises(flyback.Error):
+        fast(odds)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
+def test_broadcasts_under_a_guard(dtype):
+    def function(x, one, each):
+        return (x * one).sum(), torch.cat([x * each, x], 1).amax(1), (x * each).tril().any(1)
+
+    args = [torch.randint(2, shape).to(dtype) for shape in [(301, 333), (), (301, 1)]]
+    args[1].fill_(1)
+    torch.testing.assert_close(compiled(function)(*args), function(*args))
+
+
 @at_each_level
 def test_int8_products_never_saturate(arch):
     """Two products of extreme bytes overflow the 16 bits in which `vpmaddubsw` adds them."""

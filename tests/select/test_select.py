@@ -219,6 +219,25 @@ def test_explain_remarks_on_the_slow_paths_of_a_cpu():
     assert "updates one by one" in costs and "gathers its patches" in costs
 
 
+CPU_SLOW_PATHS = {
+    "a loop may stay scalar": (torch.diagflat, [torch.ones(1024)]),
+    "a power may be slower": (lambda x: x.pow(2.7), [torch.ones(1 << 19)]),
+    "a GEMM leaves its tiles mostly empty": (
+        F.linear,
+        [torch.ones(8192, 1024), torch.ones(8, 1024)],
+    ),
+}
+
+
+@pytest.mark.parametrize("remark", CPU_SLOW_PATHS)
+def test_explain_remarks_on_the_slow_loops_of_a_cpu(remark):
+    function, args = CPU_SLOW_PATHS[remark]
+    fast = torch.compile(lambda *args: function(*args), backend="flyback")
+    fast(*args)
+    costs = flyback.explain(fast, *args).json()["costs"]
+    assert any(cost["message"].startswith(remark) for cost in costs), costs
+
+
 @pytest.mark.parametrize("remark", SLOW_PATHS)
 def test_explain_remarks_on_slow_paths(remark, tmp_path):
     function, args = SLOW_PATHS[remark]

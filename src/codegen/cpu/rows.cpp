@@ -23,6 +23,7 @@ constexpr int64_t kWidestTail = 16;
 constexpr int64_t kLeastTailBytes = 16, kLeastPieceBytes = 64;
 /// In elementwise work on a longer run, the remainder costs too little to be worth more code.
 constexpr int64_t kLongestRunWithTail = 512;
+constexpr int64_t kLeastRemarkedElements = 1 << 19;
 
 /// A reduction's `LaneReducer` or `LaneArgReducer`.
 class Reducer {
@@ -71,6 +72,40 @@ class Reducer {
   std::string name_;
 };
 
+/// The assertions that lanes make. Reporting a failure would keep their loop scalar, so the lanes
+/// only note it, and it is reported after the loop.
+class DeferredAsserts {
+ public:
+  DeferredAsserts(Printer& out, std::span<const Scalar> roots) : out_(out) {
+    for (const Scalar step : out.missing(roots)) {
+      if (!step->is(Op::Assert) || !step->uses(kLane)) continue;
+      flags_.emplace_back(step, out.fresh("failed"));
+      out.line("i32 {} = 0;", flags_.back().second);
+    }
+  }
+
+  void check_lane() const {
+    for (const auto& [assertion, failed] : flags_) {
+      const std::string holds = out_.value(assertion->operands[0]);
+      out_.line("{} |= {} == 0;", failed, holds);
+      out_.bind(assertion, text("({} != 0)", holds));
+    }
+  }
+
+  void report() const {
+    for (const auto& [assertion, failed] : flags_) {
+      out_.open("");
+      out_.bind(assertion->operands[0], text("({} == 0)", failed));
+      out_.value(assertion);
+      out_.close();
+    }
+  }
+
+ private:
+  Printer& out_;
+  std::vector<std::pair<Scalar, std::string>> flags_;
+};
+
 class RowsEmitter {
  public:
   explicit RowsEmitter(const Job& job)
@@ -89,7 +124,11 @@ class RowsEmitter {
       for (const Span& span :
            limit_ || spreads_ ? std::vector{row} : linear_spans(out_.pool(), row))
         emit_along(span.stores, span.columns);
-      return tasks.finish(job_);
+      Generated generated = tasks.finish(job_);
+      if (may_stay_scalar_ && (rows_ * columns_).hint() >= kLeastRemarkedElements)
+        generated.remarks.emplace_back(
+            "a loop may stay scalar, since it strides, gathers or divides integers");
+      return generated;
     }
     const Runs runs(Expr::index(kRow, rows_), run_of_rows());
     const PieceLoop pieces(out_, runs, columns_);
@@ -221,6 +260,21 @@ class RowsEmitter {
     }
   }
 
+  /// GCC has no masked broadcast. So an element that all lanes share is loaded before their loop,
+  /// if it exists whatever the guard says.
+  void hoist_guarded_broadcasts(const std::vector<Scalar>& roots) {
+    for (const Scalar load : out_.missing(roots)) {
+      if (load->kind != loops::Kind::Load || load->guard == 1 || !load->inputs.empty() ||
+          load->index.uses(symbolic::index_bit(kLane)) || non_negative(load->index) != 1 ||
+          less(load->index, job_.module.buffers[load->buffer()].elements) != 1)
+        continue;
+      const std::string shared =
+          out_.value(out_.pool().make({load->kind, load->dtype, load->buffer(), load->index}));
+      out_.bind(load, text("({} ? {} : {})", out_.condition(load->guard), shared,
+                           literal(0, load->dtype)));
+    }
+  }
+
   Expr run_of_rows() const {
     return plain_run_length(out_.pool(), stores_, Expr::index(kRow, rows_));
   }
@@ -341,13 +395,16 @@ class RowsEmitter {
       hoist_divisions(pass);
       out_.hoist(pass.roots, {kLane});
       hoist_padding(out_, pass.roots, runs.length);
+      hoist_guarded_broadcasts(pass.roots);
       if (spreads_) spread_shared_loads(pass.roots);
       out_.line("const Index lanes = {};", out_.index(limit_.value_or(runs.length)));
       const bool is_vectorized = is_vectorizable(pass, runs.lane);
+      may_stay_scalar_ |= !is_vectorized && !is_interleaved_;
       const int64_t tail = is_vectorized ? tail_width(pass, runs.length) : 0;
       const std::vector<Scalar> gathers =
           slots >= kLeastVector ? gathers_worth_a_loop(out_, pass.roots) : std::vector<Scalar>();
       const bool has_pieces = !reducers.empty() || tail > 0 || !gathers.empty();
+      const DeferredAsserts asserts(out_, pass.roots);
       if (has_pieces) {
         out_.open(
             "for_each_piece<{}, {}>(lanes, [&](Index first, auto slots, i32 repeated) "
@@ -359,9 +416,11 @@ class RowsEmitter {
       } else {
         open_lanes(out_, pass.roots, "lane", "lanes");
       }
+      asserts.check_lane();
       emit_element(pass, reducers, carriers, position, position, tail > 0);
       out_.close();
       if (has_pieces) out_.close(");");
+      asserts.report();
       out_.close();
 
       const bool in_vectors =
@@ -414,7 +473,7 @@ class RowsEmitter {
   std::vector<Store> stores_;
   Expr rows_, columns_;
   std::optional<Expr> limit_;  ///< Where the row ends, if the last is short.
-  bool spreads_ = false, is_interleaved_ = false;
+  bool spreads_ = false, is_interleaved_ = false, may_stay_scalar_ = false;
 };
 
 }  // namespace
