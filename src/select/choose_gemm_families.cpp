@@ -125,7 +125,8 @@ Value choose(const Node& old, GemmOperands<Value> in, const Context& context) {
     } else if (problem.most_m <= kSkinnyRows) {
       context.remark(old, text("a GEMM of few rows misses the decoding kernel, since {}", refusal));
     }
-  } else if (is_worth_a_remark(old) && b.size(1)->high < kCpuVectorLanes) {
+  } else if (!context.target.is_cuda() && is_worth_a_remark(old) &&
+             b.size(1)->high < kCpuVectorLanes) {
     context.remark(old, text("a GEMM leaves its tiles mostly empty, since its N is below {}",
                              kCpuVectorLanes));
   }

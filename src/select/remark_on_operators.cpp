@@ -8,9 +8,6 @@
 namespace flyback::select {
 namespace {
 
-/// On fewer elements, a call's fixed costs hide the difference.
-constexpr int64_t kLeastRemarkedElements = 1 << 19;
-
 struct SlowOperators {
   std::string_view names;  ///< Each has a space on both sides.
   bool on_cpu, on_gpu;

@@ -7,6 +7,9 @@
 
 namespace flyback::select {
 
+/// On fewer elements, a call's fixed costs hide a slow operator or loop, so it gets no remark.
+inline constexpr int64_t kLeastRemarkedElements = 1 << 19;
+
 using rewrite::Remark;
 
 /// The graph with narrower ranges and other hints for its sizes, which keep their names.

@@ -207,15 +207,19 @@ SLOW_PATHS = {
 }
 
 
+def remarks_on_a_cpu(function, args):
+    fast = torch.compile(lambda *args: function(*args), backend="flyback")
+    fast(*args)
+    return [cost["message"] for cost in flyback.explain(fast, *args).json()["costs"]]
+
+
 def test_explain_remarks_on_the_slow_paths_of_a_cpu():
     def function(table, ids, image, weight):
         return table.index_add(0, ids, ids.float()), F.conv1d(image, weight)
 
     args = torch.ones(9), torch.randint(9, (70_000,)), torch.ones(1, 2, 50), torch.ones(3, 2, 7)
     torch._dynamo.mark_dynamic(args[3], 2)
-    fast = torch.compile(function, backend="flyback")
-    fast(*args)
-    costs = " ".join(cost["message"] for cost in flyback.explain(fast, *args).json()["costs"])
+    costs = " ".join(remarks_on_a_cpu(function, args))
     assert "updates one by one" in costs and "gathers its patches" in costs
 
 
@@ -231,11 +235,8 @@ CPU_SLOW_PATHS = {
 
 @pytest.mark.parametrize("remark", CPU_SLOW_PATHS)
 def test_explain_remarks_on_the_slow_loops_of_a_cpu(remark):
-    function, args = CPU_SLOW_PATHS[remark]
-    fast = torch.compile(lambda *args: function(*args), backend="flyback")
-    fast(*args)
-    costs = flyback.explain(fast, *args).json()["costs"]
-    assert any(cost["message"].startswith(remark) for cost in costs), costs
+    costs = remarks_on_a_cpu(*CPU_SLOW_PATHS[remark])
+    assert any(cost.startswith(remark) for cost in costs), costs
 
 
 @pytest.mark.parametrize("remark", SLOW_PATHS)

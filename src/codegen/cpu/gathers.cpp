@@ -22,8 +22,7 @@ void compute_into_arrays(Printer& out, const std::vector<Scalar>& scalars, int64
     out.line("{} {}[{}];", register_type(scalar->dtype), name, slots);
     return name;
   });
-  open_lanes(out, scalars, "slot", "slots");
-  out.line("const Index lane = first + slot;");
+  open_slots(out, scalars);
   for (const int i : sequence(scalars.size()))
     out.line("{}[slot] = {};", names[i], out.value(scalars[i]));
   out.close();

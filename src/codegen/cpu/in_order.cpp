@@ -43,7 +43,7 @@ Generated scan_across_rows(const Job& job, const Runs& rows) {
   const PieceLoop tasks(out, rows, part.columns);
   out.line("LaneReducer<{}, {}> running{{{}}};", total.type, kLanes, total.start);
   out.open("for (Index column = 0; column < {}; ++column)", out.index(part.columns));
-  tasks.open_lanes();
+  open_slots(out);
   out.line("{}",
            total.update("running.values[slot]", out.value(store.value->operands[0]), "column"));
   out.bind(store.value, "running.values[slot]");

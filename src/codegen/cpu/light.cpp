@@ -18,6 +18,11 @@ bool updates_in_place(const Job& job) {
                              [&](const Store& store) { return contains(read, store.buffer); });
 }
 
+void open_slots(Printer& out, std::span<const Scalar> roots) {
+  open_lanes(out, roots, "slot", "slots");
+  out.line("const Index lane = first + slot;");
+}
+
 TaskLoop::TaskLoop(Printer& out, std::string_view variable, Expr count, Expr elements)
     : per_task(ceil_div(kElementsPerTask, std::max<int64_t>(elements.hint(), 1))),
       out_(out),
@@ -37,8 +42,7 @@ Generated TaskLoop::finish(const Job& job, std::string_view header) const {
 }
 
 PieceLoop::PieceLoop(Printer& out, const Runs& rows, Expr columns)
-    : out_(out),
-      rows_per_piece_(min(rows.length, kLanes)),
+    : rows_per_piece_(min(rows.length, kLanes)),
       tasks_(out, "piece",
              exact_quotient(rows.whole->operands[0], rows.length).value() *
                  ceil_div(rows.length, kLanes),
@@ -46,12 +50,6 @@ PieceLoop::PieceLoop(Printer& out, const Runs& rows, Expr columns)
   out.line("const Index row = piece / ({0}), first = piece % ({0}) * {1};",
            out.index(ceil_div(rows.length, kLanes)), kLanes);
   out.line("const Index slots = tile_extent({}, first, {});", out.index(rows.length), kLanes);
-}
-
-void PieceLoop::open_lanes() const {
-  out_.line("FLY_LANES");
-  out_.open("for (Index slot = 0; slot < slots; ++slot)");
-  out_.line("const Index lane = first + slot;");
 }
 
 Generated PieceLoop::finish(const Job& job) const {

@@ -19,6 +19,10 @@ int cost_of(const std::vector<Scalar>& steps);
 /// Whether the kernel reads what it writes, so that no element may be computed twice.
 bool updates_in_place(const Job& job);
 
+/// Opens the vectorized loop of `slot` over a piece that starts at `first`, in which `lane` is the
+/// place in the run. See `open_lanes` for `roots`.
+void open_slots(Printer& out, std::span<const Scalar> roots = {});
+
 /// Deals out `count` items of `elements` each to tasks. An item is a row, or a few rows.
 class TaskLoop {
  public:
@@ -40,12 +44,9 @@ class PieceLoop {
   /// Opens a `TaskLoop` over the pieces, in which `row` counts the runs.
   PieceLoop(Printer& out, const Runs& rows, Expr columns);
 
-  /// Opens the vectorized loop of `slot` over a piece, in which `lane` is the place in the run.
-  void open_lanes() const;
   Generated finish(const Job& job) const;
 
  private:
-  Printer& out_;
   Expr rows_per_piece_;
   TaskLoop tasks_;
 };

@@ -8,6 +8,7 @@
 #include "codegen/cpu/spans.h"
 #include "codegen/digits.h"
 #include "codegen/passes.h"
+#include "select/select.h"
 
 namespace flyback::codegen::cpu {
 namespace {
@@ -23,7 +24,6 @@ constexpr int64_t kWidestTail = 16;
 constexpr int64_t kLeastTailBytes = 16, kLeastPieceBytes = 64;
 /// In elementwise work on a longer run, the remainder costs too little to be worth more code.
 constexpr int64_t kLongestRunWithTail = 512;
-constexpr int64_t kLeastRemarkedElements = 1 << 19;
 
 /// A reduction's `LaneReducer` or `LaneArgReducer`.
 class Reducer {
@@ -125,14 +125,14 @@ class RowsEmitter {
            limit_ || spreads_ ? std::vector{row} : linear_spans(out_.pool(), row))
         emit_along(span.stores, span.columns);
       Generated generated = tasks.finish(job_);
-      if (may_stay_scalar_ && (rows_ * columns_).hint() >= kLeastRemarkedElements)
+      if (may_stay_scalar_ && (rows_ * columns_).hint() >= select::kLeastRemarkedElements)
         generated.remarks.emplace_back(
             "a loop may stay scalar, since it strides, gathers or divides integers");
       return generated;
     }
     const Runs runs(Expr::index(kRow, rows_), run_of_rows());
     const PieceLoop pieces(out_, runs, columns_);
-    emit_across(runs, pieces);
+    emit_across(runs);
     return pieces.finish(job_);
   }
 
@@ -411,8 +411,7 @@ class RowsEmitter {
             "FLY_INLINE_LAMBDA",
             slots, tail);
         gather_piece(out_, gathers, slots);
-        open_lanes(out_, pass.roots, "slot", "slots");
-        out_.line("const Index lane = first + slot;");
+        open_slots(out_, pass.roots);
       } else {
         open_lanes(out_, pass.roots, "lane", "lanes");
       }
@@ -435,7 +434,7 @@ class RowsEmitter {
   }
 
   /// The lanes are rows, which go through the columns together.
-  void emit_across(const Runs& runs, const PieceLoop& pieces) {
+  void emit_across(const Runs& runs) {
     // Passes are planned while rows are whole, since `kLane` there means a column.
     Passes plan = plan_passes(out_.pool(), stores_);
     loops::Substitution split(out_.pool(), kRow, runs.split(runs.whole));
@@ -452,7 +451,7 @@ class RowsEmitter {
       out_.line("#pragma GCC unroll 1");
       out_.open("for (Index column = 0; column < {}; ++column)", out_.index(columns_));
       hoist_divisions(pass);
-      pieces.open_lanes();
+      open_slots(out_);
       emit_element(pass, reducers, carriers, "column", place);
       out_.close();
       out_.close();
@@ -463,7 +462,7 @@ class RowsEmitter {
     }
     if (plan.row_stores.empty()) return;
     split_all(plan.row_stores);
-    pieces.open_lanes();
+    open_slots(out_);
     for (const Store& store : plan.row_stores) out_.store(store);
     out_.close();
   }

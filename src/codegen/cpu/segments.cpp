@@ -34,11 +34,6 @@ Generated generate_segments(const Job& job) {
   const Expr run = plain_run_length(out.pool(), whole, row);
   if (run.hint() >= kLeastVector && divides(run, width)) width = run;
   const std::vector<Store> stores = split_into_runs(out.pool(), whole, {row, width});
-  const auto open_lanes = [&] {
-    out.line("FLY_LANES");
-    out.open("for (Index slot = 0; slot < slots; ++slot)");
-    out.line("const Index lane = first + slot;");
-  };
 
   const TaskLoop tasks(out, "row", exact_quotient(job.kernel.rows, width).value(),
                        width * kLoopCost);
@@ -52,14 +47,14 @@ Generated generate_segments(const Job& job) {
     out.line("for (Index slot = 0; slot < slots; ++slot) {}[slot] = {};", totals, total.start);
     out.open("for (Index k = {}; k < {}; ++k)", begin, end);
     out.hoist(std::span(segment->operands).first(1), {kLane});
-    open_lanes();
+    open_slots(out);
     out.line("{}", total.update(totals + "[slot]", out.value(segment->operands[0]), ""));
     out.close();
     out.close();
     out.bind(segment, totals + (width == 1 ? "[0]" : "[slot]"));
   }
   out.hoist(out.pool().roots_of(stores), {kLane});
-  open_lanes();
+  open_slots(out);
   emit_stores(out, stores);
   out.close();
   out.close();

@@ -34,8 +34,8 @@ FLY_INLINE T multiply_add(T a, T b, T c) {
 #endif
 
 /// The coefficients ascend.
-template <class... Rest>
-FLY_INLINE f32 polynomial(f32 x, f32 constant, Rest... rest) {
+template <class T, class... Rest>
+FLY_INLINE T polynomial(T x, T constant, Rest... rest) {
   if constexpr (sizeof...(rest) == 0) {
     return constant;
   } else {
@@ -316,14 +316,10 @@ FLY_INLINE f32 erfc(f32 x) {
 /// cancel.
 FLY_INLINE f32 lgamma(f32 x) {
   constexpr f64 kLogRootOf2Pi = 0.91893853320467274;
-  const f64 wide = x, a = wide < 0 ? 1 - wide : wide, z = a + 8, r = 1 / z, s = r * r;
-  const auto horner = [&](auto... descending) {
-    f64 sum = 0;
-    return ((sum = multiply_add(sum, s, descending)), ...);
-  };
+  const f64 wide = x, a = wide < 0 ? 1 - wide : wide, z = a + 8, r = 1 / z;
   // B(2k) / (2k (2k - 1)), where B are the Bernoulli numbers.
-  const f64 tail =
-      horner(1. / 156, -691. / 360360, 1. / 1188, -1. / 1680, 1. / 1260, -1. / 360, 1. / 12);
+  const f64 tail = polynomial(r * r, 1. / 12, -1. / 360, 1. / 1260, -1. / 1680, 1. / 1188,
+                              -691. / 360360, 1. / 156);
   const f64 stirling = (z - 0.5) * log(z) - z + kLogRootOf2Pi + r * tail;
   const f64 rising = a * (a + 1) * (a + 2) * (a + 3) * (a + 4) * (a + 5) * (a + 6) * (a + 7);
   const f64 sine = Turns::near_sin<11>(absolute(wide - round(wide)) / 2);
