@@ -261,7 +261,9 @@ Value scatter(Value base, Value updates, Scatter how, std::vector<Value> indices
   if (const Value direct = scatter_through_view(base, updates, how, indices)) return direct;
   const bool covers =
       indices.empty() && !how.combiner && how.map.guard == 1 && updates.count() == base.count();
-  if (covers && how.map.indices == axes_of(updates.shape())) return reshape(updates, base.shape());
+  if (covers && (how.map.indices == axes_of(updates.shape()) ||
+                 how.map == reshaped(base.shape(), updates.shape()).map))
+    return reshape(updates, base.shape());
   if (covers) base = base.graph().add(Empty{}, {}, {base.type()});
   indices = as_index_operands(indices, updates.shape());
   indices.insert(indices.begin(), {base, updates});

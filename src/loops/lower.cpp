@@ -15,6 +15,12 @@ using graph::Node;
 using graph::Value;
 using Place = Buffer::Place;
 
+/// Each reader of a value may repeat this much arithmetic.
+constexpr int kMostRepeatedCost = 6;
+/// Bounds on a reduction that is unrolled, and the least distance between its elements.
+constexpr int64_t kMostUnrolledColumns = 8, kMostUnrolledLoads = 32, kMostUnrolledCost = 160,
+                  kLeastSliceStride = 16;
+
 /// A value as a formula of its axes.
 struct Lowered {
   Scalar body = nullptr;
@@ -22,7 +28,7 @@ struct Lowered {
   Shape strides = {};
   // Of what is inlined in the body:
   int loads = 0, cost = 0;
-  bool holds_accumulator = false;  ///< A heavy primitive's result, not yet narrowed.
+  bool holds_accumulator = false;  ///< A GEMM's or a stencil's result, not yet narrowed.
   std::vector<OriginRef> origins = {};
 };
 
@@ -30,7 +36,7 @@ struct Lowered {
 bool is_worth_storing(const Lowered& value, const Demand& demand) {
   if (value.cost > 256) return true;
   if ((value.loads == 0 && value.cost <= 24) || demand.is_mostly_skipped) return false;
-  if (demand.readers > 1 && (value.loads > 1 || value.cost > 6)) return true;
+  if (demand.readers > 1 && (value.loads > 1 || value.cost > kMostRepeatedCost)) return true;
   return demand.repeated && (value.loads > 2 || value.cost > 8);
 }
 
@@ -180,7 +186,8 @@ class Lowering {
   /// A looked-up index counts as moving by one along the axes that it depends on, as in a resize.
   double typical_stride(Scalar load, Expr axis) const {
     double stride = slope(load->index, axis);
-    if (stride != 0) return stride;
+    // The channels of a grouped convolution's result lie side by side only within each group.
+    if (stride != 0) return first_step(load->index, axis) == 1 ? std::min(stride, 1.0) : stride;
     walk(load->index, [&](Expr part) {
       if (part->kind == symbolic::Kind::Index && part->value >= kFirstChecked &&
           (module_.pool.behind(part)->indices & axis->indices) != 0)
@@ -196,8 +203,14 @@ class Lowering {
     for (const Scalar load : all_of_kind({&body, 1}, Kind::Load)) {
       const std::vector<double> slopes =
           mapped(axes, [&](Expr axis) { return axis == 0 ? 1e30 : typical_stride(load, axis); });
-      if (contains(slopes, 0.0)) continue;
+      // The axis of a stack only selects among loads. It keeps its place.
+      const auto selects = [&](int axis) { return load->guard.uses(axes[axis]->indices); };
+      std::vector<int> unused = order;
+      std::erase_if(unused, [&](int axis) { return slopes[axis] != 0; });
+      if (!std::ranges::all_of(unused, selects)) continue;
+      std::erase_if(order, [&](int axis) { return contains(unused, axis); });
       std::ranges::stable_sort(order, std::greater(), [&](int axis) { return slopes[axis]; });
+      for (const int axis : unused) order.insert(order.begin() + axis, axis);
       break;
     }
     return order;
@@ -213,37 +226,50 @@ class Lowering {
     return {type.dtype, type.shape, wanted.empty() ? strides_like_loads(body, type.shape) : wanted};
   }
 
-  /// A reduction over overlapping windows loads far more than it stores. So it keeps the contiguous
-  /// axis of its loads, and transposes as it stores.
-  TensorSpec layout_of_reduction(Scalar body, const graph::Type& type, Expr columns) const {
+  /// The wanted layout, unless its contiguous axis is not that of the loads.
+  TensorSpec untransposed_layout_for(Scalar body, const graph::Type& type) const {
     TensorSpec spec = layout_for(body, type);
-    const int64_t loaded = (element_count(type.shape) * columns).hint();
-    const bool overlaps = std::ranges::all_of(
-        all_of_kind({&body, 1}, Kind::Load),
-        [&](Scalar load) { return 2 * module_.buffers[load->buffer()].elements.hint() <= loaded; });
     const Shape own = strides_like_loads(body, type.shape);
     const auto differs = [&](int axis) {
       return type.shape[axis].hint() > 1 && own[axis] == 1 && spec.strides[axis] != 1;
     };
-    if (overlaps && std::ranges::any_of(sequence(own.size()), differs)) spec.strides = own;
+    if (std::ranges::any_of(sequence(own.size()), differs)) spec.strides = own;
     return spec;
+  }
+
+  int64_t elements_under(Scalar load) const {
+    return module_.buffers[load->buffer()].elements.hint();
+  }
+
+  /// Whether it is a cast from half precision, and a few steps with far smaller tensors, as `x -
+  /// mean` is. A reader that is not fused with it then does better to read the narrow value.
+  bool only_widens(const Lowered& value) const {
+    std::vector<Scalar> loads = all_of_kind({&value.body, 1}, Kind::Load);
+    std::erase_if(loads, [&](Scalar load) { return is_small(load); });
+    return value.cost <= kMostRepeatedCost && !demands_[node_->id].repeated && loads.size() == 1 &&
+           is_half(loads[0]->dtype) && type().dtype == DType::F32;
+  }
+
+  bool is_small(Scalar load) const {
+    return elements_under(load) * 16 <= element_count(type().shape).hint();
   }
 
   /// One step on far smaller tensors. Stored, it would also force its layout on what follows.
   bool is_outer_product(const Lowered& value) const {
     return value.cost <= 1 && value.loads == 2 &&
-           std::ranges::all_of(all_of_kind({&value.body, 1}, Kind::Load), [&](Scalar load) {
-             return module_.buffers[load->buffer()].elements.hint() * 16 <=
-                    element_count(type().shape).hint();
-           });
+           std::ranges::all_of(all_of_kind({&value.body, 1}, Kind::Load),
+                               [&](Scalar load) { return is_small(load); });
   }
 
   void give_inlined_or_stored(const Lowered& value) {
     // The first narrow value after a GEMM is the cheapest place for its kernel to end.
     const bool narrows = value.holds_accumulator && bytes_of(type().dtype) < 4;
-    const bool is_stored =
-        narrows || (is_worth_storing(value, demands_[node_->id]) && !is_outer_product(value));
-    give(is_stored && !node_->uses_score ? store(value, layout_for(value.body, type())) : value);
+    const bool is_stored = narrows || (is_worth_storing(value, demands_[node_->id]) &&
+                                       !is_outer_product(value) && !only_widens(value));
+    if (!is_stored || node_->uses_score) return give(value);
+    // If that kernel cannot also transpose it, the transposition should read the narrow value.
+    give(store(value, narrows ? untransposed_layout_for(value.body, type())
+                              : layout_for(value.body, type())));
   }
 
   /// The map, with its lookups replaced by the checked values of the operands from `first` on.
@@ -291,7 +317,48 @@ class Lowering {
     more_sizes.insert(more_sizes.begin(), columns);
     const Scalar body =
         pool().make({kind, result.dtype, what, 0, 1, {along_columns()}, std::move(more_sizes)});
-    give(store(combined(body), layout_of_reduction(body, result, columns), columns));
+    // A reduction over overlapping windows loads far more than it stores. So it keeps the
+    // contiguous axis of its loads, and transposes as it stores.
+    const int64_t loaded = node_->operands[0].count().hint();
+    const bool overlaps =
+        std::ranges::all_of(all_of_kind({&body, 1}, Kind::Load),
+                            [&](Scalar load) { return 2 * elements_under(load) <= loaded; });
+    Lowered value =
+        store(combined(body),
+              overlaps ? untransposed_layout_for(body, result) : layout_for(body, result), columns);
+    value.holds_accumulator = overlaps && result.dtype == DType::F32;
+    give(value);
+  }
+
+  /// Whether a reduction is of a few slices that lie apart in memory, such as the results of a
+  /// token's experts. As elementwise work, it gets vectors and fuses with its neighbours.
+  bool is_worth_unrolling() {
+    const Expr columns = node_->operands[0].size(-1);
+    if (!columns.is_constant() || columns->value > kMostUnrolledColumns ||
+        columns->value * operand(0).loads > kMostUnrolledLoads ||
+        columns->value * operand(0).cost > kMostUnrolledCost)
+      return false;
+    const Scalar element = along_columns();
+    std::vector<Scalar> loads = all_of_kind({&element, 1}, Kind::Load);
+    std::erase_if(loads, [](Scalar load) { return !load->uses(kColumn); });
+    if (loads.empty()) return false;
+    const Scalar largest =
+        std::ranges::max(loads, {}, [&](Scalar load) { return elements_under(load); });
+    return typical_stride(largest, Expr::index(kColumn, columns)) >= kLeastSliceStride;
+  }
+
+  void give_unrolled(Combiner combiner) {
+    const Value rows = node_->operands[0];
+    const int count = static_cast<int>(rows.size(-1)->value);
+    Lowered total = combined(nullptr, 1);
+    total.loads *= count, total.cost *= count;
+    for (const int column : sequence(count)) {
+      const Scalar element = Substitution(pool(), rows.rank() - 1, column)(operand(0).body);
+      total.body = column == 0
+                       ? element
+                       : pool().apply(joining_op(combiner), type().dtype, {total.body, element});
+    }
+    give_inlined_or_stored(total);
   }
 
   template <class Descriptor, class Operands>
@@ -403,6 +470,8 @@ class Lowering {
   }
 
   void lower(const graph::Reduce& reduce) {
+    if (!finds_index(reduce.combiner) && is_worth_unrolling())
+      return give_unrolled(reduce.combiner);
     const Combiner plain = reduce.combiner == Combiner::ArgMax   ? Combiner::Max
                            : reduce.combiner == Combiner::ArgMin ? Combiner::Min
                                                                  : reduce.combiner;

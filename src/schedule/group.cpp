@@ -20,6 +20,8 @@ constexpr int kWidestFanOut = 8;
 constexpr int64_t kMostRepeatedSteps = 16, kLongestRepeatedRow = 1024;
 /// From this many elements on, a tiled transposition beats an epilogue that scatters them.
 constexpr int64_t kLeastTransposedApart = 1 << 19, kLeastTransposedColumns = 32;
+/// A second pass over longer column-major rows has too few blocks, and no vectors.
+constexpr int64_t kLongestStridedRow = 512;
 
 Kind kind_of(const Nest& nest) {
   if (nest.host.index() != 0) return Kind::Host;
@@ -335,8 +337,10 @@ bool Group::place_paired(const Nest& nest) {
       heavy_scalars(*module_, part()).size() > 1)
     return false;
   // A gate makes one value of each pair. Pairs cost the other families their faster paths.
+  const graph::GemmFamily family = first_heavy(*module_, kernel)->gemm().family;
   const bool is_gate = element_count(nest.shape) * 2 == kernel.batches * kernel.rows * columns() &&
-                       first_heavy(*module_, kernel)->gemm().family == graph::GemmFamily::Streaming;
+                       (family == graph::GemmFamily::Streaming ||
+                        (on_gpu_ && family == graph::GemmFamily::Skinny && kernel.batches != 1));
   for (const Expr distance : {Expr(1), nest.shape.back() / (is_gate ? 1 : 2)}) {
     if (!columns().is_constant() || distance == 0 || !symbolic::divides(2 * distance, columns()))
       continue;
@@ -410,17 +414,19 @@ bool Group::place_split(const Nest& nest) {
   return true;
 }
 
+bool Group::is_of_its_size(BufferId buffer) const {
+  return buffer >= 0 && module_->buffers[buffer].elements.hint() * 2 >=
+                            (kernel.batches * kernel.rows * columns()).hint();
+}
+
+/// Whether a tensor of the kernel's size is column-major in it.
+bool Group::runs_down(BufferId buffer, Expr offset) const {
+  return is_of_its_size(buffer) && first_step(offset, Expr::index(kRow, kernel.rows)) == 1 &&
+         first_step(offset, Expr::index(kColumn, part().columns)) >= kLeastTransposedColumns;
+}
+
 /// Whether it stores, or loads from a tensor of the GEMM's size, down the columns of a tile.
 bool Group::transposes(const Store& store) const {
-  const auto step = [](Expr offset, Expr variable) {
-    return (replaced(offset, variable, 1) - replaced(offset, variable, 0)).hint();
-  };
-  const int64_t elements = (kernel.batches * kernel.rows * columns()).hint();
-  const auto runs_down = [&](BufferId buffer, Expr offset) {
-    return buffer >= 0 && module_->buffers[buffer].elements.hint() * 2 >= elements &&
-           step(offset, Expr::index(kRow, kernel.rows)) == 1 &&
-           step(offset, Expr::index(kColumn, part().columns)) >= kLeastTransposedColumns;
-  };
   const auto is_heavy = [](Scalar scalar) { return scalar->is_heavy(); };
   return runs_down(store.buffer, store.offset) ||
          std::ranges::any_of(loops::in_order({&store.value, 1}, is_heavy), [&](Scalar scalar) {
@@ -428,20 +434,44 @@ bool Group::transposes(const Store& store) const {
          });
 }
 
+/// Why a GPU is faster if the nest that was placed last, in a large kernel, has one of its own.
+Refusal Group::why_slower(const Nest& nest) const {
+  const Store& store = part().stores.back();
+  if (kernel.rows.hint() < kLeastTransposedColumns || columns().hint() < kLeastTransposedColumns)
+    return {};
+  if (kernel.kind == Kind::Contraction && transposes(store))
+    return "it transposes that one's result, which a tiled kernel does faster";
+  if (kernel.kind != Kind::Rows) return {};
+  const Expr column = Expr::index(kColumn, columns());
+  const std::vector<Scalar> loads =
+      loops::all_of_kind(module_->pool.roots_of(part().stores), loops::Kind::Load);
+  const auto is_column_major = [&](Scalar load) { return runs_down(load->buffer(), load->index); };
+  const auto is_row_major = [&](Scalar load) {
+    return is_of_its_size(load->buffer()) && first_step(load->index, column) == 1;
+  };
+  if (std::ranges::none_of(loads, is_column_major)) return {};
+  if (std::ranges::any_of(loads, is_row_major))
+    return "one of the two reads a transposed tensor, which a tiled kernel does faster";
+  const bool needs_second_pass =
+      nest.columns == 1 && store.offset.uses(column->indices) &&
+      !loops::all_of_kind({&store.value, 1}, loops::Kind::Reduce).empty();
+  return needs_second_pass && columns().hint() > kLongestStridedRow
+             ? "that one's rows are long and strided, so both get vectors only apart"
+             : "";
+}
+
 Refusal Group::join(const Nest& nest) {
   if (const Refusal conflict = conflict_with(nest); !conflict.empty()) return conflict;
   const std::vector<BufferId> read = module_->buffers_read({&nest.store, 1});
-  const bool is_large_gemm = on_gpu_ && kernel.kind == Kind::Contraction &&
-                             kernel.rows.hint() >= kLeastTransposedColumns &&
-                             columns().hint() >= kLeastTransposedColumns &&
-                             element_count(nest.shape).hint() >= kLeastTransposedApart;
-  std::optional<Group> before = is_large_gemm ? std::optional(*this) : std::nullopt;
+  const bool is_large =
+      on_gpu_ && (element_count(nest.shape) * nest.columns).hint() >= kLeastTransposedApart;
+  std::optional<Group> before = is_large ? std::optional(*this) : std::nullopt;
   if (!place(nest) && !place_as_rows(nest) && !place_paired(nest) && !place_fanned_out(nest) &&
       !place_split(nest))
     return why_misplaced(nest);
-  if (before && transposes(part().stores.back())) {
+  if (const Refusal why = before ? why_slower(nest) : ""; !why.empty()) {
     *this = std::move(*before);
-    return "it transposes that one's result, which a tiled kernel does faster";
+    return why;
   }
   for (const BufferId buffer : read) {
     if (!writes(buffer)) push_unique(read_, buffer);

@@ -39,7 +39,10 @@ class Group {
                                              const std::vector<int>& order) const;
   Scalar value_of(Scalar load) const;
   Scalar at_other_column(const Store& store, Scalar load) const;
+  bool is_of_its_size(BufferId buffer) const;
+  bool runs_down(BufferId buffer, Expr offset) const;
   bool transposes(const Store& store) const;
+  Refusal why_slower(const loops::Nest& nest) const;
   bool place(const loops::Nest& nest);
   bool place_as_rows(const loops::Nest& nest);
   bool place_paired(const loops::Nest& nest);

@@ -6,6 +6,9 @@
 
 namespace flyback::select {
 
+/// In bytes. TMA takes long rows in pieces of this size, and is far slower on misaligned ones.
+inline constexpr int kTmaRowAlignment = 64;
+
 /// An operand as a plain view of the value that holds its elements.
 struct Viewed {
   graph::Value source;

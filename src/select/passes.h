@@ -27,7 +27,7 @@ graph::GraphPtr split_keys(const graph::Graph& graph, const Context& context);
 /// Chooses each convolution's layout: channels-last (NHWC) wherever its channels can fill vectors.
 /// Depthwise convolutions become reductions over their taps.
 graph::GraphPtr lay_out_convolutions(const graph::Graph& graph, const Context& context);
-/// Spells as a reduction each GEMM whose tiles would be mostly empty.
+/// Spells as a reduction, or as elementwise work, each GEMM whose tiles would be mostly empty.
 graph::GraphPtr reduce_thin_gemms(const graph::Graph& graph, const Context& context);
 /// W8A8: where the model has quantized A as it has B, to int8 or e4m3, multiplies the codes.
 graph::GraphPtr multiply_codes(const graph::Graph& graph, const Context& context);

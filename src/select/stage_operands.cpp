@@ -29,7 +29,8 @@ constexpr int64_t kLeastWgmmaWork = 1'000'000'000;
 struct Use {
   Expr readers;                    ///< How many rows of the other operand meet each of this one's.
   bool may_be_transposed = false;  ///< Its kernel can also copy it along the other axis.
-  bool is_a = false;               ///< Of a GEMM, but not a convolution's patches.
+  bool is_a = false;               ///< Of a GEMM.
+  bool is_patches = false;         ///< It is the A of a convolution.
   bool is_b = false;               ///< Its kernel can decode it on the way.
   bool is_kv = false;              ///< Its kernel can look up the address of each row.
 };
@@ -51,11 +52,10 @@ bool reads_codes(Value value, int budget = kMostDecodingSteps) {
          });
 }
 
-/// In memory with padded rows along `axis`. TMA takes long rows in pieces of 64 bytes, and is far
-/// slower on misaligned ones.
+/// In memory with padded rows along `axis`.
 Value stage_padded(Value value, int axis) {
   const bool is_long = value.size(axis).hint() * bytes_of(value.dtype()) > 128;
-  return stage(value, axis, is_long ? 64 : kVectorBytes);
+  return stage(value, axis, is_long ? kTmaRowAlignment : kVectorBytes);
 }
 
 /// It is copied only if it turns out to have no stride for each axis.
@@ -71,14 +71,17 @@ class Stager {
 
   Value operator()(Value operand, const Use& use) const {
     const Value source = viewed(operand).source;
-    if (use.is_a && is_worth_strides(operand, use)) return with_strides(operand);
+    if (use.is_a && !use.is_patches && is_worth_strides(operand, use)) return with_strides(operand);
     if (source.as<Input>() != nullptr) return of_parameter(operand, use);
-    if (source.as<Map>() == nullptr && source.as<Reindex>() == nullptr) return operand;
+    // A short reduction may become elementwise work, so it is not in memory for sure.
+    if (source.as<Map>() == nullptr && source.as<Reindex>() == nullptr &&
+        source.as<Reduce>() == nullptr)
+      return operand;
     if (const std::optional<Address> address = address_of(operand)) {
       if (is_looked_up_in_place(operand, *address, use)) return operand;
       if (use.is_b || use.is_kv) remark("it is gathered in pieces that its kernel cannot copy");
     }
-    return use.is_b && is_decoded_in_kernel(operand, use) ? operand : stored(operand);
+    return use.is_b && is_decoded_in_kernel(operand, use) ? operand : stored(operand, use);
   }
 
  private:
@@ -130,7 +133,7 @@ class Stager {
   }
 
   /// Stores what the operand is a view of, so that other views of it share the copy.
-  Value stored(Value operand) const {
+  Value stored(Value operand, const Use& use) const {
     const auto [source, map] = viewed(operand);
     const int last = operand.rank() - 1;
     if (source.count().hint() > kMostWaste * operand.count().hint())
@@ -139,6 +142,11 @@ class Stager {
     const Runs pairs(axes_of(operand.shape())[last], 2);
     for (int axis = source.rank() - 1; axis >= 0; --axis) {
       if (!pairs.split(map.indices[axis]).uses(symbolic::index_bit(Runs::kLane))) continue;
+      // As of heads that are interleaved. Each of several tiles would gather it.
+      if (is_cuda_ && is_shared(use) && !use.is_patches &&
+          slope(map.indices[axis], pairs.whole) > 1 &&
+          operand.count().hint() <= kMostGrowth * source.count().hint())
+        return stage_padded(operand, last);
       const bool pads = is_cuda_ && map.indices[axis] == pairs.whole;
       return reindex(pads ? stage_padded(source, axis) : stage(source, axis),
                      {operand.shape(), map});
@@ -158,8 +166,10 @@ GraphPtr stage_operands(const Graph& graph, const Context& context) {
     const Stager staged(old, context);
     if (const auto* how = old.as<Contraction>()) {
       GemmOperands<Value> in = how->named(operands);
-      in.a =
-          staged(in.a, {.readers = in.b.size(1), .may_be_transposed = true, .is_a = !how->window});
+      in.a = staged(in.a, {.readers = in.b.size(1),
+                           .may_be_transposed = true,
+                           .is_a = true,
+                           .is_patches = how->window.has_value()});
       in.b = staged(in.b, {.readers = in.a.size(1), .may_be_transposed = true, .is_b = true});
       return std::vector{gemm(*how, in)};
     }

@@ -94,6 +94,11 @@ double slope(Expr expr, Expr variable) {
   return std::abs(static_cast<double>(end - expr.hint())) / static_cast<double>(last);
 }
 
+int64_t first_step(Expr expr, Expr variable) {
+  return evaluate(expr, [&](Expr leaf) { return leaf == variable ? 1 : leaf.hint(); }) -
+         expr.hint();
+}
+
 Runs::Runs(Expr variable, Expr length)
     : whole(variable), length(length), lane(Expr::index(kLane, length)) {
   if (variable.is_constant()) return;

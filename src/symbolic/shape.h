@@ -39,6 +39,8 @@ Indices unflatten(Expr flat, const Shape& shape);
 Expr replaced(Expr expr, Expr variable, Expr by);
 /// How far `expr` moves for each step of `variable`, on average and at the hints.
 double slope(Expr expr, Expr variable);
+/// How far it moves as `variable` goes from 0 to 1, at the hints.
+int64_t first_step(Expr expr, Expr variable);
 
 /// A size that may be larger than this has no range to speak of.
 inline constexpr int64_t kLargestDeclared = 1 << 20;

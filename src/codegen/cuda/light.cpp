@@ -55,8 +55,10 @@ bool is_column_major(const Job& job) {
   const Expr row = Expr::index(kRow, job.kernel.rows),
              column = Expr::index(kColumn, job.kernel.parts[0].columns);
   Scalar largest = nullptr;
+  // What neighbouring rows share counts for less, even as a slice of a larger tensor.
   const auto size_of = [&](Scalar load) {
-    return job.module.buffers[load->buffer()].elements.hint();
+    const int64_t elements = job.module.buffers[load->buffer()].elements.hint();
+    return first_step(load->index, row) == 0 && load->guard == 1 ? elements / 8 : elements;
   };
   for (const Scalar load : loops::all_of_kind(job.module.pool.roots_of(job.kernel.parts[0].stores),
                                               loops::Kind::Load)) {
@@ -65,11 +67,7 @@ bool is_column_major(const Job& job) {
       largest = load;
   }
   if (largest == nullptr) return false;
-  const auto stride = [&](Expr variable) {
-    return std::abs(
-        evaluate(largest->index, [&](Expr leaf) { return leaf == variable ? 1 : leaf.hint(); }) -
-        largest->index.hint());
-  };
+  const auto stride = [&](Expr variable) { return std::abs(first_step(largest->index, variable)); };
   // The windows of neighbouring rows overlap or touch, as those of pooling in NCHW do.
   constexpr int64_t kLongestWindow = 128, kWidestWindowStride = 4;
   const int64_t columns = job.kernel.parts[0].columns.hint();
