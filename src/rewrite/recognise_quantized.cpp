@@ -62,6 +62,13 @@ Dequantized with_signed_codes(Dequantized weight, const Context& context) {
   return weight;
 }
 
+/// As MXFP4's scales are. bfloat16 holds them exactly.
+bool are_powers_of_two(Value scales) {
+  while (scales.as<Reindex>() != nullptr) scales = scales.operand(0);
+  return scales.is(Op::Exp2) && scales.operand(0).is(Op::Cast) &&
+         !is_float(scales.operand(0).operand(0).dtype());
+}
+
 /// Its codes are `None` if no format holds them.
 OperandFormat format_of(const Dequantized& weight, DType dtype, const Context& context) {
   using Codes = OperandFormat::Codes;
@@ -118,6 +125,8 @@ GraphPtr recognise_quantized(const Graph& graph, const Context& context) {
           "its weights are not (code - zero_point) * scale + offset, in groups of 16n and in its "
           "own dtype");
     weight = with_signed_codes(*weight, context);
+    if (weight->scales && b.dtype() == DType::BF16 && are_powers_of_two(weight->scales))
+      weight->scales = cast_under_view(weight->scales, b.dtype());
     how.b_format = format_of(*weight, b.dtype(), context);
     if (!how.b_format.is_quantized()) return unrecognised("its codes do not fit int8");
 

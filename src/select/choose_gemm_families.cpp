@@ -25,6 +25,8 @@ using Codes = OperandFormat::Codes;
 constexpr int64_t kMostRowsWithoutWgmma = 256;
 /// Otherwise Hopper's persistent GEMM is the faster for int8 weights without scales.
 constexpr int64_t kMostRowsBoundByMemory = 128, kLeastStreamedWeights = 1 << 22;
+/// In bytes. Padding would add too much to a shorter one.
+constexpr int64_t kLeastPaddedRow = 512;
 
 /// Each column's sum of B, as [1, 1, N]. Most of it may cancel against the GEMM, so a float32 scale
 /// counts as the two half-precision numbers that stand for it in the kernel.
@@ -70,11 +72,22 @@ Value with_packed_experts(Value b) {
   return picked && picked->all.is_constant() ? rewrite::pick(stage(picked->all), picked->ids) : b;
 }
 
+/// Frozen codes, with their rows padded for TMA.
+Value with_aligned_rows(Value codes) {
+  const auto picked = is_looked_up(codes) ? rewrite::as_picked(codes) : std::nullopt;
+  const Value all = picked ? picked->all : codes;
+  const Expr bytes = all.size(-1) * bytes_of(all.dtype());
+  if (!all.is_constant() || divides(kTmaRowAlignment, bytes) || bytes.hint() < kLeastPaddedRow)
+    return codes;
+  const Value aligned = stage(all, -1, kTmaRowAlignment);
+  return picked ? rewrite::pick(aligned, picked->ids) : aligned;
+}
+
 /// Whether no other family has a kernel that reads only B's own bytes, as fast as they come.
 bool needs_streaming(const GemmProblem& problem, const GemmOperands<Value>& in,
                      const Target& target) {
   const OperandFormat& format = problem.how.b_format;
-  if (in.group_ends || (problem.m == 1 && is_looked_up(in.b))) return true;
+  if (in.group_ends || (problem.m == 1 && problem.b_is_looked_up)) return true;
   if (!format.is_quantized()) return false;
   const int64_t rows = problem.m.hint();
   if (!target.chip().has.wgmma) return rows <= kMostRowsWithoutWgmma;
@@ -92,6 +105,8 @@ bool streams_faster(const GemmProblem& problem, const Target& target) {
 Value choose(const Node& old, GemmOperands<Value> in, const Context& context) {
   Contraction how = *old.as<Contraction>();
   in.b = with_packed_experts(in.b);
+  if (context.target.chip().has.tma && how.b_format.codes_per_element() > 1)
+    in.b = with_aligned_rows(in.b);
   const GemmProblem problem = GemmProblem::of(how, in, context.few_rows);
   const Refusal refusal = skinny_refusal(problem, context.target);
   if (refusal.empty()) {

@@ -149,6 +149,20 @@ def test_narrow_weights_with_a_gate():
     assert_every_candidate_agrees(gated, *operands, family="wgmma")
 
 
+@pytest.mark.parametrize("name, k", [("bf16", 608), ("mxfp4", 1440), ("int4 g128", 768)])
+def test_skinny_products_of_experts(name, k):
+    """Gate and up alternate in the columns."""
+    with torch.device("cuda"):
+        weights, ids = formats.FORMATS[name](16 * 1120, k), torch.tensor([11, 2, 15])
+    biases = randn(16, 1120)
+
+    def gated(x):
+        y = torch.bmm(weights().view(16, 1120, k)[ids], x[..., None])[..., 0] + biases[ids]
+        return y[:, ::2].sigmoid() * y[:, 1::2]
+
+    assert_every_candidate_agrees(gated, randn(3, k) / 64, family="skinny", freeze=True)
+
+
 def skinny_columns(rows, arch):
     """On sm_90, large 4-bit weights go to the streaming GEMM from 9 rows on."""
     return 1304 if rows > 8 and arch is None else 4504

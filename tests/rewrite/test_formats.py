@@ -145,8 +145,8 @@ def test_experts_are_read_in_place(spelling, rows, tmp_path):
     layer = Experts("mxfp4", 64, 136, 256, spelling)
     ids = torch.zeros(rows, dtype=torch.long)
     kernels = explained(layer, (whole(rows, 256), ids), tmp_path)["kernels"]
-    (product,) = [kernel for kernel in kernels if kernel["tile"].startswith("streaming")]
-    assert ("grouped" in product["tile"]) == (rows > 4)
+    (product,) = [kernel for kernel in kernels if kernel["kind"] == "contraction"]
+    assert ("grouped" if rows > 4 else "skinny") in product["tile"]
     assert all(k["bytes"] < 4096 * rows for k in kernels if k is not product)
 
 

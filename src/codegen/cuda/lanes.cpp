@@ -78,15 +78,22 @@ bool Lanes::is_vector(Expr offset, Expr guard, DType dtype) const {
 }
 
 std::optional<Lanes::Permuted> Lanes::as_permuted(Scalar load) const {
-  if (!load->inputs.empty() || !divides(width_, out_.module().buffers[load->buffer()].elements))
-    return std::nullopt;
+  if (!load->inputs.empty()) return std::nullopt;
+  for (int64_t length = width_; length >= std::min<int64_t>(width_, 2); length /= 2) {
+    if (std::optional<Permuted> found = as_permuted(load, length)) return found;
+  }
+  return std::nullopt;
+}
+
+std::optional<Lanes::Permuted> Lanes::as_permuted(Scalar load, int64_t length) const {
+  if (!divides(length, out_.module().buffers[load->buffer()].elements)) return std::nullopt;
   std::optional<Permuted> found;
   std::vector<int64_t> elements(width_, -1);
   for (const int lane : sequence(width_)) {
     const Expr guard = replaced(load->guard, lane_, lane),
-               index = replaced(load->index, lane_, lane), element = index % width_;
+               index = replaced(load->index, lane_, lane), element = index % length;
     if (guard == 0) continue;
-    if (!found) found = Permuted{index - element, guard};
+    if (!found) found = Permuted{index - element, guard, length};
     if (!element.is_constant() || index - element != found->start || guard != found->guard)
       return std::nullopt;
     elements[lane] = element->value;
@@ -124,8 +131,10 @@ bool Lanes::can_load_at_once(Scalar scalar) const {
 std::vector<Scalar> Lanes::independent_loads(std::span<const Scalar> roots) const {
   std::vector<Scalar> loads = loops::in_order(
       roots, [&](Scalar scalar) { return scalar->is_heavy() || out_.is_bound(scalar); });
-  std::erase_if(
-      loads, [&](Scalar scalar) { return !can_load_at_once(scalar) || !scalar->inputs.empty(); });
+  const auto is_known = [&](Scalar lookup) { return out_.is_bound(lookup); };
+  std::erase_if(loads, [&](Scalar scalar) {
+    return !can_load_at_once(scalar) || !std::ranges::all_of(scalar->inputs, is_known);
+  });
   return loads;
 }
 
@@ -144,8 +153,8 @@ std::string Lanes::load_pack(Scalar load, const std::string& wanted) {
   const std::string from = out_.buffer(load->buffer()),
                     guard = both(wanted, out_.condition(permuted ? permuted->guard : load->guard));
   if (permuted) {
-    return text("permuted<{}>(load<{}>({} + ({}){}))", join(permuted->elements), width_, from,
-                out_.index(permuted->start), guard.empty() ? "" : ", " + guard);
+    return text("permuted<{}>(load<{}>({} + ({}){}))", join(permuted->elements), permuted->length,
+                from, out_.index(permuted->start), guard.empty() ? "" : ", " + guard);
   }
   if (!plain) {
     const Unaligned run = as_unaligned(load).value();

@@ -17,6 +17,7 @@ class Lanes {
   /// One aligned vector, of which each lane takes a fixed element, or none for -1.
   struct Permuted {
     Expr start, guard;
+    int64_t length;
     std::vector<int64_t> elements = {};
   };
   std::optional<Permuted> as_permuted(Scalar load) const;
@@ -44,6 +45,7 @@ class Lanes {
   struct Unaligned {
     Expr start, holds;
   };
+  std::optional<Permuted> as_permuted(Scalar load, int64_t length) const;
   std::optional<Unaligned> as_unaligned(Scalar load) const;
   /// Whether it is one vector, or one element for all lanes.
   bool is_plain(Scalar load) const;

@@ -3,6 +3,7 @@
 
 #include <bit>
 
+#include "base/util.h"
 #include "codegen/cuda/hopper.h"
 
 namespace flyback::codegen::cuda {
@@ -38,7 +39,9 @@ class SkinnyGemm {
     hooks.constant("kKOutermost", config.k_outermost);
     hooks.constant("kAIsResident", config.a_is_resident);
     hooks.constant("kUsesFixedPoint", config.uses_fixed_point);
+    hooks.constant("kStreamsScales", config.streams_scales);
     hooks.constant("kScalesRunAlongN", scales_run_along_n());
+    write_lookups(hooks);
     write_a(hooks, described_.a_path);
     std::vector<MappedBuffer> maps;
     if (config.uses_tma) {
@@ -59,7 +62,7 @@ class SkinnyGemm {
                   shared_bytes = std::max<int64_t>(used, problem_.job.target.shared_bytes / 2);
     return hooks.finish(
         "cuda/skinny_gemm.h", "SkinnyGemm",
-        {.blocks = ceil_div(ceil_div(problem_.n, kSkinnyTileN), config.tiles),
+        {.blocks = described_.batches * ceil_div(ceil_div(problem_.n, kSkinnyTileN), config.tiles),
          .threads = static_cast<int>(config.threads),
          .shared_bytes = static_cast<int>(shared_bytes),
          .tile =
@@ -91,6 +94,30 @@ class SkinnyGemm {
                                });
   }
 
+  /// The indices that data gives to B for a whole batch.
+  std::vector<Scalar> lookups() const {
+    std::vector<Scalar> found =
+        loops::all_of_kind(std::span(problem_.op->operands).subspan(kB, 1), loops::Kind::Checked);
+    std::erase_if(found, [](Scalar lookup) {
+      return (lookup->indices & ~symbolic::index_bit(loops::kBatch)) != 0;
+    });
+    return found;
+  }
+
+  /// A thread's loads return in order, so reading them again would wait for its scales.
+  void write_lookups(Hooks& hooks) const {
+    Printer& out = hooks.out;
+    const std::vector<Scalar> all = lookups();
+    hooks.constant("kLookups", std::ssize(all));
+    if (all.empty()) return;
+    out.line(
+        "static FLY_INLINE Index* lookups() {{ __shared__ Index all[kLookups]; return all; }}");
+    out.open("static FLY_INLINE void look_up(const Params& p, Index batch)");
+    for (const int i : sequence(all.size())) out.line("lookups()[{}] = {};", i, out.value(all[i]));
+    out.close();
+    for (const int i : sequence(all.size())) out.bind(all[i], text("lookups()[{}]", i));
+  }
+
   void write_next_weights(Hooks& hooks) const {
     const auto& [buffers, every] = problem_.job.kernel.reads_ahead;
     hooks.out.open("static FLY_INLINE void prefetch_next_weights(const Params& p, u32 warp)");
@@ -110,7 +137,10 @@ class SkinnyGemm {
 
 std::vector<Candidate> skinny_gemm_candidates(const Job& job) {
   const auto emitter = std::make_shared<SkinnyGemm>(job);
-  return candidates_of(emitter->support(), emitter);
+  std::vector<Candidate> found = candidates_of(emitter->support(), emitter);
+  // The tuner's batches would all read one matrix, from L2.
+  for (Candidate& candidate : found) candidate.can_be_timed = job.kernel.batches == 1;
+  return found;
 }
 
 }  // namespace flyback::codegen::cuda

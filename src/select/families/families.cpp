@@ -23,6 +23,7 @@ GemmProblem GemmProblem::of(const Contraction& how, const GemmOperands<Value>& o
           .most_m = m == few_rows ? std::min<int64_t>(m->high, kSkinnyRows) : m->high,
           .has_offsets = static_cast<bool>(operands.offsets),
           .has_a_scales = static_cast<bool>(operands.a_scales),
+          .b_is_looked_up = is_looked_up(operands.b),
           .groups = operands.group_ends ? operands.b.size(0) : 0,
           .b_path = stays_transposed(operands.b) ? OperandPath::TransposedCopy : OperandPath::Copy};
 }
@@ -45,7 +46,10 @@ AttentionProblem AttentionProblem::of(const Node& attention) {
 Refusal skinny_refusal(const GemmProblem& problem, const Target& target) {
   if (problem.has_a_scales) return "its input has scales for blocks";
   if (!target.is_cuda()) return cpu_skinny_refusal(problem, target.cpu());
-  return problem.groups != 0 ? "its rows are in groups" : skinny_gemm(problem, target).refusal;
+  if (problem.groups != 0) return "its rows are in groups";
+  // Its blocks each take an SM, which suits the few large matrices of experts, but not heads.
+  if (problem.batches != 1 && !(problem.m == 1 && problem.b_is_looked_up)) return "it is batched";
+  return skinny_gemm(problem, target).refusal;
 }
 
 Refusal groups_refusal(const GemmProblem& problem, const Target& target) {

@@ -48,7 +48,8 @@ struct GemmProblem {
   Expr batches = 1, m = 1, n = 0, k = 1;
   int64_t most_m = 1;
   bool has_offsets = false, has_a_scales = false;
-  Expr groups = 0;  ///< Of rows, each with a B of its own, or 0.
+  bool b_is_looked_up = false;  ///< Data picks each batch's B, as a router picks an expert.
+  Expr groups = 0;              ///< Of rows, each with a B of its own, or 0.
   OperandPath a_path = OperandPath::Copy, b_path = OperandPath::Copy;
 
   // Only a scheduled kernel knows the rest.

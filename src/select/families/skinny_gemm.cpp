@@ -30,6 +30,7 @@ class SkinnyGemm {
       : problem_(problem),
         target_(target),
         k_(problem.k->value),
+        batches_(std::max<int64_t>(problem.batches.hint(), 1)),
         all_tiles_(ceil_div(problem.n, kSkinnyTileN)),
         room_(target.shared_bytes - kReservedBytes) {}
 
@@ -49,7 +50,8 @@ class SkinnyGemm {
     constexpr int64_t kAccBytes = 4;
     const int64_t block_n = config.tiles * kSkinnyTileN;
     // `DequantizerTable` makes its pitch odd.
-    const int64_t table_pitch = format().is_quantized() ? (k_ / format().block.k) | 1 : 0;
+    const int64_t table_pitch =
+        format().is_quantized() && !config.streams_scales ? (k_ / format().block.k) | 1 : 0;
     Layout layout{.stage = config.warps() * kSkinnyTileN * kSkinnyStepChunks * kVectorBytes,
                   .partial_c = config.split_k * problem_.most_m * (block_n + 4) * kAccBytes,
                   .quant_params = block_n * table_pitch *
@@ -65,7 +67,8 @@ class SkinnyGemm {
   double seconds() const {
     const int64_t a_bytes = k_ * bytes_of(problem_.a_dtype);
     const int64_t bytes = problem_.n.hint() * a_bytes / expansion() + problem_.most_m * a_bytes;
-    return target_.chip().launch_seconds() + real(bytes) / target_.chip().memory_bytes_per_second;
+    return target_.chip().launch_seconds() +
+           real(batches_ * bytes) / target_.chip().memory_bytes_per_second;
   }
 
  private:
@@ -92,6 +95,12 @@ class SkinnyGemm {
   /// Whether one step's fragments of A take half the registers that each of 512 threads can have.
   bool is_short_of_registers() const { return has_nibbles() && problem_.most_m > 8; }
 
+  /// `StreamedDequantizers` needs a group for each chunk. It pays for experts, whose table could
+  /// not start to load before the PDL wait.
+  bool streams_scales() const {
+    return problem_.batches != 1 && has_nibbles() && format().block.k == 2 * kVectorBytes;
+  }
+
   /// `FixedPointA` takes blocks of 256 elements, 8 from each lane, with at most two groups in each.
   bool allows_fixed_point() const {
     return format().codes == Codes::Int4 && is_half(problem_.a_dtype) && problem_.most_m <= 2 &&
@@ -106,6 +115,7 @@ class SkinnyGemm {
                                          {.threads = 512, .stages = 3, .uses_tma = tma},
                                          {.threads = 512, .stages = 3},
                                          {.threads = 256, .stages = 6}};
+    if (problem_.batches != 1) std::swap(configs[0], configs[1]);
     configs.insert(problem_.most_m > 4 ? configs.begin() : configs.end(),
                    {{.threads = 512, .stages = 4, .uses_tma = tma, .k_outermost = true},
                     {.threads = 256, .stages = 5, .uses_tma = tma, .k_outermost = true},
@@ -124,8 +134,11 @@ class SkinnyGemm {
   bool fit(SkinnyConfig& config) const {
     SkinnyConfig trial;
     for (int64_t waves = 1; trial.tiles != 1; ++waves) {
+      const int64_t blocks_of_batch = target_.processors * waves / batches_;
+      if (blocks_of_batch == 0) continue;
       trial = config;
-      trial.tiles = ceil_div(std::max<int64_t>(all_tiles_.hint(), 1), target_.processors * waves);
+      trial.streams_scales = streams_scales();
+      trial.tiles = ceil_div(std::max<int64_t>(all_tiles_.hint(), 1), blocks_of_batch);
       if (!choose_split_k(trial) || !fit_shared_memory(trial)) continue;
       config = trial;
       return true;
@@ -188,7 +201,7 @@ class SkinnyGemm {
 
   const GemmProblem& problem_;
   const Target& target_;
-  int64_t k_;
+  int64_t k_, batches_;
   Expr all_tiles_;
   int64_t room_;  ///< For dynamic shared memory.
 };
@@ -196,7 +209,6 @@ class SkinnyGemm {
 Refusal refusal_of(const GemmProblem& problem) {
   const graph::OperandFormat& format = problem.how.b_format;
   if (problem.most_m > kSkinnyRows) return "it has more than 16 rows";
-  if (problem.batches != 1) return "it is batched";
   if (!problem.uses_tensor_cores() || problem.how.tf32)
     return "it is not in half precision, int8 or float8";
   if (!problem.k.is_constant() || problem.k->value % 32 != 0)

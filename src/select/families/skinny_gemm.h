@@ -13,7 +13,7 @@ struct SkinnyConfig {
   int64_t threads = 0, stages = 0;
   bool uses_tma = false, k_outermost = false, uses_fixed_point = false;
   int64_t tiles = 0, split_k = 0;
-  bool a_is_resident = false;
+  bool a_is_resident = false, streams_scales = false;
 
   bool operator==(const SkinnyConfig&) const = default;
   int64_t warps() const { return threads / 32; }

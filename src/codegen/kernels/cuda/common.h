@@ -119,11 +119,11 @@ FLY_INLINE Pack<T, N> load(const T* from, bool wanted = true) {
 
 /// Each lane gets the element that `kElements` names for it, or 0 for -1.
 template <int... kElements, class T, int N>
-FLY_INLINE Pack<T, N> permuted(const Pack<T, N>& from) {
+FLY_INLINE Pack<T, sizeof...(kElements)> permuted(const Pack<T, N>& from) {
   constexpr int kFrom[] = {kElements...}, kSize = sizeof(T), kPart = kSize < 4 ? kSize : 4;
-  Pack<T, N> packed{};
+  Pack<T, sizeof...(kElements)> packed{};
 #pragma unroll
-  for (int to = 0; to < N * kSize; to += kPart) {  // In bytes.
+  for (int to = 0; to < packed.kBytes; to += kPart) {  // In bytes.
     const int at = kFrom[to / kSize] * kSize + to % kSize;
     if (at >= 0)
       packed.words[to / 4] |= (from.words[at / 4] >> at % 4 * 8 & ~0U >> (32 - kPart * 8))

@@ -2,6 +2,7 @@
 // takes it as it is if both have one type.
 #pragma once
 
+#include "cuda/skinny_scales.h"
 #include "cuda/skinny_shared_a.h"
 
 namespace fly {
@@ -28,7 +29,7 @@ class DequantizingEngine {
   }
 
   FLY_INLINE void multiply(TileAcc& acc, const WarpPipeline<P>& b, u32 stage,
-                           const DequantizerTable<P>& table, const ThreadColumns& columns,
+                           const Dequantizers<P>& table, const ThreadColumns& columns,
                            const SkinnyCursor<P>& at) const {
     TileAcc unscaled = {};
 #pragma unroll
@@ -38,7 +39,7 @@ class DequantizingEngine {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         codes[half] = b.chunk(stage, half, i);
-        if constexpr (P::kGroups > 0) dequantizers[half] = table.of_chunk(columns.n[half], at, i);
+        if constexpr (P::kGroups > 0) dequantizers[half] = table.of_chunk(columns, half, at, i);
       }
       TileAcc& into = kScalesAcc ? unscaled : acc;
       // Each chunk of A makes two MMAs.

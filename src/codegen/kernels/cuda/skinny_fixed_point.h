@@ -16,7 +16,7 @@
 // need only sum(a), as in skinny_w4a8.h.
 #pragma once
 
-#include "cuda/skinny_pipeline.h"
+#include "cuda/skinny_scales.h"
 
 namespace fly {
 
@@ -106,7 +106,9 @@ class FixedPointA {
           visit(chunks[first / P::kThreads], i / kRowChunks, i % kRowChunks);
       }
     };
-    for_own_chunks([&](Chunk& own, u32 m, u32 chunk) { own = P::A::gather(p, 0, m, chunk); });
+    for_own_chunks([&](Chunk& own, u32 m, u32 chunk) {
+      own = P::A::gather(p, SkinnyShape<P>::batch(p), m, chunk);
+    });
     overlap();
     for_own_chunks([&](Chunk& own, u32 m, u32 chunk) { put(m, chunk * 8, own); });
   }

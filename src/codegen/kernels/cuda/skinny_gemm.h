@@ -1,9 +1,9 @@
 // The skinny GEMM, for M <= 16, as in decoding. It is bound by the rate at which it can read B.
 //
 // It computes C^T = B A^T, so that weights are the MMA's 16-row operand, and A fills its 8 columns.
-// A block owns `kTiles` tiles of 16 columns. Its warps split those and K, and their partial results
-// are reduced through shared memory. Any order of K will do if A and B agree on it, so a thread's
-// fragments are simply whole chunks.
+// A block owns `kTiles` tiles of 16 columns, in one batch. Its warps split those and K, and their
+// partial results are reduced through shared memory. Any order of K will do if A and B agree on it,
+// so a thread's fragments are simply whole chunks.
 //
 // A warp takes its tiles one after another. With many rows, though, A is larger than a tile's
 // weights. Then K is the outer loop (`kKOutermost`), and the warp reads its part of A only once.
@@ -51,7 +51,7 @@ class SkinnyGemm {
   static constexpr int kBytesC = P::kSplitK * P::kMaxM * kPitchC * sizeof(Acc);
   static constexpr int kOffsetC = P::kKOutermost ? 0 : PipelineB::kBytes,
                        kOffsetTable = PipelineB::kBytes + (P::kKOutermost ? 0 : kBytesC),
-                       kOffsetA = kOffsetTable + DequantizerTable<P>::kBytes;
+                       kOffsetA = kOffsetTable + Dequantizers<P>::kBytes;
 
  public:
   static constexpr int kSharedBytes = larger(kOffsetA + StorageA::kBytes, kOffsetC + kBytesC);
@@ -59,7 +59,7 @@ class SkinnyGemm {
   static FLY_INLINE void run(const Params& p) {
     pdl_launch_dependents();
     const u32 warp = warp_index();
-    const Index n0 = blockIdx.x * kBlockN;
+    const Index n0 = Shape::n0(p);
     const int tiles =
         P::kKOutermost ? P::kTiles : minimum<Index>(ceil_div<Index>(P::n(p) - n0, 16), P::kTiles);
 
@@ -80,14 +80,19 @@ class SkinnyGemm {
     constexpr int kBeforeWait = P::kEarlyStages,
                   kBehindA = 2 * kBeforeWait < P::kStages ? 2 * kBeforeWait : P::kStages;
     if constexpr (!P::B::kConstant) pdl_wait();
-    const DequantizerTable<P> table(p, dynamic_shared_memory() + kOffsetTable);
-    table.load(p, n0, tiles * 16, [&] {
+    if constexpr (P::kLookups > 0) {
+      if (threadIdx.x == 0) P::look_up(p, Shape::batch(p));
+      __syncthreads();
+    }
+    Dequantizers<P> table(p, dynamic_shared_memory() + kOffsetTable, start);
+    table.load(p, tiles * 16, [&] {
       fill_stages(0, kBeforeWait);
       prepare_a(p, a, start, row_values, [&] { fill_stages(kBeforeWait, kBehindA); });
       fill_stages(kBehindA, P::kStages);
     });
     TileEpilogue<P, P::kMaxM, kBlockN, P::kThreads, /*Prefetch=*/1> epilogue(
-        p, threadIdx.x, 0, 0, n0, P::m(p), minimum<Index>(n0 + tiles * 16, P::n(p)));
+        p, threadIdx.x, Shape::batch(p), 0, n0, P::m(p), minimum<Index>(n0 + tiles * 16, P::n(p)));
+    table.advance(p);
     epilogue.prefetch();
     __syncthreads();
 
@@ -110,6 +115,7 @@ class SkinnyGemm {
           engine.multiply(kLiveTiles > 1 ? of_step : acc[0], b, state.stage, table, columns(i), at);
           if constexpr (kReusesStages) b.release();
           fill_stages(state.stage, state.stage + 1);
+          table.advance(p);  // After the fence in `release`, which would wait for its loads.
           if constexpr (kLiveTiles > 1) add_to_tile<0, kLiveTiles>(acc, i, of_step);
         }
       }

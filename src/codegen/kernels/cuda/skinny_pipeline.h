@@ -64,12 +64,12 @@ class WarpPipeline {
                   {.address = shared_address(start_of(stage)),
                    .mbarrier = full(stage).address(),
                    .evict_first = true},
-                  0, n0, first_chunk * P::kElementsPerChunkB);
+                  Shape::batch(p), n0, first_chunk * P::kElementsPerChunkB);
     } else {
 #pragma unroll
       for (int i = 0; has_tile && i < 4; ++i) {
         const u32 own = first_chunk + i % 2 * 4 + threadIdx.x % 4;
-        load_chunk<B>(p, address(stage, i / 2, i % 2), 0,
+        load_chunk<B>(p, address(stage, i / 2, i % 2), Shape::batch(p),
                       minimum<Index>(n0 + line(i / 2), P::n(p) - 1), own, own < Shape::kChunksB);
       }
       cp_async_commit();

@@ -13,7 +13,7 @@ concept SkinnyGemmProblem =
     (P::kHasPrologue || ThreadLoaded<typename P::A, typename P::Params>) &&
     (P::kUsesTma ? TmaLoadedB<typename P::B, typename P::Params>  // In boxes of 16 columns.
                  : ThreadLoaded<typename P::B, typename P::Params>) &&
-    requires(const typename P::Params& p, u32 warp) {
+    requires(const typename P::Params& p, Index batch, u32 warp) {
       P::kMaxM;               // The largest M of any call: at most 16.
       P::kK;                  // K is static, and whole chunks of A and B.
       P::kTiles;              // A block's tiles, each of 16 columns.
@@ -25,7 +25,11 @@ concept SkinnyGemmProblem =
       P::kKOutermost;         // A warp takes a step of all its tiles before the next step.
       P::kAIsResident;        // All of A is in shared memory. If not, K must be outermost.
       P::kUsesFixedPoint;     // The engine of skinny_fixed_point.h.
+      P::kStreamsScales;      // See skinny_scales.h.
       P::kScalesRunAlongN;    // In memory, as [groups, N].
+      P::kLookups;            // How many indices data gives for each batch, such as its expert.
+      // Puts them in shared memory, where all other hooks find them.
+      requires P::kLookups == 0 || requires { P::look_up(p, batch); };
       // Asks L2 for weights of the next kernel, if any, by `prefetch_slices`.
       P::prefetch_next_weights(p, warp);
     };
@@ -59,6 +63,14 @@ struct SkinnyShape {
 
   /// acc[j][i] is in row j * 8 + lane % 4 * 2 + i % 2, and in the thread's column i / 2.
   using TileAcc = typename P::Acc[kMmasM][4];
+
+  // This block's place. Neighbouring blocks take different batches.
+  static FLY_INLINE Index batch(const typename P::Params& p) {
+    return remainder(blockIdx.x, P::batches(p));
+  }
+  static FLY_INLINE Index n0(const typename P::Params& p) {
+    return quotient(blockIdx.x, P::batches(p)) * kBlockN;
+  }
 };
 
 /// Where a warp is in its work: at a step of the tile `tile + live_tile`.
@@ -85,79 +97,6 @@ struct SkinnyCursor {
 /// The two columns that a thread has in one tile, counted from the block's first.
 struct ThreadColumns {
   int n[2];
-};
-
-/// The quantization parameters of all groups of the block's columns, in shared memory.
-template <class P>
-class DequantizerTable {
-  using Shape = SkinnyShape<P>;
-  /// Odd, against bank conflicts.
-  static constexpr int kPitch = P::kGroups == 0 ? 0 : P::kGroups | 1;
-
- public:
-  static constexpr int kBytes = Shape::kBlockN * kPitch * sizeof(Dequantizer<P>);
-
-  const CodeTable<P> codes;
-
-  FLY_INLINE DequantizerTable(const typename P::Params& p, char* memory)
-      : codes(p), entries_(reinterpret_cast<Dequantizer<P>*>(memory)) {}
-
-  /// Fills in `columns` columns from `n0` on, with many loads in flight. A thread's loads return in
-  /// order, so `overlap` is called after the first of them have been issued.
-  template <class Overlap>
-  FLY_INLINE void load(const typename P::Params& p, Index n0, u32 columns, Overlap overlap) const {
-    if constexpr (P::kGroups > 0) {
-      constexpr int kMaxInFlight = 10;
-      constexpr int kIterations = ceil_div(Shape::kBlockN * P::kGroups, P::kThreads),
-                    kInFlight = kIterations < kMaxInFlight ? kIterations : kMaxInFlight;
-      const auto load_from = [&](u32 first, auto between) {
-        typename P::QuantInputs inputs[kInFlight];
-#pragma unroll
-        for (int i = 0; i < kInFlight; ++i) {
-          const auto [n, group] = place_of(first + i * P::kThreads);
-          inputs[i] = P::load_quant_inputs(p, 0, minimum<Index>(n0 + n, P::n(p) - 1),
-                                           minimum<u32>(group, P::kGroups - 1));
-        }
-        between();
-#pragma unroll
-        for (int i = 0; i < kInFlight; ++i) {
-          const auto [n, group] = place_of(first + i * P::kThreads);
-          if (n < columns && group < P::kGroups)
-            entries_[n * kPitch + group] = Dequantizer<P>(P::quant_params(p, inputs[i]));
-        }
-      };
-      load_from(threadIdx.x, overlap);
-#pragma unroll 1
-      for (int iteration = kInFlight; iteration < kIterations; iteration += kInFlight)
-        load_from(iteration * P::kThreads + threadIdx.x, [] {});
-    } else {
-      overlap();
-    }
-  }
-
-  /// The groups of one column.
-  FLY_INLINE const Dequantizer<P>* of_column(int n) const { return entries_ + n * kPitch; }
-
-  /// For this thread's i-th chunk of a step.
-  FLY_INLINE Dequantizer<P> of_chunk(int n, const SkinnyCursor<P>& at, int i) const {
-    const u32 group =
-        (Shape::kStepIsInOneGroup ? at.first_chunk() : at.chunk(i)) / Shape::kGroupChunks;
-    return entries_[n * kPitch +
-                    (Shape::kHasRaggedK ? minimum<u32>(group, P::kGroups - 1) : group)];
-  }
-
- private:
-  struct Place {
-    u32 n, group;
-  };
-
-  /// Entries count in the order of memory, so that their loads coalesce.
-  static FLY_INLINE Place place_of(u32 entry) {
-    if constexpr (P::kScalesRunAlongN) return {entry % Shape::kBlockN, entry / Shape::kBlockN};
-    return {entry / P::kGroups, entry % P::kGroups};
-  }
-
-  Dequantizer<P>* entries_;
 };
 
 }  // namespace fly

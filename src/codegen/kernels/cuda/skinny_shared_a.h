@@ -37,8 +37,8 @@ class SharedA {
   FLY_INLINE void load_from_global(const Params& p, const Cursor& start, Overlap overlap) const {
     if constexpr (P::kAIsResident) {
       for (u32 i = threadIdx.x; i < P::m(p) * kRowChunks; i += P::kThreads) {
-        load_chunk<typename P::A>(p, memory_ + swizzled(i / kRowChunks, i % kRowChunks), 0,
-                                  i / kRowChunks, i % kRowChunks, true);
+        load_chunk<typename P::A>(p, memory_ + swizzled(i / kRowChunks, i % kRowChunks),
+                                  Shape::batch(p), i / kRowChunks, i % kRowChunks, true);
       }
     } else {
       load_step(p, start);
@@ -86,7 +86,7 @@ class SharedA {
 #pragma unroll 4
     for (int first = 0; first < P::kMaxM; first += 32 / kRowChunks) {
       if (first + own_m < P::m(p))
-        load_chunk<typename P::A>(p, own + first * kPitch, 0, first + own_m, chunk,
+        load_chunk<typename P::A>(p, own + first * kPitch, Shape::batch(p), first + own_m, chunk,
                                   !Shape::kHasRaggedK || chunk < Shape::kChunksA);
     }
   }

@@ -7,6 +7,7 @@
 // Both sums are exact in int32. sum(a) is an MMA with ones, and serves all tiles of a step.
 #pragma once
 
+#include "cuda/skinny_scales.h"
 #include "cuda/skinny_shared_a.h"
 
 namespace fly {
@@ -65,7 +66,7 @@ class W4A8Engine {
       for (int n = 0; n < 4 * kMmasM; ++n) {
         const int j = n / 4, i = n % 4;
         const QuantParams params =
-            table.of_chunk(columns.n[i / 2], at, part * kPartChunks).for_nibbles();
+            table.of_chunk(columns, i / 2, at, part * kPartChunks).for_nibbles();
         const f32 row_sum = row_sums_[part][j][i % 2];
         f32& total = acc[j][i];
         total = multiply_add(multiply_add(-params.zero_point, row_sum, to_f32(dot[j][i])),
