@@ -72,7 +72,7 @@ def test_a_grouped_convolution_takes_its_activation(schedule_of):
     def activated(x, weight):
         return F.conv2d(x.permute(0, 3, 1, 2), weight, groups=3).relu()
 
-    schedule = schedule_of(activated, *random((2, 5, 5, 24), (24, 8, 1, 1)))
+    schedule = schedule_of(activated, *random((2, 5, 5, 48), (48, 16, 1, 1)))
     assert kinds_in(schedule) == ["contraction"]
 
 
@@ -124,3 +124,81 @@ def test_attention_stores_its_result_sequence_first(schedule_of):
 
     schedule = schedule_of(projected, *random((3, 16, 90, 16), (3, 16, 9, 16), (520, 256)))
     assert kinds_in(schedule) == ["contraction"]
+
+
+def test_a_sum_of_few_slices_joins_the_norm_after_it(schedule_of):
+    def combined(x, experts, weights):
+        return F.rms_norm(x + (experts * weights[..., None]).sum(1), (64,))
+
+    schedule = schedule_of(combined, *random((3, 64), (3, 4, 64), (3, 4)))
+    assert re.findall(r"(?m)^rows .*", schedule) == ["rows 3 x 64"]
+
+
+def test_a_norm_that_is_not_fused_with_its_reader_stores_only_its_statistics(schedule_of):
+    def shifted(x):
+        return F.pad(F.layer_norm(x, (64,)), (0, 0, 1, 2))
+
+    assert not re.search(r"t\d+\[column", schedule_of(shifted, *random((20, 64))))
+
+
+def test_a_write_to_all_of_a_reshaped_result_is_an_epilogue(schedule_of):
+    def biased(x, weights, bias):
+        y = torch.bmm(x, weights)
+        y.flatten(0, 1).add_(bias)
+        return y.relu()
+
+    schedule = schedule_of(biased, *random((2, 5, 16), (2, 16, 8), (10, 8)))
+    assert kinds_in(schedule) == ["contraction"]
+
+
+def test_a_large_transposed_residual_is_added_before_its_norm(schedule_of):
+    def normed(x, residual):
+        total = x + residual.T
+        return total, total.amax(1)
+
+    for rows, kernels in (64, 1), (1024, 2):
+        assert len(kinds_in(schedule_of(normed, *random((rows, 512), (512, rows))))) == kernels
+
+
+def test_long_strided_rows_are_read_again_by_a_kernel_of_its_own(schedule_of):
+    def centred(x):
+        return x - x.amax(0)
+
+    for pixels, kernels in (256, 1), (1024, 2):
+        x = torch.randn(pixels, 2**19 // pixels, dtype=BF16)
+        assert len(kinds_in(schedule_of(centred, x))) == kernels
+
+
+def test_a_gemm_with_a_tiny_matrix_joins_the_softmax_after_it(schedule_of):
+    def mixed_heads(scores, weight):
+        return F.linear(scores.movedim(0, -1), weight).movedim(-1, 0).softmax(-1)
+
+    assert kinds_in(schedule_of(mixed_heads, *random((4, 5, 32), (4, 4)))) == ["rows"]
+
+
+def test_many_tiny_gemms_are_elementwise_work(schedule_of):
+    for batches, kind in (2, "contraction"), (1100, "rows"):
+        schedule = schedule_of(torch.bmm, *random((batches, 3, 9), (batches, 9, 8)))
+        assert kinds_in(schedule)[-1] == kind
+
+
+def test_an_unrolled_sum_is_stored_for_the_gemm_that_reads_it(schedule_of):
+    schedule = schedule_of(lambda x, w: x.amax(0) @ w, *random((3, 40, 32), (32, 24)))
+    assert re.search(r"gemm\(k < 32: t\d+\[", schedule)
+
+
+def test_interleaved_heads_are_stored_apart_for_a_large_gemm(schedule_of):
+    def scores(q, keys):
+        return torch.einsum("hqd,kdh->hqk", q, keys.relu())
+
+    schedule = schedule_of(scores, *random((3, 264, 16), (24, 16, 3)))
+    assert re.search(r"gemm\(k < 16: .*, t\d+\[[^]]*\+ k\]\)", schedule)
+
+
+def test_a_stack_keeps_the_layout_of_its_parts(schedule_of):
+    def stacked(x, y):
+        both = torch.stack([x.permute(0, 3, 1, 2), y.permute(0, 3, 1, 2)], 1).exp()
+        return both.amax(2), both.amax((3, 4))
+
+    schedule = schedule_of(stacked, *random((2, 3, 5, 16), (2, 3, 5, 16)))
+    assert re.search(r"t\d+\[column \+ row \* 16\] =", schedule)
