@@ -1,3 +1,5 @@
+#include <bit>
+
 #include "base/util.h"
 #include "graph/arithmetic.h"
 #include "graph/indexing.h"
@@ -58,7 +60,8 @@ class Convolution {
     absorb_padding();
     if (is_stencil()) return as_stencil();
     if (symbolic::divides(vector_, window_.channels)) return channels_last();
-    if (const std::optional<int> count = axes_to_fold()) return folded(*count);
+    if (const std::optional<int> count = axes_to_fold())
+      return *count > 0 && can_slide() ? sliding() : folded(*count);
     if (!target_.is_cuda() && is_large() && !window_.is_transposed && is_float(image_.dtype()))
       return without_padding();
     return with_a(patches(image_, window_, groups_));
@@ -102,18 +105,20 @@ class Convolution {
   }
 
   bool is_stencil() const {
-    const Expr channels = window_.channels;
-    return channels.is_constant() && channels == in_.b.size(1) && groups_ != 1 &&
-           symbolic::divides(channels, target_.is_cuda() ? kMostStencilChannels : 1) &&
-           symbolic::divides(4, groups_ * channels) && is_float(image_.dtype()) &&
-           (is_large() || contiguous_axis(image_) == 1);
+    const Expr channels = window_.channels, filters = in_.b.size(1);
+    if (!channels.is_constant() || !filters.is_constant() || groups_ == 1) return false;
+    const bool fits = target_.is_cuda()
+                          ? divides(channels, filters) && divides(filters, kMostStencilChannels) &&
+                                divides(2, groups_ * channels)
+                          : channels == 1 && filters == 1 && divides(4, groups_);
+    return fits && is_float(image_.dtype()) && (is_large() || contiguous_axis(image_) == 1);
   }
 
   /// Each channel sums its group's taps, with the channels of both operands side by side in memory.
   Value as_stencil() const {
     Shape shape = along_axes(window_, &Window::Axis::positions);
-    const Expr width = window_.channels;
-    shape.insert(shape.begin(), {window_.images, groups_ * width});
+    const Expr channels = window_.channels, filters = in_.b.size(1);
+    shape.insert(shape.begin(), {window_.images, groups_ * filters});
     // Of a transposed convolution's taps, only those of a pixel's own phase meet the image.
     const auto step_of = [&](const Window::Axis& axis) {
       return window_.is_transposed && axis.dilation == 1 ? axis.stride : 1;
@@ -137,15 +142,15 @@ class Convolution {
     const Value weights = stage(reshape(b, {shape[1], b.size(2)}), 0);
     const Value image = stage(image_, 1);
     Value products;
-    for (const int channel : sequence(width->value)) {
-      pixel.indices[1] = at[1] / width * width + channel;
+    for (const int channel : sequence(channels->value)) {
+      pixel.indices[1] = at[1] / filters * channels + channel;
       const Expr column = channel * element_count(taps) + offset_of(tap, contiguous_strides(taps));
       const Value x = widen(reindex(image, {shape, pixel})),
                   weight = widen(reindex(weights, {shape, {{at[1], column}, exists}}));
       products = products ? map(Op::Fma, {x, weight, products}) : x * weight;
     }
     const Value sums = move_axis(sum(products), 1, 0);
-    return transpose(reshape(sums, {groups_, width, in_.a.size(1)}));
+    return transpose(reshape(sums, {groups_, filters, in_.a.size(1)}));
   }
 
   /// The filters, where `channel_and_tap_of` gives what each of `k` columns holds, and whether any.
@@ -204,9 +209,10 @@ class Convolution {
         {}, {patches(padded, window, groups_), staged_filters(dequantized_b(how_.b_format, in_))});
   }
 
-  Value multiply(Value image, const Window& window, Value filters) const {
+  /// A pointwise window makes a plain GEMM, unless the image `has_gaps` between its lines.
+  Value multiply(Value image, const Window& window, Value filters, bool has_gaps = false) const {
     Contraction how{.tf32 = how_.tf32};
-    if (!is_pointwise(window)) how.window = window;
+    if (has_gaps || !is_pointwise(window)) how.window = window;
     const Stage nhwc{.axis = 1,
                      .is_strided = how.window && is_large() && target_.chip().has.wgmma &&
                                    im2col_refusal(window, groups_, image.dtype()).empty()};
@@ -268,6 +274,60 @@ class Convolution {
                       std::copy_n(own.begin() + 1, kept, whole.begin() + 1);
                       return IndexMap{whole, less(own[0], used)};
                     }));
+  }
+
+  /// The taps down a window, rounded up so that a thread's vector has whole channels of them.
+  int64_t padded_height() const {
+    const int64_t taps = window_.axes.end()[-2].taps->value;
+    return taps > 8 ? round_up(taps, 8) : static_cast<int64_t>(std::bit_ceil<uint64_t>(taps));
+  }
+
+  bool can_slide() const {
+    if (window_.axes.size() < 2) return false;
+    const Window::Axis &down = window_.axes.end()[-2], &across = window_.axes.back();
+    return across.dilation == 1 && across.stride.is_constant() && down.taps.is_constant() &&
+           across.taps.is_constant() && across.stride->value < across.taps->value &&
+           down.taps != 1 && window_.channels.hint() * padded_height() <= kMostFoldedChannels;
+  }
+
+  /// Stores an image whose pixels hold the channels of all taps down the window. Those across it
+  /// then lie side by side, so a view whose pixels overlap has each patch as its channels. A stem's
+  /// 3 channels by 7 x 7 taps so become 24 stored channels, and 168 in the view.
+  Value sliding() const {
+    const int down = static_cast<int>(window_.axes.size()) - 2, across = down + 1;
+    const Window::Axis &y = window_.axes[down], &x = window_.axes[across];
+    const int64_t height = padded_height();
+    const Expr depth = ceil_div(window_.channels * height, vector_) * vector_;
+
+    Shape shape = with_size(with_size(image_.shape(), 1, depth), -2, y.positions);
+    // Whole fours of pixels keep each line aligned for TMA.
+    shape.back() = ceil_div((x.positions - 1) * x.stride + x.taps, 4) * 4;
+    const Indices at = axes_of(shape);
+    const Expr channel = at[1] / height, tap = at[1] % height;
+    const auto [line, has_line] = tapped_pixel(y, false, at.end()[-2], tap);
+    const Expr column = at.back() - x.padding;
+    const IndexMap map{
+        with_size(with_size(with_size(at, 1, channel), -2, line), -1, column),
+        less(channel, window_.channels) * less(tap, y.taps) * has_line * within(column, x.size)};
+    const Value stored = stage(reindex(image_, {shape, map}), 1);
+
+    Window outer = window_;
+    outer.channels = depth * x.taps, outer.channels_last = true;
+    for (const int i : {down, across})
+      outer.axes[i] = {.size = window_.axes[i].positions, .positions = window_.axes[i].positions};
+    shape[1] = outer.channels, shape.back() = x.positions;
+    const Value overlapping = reindex(stored, shape, [&](const Indices& own) {
+      return with_size(with_size(own, 1, own[1] % depth), -1,
+                       own.back() * x.stride + own[1] / depth);
+    });
+    const Expr k = outer.channels * element_count(along_axes(outer, &Window::Axis::taps));
+    const Value filters = rearranged_filters(k, [&](Expr position) {
+      Indices own = channel_and_tap(outer, position);
+      own[down + 1] = own[0] % depth % height, own[across + 1] = own[0] / depth;
+      own[0] = own[0] % depth / height;
+      return IndexMap{own, less(own[0], window_.channels) * less(own[down + 1], y.taps)};
+    });
+    return multiply(overlapping, outer, filters, /*has_gaps=*/true);
   }
 
   Contraction how_;

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ..harness.support import Function, compiled, exported, on
+from ..harness.support import Function, as_on_a_gpu, compiled, exported, on
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -77,6 +77,8 @@ def test_groups_of_few_channels(device):
         convolution((1, 24, 40), (24, 2, 5), F16, dilation=2, groups=12),
         convolution((2, 16, 6, 7), (16, 4, 4, 4), F32, True, stride=2, padding=1, groups=4),
         convolution((2, 4, 9, 8), (4, 1, 3, 3), padding=1, groups=4),
+        convolution((2, 6, 9, 8), (12, 1, 3, 5), stride=2, padding=1, groups=6),
+        convolution((2, 8, 9, 8), (16, 2, 3, 3), F32, padding=1, groups=4),
     ]
     assert_all_exact(cases, device)
     x, weight = channels_last(whole(1, 32, 8, 8)), whole(32, 4, 3, 3)
@@ -180,6 +182,7 @@ WINDOWS = {
         convolution((2, 3, 6, 70, 66), (24, 3, 3, 5, 5), stride=(1, 2, 2), padding=(1, 2, 2)),
         convolution((4, 45, 40, 40), (32, 45, 3, 3), padding=1),
         convolution((8, 3, 224, 224), (32, 3, 3, 3), stride=2, padding=1),
+        convolution((6, 4, 150, 131), (48, 4, 11, 5), F32, stride=(4, 1), dilation=(2, 1)),
     ],
 }
 
@@ -216,12 +219,20 @@ def test_stencils(layout):
         doubled = (x + 1) * 2
         return doubled + doubled.amax((2, 3), keepdim=True)
 
+    def branches(x, *weights):
+        return sum(F.conv2d(x, weight, groups=48).relu() for weight in weights)
+
     cases = [
+        (branches, [(8, 48, 30, 31), *[(48, 1, 3, 3)] * 3], F32),
         convolution((8, 96, 56, 56), (96, 1, 7, 7), padding=3, groups=96),
         convolution((9, 144, 57, 53), (144, 1, 3, 3), F16, stride=2, padding=1, groups=144),
         convolution((6, 20, 67, 67), (20, 1, 5, 3), F32, dilation=2, groups=20),
         convolution((8, 256, 1001), (256, 1, 31), padding=15, groups=256),
         convolution((2, 32, 8, 28, 28), (32, 1, 3, 3, 3), padding=1, groups=32),
+        convolution((8, 48, 40, 42), (96, 1, 7, 7), stride=2, padding=3, groups=48),
+        convolution((8, 24, 30, 30), (96, 1, 3, 3), F32, padding=1, groups=24),
+        convolution((16, 58, 28, 28), (58, 1, 3, 3), padding=1, groups=58),
+        convolution((1, 1024, 700), (1024, 1, 9), padding=8, groups=1024),
         (partial(F.max_pool2d, kernel_size=3, stride=2, padding=1), [(8, 64, 57, 59)], BF16),
         (partial(F.avg_pool2d, kernel_size=2), [(8, 72, 56, 56)], F32),
         (lambda x: x.sum((2, 3)), [(6, 40, 45, 45)], BF16),
@@ -247,7 +258,7 @@ def test_transpositions():
 def test_threads_that_take_whole_lines():
     doubled = partial(F.interpolate, scale_factor=2, mode="bilinear")
     assert_all_exact([(doubled, [(3, 160, 61, 62)], BF16)], "cuda")
-    stem = convolution((16, 3, 200, 201), (8, 3, 7, 7), stride=2, padding=3)
+    stem = convolution((16, 3, 200, 201), (8, 3, 7, 7), stride=2, padding=3, dilation=(1, 2))
     assert_all_exact([stem], "cuda", layout=torch.clone)
 
 
@@ -341,3 +352,22 @@ def test_the_layouts_that_a_gpu_chooses():
     fast = compiled(block, interpret="schedule", arch="sm_90", observe=stages.setdefault)
     torch.testing.assert_close(fast(*args), block(*args), rtol=1e-4, atol=1e-4)
     assert re.findall(r"(?m)^rows \d+ x (\d+)", stages["schedule"])[:2] == ["64", "264"]
+
+
+@pytest.mark.parametrize(
+    "image, weight, how",
+    [
+        ((1, 3, 170, 171), (2, 3, 7, 7), dict(stride=(2, 1), padding=(3, 2))),
+        ((1, 2, 3, 150, 160), (1, 2, 2, 9, 3), dict(stride=(1, 1, 2), padding=(1, 4, 0))),
+    ],
+    ids=["2-d", "3-d"],
+)
+def test_a_stem_on_a_gpu_reads_overlapping_pixels(image, weight, how, device):
+    """A NaN must not meet the zeros that fill its filters up."""
+    (function, *_), stages = convolution(image, weight, **how), {}
+    x, filters = whole(*image, dtype=F32), whole(*weight, dtype=F32)
+    x[..., 1, 77, 80] = torch.nan
+    fast = compiled(function, observe=stages.setdefault, **as_on_a_gpu(device))
+    got, want = fast(*on(device, (x, filters))).cpu(), function(x.double(), filters.double())
+    torch.testing.assert_close(got.double(), want, rtol=0, atol=0, equal_nan=True)
+    assert re.search(r"gemm\(k < (168|192):", stages["schedule"])

@@ -51,8 +51,9 @@ class HopperGemm {
     described.a_fits_tma = im2col_ || source_of_a();
     if (im2col_) described.k = im2col_->padded_k();
     described.b_fits_tma = b_.fits(problem_);
-    const bool is_misaligned = im2col_ && !symbolic::divides(32, problem_.gemm().window->channels *
-                                                                     bytes_of(problem_.element));
+    const bool is_misaligned =
+        im2col_ &&
+        !symbolic::divides(32, problem_.gemm().window->strides.back() * bytes_of(problem_.element));
     return select::hopper_gemm(described, {converts_b_, c_dtype_, is_misaligned},
                                problem_.job.target);
   }

@@ -23,8 +23,8 @@ constexpr int64_t kMostUnrolledTaps = 32, kMostUnrolledUpdates = 200, kMostTaps 
 /// How many loads a thread has in flight where the columns are not a window.
 constexpr int64_t kUnrolledColumns = 4;
 constexpr int64_t kBlockThreads = 128, kMostTeamThreads = 512;
-/// Each has shared memory of its own, in a team.
-constexpr size_t kMostReductions = 2;
+/// Each has shared memory of its own in a team, and accumulators for each pixel of a tile.
+constexpr int64_t kMostTeamReductions = 2, kMostReductions = 8;
 
 struct Tiling {
   Digits digits;
@@ -56,6 +56,7 @@ class Stencil {
                            line->value <= kMostUnrolledTaps && part_.columns.is_constant() &&
                            part_.columns->value <= kMostTaps && plan_.passes.size() == 1;
     if (is_window) return window_tilings({job_, periods[0], periods[1]}, line->value);
+    if (std::ssize(reductions()) > kMostTeamReductions) return {};
     const Digits flat(job_, job_.kernel.rows, job_.kernel.rows);
     const int64_t width = widest_vector(flat);
     return width == 0 ? std::vector<Tiling>() : std::vector{team_tiling(flat, width)};
@@ -105,7 +106,7 @@ class Stencil {
   /// Whether one walk over the columns does all the work.
   bool has_one_pass() const {
     if (job_.kernel.rows == 1 || plan_.passes.empty() || plan_.passes.size() > 2 ||
-        reductions().empty() || reductions().size() > kMostReductions || has_checks(job_) ||
+        reductions().empty() || std::ssize(reductions()) > kMostReductions || has_checks(job_) ||
         has_kind(job_.module.pool.roots_of(part_.stores), Kind::Checked))
       return false;
     const auto is_plain = [](Scalar reduction) {
@@ -120,7 +121,7 @@ class Stencil {
   /// The most rows with which all that is reduced loads as vectors, or 0.
   int64_t widest_vector(const Digits& digits) const {
     Printer scratch(job_.module, DeviceKind::Cuda);
-    for (const int64_t width : {8, 4}) {
+    for (const int64_t width : {8, 4, 2}) {
       if (!divides(width, digits.inner)) continue;
       const Lanes lanes(scratch, width);
       const Expr middle = Expr::index(Digits::kMiddle, digits.middle);
@@ -134,7 +135,7 @@ class Stencil {
       };
       const auto is_narrow = [](Scalar load) { return bytes_of(load->dtype) <= 2; };
       if (!loads.empty() && std::ranges::all_of(loads, is_vector) &&
-          (width == 4 || std::ranges::any_of(loads, is_narrow)))
+          (width <= 4 || std::ranges::any_of(loads, is_narrow)))
         return width;
     }
     return 0;
@@ -154,8 +155,9 @@ class Stencil {
   }
 
   Tiling window_tiling(const Digits& digits, int64_t taps, int64_t width, int64_t most) const {
-    Tiling tiling{digits, width, longest_tile(digits.middle, most), taps};
-    if (tiling.tile * part_.columns->value * width <= kMostUnrolledUpdates)
+    const int64_t pairs = ceil_div(std::ssize(reductions()), 2);
+    Tiling tiling{digits, width, longest_tile(digits.middle, most / pairs), taps};
+    if (pairs * tiling.tile * part_.columns->value * width <= kMostUnrolledUpdates)
       tiling.taps = part_.columns->value;
     // A block takes few channels of many lines, whose windows then meet in L1.
     const int64_t runs = digits.inner->value / width,
@@ -163,6 +165,10 @@ class Stencil {
     tiling.block_runs = std::min(round_up(ceil_div(runs, pieces), 16 / width), runs);
     tiling.block_lines = std::clamp<int64_t>(kBlockThreads / tiling.block_runs, 1,
                                              std::max<int64_t>(digits.outer->high, 1));
+    // With few lines, as of one sequence, more channels fill the block instead.
+    const int64_t room =
+        std::max<int64_t>(kBlockThreads / tiling.block_lines / tiling.block_runs, 1);
+    tiling.block_runs = std::min(tiling.block_runs * room, runs);
     return tiling;
   }
 
@@ -173,6 +179,7 @@ class Stencil {
     const int64_t share = 3 * job_.kernel.rows.hint() / threads_to_fill(job_.target);
     std::vector<Tiling> found;
     const auto add = [&](int64_t width, int64_t most) {
+      width = std::min(width, widest);
       const Tiling tiling = window_tiling(digits, taps, width, std::min(most, share / width));
       const auto is_same = [&](const Tiling& other) {
         return other.width == width && other.tile == tiling.tile;
