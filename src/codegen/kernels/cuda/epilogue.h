@@ -54,13 +54,20 @@ template <WithEpilogue P, int TileM, int TileN, int Threads, int Prefetch = 4>
 class TileEpilogue {
   using RowValues = typename P::RowValues;
   static constexpr int kWidth = P::kEpilogueWidth, kRunsPerRow = TileN / kWidth;
-  static constexpr int kIterations = ceil_div(TileM * kRunsPerRow, Threads);
-  static constexpr int kPrefetch = kIterations < Prefetch ? kIterations : Prefetch;
+  /// Where short runs are many, as with an odd N, a warp takes a whole row, in this many pieces.
+  static constexpr int kPieces =
+      kWidth <= 2 && kRunsPerRow % 32 == 0 && Threads % 32 == 0 && TileM >= Threads / 32
+          ? kRunsPerRow / 32
+          : 1;
+  static constexpr int kThreadsPerRow = kRunsPerRow / kPieces;
   /// Then a thread stays in its columns, and loads their inputs once.
-  static constexpr bool kColumnIsFixed = Threads % kRunsPerRow == 0;
+  static constexpr bool kColumnIsFixed = Threads % kThreadsPerRow == 0;
+  static constexpr int kIterations = ceil_div(TileM * kThreadsPerRow, Threads) * kPieces;
+  static constexpr int kPrefetch =
+      ceil_div(kIterations < Prefetch ? kIterations : Prefetch, kPieces) * kPieces;
 
  public:
-  static constexpr bool kPrefetchesAll = kIterations <= Prefetch;
+  static constexpr bool kPrefetchesAll = kIterations <= kPrefetch;
 
   /// The tile starts at (`m0`, `n0`), and is clipped to `m_end` and `n_end`.
   FLY_INLINE TileEpilogue(const typename P::Params& p, int thread, Index batch, Index m0, Index n0,
@@ -69,7 +76,9 @@ class TileEpilogue {
 
   /// Must come before `apply`.
   FLY_INLINE void prefetch() {
-    if constexpr (kColumnIsFixed) column_inputs_[0] = P::load_column_inputs(p_, batch_, run_at(0));
+#pragma unroll
+    for (int i = 0; kColumnIsFixed && i < kPieces; ++i)
+      column_inputs_[i] = P::load_column_inputs(p_, batch_, run_at(0, i));
     load_inputs(0);
   }
 
@@ -78,14 +87,23 @@ class TileEpilogue {
   template <class AccAt, class Rows = const RowValues*>
   FLY_INLINE void apply(AccAt acc_at, Rows row_values = nullptr) {
 #pragma unroll 1
-    for (int first = 0; first < kIterations && m0_ + coord(first).m < m_end_; first += kPrefetch) {
+    for (int first = 0; first < kIterations && m0_ + coord(first, 0).m < m_end_;
+         first += kPrefetch) {
+      // A row's pieces are read together, or each would wait for shared memory in turn.
+      AccRun<typename P::Acc, kWidth> pieces[kPrefetch];
+#pragma unroll
+      for (int i = 0; kPieces > 1 && i < kPrefetch; ++i) {
+        const auto [m, n] = coord(first, i);
+        pieces[i] = acc_at(minimum<Index>(m, minimum<Index>(TileM, m_end_ - m0_) - 1), n);
+      }
 #pragma unroll
       for (int i = 0; i < kPrefetch; ++i) {
-        const auto [m, n] = coord(first + i);
+        const auto [m, n] = coord(first, i);
         if (m < TileM && m0_ + m < m_end_ && n0_ + n < n_end_) {
           P::epilogue(p_, batch_, m0_ + m, quotient(n0_ + n, kWidth),
-                      column_inputs_[kColumnIsFixed ? 0 : i], element_inputs_[i],
-                      __is_empty(RowValues) ? RowValues{} : row_values[m], acc_at(m, n));
+                      column_inputs_[kColumnIsFixed ? i % kPieces : i], element_inputs_[i],
+                      __is_empty(RowValues) ? RowValues{} : row_values[m],
+                      kPieces > 1 ? pieces[i] : acc_at(m, n));
         }
       }
       if (first + kPrefetch < kIterations) load_inputs(first + kPrefetch);
@@ -93,34 +111,35 @@ class TileEpilogue {
   }
 
  private:
-  /// Where this thread's run lies in the tile.
-  FLY_INLINE Coord coord(u32 iteration) const {
+  /// Where this thread's run lies in the tile, in the iteration `first + i`.
+  FLY_INLINE Coord coord(u32 first, u32 i) const {
     if constexpr (kColumnIsFixed)
-      return {Index(thread_ / kRunsPerRow + iteration * (Threads / kRunsPerRow)),
-              Index(thread_ % kRunsPerRow * kWidth)};
-    const u32 run = thread_ + iteration * Threads;
+      return {Index(thread_ / kThreadsPerRow +
+                    (first / kPieces + i / kPieces) * (Threads / kThreadsPerRow)),
+              Index((thread_ % kThreadsPerRow + i % kPieces * kThreadsPerRow) * kWidth)};
+    const u32 run = thread_ + (first + i) * Threads;
     return {Index(run / kRunsPerRow), Index(run % kRunsPerRow * kWidth)};
   }
 
   /// Clamped, so that loads need no predicate.
-  FLY_INLINE Index run_at(int iteration) const {
-    return quotient(minimum<Index>(n0_ + coord(iteration).n, n_end_ - 1), kWidth);
+  FLY_INLINE Index run_at(int first, int i) const {
+    return quotient(minimum<Index>(n0_ + coord(first, i).n, n_end_ - 1), kWidth);
   }
 
   FLY_INLINE void load_inputs(int first) {
 #pragma unroll
     for (int i = 0; i < kPrefetch; ++i) {
       if constexpr (!kColumnIsFixed)
-        column_inputs_[i] = P::load_column_inputs(p_, batch_, run_at(first + i));
+        column_inputs_[i] = P::load_column_inputs(p_, batch_, run_at(first, i));
       element_inputs_[i] = P::load_element_inputs(
-          p_, batch_, minimum<Index>(m0_ + coord(first + i).m, m_end_ - 1), run_at(first + i));
+          p_, batch_, minimum<Index>(m0_ + coord(first, i).m, m_end_ - 1), run_at(first, i));
     }
   }
 
   const typename P::Params& p_;
   u32 thread_;
   Index batch_, m0_, n0_, m_end_, n_end_;
-  typename P::ColumnInputs column_inputs_[kColumnIsFixed ? 1 : kPrefetch];
+  typename P::ColumnInputs column_inputs_[kColumnIsFixed ? kPieces : kPrefetch];
   typename P::ElementInputs element_inputs_[kPrefetch];
 };
 
