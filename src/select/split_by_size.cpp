@@ -14,6 +14,8 @@ namespace {
 /// In multiplications. Outside these bounds, the best kernels no longer change with the size.
 constexpr double kLeastWork = 0x1p24, kMostWork = 0x1p34;
 constexpr int kMostVariants = 8;
+/// The kernels for a row suit any shorter than the first, and from the second on any longer one.
+constexpr int64_t kLeastLongRow = 2048, kLongestExampleRow = 1 << 15;
 
 using Values = std::unordered_map<Expr, int64_t>;
 
@@ -192,6 +194,32 @@ std::vector<Variant> split_by_work(const Graph& graph) {
   return variants;
 }
 
+/// Of the reductions, scans and sorts whose rows have no declared range, the longest row, or 0.
+Expr longest_open_row(const Graph& graph) {
+  const std::vector<Expr> given = graph.signature.sizes();
+  Expr longest = 0;
+  for (const Node& node : graph.nodes()) {
+    if (node.as<Reduce>() == nullptr && node.as<Scan>() == nullptr && node.as<Sort>() == nullptr)
+      continue;
+    const Expr own = node.operands[0].size(-1);
+    if (is_given(own, given) && own->high > kLargestDeclared && own.hint() > longest.hint())
+      longest = own;
+  }
+  return longest;
+}
+
+/// A row's length decides how many threads share it, so one for rows far longer than the example's.
+std::vector<Variant> split_by_row_length(const Graph& graph) {
+  std::vector<Variant> variants;
+  const Work length(longest_open_row(graph));
+  if (length.sizes.empty() || length.formula.hint() > kLongestExampleRow) return variants;
+  const int64_t most = std::max(16 * length.formula.hint(), kLeastLongRow);
+  variants.push_back({non_negative(most - length.formula), rebuild(graph)});
+  variants.push_back(variant_for(graph, length, static_cast<double>(4 * most), 0));
+  variants.back().is_tuned = false;
+  return variants;
+}
+
 /// A formula of the original sizes in those of a variant, which lacks any that it fixed.
 Expr in_variant(const Variant& variant, Expr formula) {
   const std::vector<Expr> own = variant.graph->signature.sizes();
@@ -203,6 +231,8 @@ Expr in_variant(const Variant& variant, Expr formula) {
 
 std::vector<Variant> split_by_work_and_rows(const Graph& graph, const Target& target) {
   std::vector<Variant> variants = target.is_cuda() ? split_by_work(graph) : std::vector<Variant>();
+  if (variants.empty() && target.is_cuda() && heaviest_work(graph) == 0)
+    variants = split_by_row_length(graph);
   if (variants.empty()) variants.push_back({1, rebuild(graph)});
   const Expr m = heaviest_skinny_m(graph, target);
   const auto larger = std::ranges::find_if(variants, [&](const Variant& variant) {

@@ -12,7 +12,7 @@ from torch.export import Dim
 
 from workloads.local_attention import LocalAttention, frame
 
-from ..harness.support import command, compiled, on, saved
+from ..harness.support import as_on_a_gpu, command, compiled, on, saved
 
 FRAME_AXES = [dict.fromkeys(axes, Dim.AUTO) for axes in ([3, 4], [3], [3], [2, 3, 4], [3])]
 
@@ -84,6 +84,20 @@ def test_a_declared_range_gets_a_variant_for_each_doubling(tmp_path):
     assert stages.count("== program\n") == 4  # Up to 16, 32, 64 and 128 rows.
     assert "SkinnyGemm" in stages
     assert 'Index = long long;\n#include "cuda' not in stages
+
+
+def test_rows_far_longer_than_the_first_get_a_variant(device):
+    stages = []
+    fast = compiled(
+        lambda x: x.softmax(-1),
+        dynamic=True,
+        observe=lambda stage, _: stages.append(stage),
+        **as_on_a_gpu(device),
+    )
+    for length in 20, 2048, 2049, 9000:
+        x = torch.randn(3, length)
+        torch.testing.assert_close(fast(x.to(device)).cpu(), x.softmax(-1))
+    assert stages.count("select") == 2
 
 
 def test_sizes_with_no_range_get_narrow_and_wide_indices(tmp_path):
