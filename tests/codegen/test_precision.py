@@ -141,3 +141,10 @@ def test_split_float32_keeps_special_values(split_product):
     a[:, 5] = torch.tensor(special).repeat(16)
     b = a.clone()
     torch.testing.assert_close(split_product(a, b), a @ b.T, rtol=1e-6, atol=0, equal_nan=True)
+
+
+def test_sums_down_long_columns_are_as_accurate_as_eagers(device):
+    x = torch.rand(9001, 64) + 1
+    exact = x.double().sum(0)
+    got = compiled(lambda x: x.sum(0))(x.to(device)).cpu()
+    assert (got - exact).norm() <= 3 * (x.sum(0) - exact).norm()

@@ -19,7 +19,7 @@ using loops::kRow;
 /// The most elements of a value that stay on the stack from one pass to the next.
 constexpr int64_t kMaxCarried = 32768;
 constexpr int64_t kMaxUnrolledColumns = 15, kMaxInterleaved = 4;
-constexpr int64_t kWidestTail = 16;
+constexpr int64_t kWidestTail = 16, kSummedBlock = 64;
 /// GCC sizes all of a loop's vectors by its narrowest type, which should fill this much.
 constexpr int64_t kLeastTailBytes = 16, kLeastPieceBytes = 64;
 /// In elementwise work on a longer run, the remainder costs too little to be worth more code.
@@ -48,6 +48,8 @@ class Reducer {
       element = text("i32(slot) < repeated ? {} : {}", accumulator.start, element);
     out.line("{}", accumulator.update(of_lane("slot"), element, position));
   }
+
+  const std::string& name() const { return name_; }
 
   std::string of_lane(std::string_view lane) const {
     return text("{}{}.values[{}]", name_, finds() ? ".indices" : "", lane);
@@ -433,6 +435,17 @@ class RowsEmitter {
     for (const Store& store : plan.row_stores) out_.store(store);
   }
 
+  /// Down a long column, one float32 sum would lose far more than eager's cascade does. So it is
+  /// moved into a float64 one after each block. Returns that one's name, or nothing.
+  std::string declare_wide_totals(Scalar reduction) {
+    if (reduction->combiner() != Combiner::Sum || reduction->dtype != DType::F32 ||
+        columns_->high <= 2 * kSummedBlock)
+      return {};
+    const std::string name = out_.fresh("totals");
+    out_.line("LaneReducer<f64, {}> {}{{0}};", kLanes, name);
+    return name;
+  }
+
   /// The lanes are rows, which go through the columns together.
   void emit_across(const Runs& runs) {
     // Passes are planned while rows are whole, since `kLane` there means a column.
@@ -447,6 +460,8 @@ class RowsEmitter {
           split_all(pass.carried);
       const auto reducers =
           mapped(pass.reductions, [&](Scalar each) { return Reducer(out_, each, kLanes); });
+      const auto totals =
+          mapped(pass.reductions, [&](Scalar each) { return declare_wide_totals(each); });
       const std::vector<std::string> carriers = declare_carriers(pass, kLanes);
       out_.line("#pragma GCC unroll 1");
       out_.open("for (Index column = 0; column < {}; ++column)", out_.index(columns_));
@@ -454,9 +469,15 @@ class RowsEmitter {
       open_slots(out_);
       emit_element(pass, reducers, carriers, "column", place);
       out_.close();
+      for (const int i : sequence(reducers.size())) {
+        if (!totals[i].empty())
+          out_.line("if (({} - 1 - column) % {} == 0) {}.take({});", out_.index(columns_),
+                    kSummedBlock, totals[i], reducers[i].name());
+      }
       out_.close();
       for (size_t i = 0; i < reducers.size(); ++i)
-        out_.bind(pass.reductions[i], reducers[i].of_lane("slot"));
+        out_.bind(pass.reductions[i], totals[i].empty() ? reducers[i].of_lane("slot")
+                                                        : text("f32({}.values[slot])", totals[i]));
       for (size_t i = 0; i < carriers.size(); ++i)
         out_.bind(pass.carried[i], text("{}[{}]", carriers[i], place));
     }

@@ -112,6 +112,12 @@ struct LaneReducer {
     for (int i = 0; i < Lanes; ++i) values[i] = start;
   }
 
+  /// Adds the other's sums, and clears it.
+  FLY_INLINE void take(LaneReducer<f32, Lanes>& other) {
+    FLY_LANES
+    for (int i = 0; i < Lanes; ++i) values[i] += other.values[i], other.values[i] = 0;
+  }
+
   /// `InVectors` is for accumulators that vectors wrote. After scalar stores, a vector load stalls.
   template <bool InVectors, int Half = Lanes / 2, class Combine>
   FLY_INLINE T reduce(Combine combine) {
