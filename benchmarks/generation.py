@@ -67,7 +67,8 @@ def random_model(name: str, kind: str, layers: int | None) -> Any:
                     module.register_forward_pre_hook(InputQuantizer(E4M3, 448))
             else:
                 weight.normal_(1 if "norm" in key else 0, 0.01)
-    model.generation_config = GenerationConfig(do_sample=False, eos_token_id=-1, pad_token_id=0)
+    never = model.config.vocab_size  # A negative one would make each call log a warning.
+    model.generation_config = GenerationConfig(do_sample=False, eos_token_id=never, pad_token_id=0)
     return flyback.transformers.accelerate(model.eval(), {"fallback": False})
 
 
