@@ -72,8 +72,9 @@ class Banding {
     // Zero times infinity is not zero, so such steps stay.
     const Value needed = has_bits | where_b_is_not_finite();
     const auto greatest = [&](Expr number) {
-      const Value all = where(needed, formula(number, space_), 0);
-      return reduce(reshape(all, {space_[0], space_[1], steps_ * kBand}), Combiner::Max);
+      // By rows first, since the bands alone would leave most of a GPU idle.
+      const Value by_row = reduce(where(needed, formula(number, space_), 0), Combiner::Max);
+      return reduce(reshape(by_row, {space_[0], space_[1], kBand}), Combiner::Max);
     };
     // No range is empty.
     const Value steps = formula(steps_, {});
