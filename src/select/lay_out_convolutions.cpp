@@ -108,7 +108,8 @@ class Convolution {
     const Expr channels = window_.channels, filters = in_.b.size(1);
     if (!channels.is_constant() || !filters.is_constant() || groups_ == 1) return false;
     const bool fits = divides(channels, filters) && divides(filters, kMostStencilChannels) &&
-                      (target_.is_cuda() ? divides(2, groups_ * channels) : channels == 1 && divides(4, groups_ * filters));
+                      (target_.is_cuda() ? divides(2, groups_ * channels)
+                                         : channels == 1 && divides(4, groups_ * filters));
     return fits && is_float(image_.dtype()) && (is_large() || contiguous_axis(image_) == 1);
   }
 
@@ -140,9 +141,10 @@ class Convolution {
     const Value weights = stage(reshape(b, {shape[1], b.size(2)}), 0);
     // A CPU's lanes cannot share a load, so there each output gets a copy of its channel.
     const Expr copies = target_.is_cuda() ? 1 : filters;
-    const Value image = stage(
-        reindex(image_, with_size(image_.shape(), 1, image_.size(1) * copies),
-                [&](const Indices& own) { return with_size(own, 1, own[1] / copies); }), 1);
+    const Value image =
+        stage(reindex(image_, with_size(image_.shape(), 1, image_.size(1) * copies),
+                      [&](const Indices& own) { return with_size(own, 1, own[1] / copies); }),
+              1);
     Value products;
     for (const int channel : sequence(channels->value)) {
       pixel.indices[1] = at[1] / (filters / copies) * channels + channel;
