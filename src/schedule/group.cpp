@@ -46,11 +46,23 @@ std::vector<int> order_by(Expr offset, const Indices& variables) {
   return order;
 }
 
-/// The same for a nest's axes and its store. Those that move it only through a lookup go first.
+/// Whether a lookup in `offset` picks a whole run of elements, and not one along the innermost
+/// axis.
+bool looks_up_runs(Expr offset) {
+  const auto is_lookup = [](const auto& term) {
+    const auto& [weight, atom] = term;
+    return weight == 1 && atom->kind == symbolic::Kind::Index &&
+           atom->value >= loops::kFirstChecked;
+  };
+  return offset.uses(symbolic::index_bit(loops::kFirstChecked)) &&
+         std::ranges::none_of(terms_of(offset), is_lookup);
+}
+
+/// The order of a nest's axes by its store. Those that only pick a run by a lookup go first.
 std::vector<int> store_order(const Nest& nest) {
   const Indices axes = axes_of(nest.shape);
   std::vector<int> order = order_by(nest.store.offset, axes);
-  if (nest.store.offset.uses(symbolic::index_bit(loops::kFirstChecked)))
+  if (looks_up_runs(nest.store.offset))
     std::ranges::stable_partition(
         order, [&](int axis) { return !nest.store.offset.uses(axes[axis]->indices); });
   return order;

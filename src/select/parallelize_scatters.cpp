@@ -105,11 +105,12 @@ class RowScatter {
   bool pays_for_determinism() const {
     return !order_is_immaterial() &&
            !(how_.combiner && has_atomics(*how_.combiner, base_.dtype())) &&
-           !finds_float_extremes() && has_narrow_rows();
+           !finds_float_extremes() && (has_narrow_rows() || (how_.combiner && has_strided_rows()));
   }
 
  private:
   bool has_narrow_rows() const { return width_.hint() < 16; }
+  bool has_strided_rows() const { return !contains(row_in_base_, base_.rank() - 1); }
 
   bool finds_float_extremes() const {
     return (how_.combiner == Combiner::Min || how_.combiner == Combiner::Max) &&

@@ -14,11 +14,12 @@ struct SlowOperators {
   std::string_view why;
 };
 
-constexpr std::array<SlowOperators, 11> kSlowOperators = {{
-    {" sort argsort msort ", false, true, "a merge sort makes more passes than a radix sort"},
+constexpr std::array<SlowOperators, 12> kSlowOperators = {{
+    {" sort argsort msort mode ", false, true, "a merge sort makes more passes than a radix sort"},
     {" fft ", true, true, "each stage is a pass through memory"},
     {" erfinv special_ndtri ", true, true, "it is solved by Newton's method"},
     {" i0 special_i0e special_i1 special_i1e ", true, true, "both of its series are summed"},
+    {" special_log_ndtr ", false, true, "the formulas of both its tails are computed"},
     {" erfc fmod sin cos tan ", true, false, "it is exact for any argument"},
     {" cumsum logcumsumexp ", true, false, "a scan along contiguous rows is scalar code"},
     {" _upsample_bilinear2d_aa _upsample_bicubic2d_aa ", true, false,

@@ -202,3 +202,10 @@ def test_a_stack_keeps_the_layout_of_its_parts(schedule_of):
 
     schedule = schedule_of(stacked, *random((2, 3, 5, 16), (2, 3, 5, 16)))
     assert re.search(r"t\d+\[column \+ row \* 16\] =", schedule)
+
+
+def test_a_scatter_along_the_innermost_axis_walks_along_it(schedule_of):
+    schedule = schedule_of(
+        lambda x, at: x.index_fill(1, at, 2), *random((5, 24)), torch.tensor([7, 3, 20])
+    )
+    assert "(row // 3) * 24 +" in schedule

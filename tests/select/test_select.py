@@ -179,6 +179,12 @@ SLOW_PATHS = {
     "fft may be slower": (lambda x: torch.fft.rfft(x).abs(), [torch.empty(1 << 14, 64)]),
     "erfinv may be slower": (torch.erfinv, [torch.empty(1 << 20)]),
     "special_i1 may be slower": (torch.special.i1, [torch.empty(1 << 20)]),
+    "special_log_ndtr may be slower": (torch.special.log_ndtr, [torch.empty(1 << 20)]),
+    "mode may be slower": (lambda x: x.mode().values, [torch.empty(1 << 20)]),
+    "a scatter orders its updates, so": (
+        lambda x, at: x.index_add(1, at, x),
+        [torch.empty(256, 256), torch.zeros(256, dtype=torch.long)],
+    ),
     "nonzero may be slower": (torch.nonzero, [torch.empty(1 << 20)]),
     "a scatter orders its updates": (
         lambda x, at: x.index_add(0, at, x),
