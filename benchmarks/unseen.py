@@ -18,6 +18,7 @@ FROM_TIMM = (
     *("densenet121", "inception_v3", "regnety_016", "resnext50_32x4d", "ghostnet_100"),
     *("mobilevit_s", "maxvit_tiny_tf_224", "poolformer_s12", "resmlp_24_224", "levit_128"),
     *("convnextv2_nano", "eva02_small_patch14_336", "repvit_m1", "hrnet_w18_small"),
+    *("fastvit_t8", "focalnet_tiny_srf", "resnest26d"),
 )
 PHI3 = "Phi3", sizes(3072, 8192, 32, 32)
 GEMMA3_1B = "Gemma3", sizes(1152, 6912, 4, 1, head_dim=256, sliding_window=512)
