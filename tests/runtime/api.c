@@ -72,7 +72,9 @@ static void check_refusals(flyback_session* session) {
   DLTensor tokens = tokens_of(many, &count, NULL);
   DLManagedTensor* outputs[2];
   Sum sum;
-  REFUSED(add(session, tokens, &sum), "dimension 0 of the input 'tokens' must be from 0 to 64");
+  /* The range starts at 1 in the file of format version 1, and at 0 in a new export. */
+  REFUSED(add(session, tokens, &sum), "dimension 0 of the input 'tokens' must be from ");
+  REFUSED(add(session, tokens, &sum), " to 64, but is 65");
   count = 1;
   REFUSED(flyback_run(session, "sum", &tokens, 1, outputs, 2, NULL), "it has add, audit");
   REFUSED(flyback_run(session, NULL, &tokens, 1, outputs, 1, NULL), "gives 2 outputs");
