@@ -1,4 +1,4 @@
-/* The C API from C, with the model of tests/harness/ledger.py:  api LEDGER.fly */
+/* The C API from C, with the model of tests/harness/ledger.py:  api LEDGER.fly LEAST_TOKENS */
 #include <flyback/flyback.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -67,14 +67,15 @@ static void check_state(flyback_session* session, flyback_session* other) {
   CHECK(is_same(&first, &again) && flyback_synchronize(session, NULL) == FLYBACK_OK);
 }
 
-static void check_refusals(flyback_session* session) {
+static void check_refusals(flyback_session* session, const char* least_tokens) {
   int64_t many[65] = {0}, count = 65;
   DLTensor tokens = tokens_of(many, &count, NULL);
   DLManagedTensor* outputs[2];
   Sum sum;
-  /* The range starts at 1 in the file of format version 1, and at 0 in a new export. */
-  REFUSED(add(session, tokens, &sum), "dimension 0 of the input 'tokens' must be from ");
-  REFUSED(add(session, tokens, &sum), " to 64, but is 65");
+  const char* range = strcmp(least_tokens, "1") == 0
+                          ? "dimension 0 of the input 'tokens' must be from 1 to 64, but is 65"
+                          : "dimension 0 of the input 'tokens' must be from 0 to 64, but is 65";
+  REFUSED(add(session, tokens, &sum), range);
   count = 1;
   REFUSED(flyback_run(session, "sum", &tokens, 1, outputs, 2, NULL), "it has add, audit");
   REFUSED(flyback_run(session, NULL, &tokens, 1, outputs, 1, NULL), "gives 2 outputs");
@@ -127,7 +128,7 @@ static void check_allocator(const flyback_model* model) {
 int main(int count, char** words) {
   flyback_model* model = NULL;
   flyback_session *session = NULL, *other = NULL;
-  CHECK(count == 2);
+  CHECK(count == 3);
   REFUSED(flyback_load(words[0], 0, &model), "is not a valid .fly file");
   CHECK(model == NULL && flyback_load(words[1], 0, &model) == FLYBACK_OK);
   check_listing(model);
@@ -137,7 +138,7 @@ int main(int count, char** words) {
   CHECK(flyback_session_new(model, NULL, &session) == FLYBACK_OK);
   CHECK(flyback_session_new(model, NULL, &other) == FLYBACK_OK);
   flyback_model_free(model);
-  check_refusals(session);
+  check_refusals(session, words[2]);
   check_state(session, other);
   flyback_session_free(session);
   flyback_session_free(other);

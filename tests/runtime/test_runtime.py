@@ -53,7 +53,7 @@ def test_the_examples_run_vit_and_llama(device, tmp_path):
 def test_the_c_api_and_eight_threads(device, tmp_path):
     programs = build_project("tests/runtime", tmp_path)
     fly = ledger.export(tmp_path / "ledger.fly", device)
-    output_of(programs / "api", fly)
+    output_of(programs / "api", fly, 0)
     assert "8 threads" in output_of(programs / "stress", "threads", fly)
     if device == "cpu":  # Counting a GPU's memory needs it alone: see slow/test_gpu.py.
         alone = os.environ | {"OMP_NUM_THREADS": "1"}

@@ -66,7 +66,7 @@ def test_a_new_environment(source, tmp_path, monkeypatch):
     typed = "import flyback; reveal_type(flyback.load('m').entries); flyback.synchronize()"
     checked = output_of(sys.executable, "-m", "mypy", "--python-executable", python, "-c", typed)
     assert "list[" in checked
-    output_of(build_project("tests/runtime", tmp_path, prefix=prefix) / "api", ledger.VERSION_1)
+    output_of(build_project("tests/runtime", tmp_path, prefix=prefix) / "api", ledger.VERSION_1, 1)
 
     wanted = [f"torch=={importlib.metadata.version('torch')}", "safetensors"]
     output_of(sys.executable, "-m", "uv", "pip", "install", "--python", python, *wanted)
