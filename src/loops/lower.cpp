@@ -189,8 +189,7 @@ class Lowering {
     // The channels of a grouped convolution's result lie side by side only within each group.
     if (stride != 0) return first_step(load->index, axis) == 1 ? std::min(stride, 1.0) : stride;
     walk(load->index, [&](Expr part) {
-      if (part->kind == symbolic::Kind::Index && part->value >= kFirstChecked &&
-          (module_.pool.behind(part)->indices & axis->indices) != 0)
+      if (is_checked_index(part) && (module_.pool.behind(part)->indices & axis->indices) != 0)
         stride = std::max(stride, slope(load->index, part));
     });
     return stride;

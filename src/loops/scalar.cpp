@@ -88,8 +88,7 @@ std::vector<Scalar> Pool::checks_in(Expr formula) const {
   std::vector<Scalar> checks;
   if (!formula.uses(index_bit(kFirstChecked))) return checks;
   walk(formula, [&](Expr part) {
-    if (part->kind == symbolic::Kind::Index && part->value >= kFirstChecked)
-      push_unique(checks, behind(part));
+    if (is_checked_index(part)) push_unique(checks, behind(part));
   });
   std::ranges::sort(checks, {}, &ScalarNode::id);
   return checks;

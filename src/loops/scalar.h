@@ -22,6 +22,10 @@ enum Coordinate : uint8_t {
 /// The index `kFirstChecked + id` stands for the value of the `Checked` scalar with that id.
 inline constexpr int kFirstChecked = 64;
 
+inline bool is_checked_index(Expr expr) {
+  return expr->kind == symbolic::Kind::Index && expr->value >= kFirstChecked;
+}
+
 enum class Kind : uint8_t {
   Constant,
   Formula,  ///< The value of `index`.

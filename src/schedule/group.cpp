@@ -51,8 +51,7 @@ std::vector<int> order_by(Expr offset, const Indices& variables) {
 bool looks_up_runs(Expr offset) {
   const auto is_lookup = [](const auto& term) {
     const auto& [weight, atom] = term;
-    return weight == 1 && atom->kind == symbolic::Kind::Index &&
-           atom->value >= loops::kFirstChecked;
+    return weight == 1 && loops::is_checked_index(atom);
   };
   return offset.uses(symbolic::index_bit(loops::kFirstChecked)) &&
          std::ranges::none_of(terms_of(offset), is_lookup);

@@ -29,7 +29,7 @@ constexpr int64_t kLeastWgmmaWork = 1'000'000'000;
 struct Use {
   Expr readers;                    ///< How many rows of the other operand meet each of this one's.
   bool may_be_transposed = false;  ///< Its kernel can also copy it along the other axis.
-  bool is_a = false;               ///< Of a GEMM.
+  bool is_a = false;               ///< Of a GEMM, but not a convolution's patches.
   bool is_patches = false;         ///< It is the A of a convolution.
   bool is_b = false;               ///< Its kernel can decode it on the way.
   bool is_kv = false;              ///< Its kernel can look up the address of each row.
@@ -71,7 +71,7 @@ class Stager {
 
   Value operator()(Value operand, const Use& use) const {
     const Value source = viewed(operand).source;
-    if (use.is_a && !use.is_patches && is_worth_strides(operand, use)) return with_strides(operand);
+    if (use.is_a && is_worth_strides(operand, use)) return with_strides(operand);
     if (source.as<Input>() != nullptr) return of_parameter(operand, use);
     // A short reduction may become elementwise work, so it is not in memory for sure.
     if (source.as<Map>() == nullptr && source.as<Reindex>() == nullptr &&
@@ -168,7 +168,7 @@ GraphPtr stage_operands(const Graph& graph, const Context& context) {
       GemmOperands<Value> in = how->named(operands);
       in.a = staged(in.a, {.readers = in.b.size(1),
                            .may_be_transposed = true,
-                           .is_a = true,
+                           .is_a = !how->window,
                            .is_patches = how->window.has_value()});
       in.b = staged(in.b, {.readers = in.a.size(1), .may_be_transposed = true, .is_b = true});
       return std::vector{gemm(*how, in)};
