@@ -4,8 +4,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "runtime/dlpack.h"
 #include "runtime/host_call.h"
+#include "tensor_reader.h"
 
 namespace flyback::python {
 namespace {
@@ -13,15 +13,17 @@ namespace {
 class PythonCaller : public runtime::Caller {
  public:
   PythonCaller(const nb::sequence& given, nb::handle framework, size_t output_count)
-      : outputs(output_count), framework_(framework), capsule_of_(framework.attr("capsule")) {
+      : outputs(output_count), framework_(framework) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     stream = reinterpret_cast<runtime::Stream>(nb::cast<uintptr_t>(framework.attr("stream")()));
+    arguments.reserve(nb::len(given));
+    tensors.reserve(nb::len(given));
     for (const nb::handle argument : given) {
       tensors.push_back(nb::borrow(argument));
       if (nb::isinstance<nb::int_>(argument)) {
         arguments.emplace_back(nb::cast<int64_t>(argument));
       } else {
-        arguments.emplace_back(read(argument));
+        arguments.emplace_back(read_(argument));
       }
     }
   }
@@ -34,21 +36,19 @@ class PythonCaller : public runtime::Caller {
   std::vector<nb::object> tensors, outputs;
 
  private:
-  runtime::Tensor read(nb::handle tensor) const { return read_capsule(capsule_of_(tensor)); }
-
   nb::object empty(const runtime::Tensor& layout) const {
     return framework_.attr("empty")(name_of(layout.dtype), layout.shape, layout.strides);
   }
 
   void* allocate_output(int index, const runtime::Tensor& layout) override {
     const nb::gil_scoped_acquire python;
-    return read(outputs[index] = empty(layout)).data;
+    return read_(outputs[index] = empty(layout)).data;
   }
 
   runtime::Memory allocate(size_t bytes) override {
     const nb::gil_scoped_acquire python;
     const nb::object block = empty({nullptr, DType::U8, {static_cast<int64_t>(bytes)}, {1}});
-    return hold(block, read(block).data);
+    return hold(block, read_(block).data);
   }
 
   void* restride(size_t argument, const std::vector<int64_t>& strides, bool written) override {
@@ -57,11 +57,11 @@ class PythonCaller : public runtime::Caller {
     const nb::object copy = copies_.emplace_back(framework_.attr("restrided")(original, strides));
     if (written) written_copies_.emplace_back(original, copy);
     // If it was only misaligned, the results that view it can still view the original.
-    const runtime::Tensor given = read(original);
+    const runtime::Tensor given = read_(original);
     for (size_t axis = 0; axis < strides.size(); ++axis) {
       if (given.shape[axis] > 1 && given.strides[axis] != strides[axis]) tensors[argument] = copy;
     }
-    return read(copy).data;
+    return read_(copy).data;
   }
 
   uint64_t seed() override {
@@ -72,11 +72,11 @@ class PythonCaller : public runtime::Caller {
   runtime::Memory seed_tensor(runtime::Device&) override {
     const nb::gil_scoped_acquire python;
     const nb::object drawn = framework_.attr("seed_tensor")();
-    return hold(drawn, read(drawn).data);
+    return hold(drawn, read_(drawn).data);
   }
 
   nb::handle framework_;
-  nb::object capsule_of_;
+  TensorReader read_;
   std::vector<nb::object> copies_;
   std::vector<std::pair<nb::object, nb::object>> written_copies_;
 };
@@ -103,12 +103,6 @@ nb::object result_of(const Result& result, const runtime::Instance& instance,
 }
 
 }  // namespace
-
-runtime::Tensor read_capsule(nb::handle capsule) {
-  const auto* held = static_cast<const DLTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
-  if (held == nullptr) throw nb::python_error();
-  return runtime::from_dlpack(*held);
-}
 
 runtime::Memory hold(nb::object object, void* address) {
   return {address, [held = object.release()](void*) {
@@ -139,9 +133,7 @@ nb::list call(runtime::Instance& instance, const nb::sequence& arguments, nb::ha
 nb::list call_from_host(runtime::Instance& instance, const nb::sequence& arguments,
                         nb::handle framework) {
   runtime::Device& host = runtime::Device::open(DeviceKind::Cpu, 0);
-  const auto read = [&](nb::handle array) {
-    return read_capsule(framework.attr("capsule")(array));
-  };
+  TensorReader read;
   std::vector<StoredTensor> inputs;
   for (const Parameter& parameter : instance.signature().parameters) {
     if (!parameter.is_argument()) continue;

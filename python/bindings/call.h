@@ -9,9 +9,6 @@ namespace flyback::python {
 
 namespace nb = nanobind;
 
-/// From a DLPack capsule. The tensor that it came from must outlive the result.
-runtime::Tensor read_capsule(nb::handle capsule);
-
 /// Keeps the object alive. Any thread may drop the result.
 runtime::Memory hold(nb::object object, void* address = nullptr);
 

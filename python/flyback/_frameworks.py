@@ -17,9 +17,6 @@ class Framework(Protocol):
     ) -> list[Any]:
         """As `call`, for arguments that no guard has seen. `written` is the instance's."""
 
-    def capsule(self, tensor: Any, /) -> Any:
-        """The tensor as a DLPack capsule."""
-
     def stream(self) -> int: ...
     def seed(self) -> int: ...
     def seed_tensor(self) -> Any:
@@ -54,9 +51,6 @@ class NumPy:
                 raise Error(f"the model writes its input '{written[position]}', but that {fault}")
             arguments[position] = array.astype(array.dtype.newbyteorder("="))
         return self.call(instance, arguments)
-
-    def capsule(self, tensor: Any, /) -> Any:
-        return tensor.__dlpack__()
 
     def stream(self) -> int:
         if torch := sys.modules.get("torch"):

@@ -24,7 +24,6 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
 without_dispatch_modes = _python_dispatch._disable_current_modes
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
-to_dlpack: Any = torch._C._to_dlpack
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 

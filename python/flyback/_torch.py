@@ -16,7 +16,6 @@ _native.add_package_folder(os.path.dirname(os.path.dirname(torch.__file__)))  # 
 class Torch:
     def __init__(self, device: torch.device) -> None:
         self.device, self.on_cpu = device, device.type == "cpu"
-        self.capsule = _private.to_dlpack
 
     def call(self, instance: _native.Instance, arguments: Sequence[Any], /) -> list[Any]:
         # The profiler sees a GPU's kernels by itself.

@@ -70,6 +70,22 @@ def test_one_plus_erf_on_a_gpu():
     assert (got[x < -8] == 0).all()
 
 
+@pytest.mark.cuda
+def test_sine_and_cosine_on_a_gpu():
+    near_zeros = (torch.arange(100_000).double() * torch.pi / 2).float()
+    x = torch.cat([EDGES, samples(100_000), near_zeros])
+    results = compiled(lambda x: (x.sin(), x.cos()))(x.cuda())
+    for got, exact in zip(results, (x.double().sin(), x.double().cos()), strict=True):
+        assert_within_ulps(got.cpu(), exact, 3, "sine or cosine")
+
+
+def test_mish(device):
+    x = torch.cat([EDGES, samples(100_000)])
+    got = compiled(lambda x: torch.nn.functional.mish(x))(x.to(device)).cpu()
+    want = torch.nn.functional.mish(x.double()).float()
+    torch.testing.assert_close(got, want, rtol=1e-6, atol=1e-37, equal_nan=True)
+
+
 @pytest.mark.parametrize("zero_point", [0, 3, 128])
 def test_quantizing_to_bytes_rounds_to_even(zero_point, device):
     def codes(x):

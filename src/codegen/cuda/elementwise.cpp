@@ -10,6 +10,9 @@ namespace {
 using loops::kColumn;
 using loops::kRow;
 
+/// The elements of each thread of a large kernel that has no vectors.
+constexpr int64_t kCoarsening = 4;
+
 /// If the first store's innermost extent may not be a multiple of `width`, pads it so that no run
 /// crosses the end of a line. Returns the stores, which skip the padding, and the padded size.
 std::pair<std::vector<Store>, Expr> padded_to_runs(const Job& job, int64_t width) {
@@ -75,6 +78,26 @@ std::optional<Generated> generate_by_lines(const Job& job) {
   return close_kernel(job, out, launch);
 }
 
+/// Without vectors, one load for each thread is too little in flight to keep memory busy. So a warp
+/// takes several times its own width, and each load stays coalesced.
+Generated generate_coarsened(const Job& job) {
+  constexpr int64_t kPerWarp = 32 * kCoarsening;
+  const Expr count = job.kernel.rows, rows = ceil_div(count, kPerWarp),
+             own = Expr::index(kRow, rows) * kPerWarp + Expr::index(kColumn, kPerWarp);
+  const bool is_whole = divides(kPerWarp, count);
+  loops::Substitution placed(job.module.pool, kRow, is_whole ? own : min(own, count - 1));
+  const auto stores = mapped(job.kernel.parts[0].stores, [&](const Store& whole) {
+    Store store = placed(whole);
+    if (!is_whole) store.guard = store.guard * less(own, count);
+    return store;
+  });
+  Printer out(job.module, DeviceKind::Cuda);
+  const RowTeam team{.width = 1, .threads = 32};
+  const Launch launch = open_kernel(out, rows, team);
+  emit_row(out, stores, kPerWarp, team);
+  return close_kernel(job, out, launch);
+}
+
 }  // namespace
 
 Generated generate_elementwise(const Job& job) {
@@ -88,6 +111,8 @@ Generated generate_elementwise(const Job& job) {
     std::tie(stores, count) = std::pair(job.kernel.parts[0].stores, job.kernel.rows);
     width = choose_width(out, stores, Expr::index(kRow, count), max_width);
   }
+  if (width == 1 && count->low > 0 && count.hint() >= 2 * kCoarsening * threads_to_fill(job.target))
+    return generate_coarsened(job);
   const Expr rows = count / width;
   loops::Substitution folded(out.pool(), kRow,
                              Expr::index(kRow, rows) * width + Expr::index(kColumn, width));

@@ -19,6 +19,12 @@ Value elu(Value x, Operand alpha, Operand input_scale) {
   return where(x > 0, x, map(Op::Expm1, {x * input_scale}) * alpha);
 }
 
+/// tanh(softplus(x)) is n / (n + 2) for n = e^x (e^x + 2), and rounds to 1 from x = 20 on.
+Value mish(Value x) {
+  const Value power = exp(minimum(x, 20)), n = power * (power + 2);
+  return x * (n / (n + 2));
+}
+
 Value gelu(const Call& c, Value x) {
   if (c.word("approximate", "none") == "none")
     return x * 0.5 * (1 + map(Op::Erf, {x * std::sqrt(0.5)}));
@@ -49,7 +55,7 @@ void add_activations(Operators& ops) {
   });
   add("gelu", gelu);
   add("silu", [](Call&, Value x) { return x * sigmoid(x); });
-  add("mish", [](Call&, Value x) { return x * map(Op::Tanh, {softplus(x)}); });
+  add("mish", [](Call&, Value x) { return mish(x); });
   add("leaky_relu",
       [=](Call& c, Value x) { return where(x > 0, x, x * number(c, "negative_slope", 0.01)); });
   add("elu", [=](Call& c, Value x) {

@@ -22,6 +22,8 @@ namespace fly {
 #include "library_functions.inc"
 FLY_UNARY(tanh, tanh)
 FLY_UNARY(erf, erf)
+FLY_UNARY(sin, sin)
+FLY_UNARY(cos, cos)
 
 #if defined(__FMA__) || defined(__aarch64__)
 FLY_INLINE f32 multiply_add(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c); }

@@ -50,6 +50,62 @@ FLY_INLINE f32 one_plus_erf(f32 x) {
   return x < 0 ? erfc : 2 - erfc;
 }
 
+/// An angle, as whole quarter turns and a rest of about pi / 4 at most. The library's `sinf`
+/// reduces a large one in local memory, which is several times slower in a GEMM's epilogue.
+struct ReducedAngle {
+  f32 rest;
+  u32 quadrant;  ///< Modulo 4.
+
+  static FLY_INLINE ReducedAngle of(f32 x) {
+    return ::fabsf(x) >= 0x1p15F ? payne_hanek(x) : cody_waite(x);
+  }
+
+  /// Of the angle and that many more quarter turns, within 3 ulp. Both series are minimax fits.
+  FLY_INLINE f32 sin(u32 more) const {
+    const f32 square = rest * rest;
+    const auto series = [&](f32 sum, auto... coefficients) {
+      return ((sum = multiply_add(sum, square, coefficients)), ...);
+    };
+    // The sum with 0 keeps the sign of a zero.
+    const f32 sine = multiply_add(series(-0.00019511457F, 0.008332133F, -0.16666654F, 0.0F), rest,
+                                  rest),
+              cosine = series(2.4428786e-05F, -0.0013887278F, 0.041666646F, -0.5F, 1.0F);
+    const u32 turned = quadrant + more;
+    return __uint_as_float(__float_as_uint(turned % 2 == 0 ? sine : cosine) ^ turned / 2 << 31);
+  }
+
+ private:
+  static FLY_INLINE ReducedAngle cody_waite(f32 x) {
+    constexpr f32 kTwoOverPi = 0.63661975F;
+    constexpr f32 kPiecesOfHalfPi[] = {0x1.921fb4p0F, 0x1.4442dp-24F, 0x1.846988p-48F};
+    const f32 rounded = multiply_add(x, kTwoOverPi, kRoundingMagic);
+#pragma unroll
+    for (const f32 piece : kPiecesOfHalfPi) x = multiply_add(rounded - kRoundingMagic, -piece, x);
+    return {x, __float_as_uint(rounded)};
+  }
+
+  /// Of 1 / (2 pi), only the 96 bits from x's last place on matter. Earlier ones add whole turns.
+  static FLY_INLINE ReducedAngle payne_hanek(f32 x) {
+    static const u32 kInverseTurn[] = {0,          0x28be60db, 0x9391054a, 0x7f09d5f4,
+                                       0x7d4d3770, 0x36d8a566, 0x4f10e410, 0x7f9458ea};
+    constexpr u32 kExponentOfIntegers = 127 + 23;
+    const u32 bits = __float_as_uint(x), first = (bits >> 23 & 0xff) - kExponentOfIntegers + 32;
+    const auto word = [&](int i) -> u64 {
+      return __funnelshift_l(kInverseTurn[first / 32 + i + 1], kInverseTurn[first / 32 + i], first);
+    };
+    const u64 mantissa = (bits & 0x7fffff) | 0x800000;
+    const u64 size = (mantissa * word(0) << 32) + mantissa * word(1) + (mantissa * word(2) >> 32);
+    const u64 turns = x < 0 ? 0 - size : size, eighth = u64(1) << 61;  // In units of 2^-64.
+    const f32 rest = f32(i64(turns << 2)) * 0x1.921fb6p-64F;
+    return {multiply_add(x, 0.0F, rest), u32((turns + eighth) >> 62)};  // NaN for an infinity.
+  }
+};
+
+FLY_INLINE f32 sin(f32 x) { return ReducedAngle::of(x).sin(0); }
+FLY_INLINE f32 cos(f32 x) { return ReducedAngle::of(x).sin(1); }
+FLY_INLINE f64 sin(f64 x) { return ::sin(x); }
+FLY_INLINE f64 cos(f64 x) { return ::cos(x); }
+
 /// kRoundingMagic + clamp(round(x), -ZeroPoint, High - ZeroPoint), without the slow conversion
 /// unit. A NaN gives the lowest, whose code 0 it would be cast to.
 template <int ZeroPoint, int High>
