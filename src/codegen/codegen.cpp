@@ -55,9 +55,10 @@ Expr bytes_moved(const loops::Module& module, const schedule::Kernel& kernel) {
   // An access reaches at most one element for each value of the coordinates that it depends on.
   std::map<BufferId, Expr> reached;
   const auto count = [&](const schedule::Part& part) {
-    const std::vector<Scalar> heavy = heavy_scalars(module, part);
-    for (const Scalar load :
-         loops::all_of_kind(module.pool.roots_of(part.stores), loops::Kind::Load)) {
+    const std::vector<Scalar> heavy = heavy_scalars(module, part),
+                              roots = module.pool.roots_of(part.stores),
+                              transforms = loops::all_of_kind(roots, loops::Kind::Fourier);
+    for (const Scalar load : loops::all_of_kind(roots, loops::Kind::Load)) {
       const auto along = [&](int coordinate, Expr extent) {
         return load->uses(coordinate) ? extent : 1;
       };
@@ -69,6 +70,7 @@ Expr bytes_moved(const loops::Module& module, const schedule::Kernel& kernel) {
       if (!heavy.empty())
         elements =
             elements * along(loops::kK, heavy[0]->k()) * along(loops::kKey, keys_of(heavy[0]));
+      if (!transforms.empty()) elements = elements * along(loops::kK, transforms[0]->extent());
       reached[load->buffer()] = reached[load->buffer()] + elements;
     }
     for (const Store& store : part.stores)

@@ -131,6 +131,11 @@ struct SegmentReduce {
   Combiner combiner;
   bool operator==(const SegmentReduce&) const = default;
 };
+/// The real parts of some numbers, then their imaginary parts if they have any. Both parts of the
+/// first frequencies of their discrete Fourier transform, along a last axis of static size.
+struct Fourier {
+  bool operator==(const Fourier&) const = default;
+};
 /// None. Stands for `scale * q @ k^T` in an attention's `score_mod`. Only maps and views may lie
 /// between the two.
 struct Score {
@@ -172,8 +177,8 @@ struct Require {
 };
 
 using Primitive = std::variant<Input, Empty, Fill, Iota, Map, Reindex, Scatter, Reduce, Scan, Sort,
-                               Rank, Order, Search, SegmentReduce, Contraction, Attention, Score,
-                               Stage, LoopBegin, LoopEnd, Read, Require>;
+                               Rank, Order, Search, SegmentReduce, Fourier, Contraction, Attention,
+                               Score, Stage, LoopBegin, LoopEnd, Read, Require>;
 
 class Graph;
 struct Node;

@@ -68,6 +68,7 @@ std::string Node::str(const std::string& in) const {
           [&](const Order&) { return text("order({})", in); },
           [&](const Search& p) { return text("search{}({})", p.right ? "<right>" : "", in); },
           [&](const SegmentReduce& p) { return text("segment_reduce<{}>({})", p.combiner, in); },
+          [&](const Fourier&) { return text("fourier({})", in); },
           [&](const Contraction& p) { return text("contraction{}({})", describe(p), in); },
           [&](const Attention& p) { return text("attention{}({})", describe(p), in); },
           [&](const Score&) { return Text("score"); },

@@ -94,6 +94,11 @@ bool is_well_formed(const Node& node) {
                    return all_ranked(in, 2) && in[0].dtype() == in[1].dtype() &&
                           in[0].size(0) == in[1].size(0) && out == Type{DType::I64, in[1].shape()};
                  },
+                 [&](const Fourier&) {
+                   return in[0].rank() > 0 && in[0].size(-1).is_constant() &&
+                          in.back().type() == in[0].type() && node.results.size() == 2 &&
+                          without_last(in[0].shape()) == without_last(out.shape);
+                 },
                  [&](const SegmentReduce&) {
                    return in[0].rank() == 2 && all_shaped(in.subspan(1), {out.shape.at(0)}) &&
                           out == Type{in[0].dtype(), {out.shape[0], in[0].size(1)}};

@@ -1,26 +1,13 @@
-// Complex numbers, which exist only during import. A complex tensor is the real one that
-// `view_as_real` shows, with `Layout::is_complex` set.
+// Complex tensors, which exist only during import. One is the real tensor that `view_as_real`
+// shows, with `Layout::is_complex` set.
 #pragma once
 
+#include "graph/complex.h"
 #include "import/call.h"
 
 namespace flyback::import {
 
-struct Complex {
-  Value re, im = {};  ///< A real number may lack `im`.
-
-  /// Zeros, if it has none.
-  Value imaginary() const;
-  /// Applies a function that is linear, such as a view, to both parts.
-  Complex each(const std::function<Value(Value)>& function) const;
-  /// The parts side by side, along a new last axis.
-  Value interleaved() const;
-  static Complex from_interleaved(Value pairs);
-};
-
-Complex operator*(const Complex& a, const Complex& b);
-Complex conjugate(const Complex& z);
-Complex from_polar(Value length, Value angle);
+using graph::Complex;
 
 bool is_complex(const Argument& argument);
 /// Whether any argument or result is complex.

@@ -4,7 +4,9 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <complex>
 #include <cstring>
+#include <numbers>
 #include <random>
 
 #include "base/error.h"
@@ -261,6 +263,19 @@ std::vector<Number> order_of(std::span<const Number> row) {
   std::vector<int> order = sequence(row.size());
   std::ranges::stable_sort(order, {}, [&](int position) { return row[position]; });
   return mapped(order, [](int position) { return Number(int64_t{position}); });
+}
+
+std::vector<Number> fourier_part(bool is_imaginary, DType dtype, std::span<const Number> re,
+                                 std::span<const Number> im, int64_t count) {
+  const auto roots = mapped(sequence(re.size()), [&](int k) {
+    return std::polar(1.0, -2 * std::numbers::pi * k / static_cast<double>(re.size()));
+  });
+  return mapped(sequence(count), [&](int frequency) {
+    std::complex<double> sum;
+    for (size_t k = 0; k < re.size(); ++k)
+      sum += std::complex(as_real(re[k]), as_real(im[k])) * roots[k * frequency % re.size()];
+    return convert(is_imaginary ? sum.imag() : sum.real(), dtype);
+  });
 }
 
 int64_t bisected(int64_t count, const std::function<bool(int64_t)>& goes_right) {

@@ -27,6 +27,9 @@ Number reduced(Combiner combiner, DType dtype, std::span<const Number> row);
 Number of_rank(int64_t rank, std::vector<Number> row);
 /// The positions that put a row of signed integers in stable order.
 std::vector<Number> order_of(std::span<const Number> row);
+/// The real or the imaginary parts of the first `count` frequencies of a row.
+std::vector<Number> fourier_part(bool is_imaginary, DType dtype, std::span<const Number> re,
+                                 std::span<const Number> im, int64_t count);
 /// Where a binary search over `count` places ends.
 int64_t bisected(int64_t count, const std::function<bool(int64_t)>& goes_right);
 /// In double precision, or wrapping for integers.

@@ -130,6 +130,19 @@ class Computation {
 
   std::vector<Array> of(const Order&) const { return {by_row(order_of)}; }
 
+  std::vector<Array> of(const Fourier&) const {
+    const Array zeros(in_[0]->size(), 0.0);
+    const std::span<const Number> im = in_.size() > 1 ? *in_[1] : zeros;
+    const auto part = [&](bool is_imaginary) {
+      return by_row([&](std::span<const Number> re) {
+        return fourier_part(is_imaginary, type_.dtype, re,
+                            im.subspan(re.data() - in_[0]->data(), re.size()),
+                            frame_.value_of(type_.shape.back()));
+      });
+    };
+    return {part(false), part(true)};
+  }
+
   std::vector<Array> of(const Search& search) const {
     const Value sorted = node_.operands[0];
     const int64_t n = frame_.value_of(sorted.size(1)), m = frame_.value_of(type_.shape[1]);

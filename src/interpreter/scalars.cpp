@@ -177,6 +177,15 @@ Number Scalars::compute(Scalar scalar) {
         order->second = order_of(line(scalar->operands[0], kColumn, 0, of(scalar->extent())));
       return order->second.at(at(kColumn));
     }
+    case Kind::Fourier: {
+      const auto [entry, is_new] = by_line_.try_emplace({scalar, at(kBatch), at(kRow)});
+      if (is_new) {
+        const int64_t n = of(scalar->extent());
+        entry->second = fourier_part(scalar->is_imaginary(), scalar->dtype,
+                                     line(operands[0], kK, 0, n), line(operands[1], kK, 0, n), n);
+      }
+      return entry->second.at(at(kColumn));
+    }
     case Kind::Search:
       return bisected(of(scalar->extent()), [&](int64_t k) {
         return as_real(line(scalar->operands[0], kK, k, k + 1)[0]) != 0;

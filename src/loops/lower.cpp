@@ -481,12 +481,10 @@ class Lowering {
 
   void lower(const graph::Rank& rank) { give_reduction(Kind::Rank, {}, type(), {rank.rank}); }
 
-  void lower(const graph::Scan& scan) {
-    const Expr columns = type().shape.back();
-    const TensorSpec spec = layout_for(operand(0).body, type());
+  /// Stores a scalar that has a value for each column, which is the result's last axis.
+  void give_by_columns(Scalar body, const TensorSpec& spec) {
+    const Expr columns = spec.shape.back();
     const BufferId buffer = add_buffer(Place::Temporary, 0, spec);
-    const Scalar body =
-        pool().make({Kind::Scan, spec.dtype, scan.combiner, 0, 1, {along_columns()}, {columns}});
     Indices axes = axes_of(spec.shape);
     axes.back() = Expr::index(kColumn, columns);
     add_nest({.shape = {spec.shape.begin(), spec.shape.end() - 1},
@@ -495,6 +493,33 @@ class Lowering {
               .ordered = true},
              combined(body));
     give(content_of(buffer, spec));
+  }
+
+  void lower(const graph::Scan& scan) {
+    give_by_columns(pool().make({Kind::Scan,
+                                 type().dtype,
+                                 scan.combiner,
+                                 0,
+                                 1,
+                                 {along_columns()},
+                                 {type().shape.back()}}),
+                    layout_for(operand(0).body, type()));
+  }
+
+  /// Each part is a nest. Fusion gives the two one kernel.
+  void lower(const graph::Fourier&) {
+    const Value rows = node_->operands[0];
+    Substitution along(pool(), rows.rank() - 1, Expr::index(kK, rows.size(-1)));
+    const Scalar re = along(operand(0).body), im = node_->operands.size() > 1
+                                                       ? along(operand(1).body)
+                                                       : pool().constant(0, type().dtype);
+    const Shape strides =
+        strides_in_order(type().shape, order_of_loads(operand(0).body, rows.shape()));
+    for (const int part : {0, 1}) {
+      give_by_columns(
+          pool().make({Kind::Fourier, type().dtype, {}, 0, 1, {re, im}, {rows.size(-1), part}}),
+          {type().dtype, type().shape, strides});
+    }
   }
 
   void lower(const graph::Order&) {

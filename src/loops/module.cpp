@@ -80,6 +80,9 @@ std::string Module::str(std::span<const Store> stores) const {
       case Kind::Order: own = text("order(column < {}: {})", s->extent(), in); break;
       case Kind::Search: own = text("search(k < {}: {})", s->extent(), in); break;
       case Kind::Segment: own = text("segment {}(k: {})", s->combiner(), in); break;
+      case Kind::Fourier:
+        own = text("fourier.{}(k < {}: {})", s->is_imaginary() ? "im" : "re", s->extent(), in);
+        break;
       case Kind::Score: own = "score"; continue;
       case Kind::LogSumExp: own = text("log_sum_exp({})", in); break;
       case Kind::Gemm: own = text("gemm(k < {}: {})", s->k(), in); break;

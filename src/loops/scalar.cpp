@@ -13,7 +13,7 @@ using symbolic::index_bit;
 uint64_t bound_by(Kind kind) {
   if (kind == Kind::Reduce || kind == Kind::Rank)
     return index_bit(kColumn) | index_bit(Runs::kLane);
-  if (kind == Kind::Search || kind == Kind::Segment) return index_bit(kK);
+  if (kind == Kind::Search || kind == Kind::Segment || kind == Kind::Fourier) return index_bit(kK);
   return kind >= Kind::Gemm ? index_bit(kK) | index_bit(kKey) : 0;
 }
 
@@ -56,7 +56,8 @@ Scalar Pool::make(ScalarNode node) {
   node.indices &= ~bound_by(node.kind);
   if (node.kind == Kind::Gemm && node.groups() != 0) node.indices &= ~index_bit(kBatch);
   // These have a value of their own in each column, even if their operands do not.
-  if (node.kind == Kind::Scan || node.kind == Kind::Order || node.is_heavy())
+  if (node.kind == Kind::Scan || node.kind == Kind::Order || node.kind == Kind::Fourier ||
+      node.is_heavy())
     node.indices |= index_bit(kColumn) | index_bit(Runs::kLane);
   if (node.kind == Kind::Score) node.indices |= index_bit(kKey) | index_bit(Runs::kLane);
   node.id = static_cast<int>(nodes_.size());

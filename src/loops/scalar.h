@@ -35,11 +35,12 @@ enum class Kind : uint8_t {
   // Only a kernel's template can compute the rest.
   Reduce,  ///< Of its operand over `extent()` columns.
   Scan,
-  Rank,       ///< The `rank()`-th smallest of its operand over `extent()` columns.
-  Order,      ///< Which of `extent()` columns comes here, once they are sorted by its operand.
-  Search,     ///< The first `kK` below `extent()` at which its operand turns false, by bisection.
-  Segment,    ///< Joins its first operand over `kK`, from its second operand to its third.
-  Score,      ///< See `graph::Score`.
+  Rank,     ///< The `rank()`-th smallest of its operand over `extent()` columns.
+  Order,    ///< Which of `extent()` columns comes here, once they are sorted by its operand.
+  Search,   ///< The first `kK` below `extent()` at which its operand turns false, by bisection.
+  Segment,  ///< Joins its first operand over `kK`, from its second operand to its third.
+  Fourier,  ///< One part of this column of the DFT of its two operands, over `kK` below `extent()`.
+  Score,    ///< See `graph::Score`.
   LogSumExp,  ///< Of the scores of the attention that is its operand.
   Gemm,       ///< Has `graph::GemmOperands`, and sums over `k()`.
   Attention,  ///< Has `graph::AttentionOperands`, with heads of width `k()`, over `keys()`.
@@ -79,6 +80,7 @@ struct ScalarNode {
   Expr extent() const { return sizes.at(0); }
   Expr rank() const { return sizes.at(1); }
   Expr width() const { return sizes.at(1); }  ///< The neighbours that share a `Segment`'s bounds.
+  bool is_imaginary() const { return sizes.at(1) == 1; }  ///< Which part a `Fourier` gives.
   Expr k() const { return sizes.at(0); }
   Expr keys() const { return sizes.at(1); }
   /// Of a GEMM's rows, or 0. In the operands of its B, `kBatch` counts them.

@@ -43,7 +43,7 @@ void verify(const Module& module) {
   for (const Nest& nest : module.nests) {
     const Scalar value = nest.store.value;
     const bool has_columns = nest.columns != 1 || value->is_heavy() || value->kind == Kind::Scan ||
-                             value->kind == Kind::Order;
+                             value->kind == Kind::Order || value->kind == Kind::Fourier;
     verifier.check({&nest.store, 1}, (index_bit(std::ssize(nest.shape)) - 1) |
                                          (has_columns ? index_bit(kColumn) : 0));
     // Only fusion nests what a kernel's template computes.

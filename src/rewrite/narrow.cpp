@@ -38,6 +38,11 @@ std::vector<Box> needed_of_operands(const Node& node, const Box& box) {
                                  rows.push_back(all);
                                  return Boxes{rows};
                                },
+                               [&](const Fourier&) {
+                                 Box rows = box;
+                                 rows.back() = all;
+                                 return Boxes(node.operands.size(), rows);
+                               },
                                [&](const Contraction& how) {
                                  if (node.operands.size() > 2 || how.window) return Boxes();
                                  return Boxes{{box[0], box[1], all}, {box[0], box[2], all}};
@@ -81,6 +86,7 @@ std::vector<std::optional<Box>> find_needs(const Graph& graph) {
       Range& range = (*held)[axis];
       range = {std::min(range.first, box[axis].first), std::max(range.last, box[axis].last)};
     }
+    if (value.as<Fourier>() != nullptr) held->back().first = 0;
   };
   const auto need_all = [&](Value value) { need(value, Box(value.rank())); };
   for (const Destination& output : graph.outputs) need_all(output.value);

@@ -39,6 +39,9 @@ void drop_unread_stores(loops::Module& module, std::vector<Kernel>& kernels) {
       return is_private(module, store.buffer) && !is_read[store.buffer];
     });
     for (const BufferId read : module.buffers_read(stores)) is_read[read] = true;
+    if (kernel->kind == Kind::Fourier &&
+        loops::all_of_kind(module.pool.roots_of(stores), loops::Kind::Fourier).empty())
+      kernel->kind = Kind::Rows;
     if (kernel->kind >= Kind::Contraction && kernel->kind != Kind::Host &&
         heavy_scalars(module, kernel->parts[0]).empty()) {
       kernel->kind = Kind::Rows;  // Its GEMM turned out to be unused.
@@ -153,6 +156,10 @@ class Fusion {
           std::ranges::find_if(read, [&](BufferId buffer) { return group.writes(buffer); });
       return group.kernel.kind == Kind::Contraction ? bytes_of(module_.buffers[*own].dtype) : 0;
     });
+    // The imaginary part of a transform directly follows its real part.
+    if (nest.store.value->kind == loops::Kind::Fourier && nest.store.value->is_imaginary() &&
+        !entries_.empty())
+      found.insert(found.begin(), static_cast<int>(entries_.size()) - 1);
     if (options_.runs_once) return found;
     const auto add_sibling = [&](int entry) {
       const Kernel& kernel = entries_[entry].group.kernel;

@@ -31,6 +31,7 @@ Kind kind_of(const Nest& nest) {
     case loops::Kind::Order: return Kind::Order;
     case loops::Kind::Search: return Kind::Search;
     case loops::Kind::Segment: return Kind::Segments;
+    case loops::Kind::Fourier: return Kind::Fourier;
     case loops::Kind::Gemm: return Kind::Contraction;
     case loops::Kind::Attention: return Kind::Attention;
     default: return nest.ordered ? Kind::Scatter : Kind::Rows;
@@ -134,7 +135,7 @@ Refusal Group::conflict_with(const Nest& nest) const {
     if (either == Kind::Rank) return "a selection by rank always has a kernel of its own";
     if (either == Kind::Order) return "a sort always has a kernel of its own";
   }
-  if (kind == Kind::Search || kind == Kind::Segments)
+  if (kind == Kind::Search || kind == Kind::Segments || kind == Kind::Fourier)
     return "each of its elements runs a loop over its operand, which must be complete";
   if (kind != Kind::Rows && kernel.kind != Kind::Rows)
     return "its operand must be complete, and that one makes it tile by tile";
@@ -227,8 +228,10 @@ std::vector<Group::Placement> Group::placements(const Nest& nest) const {
     if (is_read && is_dense && folds_.size() == 1) add_each_order(store.offset, 0);
   }
   add_each_order((batch * kernel.rows + row) * columns() + column, 0);
-  // One axis may hold the columns of all batches, as the channels of a grouped convolution do.
-  for (int axis = 0; kernel.batches != 1 && axis < std::ssize(axes); ++axis) {
+  // One axis may hold the columns of all batches, as the channels of a grouped convolution do. An
+  // FFT's columns may be any axis.
+  const bool tries_each_axis = kernel.batches != 1 || kernel.kind == Kind::Fourier;
+  for (int axis = 0; tries_each_axis && axis < std::ssize(axes); ++axis) {
     if (nest.shape[axis] != kernel.batches * columns()) continue;
     for (const std::vector<int>& order : orders) {
       Indices own = unflatten(row, graph::with_size(nest.shape, axis, 1), order);
@@ -374,8 +377,8 @@ bool Group::place_fanned_out(const Nest& nest) {
   const Expr copies =
       exact_quotient(element_count(nest.shape), kernel.batches * kernel.rows * columns())
           .value_or(0);
-  if (kernel.kind != Kind::Contraction || !copies.is_constant() || copies->value < 2 ||
-      copies->value > kWidestFanOut)
+  if ((kernel.kind != Kind::Contraction && kernel.kind != Kind::Fourier) || !copies.is_constant() ||
+      copies->value < 2 || copies->value > kWidestFanOut)
     return false;
   for (const int axis : sequence(nest.shape.size())) {
     if (!divides(copies, nest.shape[axis])) continue;
@@ -471,7 +474,22 @@ Refusal Group::why_slower(const Nest& nest) const {
              : "";
 }
 
+/// The other part of the kernel's own Fourier transform.
+bool Group::place_other_part(const Nest& nest) {
+  if (kernel.kind != Kind::Fourier || kind_of(nest) != Kind::Fourier) return false;
+  const Kernel alone = Group(*module_, nest, 0, on_gpu_).kernel;
+  const Store& other = alone.parts[0].stores[0];
+  const Scalar own = part().stores[0].value;
+  if (alone.condition != kernel.condition || alone.rows != kernel.rows ||
+      alone.parts[0].columns != columns() || other.value->operands != own->operands ||
+      other.value->extent() != own->extent())
+    return false;
+  part().stores.push_back(other);
+  return true;
+}
+
 Refusal Group::join(const Nest& nest) {
+  if (place_other_part(nest)) return {};
   if (const Refusal conflict = conflict_with(nest); !conflict.empty()) return conflict;
   const std::vector<BufferId> read = module_->buffers_read({&nest.store, 1});
   const bool is_large =

@@ -47,6 +47,7 @@ class Group {
   bool place_as_rows(const loops::Nest& nest);
   bool place_paired(const loops::Nest& nest);
   bool place_fanned_out(const loops::Nest& nest);
+  bool place_other_part(const loops::Nest& nest);
   bool place_split(const loops::Nest& nest);
   void recoordinate(const std::vector<std::unordered_map<int64_t, Expr>>& copies);
 

@@ -99,8 +99,9 @@ bool depend(const loops::Module& module, const Kernel& a, const Kernel& b) {
 }
 
 std::string_view name_of(Kind kind) {
-  static constexpr std::array names = {"rows",   "scan",     "scatter",     "rank",      "sort",
-                                       "search", "segments", "contraction", "attention", "host"};
+  static constexpr std::array names = {"rows",        "scan",      "scatter",  "rank",
+                                       "sort",        "search",    "segments", "fft",
+                                       "contraction", "attention", "host"};
   return names[static_cast<size_t>(kind)];
 }
 

@@ -20,6 +20,7 @@ enum class Kind : uint8_t {
   Order,
   Search,    ///< A binary search for each row, and elementwise work on its result.
   Segments,  ///< The same with a segmented reduction.
+  Fourier,   ///< A transform of each row, and elementwise work on its columns.
   Contraction,
   Attention,
   Host,

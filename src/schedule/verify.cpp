@@ -19,6 +19,7 @@ bool computes(Kind kind, loops::Kind scalar) {
     case loops::Kind::Order: return kind == Kind::Order;
     case loops::Kind::Search: return kind == Kind::Search;
     case loops::Kind::Segment: return kind == Kind::Segments;
+    case loops::Kind::Fourier: return kind == Kind::Fourier;
     case loops::Kind::Gemm: return kind == Kind::Contraction;
     case loops::Kind::Score:
     case loops::Kind::LogSumExp:

@@ -12,6 +12,9 @@ struct Context : rewrite::Context {
   Expr few_rows = 0;  ///< See `Variant`.
 };
 
+/// Splits each Fourier transform that no kernel takes whole into stages. It comes before the graph
+/// has variants, which the GEMMs that it makes may need.
+graph::GraphPtr expand_fourier(const graph::Graph& graph, const Context& context);
 /// Changes nothing, and remarks on the large operators that are known to be slower than eager's.
 graph::GraphPtr remark_on_operators(const graph::Graph& graph, const Context& context);
 /// Makes a grouped GEMM that no family supports a batched one, over tiles of one group's rows.

@@ -14,9 +14,8 @@ struct SlowOperators {
   std::string_view why;
 };
 
-constexpr std::array<SlowOperators, 12> kSlowOperators = {{
+constexpr std::array<SlowOperators, 11> kSlowOperators = {{
     {" sort argsort msort mode ", false, true, "a merge sort makes more passes than a radix sort"},
-    {" fft ", true, true, "each stage is a pass through memory"},
     {" erfinv special_ndtri ", true, true, "it is solved by Newton's method"},
     {" i0 special_i0e special_i1 special_i1e ", true, true, "both of its series are summed"},
     {" special_log_ndtr ", false, true, "the formulas of both its tails are computed"},
@@ -29,11 +28,6 @@ constexpr std::array<SlowOperators, 12> kSlowOperators = {{
     {" triangular_solve linalg_solve_triangular ", true, true, "its blocks are inverted"},
     {" multilabel_margin_loss_forward ", true, true, "it compares all pairs of classes"},
 }};
-
-/// As `kSlowOperators` has it, where all transforms share one.
-std::string_view listed_name(const Origin& origin) {
-  return origin.op.find("fft_") != std::string::npos ? "fft" : origin.bare_op();
-}
 
 }  // namespace
 
@@ -48,7 +42,7 @@ graph::GraphPtr remark_on_operators(const graph::Graph& graph, const Context& co
         !context.target.is_cuda())
       context.remark(node, "a power may be slower than in eager, since it is taken in float64");
     if (!seen.insert(node.origin.get()).second) continue;
-    const std::string_view name = listed_name(*node.origin);
+    const std::string_view name = node.origin->bare_op();
     for (const auto& [names, on_cpu, on_gpu, why] : kSlowOperators) {
       if ((context.target.is_cuda() ? on_gpu : on_cpu) &&
           names.find(text(" {} ", name)) != std::string_view::npos)

@@ -44,8 +44,11 @@ bool is_worth_a_remark(const graph::Node& node) {
 
 Selected select_kernels(const graph::Graph& graph, const Target& target,
                         const Target& packer_target, const RangeOfWeight& range_of) {
-  std::vector<Variant> variants = split_by_size(graph, target);
+  std::vector<Remark> remarks;
+  const graph::GraphPtr expanded = expand_fourier(graph, {{range_of, &remarks}, target});
+  std::vector<Variant> variants = split_by_size(expanded ? *expanded : graph, target);
   for (Variant& variant : variants) {
+    variant.remarks.insert(variant.remarks.end(), remarks.begin(), remarks.end());
     const Context context{{range_of, &variant.remarks}, target, variant.few_rows};
     variant.graph = run_passes(kPasses, *variant.graph, context);
   }

@@ -179,3 +179,17 @@ def test_one_compilation_serves_all_sizes(device):
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
             got = fast(given, weight.to(device))
         torch.testing.assert_close(got.cpu(), encode(x, weight), atol=2e-2, rtol=2e-2)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("side", [64, 67])
+def test_large_kernels_without_vectors(side, dynamic):
+    def function(x, y, table, picks):
+        x[:, ::3] += y[:, 1::3]
+        return x, y[:, ::2] * y[:, 1::2], table[picks[:, ::2]]
+
+    shape = side * side, 606
+    args = randn(*shape), randn(*shape), randn(99), torch.randint(99, shape)
+    got = compiled(function, dynamic=dynamic)(*(arg.cuda() for arg in args))
+    torch.testing.assert_close(got, function(*args), rtol=0, atol=0, check_device=False)

@@ -176,7 +176,10 @@ def empty(*shape, dtype=BF16):
 
 SLOW_PATHS = {
     "sort may be slower than in eager": (lambda x: x.sort().values, [torch.empty(1 << 20)]),
-    "fft may be slower": (lambda x: torch.fft.rfft(x).abs(), [torch.empty(1 << 14, 64)]),
+    "fft may be slower": (
+        lambda x: torch.fft.rfft(x).abs(),
+        [torch.empty(64, 1 << 14)],
+    ),
     "erfinv may be slower": (torch.erfinv, [torch.empty(1 << 20)]),
     "special_i1 may be slower": (torch.special.i1, [torch.empty(1 << 20)]),
     "special_log_ndtr may be slower": (torch.special.log_ndtr, [torch.empty(1 << 20)]),

@@ -112,6 +112,7 @@ std::vector<Candidate> light_candidates(const Job& job) {
   };
   if (job.kernel.kind == Kind::Rank) return only(generate_rank);
   if (job.kernel.kind == Kind::Order) return only(generate_order);
+  if (job.kernel.kind == Kind::Fourier) return only(generate_fft);
   if (job.kernel.kind == Kind::Search) return only(generate_search);
   if (job.kernel.kind == Kind::Segments) return only(generate_segments);
   if (job.kernel.kind == Kind::Scan) return only(generate_scan);

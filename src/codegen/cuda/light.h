@@ -20,6 +20,7 @@ Generated generate_scan(const Job& job);
 Generated generate_scatter(const Job& job);
 Generated generate_rank(const Job& job);
 Generated generate_order(const Job& job);
+Generated generate_fft(const Job& job);
 Generated generate_search(const Job& job);
 Generated generate_segments(const Job& job);
 
