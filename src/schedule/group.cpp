@@ -448,13 +448,24 @@ bool Group::transposes(const Store& store) const {
          });
 }
 
+/// Whether a store has long runs neither along the rows nor down the columns. Complex numbers step
+/// by 2.
+bool Group::scatters(const Store& store) const {
+  const int64_t down = std::abs(first_step(store.offset, Expr::index(kRow, kernel.rows))),
+                along = std::abs(first_step(store.offset, Expr::index(kColumn, columns())));
+  const bool has_runs = columns().hint() >= kLeastTransposedColumns || down <= 2 * columns().hint();
+  return down > 2 && (along > 2 || !has_runs);
+}
+
 /// Why a GPU is faster if the nest that was placed last, in a large kernel, has one of its own.
 Refusal Group::why_slower(const Nest& nest) const {
   const Store& store = part().stores.back();
+  constexpr Refusal kTransposes =
+      "it transposes that one's result, which a tiled kernel does faster";
+  if (kernel.kind == Kind::Fourier) return scatters(store) ? kTransposes : "";
   if (kernel.rows.hint() < kLeastTransposedColumns || columns().hint() < kLeastTransposedColumns)
     return {};
-  if (kernel.kind == Kind::Contraction && transposes(store))
-    return "it transposes that one's result, which a tiled kernel does faster";
+  if (kernel.kind == Kind::Contraction && transposes(store)) return kTransposes;
   if (kernel.kind != Kind::Rows) return {};
   const Expr column = Expr::index(kColumn, columns());
   const std::vector<Scalar> loads =

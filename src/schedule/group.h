@@ -41,6 +41,7 @@ class Group {
   Scalar at_other_column(const Store& store, Scalar load) const;
   bool is_of_its_size(BufferId buffer) const;
   bool runs_down(BufferId buffer, Expr offset) const;
+  bool scatters(const Store& store) const;
   bool transposes(const Store& store) const;
   Refusal why_slower(const loops::Nest& nest) const;
   bool place(const loops::Nest& nest);

@@ -48,10 +48,13 @@ Generated generate_fft(const Job& job) {
       loops::all_of_kind(job.module.pool.roots_of(part.stores), loops::Kind::Fourier);
   const Scalar transform = parts.at(0);
   const int64_t n = transform->extent()->value;
-  const std::vector<int64_t> radices = select::fft_radices(n, transform->dtype, job.target);
   const bool loads_down = loads_run_down(job, transform),
              stores_down = runs_down(part.stores.back().offset, Expr::index(kRow, job.kernel.rows),
                                      Expr::index(kColumn, part.columns));
+  // In a single pass each thread has a whole row, and stores along the rows would not coalesce.
+  std::vector<int64_t> radices = select::fft_radices(n, transform->dtype, job.target, 2);
+  if (stores_down || radices.empty())
+    radices = select::fft_radices(n, transform->dtype, job.target);
   const int64_t butterflies = n / std::ranges::min(radices),
                 rows = rows_of_block(job, n, butterflies, loads_down || stores_down),
                 threads = std::min(round_up(rows * butterflies, 32), kMostThreads),

@@ -12,6 +12,7 @@ namespace flyback::select {
 inline constexpr int64_t kMostFftPoints = 8192;
 
 /// The radix of each pass of a transform of `n` points, or none if no kernel takes it.
-std::vector<int64_t> fft_radices(int64_t n, DType dtype, const Target& target);
+std::vector<int64_t> fft_radices(int64_t n, DType dtype, const Target& target,
+                                 int least_passes = 1);
 
 }  // namespace flyback::select
