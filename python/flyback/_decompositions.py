@@ -23,6 +23,7 @@ KEPT_WHOLE = (
     *(aten.linear.default, aten.rms_norm.default, aten.scaled_dot_product_attention.default),
     aten.bilinear.default,
     aten.one_hot.default,
+    *(aten.lstm_cell.default, aten.gru_cell.default),  # On a GPU they become opaque kernels.
     *(getattr(aten, name).vec for name in RESIZES),
 )
 RECURRENCES = aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input
@@ -96,5 +97,14 @@ def _encoder_layer_result(x: torch.Tensor, width: int, *_: Any, **__: Any) -> to
     return x.new_empty(x.shape)
 
 
-with contextlib.suppress(RuntimeError):  # PyTorch refuses if it has one of its own.
-    torch.library.register_fake("aten::_transformer_encoder_layer_fwd", _encoder_layer_result)
+def _gru_cell_results(_: Any, __: Any, state: torch.Tensor, *biases: Any) -> Any:
+    """Without it, PyTorch leaves `nn.GRUCell` to eager on a GPU. The second is a workspace."""
+    return state.new_empty(state.shape), state.new_empty(state.size(0), 5 * state.size(1))
+
+
+for _name, _rule in (
+    ("_transformer_encoder_layer_fwd", _encoder_layer_result),
+    ("_thnn_fused_gru_cell", _gru_cell_results),
+):
+    with contextlib.suppress(RuntimeError):  # PyTorch refuses if it has one of its own.
+        torch.library.register_fake(f"aten::{_name}", _rule)

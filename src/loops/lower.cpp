@@ -17,6 +17,8 @@ using Place = Buffer::Place;
 
 /// Each reader of a value may repeat this much arithmetic.
 constexpr int kMostRepeatedCost = 6;
+/// A smaller value stays in a cache, and storing it lets its readers share a kernel.
+constexpr double kLeastExpandedBytes = 16 << 20;
 /// Bounds on a reduction that is unrolled, and the least distance between its elements.
 constexpr int64_t kMostUnrolledColumns = 8, kMostUnrolledLoads = 32, kMostUnrolledCost = 160,
                   kLeastSliceStride = 16;
@@ -260,11 +262,25 @@ class Lowering {
                                [&](Scalar load) { return is_small(load); });
   }
 
+  /// A few steps on tensors with a small part of its bytes. Each reader loads less by repeating
+  /// them.
+  bool only_expands(const Lowered& value) const {
+    double loaded = 0;
+    for (const Scalar load : all_of_kind({&value.body, 1}, Kind::Load))
+      loaded += static_cast<double>(elements_under(load)) * bytes_of(load->dtype);
+    const Demand& demand = demands_[node_->id];
+    const double stored =
+        static_cast<double>(element_count(type().shape).hint()) * bytes_of(type().dtype);
+    return value.cost <= kMostRepeatedCost && !demand.repeated && 4 * loaded <= stored &&
+           stored >= kLeastExpandedBytes;
+  }
+
   void give_inlined_or_stored(const Lowered& value) {
     // The first narrow value after a GEMM is the cheapest place for its kernel to end.
     const bool narrows = value.holds_accumulator && bytes_of(type().dtype) < 4;
-    const bool is_stored = narrows || (is_worth_storing(value, demands_[node_->id]) &&
-                                       !is_outer_product(value) && !only_widens(value));
+    const bool is_stored =
+        narrows || (is_worth_storing(value, demands_[node_->id]) && !is_outer_product(value) &&
+                    !only_expands(value) && !only_widens(value));
     if (!is_stored || node_->uses_score) return give(value);
     // If that kernel cannot also transpose it, the transposition should read the narrow value.
     give(store(value, narrows ? untransposed_layout_for(value.body, type())
@@ -310,21 +326,34 @@ class Lowering {
                         Expr::index(kColumn, rows.size(-1)))(operand(0).body);
   }
 
+  /// Whether the elements of a row lie far apart in the largest tensor that the node reduces.
+  bool has_columns_apart() {
+    const Expr columns = node_->operands[0].size(-1);
+    const Scalar element = along_columns();
+    std::vector<Scalar> loads = all_of_kind({&element, 1}, Kind::Load);
+    std::erase_if(loads, [](Scalar load) { return !load->uses(kColumn); });
+    if (loads.empty()) return false;
+    const Scalar largest =
+        std::ranges::max(loads, {}, [&](Scalar load) { return elements_under(load); });
+    return typical_stride(largest, Expr::index(kColumn, columns)) >= kLeastSliceStride;
+  }
+
   void give_reduction(Kind kind, decltype(ScalarNode::what) what, const graph::Type& result,
                       Shape more_sizes = {}) {
     const Expr columns = node_->operands[0].size(-1);
     more_sizes.insert(more_sizes.begin(), columns);
     const Scalar body =
         pool().make({kind, result.dtype, what, 0, 1, {along_columns()}, std::move(more_sizes)});
-    // A reduction over overlapping windows loads far more than it stores. So it keeps the
-    // contiguous axis of its loads, and transposes as it stores.
+    // A reduction over overlapping windows, or over slices, loads far more than it stores. So it
+    // keeps the contiguous axis of its loads, and transposes as it stores.
     const int64_t loaded = node_->operands[0].count().hint();
     const bool overlaps =
         std::ranges::all_of(all_of_kind({&body, 1}, Kind::Load),
                             [&](Scalar load) { return 2 * elements_under(load) <= loaded; });
-    Lowered value =
-        store(combined(body),
-              overlaps ? untransposed_layout_for(body, result) : layout_for(body, result), columns);
+    const bool keeps_layout = overlaps || has_columns_apart();
+    Lowered value = store(
+        combined(body),
+        keeps_layout ? untransposed_layout_for(body, result) : layout_for(body, result), columns);
     value.holds_accumulator = overlaps && result.dtype == DType::F32;
     give(value);
   }
@@ -333,17 +362,9 @@ class Lowering {
   /// token's experts. As elementwise work, it gets vectors and fuses with its neighbours.
   bool is_worth_unrolling() {
     const Expr columns = node_->operands[0].size(-1);
-    if (!columns.is_constant() || columns->value > kMostUnrolledColumns ||
-        columns->value * operand(0).loads > kMostUnrolledLoads ||
-        columns->value * operand(0).cost > kMostUnrolledCost)
-      return false;
-    const Scalar element = along_columns();
-    std::vector<Scalar> loads = all_of_kind({&element, 1}, Kind::Load);
-    std::erase_if(loads, [](Scalar load) { return !load->uses(kColumn); });
-    if (loads.empty()) return false;
-    const Scalar largest =
-        std::ranges::max(loads, {}, [&](Scalar load) { return elements_under(load); });
-    return typical_stride(largest, Expr::index(kColumn, columns)) >= kLeastSliceStride;
+    return columns.is_constant() && columns->value <= kMostUnrolledColumns &&
+           columns->value * operand(0).loads <= kMostUnrolledLoads &&
+           columns->value * operand(0).cost <= kMostUnrolledCost && has_columns_apart();
   }
 
   void give_unrolled(Combiner combiner) {

@@ -18,7 +18,9 @@ constexpr int64_t kTinyRow = 16, kFewPairs = 1 << 16;
 /// Rows up to this long are sorted whole, even if only their first few keys are wanted.
 constexpr int64_t kShortRow = 2048;
 /// Up to this many are picked from a short row one by one, and up to that many by their rank.
-constexpr int64_t kMostPicked = 8, kMostRanked = 1024;
+constexpr int64_t kMostPicked = 32, kMostRanked = 1024;
+/// Beyond the first few, a row needs this many keys for each pick, or sorting it is faster.
+constexpr int64_t kAlwaysPicked = 8, kKeysPerPick = 16;
 /// Shorter blocks would leave too many candidates to be worth a pass of their own.
 constexpr int64_t kShortestBlock = 16;
 
@@ -91,7 +93,8 @@ bool may_be_long(Expr row) { return row.hint() > kShortRow || row->high > 32 * k
 /// The first `count` of `sorted_positions`.
 Value first_positions(Value keys, Expr count) {
   const Expr n = keys.size(1);
-  if (count.is_constant() && count->value <= kMostPicked && count != n && !may_be_long(n) &&
+  const int64_t most_picked = std::clamp(n.hint() / kKeysPerPick, kAlwaysPicked, kMostPicked);
+  if (count.is_constant() && count->value <= most_picked && count != n && !may_be_long(n) &&
       keys.dtype() == DType::I32)
     return picked_positions(keys, count->value);
   if (count == n || !may_be_long(n) || count.hint() > kMostRanked)

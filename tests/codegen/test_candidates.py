@@ -91,6 +91,16 @@ def test_banded_products(family):
     )
 
 
+@pytest.mark.parametrize("family", ["mma", "wgmma"])
+def test_operands_with_gaps_between_runs_of_lines(family):
+    """As a batch has them, once each sequence's first tokens are dropped."""
+
+    def layer(tokens, weight):
+        return F.linear(tokens[:, 256:], weight[:, 64:].flatten(0, 1))
+
+    assert_every_candidate_agrees(layer, randn(40, 512, 128), randn(7, 128, 128), family=family)
+
+
 def test_misaligned_operands():
     x, weight = randn(70, 132)[:, 1:], randn(45, 263)[:, 1::2]
     assert_every_candidate_agrees(F.linear, x, weight, family="mma")

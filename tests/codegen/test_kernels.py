@@ -118,6 +118,7 @@ def test_sorting(length, device):
         return (
             x.sort(stable=True),
             x.topk(7).values,
+            x.topk(min(length, 20)).values,
             x.topk(5).values[:, -1],
             x.topk(length - 2).values[:, -1],
         )

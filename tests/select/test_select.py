@@ -7,6 +7,8 @@ import flyback
 import pytest
 import torch
 import torch.nn.functional as F
+from flyback._export import write_package
+from flyback._options import Options
 from torch.export import Dim
 
 from benchmarks.formats import FORMATS
@@ -168,6 +170,24 @@ def test_a_paged_cache_is_read_in_place(device, tmp_path):
 def float8_product(a, b):
     one = torch.ones((), device=a.device)
     return torch._scaled_mm(a, b.T, one, one, out_dtype=BF16)
+
+
+def test_no_wgmma_tile_spans_a_gap_between_rows(tmp_path):
+    """TMA would load the tokens that lie in the gaps."""
+    heights = []
+
+    def choose(tiles):
+        heights.extend(int(m[1]) for tile in tiles if (m := re.match(r"wgmma (\d+)x", tile)))
+        return 0
+
+    class Head(torch.nn.Linear):
+        def forward(self, tokens):
+            return super().forward(tokens[:, 256:])
+
+    options = Options(arch="sm_90", tune=False, choose=choose)
+    examples = {"forward": flyback.Example((empty(40, 512, 128),))}
+    write_package(Head(128, 448, dtype=BF16), examples, "cuda", options, str(tmp_path / "m.fly"))
+    assert heights and all(256 % height == 0 for height in heights)
 
 
 def empty(*shape, dtype=BF16):

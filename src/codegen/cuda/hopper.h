@@ -9,7 +9,8 @@ namespace flyback::codegen::cuda {
 /// index that is looked up for each batch is one more level.
 struct TmaSource {
   /// `line` picks a line, and `inner` runs along it. Gives nothing if the load is not that regular
-  /// within each box of `box_lines`.
+  /// within each run of `box_lines`. Unless the first coordinate is `line`, a box must lie in one
+  /// run.
   static std::optional<TmaSource> of(const loops::Module& module, Scalar load, Expr line,
                                      Expr inner, int64_t box_lines);
 

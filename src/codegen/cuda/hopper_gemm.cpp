@@ -48,13 +48,15 @@ class HopperGemm {
     if (problem_.has_a_scales() && lines_per_scale(problem_) == 1)
       return {"fewer than 32 columns of its weights share their scales"};
     select::GemmProblem described = problem_.described(/*may_be_transposed=*/true);
-    described.a_fits_tma = im2col_ || source_of_a();
+    const std::optional<TmaSource> a = source_of_a();
+    described.a_fits_tma = im2col_ || a;
     if (im2col_) described.k = im2col_->padded_k();
     described.b_fits_tma = b_.fits(problem_);
     const bool is_misaligned =
         im2col_ &&
         !symbolic::divides(32, problem_.gemm().window->strides.back() * bytes_of(problem_.element));
-    return select::hopper_gemm(described, {converts_b_, c_dtype_, is_misaligned},
+    const bool has_gaps = a && a->coordinates[0] != Expr::index(kRow, problem_.m);
+    return select::hopper_gemm(described, {converts_b_, c_dtype_, is_misaligned, has_gaps},
                                problem_.job.target);
   }
 

@@ -11,6 +11,10 @@ constexpr int64_t kMaxPerThread = 40;
 /// Threads with less of a row than this gain little where rows are few, and lose much where not.
 constexpr int64_t kShortestShare = 16;
 
+constexpr int64_t kLongestOnFewSms = 512;
+/// One thread takes a row of up to this many scalars, and L1 makes up for its loads' stride.
+constexpr int64_t kLongestUncoalesced = 4;
+
 /// The lanes of a warp take neighbouring rows, so that their loads coalesce.
 RowTeam column_major_team(const Job& job, int64_t columns, int64_t wanted_threads) {
   const schedule::Part& part = job.kernel.parts[0];
@@ -39,7 +43,11 @@ std::vector<RowTeam> reduction_teams(const Job& job) {
       ceil_div(threads_to_fill(job.target), std::max<int64_t>(job.kernel.rows.hint(), 1));
   if (may_have_many_rows(job))
     wanted_threads = std::min(wanted_threads, ceil_div(columns, kShortestShare));
-  if (is_column_major(job)) return {column_major_team(job, columns, wanted_threads)};
+  // A column-major block takes 32 rows, so a few long ones would leave most SMs idle.
+  const bool has_few_long_rows =
+      job.kernel.rows->high <= 2 * job.target.processors && columns > kLongestOnFewSms;
+  if (is_column_major(job) && !has_few_long_rows)
+    return {column_major_team(job, columns, wanted_threads)};
 
   const bool loads_only_bytes = std::ranges::all_of(
       loops::all_of_kind(job.module.pool.roots_of(part.stores), loops::Kind::Load),
@@ -60,7 +68,8 @@ std::vector<RowTeam> reduction_teams(const Job& job) {
   if (wanted_threads >= 2 * runs && width >= 4 && 2 * runs <= kMaxThreads)
     teams.push_back({.width = width / 2, .threads = round_up_team(2 * runs)});
   // With one load in flight for each thread, DRAM is not kept busy.
-  if (wanted_threads == 1 && iterations == 1 && runs == 2)
+  if (wanted_threads == 1 && iterations == 1 && runs > 1 &&
+      (runs == 2 || columns <= kLongestUncoalesced))
     teams.insert(teams.begin(), {.width = width, .threads = 1});
   return teams;
 }

@@ -229,13 +229,14 @@ Value resize(const Call& c, Filter filter, bool antialias = false) {
 /// `grid_sample`, for two or three spatial axes.
 class Sampler {
  public:
+  /// cuDNN's operator has no settings, and these are what it does.
   explicit Sampler(const Call& c)
       : c_(c),
         image_(widen(c.self())),
         grid_(widen(c.tensor("grid"))),
-        mode_(c.integer("interpolation_mode")),
-        padding_(c.integer("padding_mode")),
-        corners_(c.flag("align_corners")) {
+        mode_(c.integer("interpolation_mode", 0)),
+        padding_(c.integer("padding_mode", 0)),
+        corners_(c.flag("align_corners", true)) {
     if (image_.rank() < 4 || image_.rank() > 5) fail("its input must have 4 or 5 dimensions");
     require_axes(c.shape(), image_.rank());
   }
@@ -326,7 +327,7 @@ void add_resampling(Operators& ops) {
   ops.add("_upsample_bicubic2d_aa",
           [](Call& c) { return resize(c, Filter::Cubic, /*antialias=*/true); });
   ops.add("affine_grid_generator", affine_grid);
-  ops.add("grid_sampler grid_sampler_2d grid_sampler_3d",
+  ops.add("grid_sampler grid_sampler_2d grid_sampler_3d cudnn_grid_sampler",
           [](Call& c) { return Sampler(c).sample(); });
 }
 

@@ -50,6 +50,7 @@ class HopperGemm {
       return std::nullopt;
     if (problem_.has_a_scales && (config.tile_m != 128 || config.tile_n != 128))
       return std::nullopt;
+    if (operands_.a_has_gaps && kHopperMaxTileM % config.tile_m != 0) return std::nullopt;
     if (config.cluster > 1 && problem_.n->high <= config.tile_n) return std::nullopt;
     if (config.shares_epilogue && (!config.is_persistent || config.threads() < 512 ||
                                    config.splits || steps().hint() > kMostSharingSteps))

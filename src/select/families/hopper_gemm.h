@@ -11,6 +11,8 @@ struct HopperOperands {
   bool converts_b;       ///< B is int8 in memory, and is widened in registers.
   DType c_dtype;         ///< Of the C tile in shared memory.
   bool a_is_misaligned;  ///< Its lines do not start 32-byte sectors.
+  /// Its rows are evenly spaced only within each run of `kHopperMaxTileM`, so no tile may span two.
+  bool a_has_gaps;
 };
 
 /// See `HopperGemmProblem`.
