@@ -53,6 +53,15 @@ def vocoder(full: bool) -> Built:
     return model, (noise(4, 512, 80) if full else noise(1, 32, 80),)
 
 
+def codec(full: bool) -> Built:
+    return from_transformers("DacModel").decoder, (noise(2, 1024, 256 if full else 4),)
+
+
+def fnet(full: bool) -> Built:
+    model = from_transformers("FNetModel", torch.float32, num_hidden_layers=2)
+    return First(model, "input_ids"), (torch.randint(1000, (8, 512) if full else (1, 64)),)
+
+
 def translation(kind: str, full: bool, **config: Any) -> Built:
     model = from_transformers(kind, **config)
     source, target = (torch.randint(3, 1000, (16, n) if full else (1, n // 4)) for n in (512, 128))
@@ -70,6 +79,8 @@ add(
         "bart": partial(translation, "BartModel", encoder_layers=2, decoder_layers=2),
         "conformer": partial(waveform, "Wav2Vec2ConformerModel", num_hidden_layers=2),
         "hifi-gan": vocoder,
+        "dac-decoder": codec,
+        "fnet": fnet,
         "ddpm-unet": unet,
         "dit": dit,
         "phi3-decode-1": partial(decode, PHI3, 4, 1, None),
