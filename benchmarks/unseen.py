@@ -54,7 +54,8 @@ def vocoder(full: bool) -> Built:
 
 
 def codec(full: bool) -> Built:
-    return from_transformers("DacModel").decoder, (noise(2, 1024, 256 if full else 4),)
+    decoder = from_transformers("DacModel").get_submodule("decoder")
+    return decoder, (noise(2, 1024, 256 if full else 4),)
 
 
 def fnet(full: bool) -> Built:
