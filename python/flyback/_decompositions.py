@@ -44,16 +44,25 @@ def _write_windows(windows: torch.Tensor, sizes: list[int], dim: int, size: int,
     return spell(windows, sizes, dim, size, step)
 
 
+def _with_ascending_axes(transform: Any, x: torch.Tensor, axes: list[int], *more: Any) -> Any:
+    """For axes in any other order, PyTorch traces an FFT's result with strides that overlap."""
+    if (ascending := sorted(axes)) == list(axes):
+        return NotImplemented
+    return transform(x.movedim(axes, ascending), ascending, *more).movedim(ascending, axes)
+
+
 @functools.cache
 def table() -> dict[Any, Callable[..., Any]]:
-    """The long tail: the operators for which Flyback has no meaning, and PyTorch has one."""
-    return {
+    """The operators for which only PyTorch has a meaning, and those that it would mistrace."""
+    long_tail = {
         op: decomposition
         for op, decomposition in _private.decompositions().items()
         if isinstance(op, _private.OpOverload)
         and op.namespace == "aten"
         and not _native.knows_operator(str(op.overloadpacket))
-    } | {aten.unfold_backward.default: _write_windows}
+    }
+    transforms = {op: functools.partial(_with_ascending_axes, op) for op in _private.FFTS}
+    return long_tail | transforms | {aten.unfold_backward.default: _write_windows}
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool) -> Any:

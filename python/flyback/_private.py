@@ -53,6 +53,7 @@ schema_of: Callable[[OpOverload], Any] = operator.attrgetter("_schema")
 BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 LAZY_CONJUGATE = torch.ops.aten._conj.default
+FFTS = [getattr(torch.ops.aten, f"_fft_{kind}").default for kind in ("c2c", "r2c", "c2r")]
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:

@@ -47,6 +47,16 @@ def test_fourier_transforms(length, device):
     assert_matches_eager(function, randn(3, length), device=device)
 
 
+def test_axes_in_any_order():
+    """Dynamic lengths leave it to eager, and the next part relies on its traced strides."""
+
+    def function(x):
+        return fft.fftn(x, dim=(1, 0)).real * 2
+
+    with pytest.warns(UserWarning, match="must be static"):
+        assert_matches_eager(function, randn(2, 22, 12), dynamic=True, fallback=True)
+
+
 def test_lazily_conjugated_results(device):
     def function(x, z):
         doubled = z * 2
