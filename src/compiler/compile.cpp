@@ -4,6 +4,7 @@
 
 #include "base/progress.h"
 #include "compiler/assemble.h"
+#include "compiler/avoid_spills.h"
 #include "compiler/provenance.h"
 #include "compiler/toolchain.h"
 #include "compiler/tune.h"
@@ -38,9 +39,15 @@ program::Program compile_graph(const graph::Graph& graph, const Options& options
     const Progress progress("tuning");
     tune(plan, choices, *toolchain, *options.tuning_device, options.tuning_budget, options.observe);
   }
-  program::Program program = during("assembling", [&] { return assemble(plan, choices); });
+  program::Program program;
   std::vector<std::string> warnings;
-  if (!program.codes.empty()) warnings = toolchain->build(program.codes);
+  const auto build = [&] {
+    program = during("assembling", [&] { return assemble(plan, choices); });
+    if (!program.codes.empty()) warnings = toolchain->build(program.codes);
+  };
+  build();
+  const bool is_untuned = !options.choose && options.tuning_device == nullptr;
+  if (is_untuned && avoid_spills(choices, program.codes, warnings, *toolchain)) build();
   for (size_t i = 0; options.observe && i < program.codes.size(); ++i) {
     options.observe("code", program.codes[i].source);
     if (!warnings[i].empty())

@@ -1,11 +1,12 @@
 // Instantiates `kernels/cuda/order.h`.
 #include "codegen/cuda/light.h"
 #include "loops/order_space.h"
+#include "select/families/gpu_model.h"
 
 namespace flyback::codegen::cuda {
 
 Generated generate_order(const Job& job) {
-  constexpr int kThreads = 256, kBlocksPerSm = 4;
+  constexpr int kThreads = 256, kRegisters = 64, kDriverBytes = 1 << 10;
   const Store& store = job.kernel.parts[0].stores[0];
   const Scalar order = store.value, key = order->operands[0];
   const loops::OrderSpace space(job.kernel.rows, order);
@@ -33,10 +34,14 @@ Generated generate_order(const Job& job) {
   // A row is padded to less than twice its length.
   const Expr tiles =
       ceil_div(job.kernel.rows * max(2 * order->extent(), space.tile / kThreads), space.tile);
+  // Mirrors `MergeSort::slot`: keys with their positions, and a gap after each thread's run.
+  const int64_t shared_bytes = (space.tile + kThreads) * 2 * bytes_of(key->dtype);
+  const int64_t resident =
+      select::blocks_per_sm(job.target, shared_bytes + kDriverBytes, kRegisters * kThreads);
   return finish(job, out, "cuda/order.h", "fly::MergeSort<fly::Problem>::run(p)",
-                {.blocks = min(tiles, job.target.processors * kBlocksPerSm),
+                {.blocks = min(tiles, job.target.processors * resident),
                  .threads = kThreads,
-                 .min_blocks_per_sm = kBlocksPerSm,
+                 .min_blocks_per_sm = static_cast<int>(resident),
                  .tile = text("merge sort, {} keys per tile", space.tile)});
 }
 
