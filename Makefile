@@ -10,7 +10,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 install_packages = dpkg -s $(1) >/dev/null 2>&1 || \
 	{ $(SUDO) apt-get update && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y $(1); }
 
-.PHONY: setup demo wheel test-blackwell test-newest test-oldest-transformers test-quantizers test test-gpu test-cpu-levels test-arm test-cases test-operators test-random \
+.PHONY: setup demo wheel test-newest test-oldest-transformers test-quantizers test test-gpu test-cpu-levels test-arm test-cases test-operators test-random \
 	test-models test-sanitized test-slow fuzz lint format bench bench-cpu bench-compile
 
 setup: build/installed
@@ -106,9 +106,6 @@ test-quantizers: setup
 
 test-models: setup
 	$(BIN)/pytest --quiet --full-size tests/whole/test_models.py
-
-test-blackwell: setup
-	$(BIN)/pytest --quiet --numprocesses=auto --full-size tests/codegen/test_assembler.py -k blackwell
 
 test-sanitized: build/system-packages
 	cmake -S . -B build/sanitized -G Ninja -DFLYBACK_TESTS=ON -DFLYBACK_SANITIZE=ON

@@ -14,8 +14,6 @@ import zoo.measure
 from benchmarks.cpu.architectures import needs_a_gpu
 from workloads import NAMES, build, llama, pixart
 
-QUICK_ENTRIES = "minilm-fp32", "qwen3-600m-decode-1", "r3d-18", "dlrm"
-
 
 def two_layers_of(name):
     """Only the range of a weight shapes the code. So each starts as at the tiny size, and goes on
@@ -53,16 +51,11 @@ def warnings_for(model, calls, path, arch="sm_90"):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_no_kernel_spills_or_serialises(name, tmp_path):
-    """These are the first choices. The tuner passes over any other that ptxas warns of."""
+    """These are the untuned choices. The tuner passes over any other that ptxas warns of."""
     assert warnings_for(*two_layers_of(name), tmp_path / "model.fly") == []
 
 
-def pytest_generate_tests(metafunc):
-    if "entry" in metafunc.fixturenames:
-        is_whole = metafunc.config.getoption("--full-size")
-        metafunc.parametrize("entry", list(zoo.ENTRIES) if is_whole else QUICK_ENTRIES)
-
-
+@pytest.mark.parametrize("entry", zoo.ENTRIES)
 def test_the_zoo_compiles_for_blackwell_without_spills(entry, tmp_path):
     """At its small size."""
     if needs_a_gpu(entry) and not torch.cuda.is_available():
