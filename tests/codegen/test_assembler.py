@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 import torch
 import torch.fx.experimental._config as symbolic_config
-from flyback._export import write_package
+from flyback import _native
+from flyback._export import traced, write_entries
 from flyback._options import Options
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import zoo.measure
 from benchmarks.cpu.architectures import needs_a_gpu
@@ -36,16 +38,17 @@ def two_layers_of(name):
     return model, [tuple(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in calls[0])]
 
 
-def warnings_for(model, calls, path, arch="sm_90"):
+def warnings_for(model, calls, path, arches=("sm_90",)):
     shapes = torch.export.ShapesCollection()
     for x, y in zip(calls[0], calls[-1], strict=True):
         shapes[x] = {i: torch.export.Dim.DYNAMIC for i in range(x.dim()) if x.size(i) != y.size(i)}
-    seen = []
-    options = Options(arch=arch, tune=False, observe=lambda *said: seen.append(said))
     with symbolic_config.patch(use_duck_shape=False):
-        examples = {"forward": flyback.Example(calls[0], dynamic_shapes=shapes)}
-        write_package(model, examples, "cuda", options, str(path))
-    path.unlink()
+        entries = {"forward": traced(model, flyback.Example(calls[0], dynamic_shapes=shapes))}
+    seen = []
+    for arch in arches:
+        options = Options(arch=arch, tune=False, observe=lambda *said: seen.append(said))
+        write_entries(_native.Package(str(path)), entries, options.settings(torch.device("cuda")))
+        path.unlink()
     return [printed for stage, printed in seen if stage == "warning"]
 
 
@@ -55,15 +58,30 @@ def test_no_kernel_spills_or_serialises(name, tmp_path):
     assert warnings_for(*two_layers_of(name), tmp_path / "model.fly") == []
 
 
+class RepeatedDraws(TorchDispatchMode):
+    """Fills a large weight by repeating its first random values. Drawing all takes minutes."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        period = 1 << 20
+        is_draw = op in (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default)
+        if not (is_draw and args[0].numel() > period and args[0].is_contiguous()):
+            return op(*args, **kwargs or {})
+        first, *rest = args[0].view(-1).split(period)
+        op(first, *args[1:], **kwargs or {})
+        for chunk in rest:
+            chunk.copy_(first[: len(chunk)])
+        return args[0]
+
+
 @pytest.mark.parametrize("entry", zoo.ENTRIES)
 def test_the_zoo_compiles_for_blackwell_without_spills(entry, tmp_path):
     """At its small size."""
     if needs_a_gpu(entry) and not torch.cuda.is_available():
         pytest.skip("torchao makes this entry only on a GPU")
-    model, args = zoo.ENTRIES[entry][1](False)
+    with RepeatedDraws():
+        model, args = zoo.ENTRIES[entry][1](False)
     model.eval().requires_grad_(False)
-    for arch in "sm_100", "sm_120":
-        assert warnings_for(model, [args], tmp_path / "model.fly", arch) == []
+    assert warnings_for(model, [args], tmp_path / "model.fly", ("sm_100", "sm_120")) == []
 
 
 def test_a_spill_is_reported(tmp_path):
