@@ -54,6 +54,11 @@ wheel: build/toolchain
 	PATH=$(CURDIR)/build/toolchain/bin:$$PATH auditwheel repair --only-plat \
 		--plat manylinux_2_28_$(MACHINE) --wheel-dir dist build/wheel/raw/*.whl
 
+# Test workers share the cores, so idle OpenMP threads must not spin. Huge pages spare the compilers
+# most of their page faults, which are slow in a virtual machine.
+test: export OMP_WAIT_POLICY = passive
+test lint: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1
+
 test: setup build/browser
 	build/release/flyback_tests --gtest_brief=1
 	$(BIN)/pytest --quiet --numprocesses=auto
