@@ -6,7 +6,7 @@
 namespace flyback::codegen::cuda {
 
 Generated generate_order(const Job& job) {
-  constexpr int kThreads = 256, kRegisters = 64, kDriverBytes = 1 << 10;
+  constexpr int kThreads = 256, kRegisters = 64;
   const Store& store = job.kernel.parts[0].stores[0];
   const Scalar order = store.value, key = order->operands[0];
   const loops::OrderSpace space(job.kernel.rows, order);
@@ -36,8 +36,8 @@ Generated generate_order(const Job& job) {
       ceil_div(job.kernel.rows * max(2 * order->extent(), space.tile / kThreads), space.tile);
   // Mirrors `MergeSort::slot`: keys with their positions, and a gap after each thread's run.
   const int64_t shared_bytes = (space.tile + kThreads) * 2 * bytes_of(key->dtype);
-  const int64_t resident =
-      select::blocks_per_sm(job.target, shared_bytes + kDriverBytes, kRegisters * kThreads);
+  const int64_t resident = select::blocks_per_sm(
+      job.target, shared_bytes + select::kDriverSharedBytes, kRegisters * kThreads);
   return finish(job, out, "cuda/order.h", "fly::MergeSort<fly::Problem>::run(p)",
                 {.blocks = min(tiles, job.target.processors * resident),
                  .threads = kThreads,

@@ -12,6 +12,8 @@ inline constexpr double kL2BytesPerCycle = 28;
 /// In a kernel with TMA: static shared memory, which holds the mbarriers, padded to the alignment
 /// of the dynamic part.
 inline constexpr int64_t kStaticSharedBytes = 1 << 10;
+/// The driver takes this of each block, so an SM has that much more than the largest block may use.
+inline constexpr int64_t kDriverSharedBytes = 1 << 10;
 
 inline double real(int64_t number) { return static_cast<double>(number); }
 
@@ -30,8 +32,7 @@ inline double seconds_of(double cycles, const Target& target) {
 
 /// The occupancy of blocks that each take this much shared memory and these many registers.
 inline int64_t blocks_per_sm(const Target& target, int64_t shared_bytes, int64_t registers) {
-  // An SM has 1 KiB more than the largest block may use, since the driver takes that of each.
-  const int64_t sm_shared_bytes = target.shared_bytes + 1024, sm_registers = 65536;
+  const int64_t sm_shared_bytes = target.shared_bytes + kDriverSharedBytes, sm_registers = 65536;
   return std::max<int64_t>(std::min(sm_shared_bytes / shared_bytes, sm_registers / registers), 1);
 }
 

@@ -87,9 +87,8 @@ class StreamingGemm {
         config.tile_n() * config.b_line_bytes;
     const int64_t scales = config.tile_n() * kRoundSlots * scale_bytes(),
                   c = config.tile_m * (config.tile_n() + 4) * 4;
-    // The driver takes 1 KiB for each block, of which an SM has one to spare.
-    const int64_t room =
-        (target_.shared_bytes + 1024) / config.blocks_per_sm - 1024 - kStaticSharedBytes;
+    const int64_t room = (target_.shared_bytes + kDriverSharedBytes) / config.blocks_per_sm -
+                         kDriverSharedBytes - kStaticSharedBytes;
     config.stages = std::min((room - scales) / stage, kMaxStages);
     if (config.stages < 3 || c > room) return std::nullopt;
     config.stages = std::min(config.stages, std::max<int64_t>(steps, 2));
