@@ -19,8 +19,9 @@ bool avoid_spills(Choices& choices, const std::vector<program::Code>& built,
   }
   std::vector<Choices::Class*> open;
   for (Choices::Class& group : choices.classes) {
-    if (contains(warned, group.source)) open.push_back(&group);
+    if (!group.is_tuned && contains(warned, group.source)) open.push_back(&group);
   }
+  bool moved = false;
   for (size_t next = 1; next <= kMostAlternatives; ++next) {
     std::erase_if(open, [&](const Choices::Class* group) {
       const std::vector<codegen::Candidate>& ranked = choices.candidates(group->kernels[0]);
@@ -34,10 +35,10 @@ bool avoid_spills(Choices& choices, const std::vector<program::Code>& built,
     });
     const std::vector<std::string> said = toolchain.build(codes);
     for (size_t i = 0; i < open.size(); ++i) {
-      if (said[i].empty()) open[i]->chosen = next;
+      if (said[i].empty()) open[i]->chosen = next, moved = true;
     }
   }
-  return std::ranges::any_of(choices.classes, &Choices::Class::chosen);
+  return moved;
 }
 
 }  // namespace flyback::compiler

@@ -1,4 +1,4 @@
-// The cost models only estimate a kernel's registers. Without tuning, ptxas's report corrects them.
+// The cost models only estimate a kernel's registers. ptxas's report corrects them.
 #pragma once
 
 #include "compiler/assemble.h"
@@ -6,7 +6,7 @@
 
 namespace flyback::compiler {
 
-/// Takes the first choices as `built`, with the `warnings` for each. A class that ptxas warns of
+/// Takes the choices as `built`, with the `warnings` for each. An untuned class that ptxas warns of
 /// moves to its best clean candidate, if the model puts one close behind. Returns whether any
 /// moved.
 bool avoid_spills(Choices& choices, const std::vector<program::Code>& built,

@@ -46,8 +46,7 @@ program::Program compile_graph(const graph::Graph& graph, const Options& options
     if (!program.codes.empty()) warnings = toolchain->build(program.codes);
   };
   build();
-  const bool is_untuned = !options.choose && options.tuning_device == nullptr;
-  if (is_untuned && avoid_spills(choices, program.codes, warnings, *toolchain)) build();
+  if (!options.choose && avoid_spills(choices, program.codes, warnings, *toolchain)) build();
   for (size_t i = 0; options.observe && i < program.codes.size(); ++i) {
     options.observe("code", program.codes[i].source);
     if (!warnings[i].empty())
