@@ -10,11 +10,15 @@ Generated generate_order(const Job& job) {
   const Store& store = job.kernel.parts[0].stores[0];
   const Scalar order = store.value, key = order->operands[0];
   const loops::OrderSpace space(job.kernel.rows, order);
+  // Each thread's run is followed by a gap, so that the runs begin in different banks. A merge
+  // reads a run too far.
+  const int slots = (kThreads + 2) * (space.tile / kThreads + 1);
   Printer out(job.module, DeviceKind::Cuda);
   out.open("struct Problem");
   out.line("using Params = fly::Params;");
   out.line("using Key = {};", stored_type(key->dtype));
-  out.line("static constexpr int kTile = {}, kThreads = {};", space.tile, kThreads);
+  out.line("static constexpr int kTile = {}, kThreads = {}, kSlots = {};", space.tile, kThreads,
+           slots);
   out.line("static constexpr bool kHasLongRows = {};", space.has_long_rows != 0);
   out.line("static Index rows(const Params& p) {{ return {}; }}", out.index(job.kernel.rows));
   out.line("static Index columns(const Params& p) {{ return {}; }}", out.index(order->extent()));
@@ -34,8 +38,7 @@ Generated generate_order(const Job& job) {
   // A row is padded to less than twice its length.
   const Expr tiles =
       ceil_div(job.kernel.rows * max(2 * order->extent(), space.tile / kThreads), space.tile);
-  // Mirrors `MergeSort::slot`: keys with their positions, and a gap after each thread's run.
-  const int64_t shared_bytes = (space.tile + kThreads) * 2 * bytes_of(key->dtype);
+  const int64_t shared_bytes = int64_t{slots} * 2 * bytes_of(key->dtype);  // Keys and positions.
   const int64_t resident = select::blocks_per_sm(
       job.target, shared_bytes + select::kDriverSharedBytes, kRegisters * kThreads);
   return finish(job, out, "cuda/order.h", "fly::MergeSort<fly::Problem>::run(p)",

@@ -15,6 +15,7 @@ concept OrderProblem = requires(const typename P::Params& p, Index row, Index co
   typename P::Key;  // i32 or i64.
   P::kTile;
   P::kThreads;
+  P::kSlots;        // The `Item`s in shared memory.
   P::kHasLongRows;  // Whether a row may be longer than a tile.
   P::rows(p);
   P::columns(p);
@@ -35,9 +36,9 @@ class MergeSort {
     Key key, position;
   };
 
-  /// Padded, so that the threads' runs begin in different banks. A merge reads a run too far.
+  /// Padded, so that the threads' runs begin in different banks.
   static FLY_INLINE Item& slot(int i) {
-    __shared__ Item tile[(kTile / kOwn + 2) * (kOwn + 1)];
+    __shared__ Item tile[P::kSlots];
     return tile[i + u32(i) / kOwn];
   }
 
