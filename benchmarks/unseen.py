@@ -7,11 +7,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from zoo import BF16, Built, First, add, from_transformers
 from zoo.diffusion import noise
 from zoo.encoders import text, waveform
 from zoo.language import decode, prefill, sizes
+from zoo.others import mlp
 from zoo.vision import from_timm, pixels
 
 FROM_TIMM = (
@@ -58,6 +60,38 @@ def codec(full: bool) -> Built:
     return decoder, (noise(2, 1024, 256 if full else 4),)
 
 
+def mimi_encoder(full: bool) -> Built:
+    from transformers.models.mimi.modeling_mimi import MimiConfig, MimiEncoder
+
+    return MimiEncoder(MimiConfig()).to(BF16), (
+        noise(4, 1, 240_000) if full else noise(1, 1, 3840),
+    )
+
+
+class HashGrid(nn.Module):
+    """Instant-NGP: at each level, a point blends the hashed rows of its cell's eight corners."""
+
+    def __init__(self, levels: int, rows: int) -> None:
+        super().__init__()
+        self.tables = nn.ModuleList(nn.Embedding(rows, 2) for _ in range(levels))
+        self.corners = nn.Buffer(torch.cartesian_prod(*[torch.arange(2)] * 3))
+        self.head, self.rows = mlp(2 * levels, 64, 16), rows
+
+    def forward(self, points: Tensor) -> Tensor:
+        features = []
+        for level, table in enumerate(self.tables):
+            scaled = points[:, None] * int(16 * 1.38**level)
+            x, y, z = (scaled.floor().long() + self.corners).unbind(-1)
+            rows = table((x ^ y * 2654435761 ^ z * 805459861) % self.rows)
+            weights = torch.where(self.corners == 1, scaled.frac(), 1 - scaled.frac()).prod(-1)
+            features.append((rows * weights[..., None]).sum(1))
+        return self.head(torch.cat(features, -1))  # type: ignore[no-any-return]
+
+
+def hash_grid(full: bool) -> Built:
+    return HashGrid(16, 1 << 19 if full else 1 << 10), (torch.rand(1 << 18 if full else 512, 3),)
+
+
 def fnet(full: bool) -> Built:
     model = from_transformers("FNetModel", torch.float32, num_hidden_layers=2)
     return First(model, "input_ids"), (torch.randint(1000, (8, 512) if full else (1, 64)),)
@@ -81,6 +115,8 @@ add(
         "conformer": partial(waveform, "Wav2Vec2ConformerModel", num_hidden_layers=2),
         "hifi-gan": vocoder,
         "dac-decoder": codec,
+        "mimi-encoder": mimi_encoder,
+        "hash-grid": hash_grid,
         "fnet": fnet,
         "ddpm-unet": unet,
         "dit": dit,

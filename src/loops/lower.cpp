@@ -1,3 +1,4 @@
+#include <map>
 #include <utility>
 
 #include "base/error.h"
@@ -17,11 +18,14 @@ using Place = Buffer::Place;
 
 /// Each reader of a value may repeat this much arithmetic.
 constexpr int kMostRepeatedCost = 6;
+constexpr int kMostInlinedCost = 256;
+/// The arithmetic that takes as long as a byte's way to memory and back.
+constexpr int64_t kStepsPerByte = 16;
 /// A smaller value stays in a cache, and storing it lets its readers share a kernel.
 constexpr double kLeastExpandedBytes = 16 << 20;
 /// Bounds on a reduction that is unrolled, and the least distance between its elements.
 constexpr int64_t kMostUnrolledColumns = 8, kMostUnrolledLoads = 32, kMostUnrolledCost = 160,
-                  kLeastSliceStride = 16;
+                  kLeastSliceStride = 16, kMostCoordinates = 3;
 
 /// A value as a formula of its axes.
 struct Lowered {
@@ -34,12 +38,19 @@ struct Lowered {
   std::vector<OriginRef> origins = {};
 };
 
+/// Whether views repeat its elements. A few copies side by side share their loads, so they count
+/// only if their steps take longer than writing and reading the element would.
+bool is_repeated(const Lowered& value, const Demand& demand) {
+  const int64_t steps = (demand.copies - 1) * (value.cost + value.loads);
+  return demand.repeated || steps > kStepsPerByte * bytes_of(value.body->dtype);
+}
+
 /// Storing is never final: fusion puts a value back in registers wherever it can.
 bool is_worth_storing(const Lowered& value, const Demand& demand) {
-  if (value.cost > 256) return true;
+  if (value.cost > kMostInlinedCost) return true;
   if ((value.loads == 0 && value.cost <= 24) || demand.is_mostly_skipped) return false;
   if (demand.readers > 1 && (value.loads > 1 || value.cost > kMostRepeatedCost)) return true;
-  return demand.repeated && (value.loads > 2 || value.cost > 8);
+  return is_repeated(value, demand) && (value.loads > 2 || value.cost > 8);
 }
 
 /// A value that a loop carries. Its buffer has room for two, which take turns.
@@ -247,8 +258,8 @@ class Lowering {
   bool only_widens(const Lowered& value) const {
     std::vector<Scalar> loads = all_of_kind({&value.body, 1}, Kind::Load);
     std::erase_if(loads, [&](Scalar load) { return is_small(load); });
-    return value.cost <= kMostRepeatedCost && !demands_[node_->id].repeated && loads.size() == 1 &&
-           is_half(loads[0]->dtype) && type().dtype == DType::F32;
+    return value.cost <= kMostRepeatedCost && !is_repeated(value, demands_[node_->id]) &&
+           loads.size() == 1 && is_half(loads[0]->dtype) && type().dtype == DType::F32;
   }
 
   bool is_small(Scalar load) const {
@@ -262,16 +273,21 @@ class Lowering {
                                [&](Scalar load) { return is_small(load); });
   }
 
-  /// A few steps on tensors with a small part of its bytes. Each reader loads less by repeating
-  /// them.
+  /// It comes from tensors with a small part of its bytes, so each reader loads less by computing
+  /// it. That takes a few steps for each byte, or the readers take different slices.
   bool only_expands(const Lowered& value) const {
-    double loaded = 0;
+    std::map<BufferId, double> bytes;
     for (const Scalar load : all_of_kind({&value.body, 1}, Kind::Load))
-      loaded += static_cast<double>(elements_under(load)) * bytes_of(load->dtype);
+      bytes[load->buffer()] = static_cast<double>(elements_under(load)) * bytes_of(load->dtype);
+    double loaded = 0;
+    for (const auto& [_, own] : bytes) loaded += own;
     const Demand& demand = demands_[node_->id];
     const double stored =
         static_cast<double>(element_count(type().shape).hint()) * bytes_of(type().dtype);
-    return value.cost <= kMostRepeatedCost && !demand.repeated && 4 * loaded <= stored &&
+    const int most_cost = demand.coverage < 1.25
+                              ? kMostInlinedCost
+                              : kMostRepeatedCost * std::max(bytes_of(type().dtype) / 2, 1);
+    return value.cost <= most_cost && !is_repeated(value, demand) && 4 * loaded <= stored &&
            stored >= kLeastExpandedBytes;
   }
 
@@ -326,16 +342,23 @@ class Lowering {
                         Expr::index(kColumn, rows.size(-1)))(operand(0).body);
   }
 
-  /// Whether the elements of a row lie far apart in the largest tensor that the node reduces.
-  bool has_columns_apart() {
+  /// How far apart the elements of a row lie in the largest tensor that the node reduces.
+  double column_stride() {
     const Expr columns = node_->operands[0].size(-1);
     const Scalar element = along_columns();
     std::vector<Scalar> loads = all_of_kind({&element, 1}, Kind::Load);
     std::erase_if(loads, [](Scalar load) { return !load->uses(kColumn); });
-    if (loads.empty()) return false;
+    if (loads.empty()) return 0;
     const Scalar largest =
         std::ranges::max(loads, {}, [&](Scalar load) { return elements_under(load); });
-    return typical_stride(largest, Expr::index(kColumn, columns)) >= kLeastSliceStride;
+    return typical_stride(largest, Expr::index(kColumn, columns));
+  }
+
+  /// Whether the node's operand has `factor` times the elements of each tensor that it loads.
+  bool repeats_loads(int64_t factor) const {
+    return std::ranges::all_of(all_of_kind({&operand(0).body, 1}, Kind::Load), [&](Scalar load) {
+      return factor * elements_under(load) <= node_->operands[0].count().hint();
+    });
   }
 
   void give_reduction(Kind kind, decltype(ScalarNode::what) what, const graph::Type& result,
@@ -346,11 +369,8 @@ class Lowering {
         pool().make({kind, result.dtype, what, 0, 1, {along_columns()}, std::move(more_sizes)});
     // A reduction over overlapping windows, or over slices, loads far more than it stores. So it
     // keeps the contiguous axis of its loads, and transposes as it stores.
-    const int64_t loaded = node_->operands[0].count().hint();
-    const bool overlaps =
-        std::ranges::all_of(all_of_kind({&body, 1}, Kind::Load),
-                            [&](Scalar load) { return 2 * elements_under(load) <= loaded; });
-    const bool keeps_layout = overlaps || has_columns_apart();
+    const bool overlaps = repeats_loads(2);
+    const bool keeps_layout = overlaps || column_stride() >= kLeastSliceStride;
     Lowered value = store(
         combined(body),
         keeps_layout ? untransposed_layout_for(body, result) : layout_for(body, result), columns);
@@ -359,12 +379,18 @@ class Lowering {
   }
 
   /// Whether a reduction is of a few slices that lie apart in memory, such as the results of a
-  /// token's experts. As elementwise work, it gets vectors and fuses with its neighbours.
+  /// token's experts, or of the few coordinates of pairs of points. As elementwise work, it gets
+  /// vectors and fuses with its neighbours.
   bool is_worth_unrolling() {
     const Expr columns = node_->operands[0].size(-1);
-    return columns.is_constant() && columns->value <= kMostUnrolledColumns &&
-           columns->value * operand(0).loads <= kMostUnrolledLoads &&
-           columns->value * operand(0).cost <= kMostUnrolledCost && has_columns_apart();
+    if (!columns.is_constant() || columns->value > kMostUnrolledColumns ||
+        columns->value * operand(0).loads > kMostUnrolledLoads ||
+        columns->value * operand(0).cost > kMostUnrolledCost)
+      return false;
+    const double stride = column_stride();
+    const bool is_broadcast = repeats_loads(2 * columns->value);  // No window repeats so much.
+    return stride >= kLeastSliceStride ||
+           (is_broadcast && (stride > 1 || columns->value <= kMostCoordinates));
   }
 
   void give_unrolled(Combiner combiner) {

@@ -123,7 +123,8 @@ class Fusion {
   };
 
   int resolve(int entry) const {
-    return entries_[entry].absorbed_by < 0 ? entry : entries_[entry].absorbed_by;
+    while (entries_[entry].absorbed_by >= 0) entry = entries_[entry].absorbed_by;
+    return entry;
   }
 
   std::vector<int> writers_of(const std::vector<BufferId>& buffers) const {
@@ -161,7 +162,16 @@ class Fusion {
         !entries_.empty())
       found.insert(found.begin(), static_cast<int>(entries_.size()) - 1);
     if (options_.runs_once) return found;
-    const auto add_sibling = [&](int entry) {
+    // It may store between the elements that the last writer stored.
+    if (const BufferId own = nest.store.buffer; own >= 0 && touches_[own].writer >= 0) {
+      const int writer = resolve(touches_[own].writer);
+      if (entries_[writer].group.interleaves_with(nest)) {
+        std::erase(found, writer);
+        found.insert(found.begin(), writer);
+      }
+    }
+    const auto add_sibling = [&](int sibling) {
+      const int entry = resolve(sibling);
       const Kernel& kernel = entries_[entry].group.kernel;
       // Elementwise work that merely has a row kernel's size would run there on too few threads.
       const bool alike = (nest.columns == 1) == (kernel.parts[0].columns == 1);
@@ -187,17 +197,21 @@ class Fusion {
     });
   }
 
-  /// A nest that reads two GEMMs of one input, as a gated layer does, brings them together.
+  /// A nest that reads two kernels brings them together: two GEMMs of one input, as in a gated
+  /// layer, or two elementwise kernels.
   Refusal join(int entry, const Nest& nest, const std::vector<BufferId>& read) {
     Entry& host = entries_[entry];
     for (const int writer : writers_of(read)) {
       Entry& other = entries_[writer];
-      if (writer == entry || other.is_needed || other.turn > host.turn ||
-          other.group.kernel.kind != Kind::Contraction)
+      const bool can_move = !host.is_needed && host.group.kernel.kind == Kind::Rows;
+      if (writer == entry || other.is_needed || (other.turn > host.turn && !can_move) ||
+          !host.group.can_absorb(other.group))
         continue;
       Group both = host.group;
-      if (!both.absorb(other.group) || !both.join(nest).empty()) continue;
+      both.absorb(other.group);
+      if (!both.join(nest).empty()) continue;
       host.group = std::move(both);
+      host.turn = std::max(host.turn, other.turn);
       other.absorbed_by = entry;
       return {};
     }

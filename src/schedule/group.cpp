@@ -14,8 +14,10 @@ using loops::Nest;
 using loops::Substitution;
 
 /// Bounds on one kernel, which keep its registers, its arguments and its compile time in hand.
-constexpr size_t kMostBuffers = 96, kMostStores = 96;
-constexpr int kWidestFanOut = 8;
+constexpr size_t kMostBuffers = 96, kMostStores = 96, kMostMergedScalars = 160;
+/// Memory is written in pieces of this size.
+constexpr int64_t kSectorBytes = 32;
+constexpr int kWidestFanOut = 8, kLongestRowOfOneThread = 4;
 /// A value of the kernel's own row is computed again for another column if it has this few steps.
 constexpr int64_t kMostRepeatedSteps = 16, kLongestRepeatedRow = 1024;
 /// From this many elements on, a tiled transposition beats an epilogue that scatters them.
@@ -111,11 +113,43 @@ Group::Group(loops::Module& module, const Nest& first, int identity, bool on_gpu
   kernel.parts = {{columns, {Substitution::of_axes(module.pool, axes)(first.store)}}};
   folds_ = {Expr::index(kColumn, columns)};
   read_ = module.buffers_read({&first.store, 1});
-  if (!first.whole) partly_written_.push_back(first.store.buffer);
+  if (!first.whole) partial_stores_.push_back(first.store);
 }
 
 bool Group::writes(BufferId buffer) const {
   return std::ranges::count(part().stores, buffer, &Store::buffer) > 0;
+}
+
+size_t Group::scalar_count() const {
+  return loops::in_order(module_->pool.roots_of(part().stores)).size();
+}
+
+bool Group::has_many_rows_of(int64_t most_columns) const {
+  return kernel.kind == Kind::Rows && columns()->high <= most_columns &&
+         kernel.rows.hint() >= kLaunchBoundElements;
+}
+
+bool Group::interleaves_with(const Nest& nest) const {
+  const Store& store = nest.store;
+  if (!has_many_rows_of(kLongestRowOfOneThread) || nest.whole || nest.columns != 1 ||
+      element_count(nest.shape) != kernel.rows)
+    return false;
+  // The shortest stride that steps over its own runs.
+  Expr period = 0;
+  for (const auto& [weight, atom] : terms_of(store.offset)) {
+    if (weight > 1 && atom->indices != 0 && (period == 0 || weight < period->value))
+      period = weight;
+  }
+  if (period == 0) return false;
+  const Expr run = store.offset % period;
+  const auto lies_apart = [&](const Store& other) {
+    const Expr theirs = other.offset % period;
+    return other.buffer == store.buffer && (theirs->high < run->low || run->high < theirs->low);
+  };
+  return (run->high - run->low + 1) * bytes_of(store.value->dtype) < kSectorBytes &&
+         std::ranges::count_if(partial_stores_, lies_apart) ==
+             std::ranges::count(part().stores, store.buffer, &Store::buffer) &&
+         scalar_count() <= kMostMergedScalars;
 }
 
 std::vector<Scalar> Group::own_loads(const Store& store) const {
@@ -142,8 +176,11 @@ Refusal Group::conflict_with(const Nest& nest) const {
   if (kind != Kind::Rows) return "it copies its operands from memory";
   if (read_.size() > kMostBuffers || part().stores.size() > kMostStores)
     return "that one has as many buffers as a kernel may";
-  if (writes(nest.store.buffer) || contains(read_, nest.store.buffer)) return kOverwrites;
-  const auto is_partial = [&](Scalar load) { return contains(partly_written_, load->buffer()); };
+  if ((writes(nest.store.buffer) && !interleaves_with(nest)) || contains(read_, nest.store.buffer))
+    return kOverwrites;
+  const auto is_partial = [&](Scalar load) {
+    return std::ranges::count(partial_stores_, load->buffer(), &Store::buffer) > 0;
+  };
   return std::ranges::any_of(own_loads(nest.store), is_partial)
              ? "that one writes only part of what it reads"
              : "";
@@ -392,7 +429,7 @@ bool Group::place_fanned_out(const Nest& nest) {
     };
     if (!std::ranges::all_of(sequence(copies->value), place_copy)) continue;
     *this = std::move(trial);
-    partly_written_.push_back(nest.store.buffer);
+    partial_stores_.push_back(nest.store);
     return true;
   }
   return false;
@@ -516,29 +553,35 @@ Refusal Group::join(const Nest& nest) {
   for (const BufferId buffer : read) {
     if (!writes(buffer)) push_unique(read_, buffer);
   }
-  if (!nest.whole) partly_written_.push_back(nest.store.buffer);
+  if (!nest.whole) partial_stores_.push_back(nest.store);
   for (const OriginRef& origin : nest.origins) push_unique(kernel.origins, origin);
   return {};
 }
 
-bool Group::absorb(const Group& other) {
-  if (kernel.kind != Kind::Contraction || other.kernel.kind != Kind::Contraction ||
-      !sharing_refusal(*module_, kernel, other.kernel).empty() ||
-      part().columns != other.part().columns)
-    return false;
-  if (heavy_scalars(*module_, part()).size() + heavy_scalars(*module_, other.part()).size() > 2)
-    return false;
+bool Group::can_absorb(const Group& other) const {
+  const bool are_gemms =
+      kernel.kind == Kind::Contraction && other.kernel.kind == Kind::Contraction &&
+      sharing_refusal(*module_, kernel, other.kernel).empty() &&
+      part().columns == other.part().columns &&
+      heavy_scalars(*module_, part()).size() + heavy_scalars(*module_, other.part()).size() <= 2;
+  const bool are_elementwise = has_many_rows_of(kLongestRowOfOneThread) &&
+                               other.has_many_rows_of(1) && other.columns() == 1 &&
+                               kernel.rows == other.kernel.rows &&
+                               kernel.condition == other.kernel.condition &&
+                               scalar_count() + other.scalar_count() <= kMostMergedScalars;
   const auto touches = [](const Group& a, const Group& b) {
     return std::ranges::any_of(a.part().stores, [&](const Store& s) {
       return b.writes(s.buffer) || contains(b.read_, s.buffer);
     });
   };
-  if (touches(*this, other) || touches(other, *this)) return false;
+  return (are_gemms || are_elementwise) && !touches(*this, other) && !touches(other, *this);
+}
+
+void Group::absorb(const Group& other) {
   part().stores.insert(part().stores.end(), other.part().stores.begin(), other.part().stores.end());
   for (const BufferId buffer : other.read_) push_unique(read_, buffer);
-  for (const BufferId buffer : other.partly_written_) partly_written_.push_back(buffer);
+  std::ranges::copy(other.partial_stores_, std::back_inserter(partial_stores_));
   kernel.inherit(other.kernel);
-  return true;
 }
 
 }  // namespace flyback::schedule

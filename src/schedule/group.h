@@ -14,9 +14,14 @@ class Group {
 
   /// Adds the nest if it can be computed alongside, or says why not.
   Refusal join(const loops::Nest& nest);
-  /// Makes one GEMM of two that have the same A and the same shape.
-  bool absorb(const Group& other);
+  /// Two independent kernels of one shape can become one: GEMMs with the same A, or large
+  /// elementwise kernels.
+  bool can_absorb(const Group& other) const;
+  void absorb(const Group& other);
   bool writes(BufferId buffer) const;
+  /// Whether the nest stores short runs between those that the kernel stores, as the parts of a
+  /// stack along the last axis do. Apart, each would make a pass over all of the buffer.
+  bool interleaves_with(const loops::Nest& nest) const;
 
   Kernel kernel;
 
@@ -30,6 +35,8 @@ class Group {
   Part& part() { return kernel.parts[0]; }
   const Part& part() const { return kernel.parts[0]; }
   Expr columns() const { return part().columns * std::ssize(folds_); }
+  size_t scalar_count() const;
+  bool has_many_rows_of(int64_t most_columns) const;
   Refusal conflict_with(const loops::Nest& nest) const;
   Refusal why_misplaced(const loops::Nest& nest) const;
   std::vector<Scalar> own_loads(const Store& store) const;
@@ -54,7 +61,8 @@ class Group {
 
   loops::Module* module_;
   bool on_gpu_;
-  std::vector<BufferId> read_, partly_written_;
+  std::vector<BufferId> read_;
+  std::vector<Store> partial_stores_;  ///< In the axes of their nests.
   /// The columns that one position stands for. A pairing epilogue has two.
   std::vector<Expr> folds_;
 };

@@ -209,3 +209,53 @@ def test_a_scatter_along_the_innermost_axis_walks_along_it(schedule_of):
         lambda x, at: x.index_fill(1, at, 2), *random((5, 24)), torch.tensor([7, 3, 20])
     )
     assert "(row // 3) * 24 +" in schedule
+
+
+MANY = 1 << 16
+
+
+def test_the_parts_of_a_stack_along_the_last_axis_share_a_kernel(schedule_of):
+    def rotations(quaternions):
+        w, x, y, z = quaternions.unbind(-1)
+        scale = 2 / quaternions.square().sum(-1)
+        parts = y * y + z * z, x * y - w * z, x * z + w * y, x * y + w * z, x * x + z * z
+        return torch.stack([scale * part for part in parts], -1)
+
+    assert kinds_in(schedule_of(rotations, torch.randn(MANY, 4))) == ["rows"]
+
+
+@pytest.mark.parametrize("second, kernels", [(0, 3), (1, 3), (2, 2)])
+def test_interleaved_writes_share_a_kernel_unless_they_overlap(second, kernels, schedule_of):
+    def written(base, x, y):
+        out = base.clone()
+        out[:, :2] = x.exp()
+        out[:, second : second + 2] = y.exp()
+        return out
+
+    args = torch.randn(MANY, 5), torch.randn(MANY, 2), torch.randn(MANY, 2)
+    assert len(kinds_in(schedule_of(written, *args))) == kernels
+
+
+def test_two_elementwise_kernels_merge_for_their_reader(schedule_of):
+    def both(x, y):
+        first, second = x.sin() * x, y.cos() * y
+        return (first + second) * first - second
+
+    schedule = schedule_of(both, torch.randn(2 * MANY), torch.randn(2 * MANY))
+    assert kinds_in(schedule) == ["rows"] and "arena of 0 bytes" in schedule
+
+
+def test_distances_of_pairs_of_points_are_not_stored(schedule_of):
+    def nearest(a, b):
+        return (a[:, None] - b).square().sum(-1).amin(1)
+
+    schedule = schedule_of(nearest, torch.randn(200, 3), torch.randn(300, 3))
+    assert kinds_in(schedule) == ["rows"] and "arena of 0 bytes" in schedule
+
+
+def test_the_hashed_indices_of_short_rows_are_not_stored(schedule_of):
+    def looked_up(table, x, y):
+        return table[(x * 2654435761 ^ y * 805459861) % len(table)]
+
+    args = torch.randn(1000, 2), *torch.randint(500, (2, 300))
+    assert kinds_in(schedule_of(looked_up, *args)) == ["rows"]

@@ -11,6 +11,9 @@ namespace {
 constexpr uint64_t kLaneBit = symbolic::index_bit(kLane);
 /// With shorter lines, most warps would have a run that crosses the end of one.
 constexpr int64_t kMinRunsInLine = 64;
+/// A scalar load whose elements lie this many bytes apart outweighs several vector loads.
+constexpr double kLeastSpreadStep = 12, kMostSpreadStep = 32;
+constexpr int kSpreadWeight = 2;
 
 std::string both(const std::string& a, const std::string& b) {
   if (a.empty() || a == "true") return b == "true" ? "" : b;
@@ -257,11 +260,12 @@ std::string Lanes::gather(Scalar value) {
 
 int64_t choose_width(Printer& out, const std::vector<Store>& stores, Expr variable, int64_t most) {
   if (variable.is_constant()) return 1;
+  int64_t chosen = 1, most_vector_gathers = -1;
   for (int64_t width = most; width > 1; width /= 2) {
     if (!divides(width, variable->operands[0])) continue;
     const std::vector<Store> split = split_into_runs(out.pool(), stores, Runs(variable, width));
     const Lanes lanes(out, width);
-    int balance = 0;
+    int balance = 0, vector_gathers = 0, scalar_gathers = 0;
     for (const Store& store : split) {
       if (store.buffer >= 0 && store.offset.uses(kLaneBit))
         balance += lanes.is_vector(store.offset, store.guard, store.value->dtype) ? 1 : -1;
@@ -269,14 +273,23 @@ int64_t choose_width(Printer& out, const std::vector<Store>& stores, Expr variab
     for (const Scalar load : loops::in_order(out.pool().roots_of(split),
                                              [](Scalar scalar) { return scalar->is_heavy(); })) {
       if (load->kind != loops::Kind::Load || !load->uses(kLane)) continue;
+      const bool is_gather = !load->inputs.empty(), is_vector = lanes.can_load_at_once(load);
+      const double stride = slope(load->index, Expr::index(kLane, width));
+      if (is_gather) ++(is_vector ? vector_gathers : scalar_gathers);
+      // Runs would spread a warp's load from a few cache lines over many, and L1 would set the
+      // pace.
+      const double step_bytes = stride * bytes_of(load->dtype);
+      if (!is_gather && !is_vector && step_bytes >= kLeastSpreadStep &&
+          step_bytes <= kMostSpreadStep)
+        balance -= kSpreadWeight;
       // Gathers, and loads that many lanes share, are no worse in runs.
-      const bool is_neutral =
-          !load->inputs.empty() || slope(load->index, Expr::index(kLane, width)) < 0.5;
-      balance += lanes.can_load_at_once(load) ? 1 : is_neutral ? 0 : -1;
+      balance += is_vector ? 1 : is_gather || stride < 0.5 ? 0 : -1;
     }
-    if (balance >= 0) return width;
+    if (balance < 0 || vector_gathers <= most_vector_gathers) continue;
+    chosen = width, most_vector_gathers = vector_gathers;
+    if (scalar_gathers == 0) break;  // Or a narrower run may fit a gathered row.
   }
-  return 1;
+  return chosen;
 }
 
 }  // namespace flyback::codegen::cuda

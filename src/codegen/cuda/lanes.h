@@ -57,7 +57,7 @@ class Lanes {
 };
 
 /// The widest run of `variable`, up to `most`, that divides its extent and lets most accesses be
-/// vectors.
+/// vectors. A narrower one is taken if it makes more gathers vectors.
 int64_t choose_width(Printer& out, const std::vector<Store>& stores, Expr variable,
                      int64_t most = 8);
 
