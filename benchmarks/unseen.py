@@ -3,6 +3,7 @@
 python -m zoo.measure --also benchmarks.unseen --only unseen/ --engines flyback inductor
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -92,6 +93,38 @@ def hash_grid(full: bool) -> Built:
     return HashGrid(16, 1 << 19 if full else 1 << 10), (torch.rand(1 << 18 if full else 512, 3),)
 
 
+class Function(nn.Module):
+    def __init__(self, forward: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.forward = forward
+
+
+def generalized_iou(a: Tensor, b: Tensor) -> Tensor:
+    """Of all pairs of boxes, as a detector's matcher takes it."""
+    a = a[:, None]
+    overlap = (a[..., 2:].minimum(b[:, 2:]) - a[..., :2].maximum(b[:, :2])).clamp(min=0).prod(-1)
+    hull = (a[..., 2:].maximum(b[:, 2:]) - a[..., :2].minimum(b[:, :2])).prod(-1)
+    union = (a[..., 2:] - a[..., :2]).prod(-1) + (b[:, 2:] - b[:, :2]).prod(-1) - overlap
+    return overlap / union - (hull - union) / hull
+
+
+def boxes(full: bool) -> Built:
+    counts = (8192, 4096) if full else (256, 128)
+    return Function(generalized_iou), tuple(
+        torch.rand(n, 2, 2).cumsum(1).flatten(1) for n in counts
+    )
+
+
+def gravity(points: Tensor, masses: Tensor) -> Tensor:
+    gaps = points - points[:, None]
+    return (gaps * (masses * (gaps.square().sum(-1) + 0.01) ** -1.5)[..., None]).sum(1)
+
+
+def bodies(full: bool) -> Built:
+    count = 8192 if full else 256
+    return Function(gravity), (torch.randn(count, 3), torch.rand(count))
+
+
 def fnet(full: bool) -> Built:
     model = from_transformers("FNetModel", torch.float32, num_hidden_layers=2)
     return First(model, "input_ids"), (torch.randint(1000, (8, 512) if full else (1, 64)),)
@@ -117,6 +150,8 @@ add(
         "dac-decoder": codec,
         "mimi-encoder": mimi_encoder,
         "hash-grid": hash_grid,
+        "box-iou": boxes,
+        "n-body": bodies,
         "fnet": fnet,
         "ddpm-unet": unet,
         "dit": dit,

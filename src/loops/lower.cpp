@@ -19,6 +19,7 @@ using Place = Buffer::Place;
 /// Each reader of a value may repeat this much arithmetic.
 constexpr int kMostRepeatedCost = 6;
 constexpr int kMostInlinedCost = 256;
+constexpr size_t kMostLocatingSteps = 8;
 /// The arithmetic that takes as long as a byte's way to memory and back.
 constexpr int64_t kStepsPerByte = 16;
 /// A smaller value stays in a cache, and storing it lets its readers share a kernel.
@@ -26,6 +27,8 @@ constexpr double kLeastExpandedBytes = 16 << 20;
 /// Bounds on a reduction that is unrolled, and the least distance between its elements.
 constexpr int64_t kMostUnrolledColumns = 8, kMostUnrolledLoads = 32, kMostUnrolledCost = 160,
                   kLeastSliceStride = 16, kMostCoordinates = 3;
+/// A smaller reduction needs all of its rows to fill a GPU.
+constexpr int64_t kLeastSplitResults = 4096;
 
 /// A value as a formula of its axes.
 struct Lowered {
@@ -291,12 +294,22 @@ class Lowering {
            stored >= kLeastExpandedBytes;
   }
 
+  /// An index, or a test of one, that a few steps make of one coordinate. A sampler's taps have
+  /// many of them, which together are several times the coordinate's size.
+  bool only_locates(const Lowered& value) const {
+    if (type().dtype != DType::I64 && type().dtype != DType::Bool) return false;
+    const std::vector<Scalar> loads = all_of_kind({&value.body, 1}, Kind::Load);
+    return loads.size() == 1 && loads[0]->dtype == DType::F32 &&
+           all_of_kind({&value.body, 1}, Kind::Apply).size() <= kMostLocatingSteps &&
+           value.cost <= kMostUnrolledCost;
+  }
+
   void give_inlined_or_stored(const Lowered& value) {
     // The first narrow value after a GEMM is the cheapest place for its kernel to end.
     const bool narrows = value.holds_accumulator && bytes_of(type().dtype) < 4;
     const bool is_stored =
         narrows || (is_worth_storing(value, demands_[node_->id]) && !is_outer_product(value) &&
-                    !only_expands(value) && !only_widens(value));
+                    !only_expands(value) && !only_widens(value) && !only_locates(value));
     if (!is_stored || node_->uses_score) return give(value);
     // If that kernel cannot also transpose it, the transposition should read the narrow value.
     give(store(value, narrows ? untransposed_layout_for(value.body, type())
@@ -405,6 +418,46 @@ class Lowering {
                        : pool().apply(joining_op(combiner), type().dtype, {total.body, element});
     }
     give_inlined_or_stored(total);
+  }
+
+  /// Whether the result has a few coordinates on its last axis, and they share most of the work, as
+  /// in a weighted sum of points.
+  bool shares_work_among_coordinates() {
+    const Shape& shape = type().shape;
+    if (shape.empty() || !shape.back().is_constant() || shape.back()->value < 2 ||
+        shape.back()->value > kMostCoordinates || element_count(shape).hint() < kLeastSplitResults)
+      return false;
+    const int axis = static_cast<int>(shape.size()) - 1;
+    const int64_t elements = node_->operands[0].count().hint();
+    int64_t shared = 0, own = 0, shared_cost = 0;
+    for (const Scalar scalar : in_order({&operand(0).body, 1})) {
+      if (scalar->kind == Kind::Load) (scalar->uses(axis) ? own : shared) += elements_under(scalar);
+      if (scalar->kind == Kind::Apply && !scalar->uses(axis) && scalar->uses(axis + 1))
+        shared_cost += traits(scalar->op()).cost;
+    }
+    return (4 * shared >= elements || shared_cost > kMostRepeatedCost) && 16 * own <= elements;
+  }
+
+  /// A sum for each coordinate. They share a kernel, which can also compute what they load.
+  void give_sums_by_coordinates() {
+    const int axis = static_cast<int>(type().shape.size()) - 1;
+    const Expr columns = node_->operands[0].size(-1), coordinate = axes_of(type().shape)[axis];
+    const Shape shape = graph::with_size(type().shape, axis, 1);
+    Lowered all;
+    for (const int i : sequence(type().shape[axis]->value)) {
+      const Scalar element = Substitution(pool(), axis, i)(along_columns());
+      const Scalar body =
+          pool().make({Kind::Reduce, type().dtype, Combiner::Sum, 0, 1, {element}, {columns}});
+      const Scalar own =
+          store(combined(body), {type().dtype, shape, strides_like_loads(body, shape)}, columns)
+              .body;
+      all.body =
+          i == 0 ? own
+                 : pool().apply(Op::Select, type().dtype,
+                                {pool().formula(less(coordinate, i), DType::Bool), all.body, own});
+      ++all.loads;
+    }
+    give(all);
   }
 
   template <class Descriptor, class Operands>
@@ -518,6 +571,8 @@ class Lowering {
   void lower(const graph::Reduce& reduce) {
     if (!finds_index(reduce.combiner) && is_worth_unrolling())
       return give_unrolled(reduce.combiner);
+    if (reduce.combiner == Combiner::Sum && shares_work_among_coordinates())
+      return give_sums_by_coordinates();
     const Combiner plain = reduce.combiner == Combiner::ArgMax   ? Combiner::Max
                            : reduce.combiner == Combiner::ArgMin ? Combiner::Min
                                                                  : reduce.combiner;

@@ -184,6 +184,12 @@ class Fusion {
         add_sibling(readers.back());
     }
     const int count = static_cast<int>(entries_.size());
+    // Reductions of the same small inputs may share their arithmetic.
+    const auto was_just_read = [&](BufferId buffer) {
+      return contains(touches_[buffer].readers, count - 1);
+    };
+    if (nest.columns != 1 && !read.empty() && std::ranges::all_of(read, was_just_read))
+      add_sibling(count - 1);
     for (int entry = count - 1;
          elements < kLaunchBoundElements && entry >= std::max(count - kSiblingsTried, 0); --entry) {
       add_sibling(entry);

@@ -259,3 +259,27 @@ def test_the_hashed_indices_of_short_rows_are_not_stored(schedule_of):
 
     args = torch.randn(1000, 2), *torch.randint(500, (2, 300))
     assert kinds_in(schedule_of(looked_up, *args)) == ["rows"]
+
+
+def test_a_weighted_sum_of_points_computes_each_weight_once(schedule_of):
+    def pulled(a, b):
+        gaps = a[:, None] - b
+        return (gaps * (-gaps.square().sum(-1, keepdim=True)).exp()).sum(1)
+
+    schedule = schedule_of(pulled, torch.randn(1400, 3), torch.randn(100, 3))
+    assert schedule.count("exp(") == 1 and "rows 1400 x 100\n" in schedule
+    assert "rows 140000" not in schedule
+
+
+@pytest.mark.parametrize("channels, planes", [(3, 3), (10, 5)])
+def test_a_sampler_stores_no_indices_and_its_channels_share_them(channels, planes, device):
+    def sampled(image, grid):
+        return F.grid_sample(image, grid, align_corners=False)
+
+    seen = []
+    args = torch.randn(2, channels, 20, 30), torch.rand(2, 200, 260, 2) * 2.4 - 1.2
+    how = as_on_a_gpu(device) | {"observe": lambda *said: seen.append(said)}
+    assert_matches_eager(sampled, *args, device=device, **how)
+    assert not re.search(r"\] = i64\(", dict(seen)["schedule"])
+    if device == "cuda":
+        assert f"iteration < {planes};" in dict(seen)["code"]

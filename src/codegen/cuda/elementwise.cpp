@@ -78,6 +78,45 @@ std::optional<Generated> generate_by_lines(const Job& job) {
   return close_kernel(job, out, launch);
 }
 
+/// A thread takes one pixel in several planes, which share the places that it looks up, as the
+/// channels of `grid_sample` do. A warp's pixels lie side by side.
+std::optional<Generated> generate_by_planes(const Job& job) {
+  constexpr int64_t kMostPlanes = 8, kLeastPixels = 256, kLeastLookups = 2;
+  loops::Pool& pool = job.module.pool;
+  const Shape periods = periods_of(job, Expr::index(kRow, job.kernel.rows));
+  for (size_t i = 0; i + 1 < periods.size(); ++i) {
+    const Digits digits(job, periods[i], periods[i + 1]);
+    int64_t planes = std::min(kMostPlanes, job.kernel.rows.hint() / threads_to_fill(job.target));
+    while (planes > 1 && !divides(planes, digits.middle)) --planes;
+    if (planes <= 1 || digits.inner.hint() < kLeastPixels) continue;
+    const std::vector<Store> split =
+        digits.placed(job.kernel.parts[0].stores, Expr::index(Digits::kMiddle, digits.middle), 1);
+    const auto is_of_a_pixel = [&](Scalar lookup) {
+      return !lookup->uses(Digits::kMiddle) &&
+             std::ranges::any_of(
+                 loops::all_of_kind({&lookup, 1}, loops::Kind::Load), [&](Scalar load) {
+                   return first_step(load->index, Expr::index(Digits::kInner, digits.inner)) != 0 &&
+                          job.module.buffers[load->buffer()].elements.hint() >= digits.inner.hint();
+                 });
+    };
+    const auto lookups = loops::all_of_kind(pool.roots_of(split), loops::Kind::Checked);
+    if (std::ssize(lookups) < kLeastLookups || !std::ranges::all_of(lookups, is_of_a_pixel))
+      continue;
+    const Shape shape = {digits.outer, digits.middle / planes, digits.inner};
+    const Expr rows = element_count(shape);
+    Indices at = unflatten(Expr::index(kRow, rows), shape);
+    at[Digits::kMiddle] = at[Digits::kMiddle] * planes + Expr::index(kColumn, planes);
+    loops::Substitution placed = loops::Substitution::of_axes(pool, at);
+    Printer out(job.module, DeviceKind::Cuda);
+    const RowTeam team{.width = 1, .threads = 1};
+    Launch launch = open_kernel(out, rows, team);
+    launch.tile = text("{} planes per thread", planes);
+    emit_row(out, mapped(split, [&](const Store& store) { return placed(store); }), planes, team);
+    return close_kernel(job, out, launch);
+  }
+  return std::nullopt;
+}
+
 /// Without vectors, one load for each thread is too little in flight to keep memory busy. So a warp
 /// takes several times its own width, and each load stays coalesced.
 Generated generate_coarsened(const Job& job) {
@@ -102,6 +141,7 @@ Generated generate_coarsened(const Job& job) {
 
 Generated generate_elementwise(const Job& job) {
   if (std::optional<Generated> by_lines = generate_by_lines(job)) return *by_lines;
+  if (std::optional<Generated> by_planes = generate_by_planes(job)) return *by_planes;
   Printer out(job.module, DeviceKind::Cuda);
   const bool is_small = job.kernel.rows.hint() < threads_to_fill(job.target);
   const int64_t max_width = is_small ? 4 : 8;
