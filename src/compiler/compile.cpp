@@ -101,7 +101,8 @@ Options Options::for_device(DeviceKind device, std::string_view arch, bool tune,
 }
 
 schedule::Schedule scheduled(const graph::Graph& graph, const Options& options) {
-  loops::Module module = during("lowering", [&] { return loops::lower(graph); });
+  loops::Module module =
+      during("lowering", [&] { return loops::lower(graph, options.target.is_cuda()); });
   verify(observed(options, "loops", module));
   schedule::Schedule plan = during("scheduling", [&] {
     return schedule::schedule(std::move(module),

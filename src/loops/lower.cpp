@@ -1,12 +1,10 @@
-#include <map>
 #include <utility>
 
 #include "base/error.h"
 #include "base/target.h"
 #include "base/util.h"
 #include "graph/indexing.h"
-#include "loops/demand.h"
-#include "loops/module.h"
+#include "loops/inlining.h"
 #include "loops/order_space.h"
 
 namespace flyback::loops {
@@ -16,45 +14,11 @@ using graph::Node;
 using graph::Value;
 using Place = Buffer::Place;
 
-/// Each reader of a value may repeat this much arithmetic.
-constexpr int kMostRepeatedCost = 6;
-constexpr int kMostInlinedCost = 256;
-constexpr size_t kMostLocatingSteps = 8;
-/// The arithmetic that takes as long as a byte's way to memory and back.
-constexpr int64_t kStepsPerByte = 16;
-/// A smaller value stays in a cache, and storing it lets its readers share a kernel.
-constexpr double kLeastExpandedBytes = 16 << 20;
 /// Bounds on a reduction that is unrolled, and the least distance between its elements.
 constexpr int64_t kMostUnrolledColumns = 8, kMostUnrolledLoads = 32, kMostUnrolledCost = 160,
                   kLeastSliceStride = 16, kMostCoordinates = 3;
 /// A smaller reduction needs all of its rows to fill a GPU.
 constexpr int64_t kLeastSplitResults = 4096;
-
-/// A value as a formula of its axes.
-struct Lowered {
-  Scalar body = nullptr;
-  BufferId buffer = -1;  ///< If it is exactly a buffer's content, laid out by `strides`.
-  Shape strides = {};
-  // Of what is inlined in the body:
-  int loads = 0, cost = 0;
-  bool holds_accumulator = false;  ///< A GEMM's or a stencil's result, not yet narrowed.
-  std::vector<OriginRef> origins = {};
-};
-
-/// Whether views repeat its elements. A few copies side by side share their loads, so they count
-/// only if their steps take longer than writing and reading the element would.
-bool is_repeated(const Lowered& value, const Demand& demand) {
-  const int64_t steps = (demand.copies - 1) * (value.cost + value.loads);
-  return demand.repeated || steps > kStepsPerByte * bytes_of(value.body->dtype);
-}
-
-/// Storing is never final: fusion puts a value back in registers wherever it can.
-bool is_worth_storing(const Lowered& value, const Demand& demand) {
-  if (value.cost > kMostInlinedCost) return true;
-  if ((value.loads == 0 && value.cost <= 24) || demand.is_mostly_skipped) return false;
-  if (demand.readers > 1 && (value.loads > 1 || value.cost > kMostRepeatedCost)) return true;
-  return is_repeated(value, demand) && (value.loads > 2 || value.cost > 8);
-}
 
 /// A value that a loop carries. Its buffer has room for two, which take turns.
 struct Carried {
@@ -89,8 +53,9 @@ Shape strides_of(Scalar load, const Shape& shape) {
 
 class Lowering {
  public:
-  explicit Lowering(const graph::Graph& graph)
+  Lowering(const graph::Graph& graph, bool on_gpu)
       : graph_(graph),
+        on_gpu_(on_gpu),
         demands_(find_demands(graph)),
         values_(graph.nodes().size()),
         depths_(graph.nodes().size()) {
@@ -256,60 +221,11 @@ class Lowering {
     return module_.buffers[load->buffer()].elements.hint();
   }
 
-  /// Whether it is a cast from half precision, and a few steps with far smaller tensors, as `x -
-  /// mean` is. A reader that is not fused with it then does better to read the narrow value.
-  bool only_widens(const Lowered& value) const {
-    std::vector<Scalar> loads = all_of_kind({&value.body, 1}, Kind::Load);
-    std::erase_if(loads, [&](Scalar load) { return is_small(load); });
-    return value.cost <= kMostRepeatedCost && !is_repeated(value, demands_[node_->id]) &&
-           loads.size() == 1 && is_half(loads[0]->dtype) && type().dtype == DType::F32;
-  }
-
-  bool is_small(Scalar load) const {
-    return elements_under(load) * 16 <= element_count(type().shape).hint();
-  }
-
-  /// One step on far smaller tensors. Stored, it would also force its layout on what follows.
-  bool is_outer_product(const Lowered& value) const {
-    return value.cost <= 1 && value.loads == 2 &&
-           std::ranges::all_of(all_of_kind({&value.body, 1}, Kind::Load),
-                               [&](Scalar load) { return is_small(load); });
-  }
-
-  /// It comes from tensors with a small part of its bytes, so each reader loads less by computing
-  /// it. That takes a few steps for each byte, or the readers take different slices.
-  bool only_expands(const Lowered& value) const {
-    std::map<BufferId, double> bytes;
-    for (const Scalar load : all_of_kind({&value.body, 1}, Kind::Load))
-      bytes[load->buffer()] = static_cast<double>(elements_under(load)) * bytes_of(load->dtype);
-    double loaded = 0;
-    for (const auto& [_, own] : bytes) loaded += own;
-    const Demand& demand = demands_[node_->id];
-    const double stored =
-        static_cast<double>(element_count(type().shape).hint()) * bytes_of(type().dtype);
-    const int most_cost = demand.coverage < 1.25
-                              ? kMostInlinedCost
-                              : kMostRepeatedCost * std::max(bytes_of(type().dtype) / 2, 1);
-    return value.cost <= most_cost && !is_repeated(value, demand) && 4 * loaded <= stored &&
-           stored >= kLeastExpandedBytes;
-  }
-
-  /// An index, or a test of one, that a few steps make of one coordinate. A sampler's taps have
-  /// many of them, which together are several times the coordinate's size.
-  bool only_locates(const Lowered& value) const {
-    if (type().dtype != DType::I64 && type().dtype != DType::Bool) return false;
-    const std::vector<Scalar> loads = all_of_kind({&value.body, 1}, Kind::Load);
-    return loads.size() == 1 && loads[0]->dtype == DType::F32 &&
-           all_of_kind({&value.body, 1}, Kind::Apply).size() <= kMostLocatingSteps &&
-           value.cost <= kMostUnrolledCost;
-  }
-
   void give_inlined_or_stored(const Lowered& value) {
     // The first narrow value after a GEMM is the cheapest place for its kernel to end.
     const bool narrows = value.holds_accumulator && bytes_of(type().dtype) < 4;
     const bool is_stored =
-        narrows || (is_worth_storing(value, demands_[node_->id]) && !is_outer_product(value) &&
-                    !only_expands(value) && !only_widens(value) && !only_locates(value));
+        narrows || is_worth_storing(module_, value, type(), demands_[node_->id], on_gpu_);
     if (!is_stored || node_->uses_score) return give(value);
     // If that kernel cannot also transpose it, the transposition should read the narrow value.
     give(store(value, narrows ? untransposed_layout_for(value.body, type())
@@ -849,6 +765,7 @@ class Lowering {
   }
 
   const graph::Graph& graph_;
+  bool on_gpu_;
   std::vector<Demand> demands_;
   std::vector<std::vector<Lowered>> values_;
   std::vector<OpenLoop> loops_;
@@ -860,6 +777,6 @@ class Lowering {
 
 }  // namespace
 
-Module lower(const graph::Graph& graph) { return Lowering(graph).run(); }
+Module lower(const graph::Graph& graph, bool on_gpu) { return Lowering(graph, on_gpu).run(); }
 
 }  // namespace flyback::loops

@@ -64,6 +64,6 @@ struct Module {
 };
 
 /// Inlines each value into its users, or stores it if they would repeat too much work.
-Module lower(const graph::Graph& graph);
+Module lower(const graph::Graph& graph, bool on_gpu);
 
 }  // namespace flyback::loops

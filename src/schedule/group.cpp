@@ -134,6 +134,9 @@ bool Group::interleaves_with(const Nest& nest) const {
   if (!has_many_rows_of(kLongestRowOfOneThread) || nest.whole || nest.columns != 1 ||
       element_count(nest.shape) != kernel.rows)
     return false;
+  // A CPU's cache keeps the table of one part, but not those of all.
+  if (!on_gpu_ && !loops::all_of_kind({&store.value, 1}, loops::Kind::Checked).empty())
+    return false;
   // The shortest stride that steps over its own runs.
   Expr period = 0;
   for (const auto& [weight, atom] : terms_of(store.offset)) {

@@ -17,7 +17,8 @@ class Scheduling : public WithGraph {
  protected:
   loops::Module loops_for(Value result) {
     return loops::lower(
-        *select::select_kernels(returning(result), gpu_, gpu_, {}).variants[0].graph);
+        *select::select_kernels(returning(result), gpu_, gpu_, {}).variants[0].graph,
+        /*on_gpu=*/true);
   }
   schedule::Schedule schedule_for(Value result) {
     return schedule::schedule(loops_for(result), {gpu_});

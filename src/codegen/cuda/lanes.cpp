@@ -11,9 +11,6 @@ namespace {
 constexpr uint64_t kLaneBit = symbolic::index_bit(kLane);
 /// With shorter lines, most warps would have a run that crosses the end of one.
 constexpr int64_t kMinRunsInLine = 64;
-/// A scalar load whose elements lie this many bytes apart outweighs several vector loads.
-constexpr double kLeastSpreadStep = 12, kMostSpreadStep = 32;
-constexpr int kSpreadWeight = 2;
 
 std::string both(const std::string& a, const std::string& b) {
   if (a.empty() || a == "true") return b == "true" ? "" : b;
@@ -65,6 +62,13 @@ Scalar mask_of_gather(const std::vector<Scalar>& steps) {
       return index->operands[0];
   }
   return nullptr;
+}
+
+/// How many vector loads make up for a strided one. With a short stride a warp's load touches few
+/// cache lines. Runs would spread it over many, and L1 would set the pace.
+int weight_of_strided(Scalar load, double stride) {
+  const double bytes = stride * bytes_of(load->dtype);
+  return bytes >= 12 && bytes <= 32 ? 3 : 1;
 }
 
 }  // namespace
@@ -276,14 +280,8 @@ int64_t choose_width(Printer& out, const std::vector<Store>& stores, Expr variab
       const bool is_gather = !load->inputs.empty(), is_vector = lanes.can_load_at_once(load);
       const double stride = slope(load->index, Expr::index(kLane, width));
       if (is_gather) ++(is_vector ? vector_gathers : scalar_gathers);
-      // Runs would spread a warp's load from a few cache lines over many, and L1 would set the
-      // pace.
-      const double step_bytes = stride * bytes_of(load->dtype);
-      if (!is_gather && !is_vector && step_bytes >= kLeastSpreadStep &&
-          step_bytes <= kMostSpreadStep)
-        balance -= kSpreadWeight;
       // Gathers, and loads that many lanes share, are no worse in runs.
-      balance += is_vector ? 1 : is_gather || stride < 0.5 ? 0 : -1;
+      balance += is_vector ? 1 : is_gather || stride < 0.5 ? 0 : -weight_of_strided(load, stride);
     }
     if (balance < 0 || vector_gathers <= most_vector_gathers) continue;
     chosen = width, most_vector_gathers = vector_gathers;
