@@ -271,15 +271,18 @@ def test_a_weighted_sum_of_points_computes_each_weight_once(schedule_of):
     assert "rows 140000" not in schedule
 
 
-@pytest.mark.parametrize("channels, planes", [(3, 3), (10, 5)])
-def test_a_sampler_stores_no_indices_and_its_channels_share_them(channels, planes, device):
+@pytest.mark.parametrize(
+    "channels, layout, runs", [(3, torch.contiguous_format, 3), (8, torch.channels_last, 1)]
+)
+def test_a_sampler_stores_no_indices_and_its_channels_share_them(channels, layout, runs, device):
     def sampled(image, grid):
         return F.grid_sample(image, grid, align_corners=False)
 
     seen = []
-    args = torch.randn(2, channels, 20, 30), torch.rand(2, 200, 260, 2) * 2.4 - 1.2
+    image = torch.randn(2, channels, 20, 30).contiguous(memory_format=layout)
+    args = image, torch.rand(2, 200, 260, 2) * 2.4 - 1.2
     how = as_on_a_gpu(device) | {"observe": lambda *said: seen.append(said)}
     assert_matches_eager(sampled, *args, device=device, **how)
     assert not re.search(r"\] = i64\(", dict(seen)["schedule"])
     if device == "cuda":
-        assert f"iteration < {planes};" in dict(seen)["code"]
+        assert f"iteration < {runs};" in dict(seen)["code"]

@@ -108,10 +108,14 @@ std::optional<Generated> generate_by_planes(const Job& job) {
     at[Digits::kMiddle] = at[Digits::kMiddle] * planes + Expr::index(kColumn, planes);
     loops::Substitution placed = loops::Substitution::of_axes(pool, at);
     Printer out(job.module, DeviceKind::Cuda);
-    const RowTeam team{.width = 1, .threads = 1};
+    const auto stores = mapped(split, [&](const Store& store) { return placed(store); });
+    // In NHWC, a pixel's planes are one vector.
+    const RowTeam team{
+        .width = choose_width(out, stores, Expr::index(kColumn, planes), kMostPlanes),
+        .threads = 1};
     Launch launch = open_kernel(out, rows, team);
     launch.tile = text("{} planes per thread", planes);
-    emit_row(out, mapped(split, [&](const Store& store) { return placed(store); }), planes, team);
+    emit_row(out, stores, planes, team);
     return close_kernel(job, out, launch);
   }
   return std::nullopt;
