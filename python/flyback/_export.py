@@ -132,6 +132,13 @@ def _give_buffers_one_name(exported: ExportedProgram) -> None:
     exported.graph_module.recompile()
 
 
+def _hold_constants_as_buffers(exported: ExportedProgram) -> None:
+    """PyTorch cannot decompose a program that writes a plain tensor attribute."""
+    for spec in exported.graph_signature.input_specs:
+        if spec.kind == InputKind.CONSTANT_TENSOR:
+            spec.kind, spec.persistent = InputKind.BUFFER, False
+
+
 def readable(
     exported: ExportedProgram, comparisons: list[Comparison]
 ) -> tuple[ExportedProgram, str]:
@@ -151,6 +158,7 @@ def readable(
         and op.has_kernel_for_dispatch_key(COMPOSITE)
     }
     _give_buffers_one_name(exported)
+    _hold_constants_as_buffers(exported)
     with constants_added_to(exported.constants):
         exported = exported.run_decompositions(table | _decompositions.table())
     return exported, _as_json(exported, comparisons)

@@ -87,6 +87,26 @@ def test_state_is_known_by_its_memory_and_not_by_its_name(tmp_path):
         export("up", "peek")
 
 
+def test_a_plain_attribute_is_state_beside_quantized_weights(tmp_path):
+    """Such weights make PyTorch decompose the program."""
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    class Running(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.total = torch.nn.Linear(32, 32), torch.zeros(2, 32)
+
+        def forward(self, x):
+            return self.total.add_(self.layer(x)) * 2
+
+    model, x = Running(), torch.randn(2, 32)
+    quantize_(model, Int8WeightOnlyConfig(version=2))
+    flyback.export(model, (x,), tmp_path / "m.fly")
+    program = flyback.load(tmp_path / "m.fly")
+    for calls in (1, 2):
+        torch.testing.assert_close(program(x), model.layer(x) * 2 * calls, atol=1e-4, rtol=1e-4)
+
+
 def test_wrong_names_and_examples(tmp_path):
     with pytest.raises(flyback.Error, match="no entry point 'step': it has prefill, decode, total"):
         exported(Memory(), tmp_path / "m.fly")["step"]
