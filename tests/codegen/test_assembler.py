@@ -10,10 +10,10 @@ import torch.fx.experimental._config as symbolic_config
 from flyback import _native
 from flyback._export import traced, write_entries
 from flyback._options import Options
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import zoo.measure
-from benchmarks.cpu.architectures import needs_a_gpu
 from workloads import NAMES, build, llama, pixart
 
 
@@ -73,12 +73,25 @@ class RepeatedDraws(TorchDispatchMode):
         return args[0]
 
 
+class GpuOperatorsAsZeros(TorchDispatchMode):
+    """torchao packs weights, and an entry fills its KV cache, with operators that a CPU lacks."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        aten, kwargs = torch.ops.aten, kwargs or {}
+        lacking = aten._convert_weight_to_int4pack, aten._weight_int4pack_mm, aten._scaled_mm
+        if op.overloadpacket not in lacking:
+            return op(*args, **kwargs)
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            like = op(*args, **kwargs)
+        return torch.zeros(like.shape, dtype=like.dtype)
+
+
 @pytest.mark.parametrize("entry", zoo.ENTRIES)
 def test_the_zoo_compiles_for_blackwell_without_spills(entry, tmp_path):
     """At its small size."""
-    if needs_a_gpu(entry) and not torch.cuda.is_available():
-        pytest.skip("torchao makes this entry only on a GPU")
-    with RepeatedDraws():
+    has_float8 = mock.patch("torchao.quantization.quant_api._check_hardware_support")
+    is_hopper = mock.patch("torch.cuda.get_device_capability", return_value=(9, 0))
+    with has_float8, is_hopper, RepeatedDraws(), GpuOperatorsAsZeros():
         model, args = zoo.ENTRIES[entry][1](False)
     model.eval().requires_grad_(False)
     assert warnings_for(model, [args], tmp_path / "model.fly", ("sm_100", "sm_120")) == []
