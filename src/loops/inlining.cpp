@@ -23,10 +23,7 @@ struct Inlining {
 
   std::vector<Scalar> loads() const { return all_of_kind({&value.body, 1}, Kind::Load); }
   int64_t elements() const { return element_count(type.shape).hint(); }
-  int64_t elements_under(Scalar load) const {
-    return module.buffers[load->buffer()].elements.hint();
-  }
-  bool is_small(Scalar load) const { return elements_under(load) * 16 <= elements(); }
+  bool is_small(Scalar load) const { return module.elements_under(load) * 16 <= elements(); }
 
   /// Whether views repeat its elements. A few copies side by side share their loads, so they count
   /// only if their steps take longer than writing and reading the element would.
@@ -54,7 +51,7 @@ struct Inlining {
   bool only_expands() const {
     std::map<BufferId, double> bytes;
     for (const Scalar load : loads())
-      bytes[load->buffer()] = static_cast<double>(elements_under(load)) * bytes_of(load->dtype);
+      bytes[load->buffer()] = static_cast<double>(module.elements_under(load)) * bytes_of(load->dtype);
     double loaded = 0;
     for (const auto& [_, own] : bytes) loaded += own;
     const double stored = static_cast<double>(elements()) * bytes_of(type.dtype);

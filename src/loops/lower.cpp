@@ -217,10 +217,6 @@ class Lowering {
     return spec;
   }
 
-  int64_t elements_under(Scalar load) const {
-    return module_.buffers[load->buffer()].elements.hint();
-  }
-
   void give_inlined_or_stored(const Lowered& value) {
     // The first narrow value after a GEMM is the cheapest place for its kernel to end.
     const bool narrows = value.holds_accumulator && bytes_of(type().dtype) < 4;
@@ -279,14 +275,14 @@ class Lowering {
     std::erase_if(loads, [](Scalar load) { return !load->uses(kColumn); });
     if (loads.empty()) return 0;
     const Scalar largest =
-        std::ranges::max(loads, {}, [&](Scalar load) { return elements_under(load); });
+        std::ranges::max(loads, {}, [&](Scalar load) { return module_.elements_under(load); });
     return typical_stride(largest, Expr::index(kColumn, columns));
   }
 
   /// Whether the node's operand has `factor` times the elements of each tensor that it loads.
   bool repeats_loads(int64_t factor) const {
     return std::ranges::all_of(all_of_kind({&operand(0).body, 1}, Kind::Load), [&](Scalar load) {
-      return factor * elements_under(load) <= node_->operands[0].count().hint();
+      return factor * module_.elements_under(load) <= node_->operands[0].count().hint();
     });
   }
 
@@ -347,7 +343,7 @@ class Lowering {
     const int64_t elements = node_->operands[0].count().hint();
     int64_t shared = 0, own = 0, shared_cost = 0;
     for (const Scalar scalar : in_order({&operand(0).body, 1})) {
-      if (scalar->kind == Kind::Load) (scalar->uses(axis) ? own : shared) += elements_under(scalar);
+      if (scalar->kind == Kind::Load) (scalar->uses(axis) ? own : shared) += module_.elements_under(scalar);
       if (scalar->kind == Kind::Apply && !scalar->uses(axis) && scalar->uses(axis + 1))
         shared_cost += traits(scalar->op()).cost;
     }

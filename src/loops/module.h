@@ -55,6 +55,8 @@ struct Module {
   BufferId owner_of(BufferId buffer) const {
     return buffers[buffer].alias_of < 0 ? buffer : buffers[buffer].alias_of;
   }
+  /// The typical size of the buffer that it loads from.
+  int64_t elements_under(Scalar load) const { return buffers[load->buffer()].elements.hint(); }
   std::vector<BufferId> buffers_read(std::span<const Store> stores) const;
 
   std::string name(BufferId buffer) const;

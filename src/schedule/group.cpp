@@ -14,7 +14,7 @@ using loops::Nest;
 using loops::Substitution;
 
 /// Bounds on one kernel, which keep its registers, its arguments and its compile time in hand.
-constexpr size_t kMostBuffers = 96, kMostStores = 96, kMostMergedScalars = 160;
+constexpr size_t kMostBuffers = 96, kMostStores = 96;
 /// Memory is written in pieces of this size.
 constexpr int64_t kSectorBytes = 32;
 constexpr int kWidestFanOut = 8, kLongestRowOfOneThread = 4;
@@ -120,10 +120,6 @@ bool Group::writes(BufferId buffer) const {
   return std::ranges::count(part().stores, buffer, &Store::buffer) > 0;
 }
 
-size_t Group::scalar_count() const {
-  return loops::in_order(module_->pool.roots_of(part().stores)).size();
-}
-
 bool Group::has_many_rows_of(int64_t most_columns) const {
   return kernel.kind == Kind::Rows && columns()->high <= most_columns &&
          kernel.rows.hint() >= kLaunchBoundElements;
@@ -152,7 +148,7 @@ bool Group::interleaves_with(const Nest& nest) const {
   return (run->high - run->low + 1) * bytes_of(store.value->dtype) < kSectorBytes &&
          std::ranges::count_if(partial_stores_, lies_apart) ==
              std::ranges::count(part().stores, store.buffer, &Store::buffer) &&
-         scalar_count() <= kMostMergedScalars;
+         scalar_count(*module_, part()) <= kMostMergedScalars;
 }
 
 std::vector<Scalar> Group::own_loads(const Store& store) const {
@@ -571,7 +567,7 @@ bool Group::can_absorb(const Group& other) const {
                                other.has_many_rows_of(1) && other.columns() == 1 &&
                                kernel.rows == other.kernel.rows &&
                                kernel.condition == other.kernel.condition &&
-                               scalar_count() + other.scalar_count() <= kMostMergedScalars;
+                               scalar_count(*module_, part()) + scalar_count(*module_, other.part()) <= kMostMergedScalars;
   const auto touches = [](const Group& a, const Group& b) {
     return std::ranges::any_of(a.part().stores, [&](const Store& s) {
       return b.writes(s.buffer) || contains(b.read_, s.buffer);

@@ -35,7 +35,6 @@ class Group {
   Part& part() { return kernel.parts[0]; }
   const Part& part() const { return kernel.parts[0]; }
   Expr columns() const { return part().columns * std::ssize(folds_); }
-  size_t scalar_count() const;
   bool has_many_rows_of(int64_t most_columns) const;
   Refusal conflict_with(const loops::Nest& nest) const;
   Refusal why_misplaced(const loops::Nest& nest) const;

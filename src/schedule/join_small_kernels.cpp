@@ -6,8 +6,6 @@ namespace {
 
 /// How many kernels may lie between two that join.
 constexpr size_t kJoinReach = 8;
-/// More than this in one kernel take longer than their launches would.
-constexpr size_t kMostJoinedScalars = 160;
 
 bool only_checks(const loops::Module& module, const Kernel& kernel) {
   return kernel.kind == Kind::Rows && kernel.rows == 1 && kernel.parts[0].columns == 1 &&
@@ -42,14 +40,11 @@ std::vector<Store> padded_stores(loops::Pool& pool, const Kernel& kernel, Expr r
 /// An earlier kernel that this one can move up to, and share rows with.
 Kernel* partner_of(const loops::Module& module, const Kernel& kernel, std::vector<Kernel>& before) {
   if (!is_launch_bound(module, kernel)) return nullptr;
-  const auto scalars = [&](const Kernel& of) {
-    return loops::in_order(module.pool.roots_of(of.parts[0].stores)).size();
-  };
   for (size_t back = 1; back <= std::min(kJoinReach, before.size()); ++back) {
     Kernel& earlier = before[before.size() - back];
     if (earlier.condition != kernel.condition || depend(module, earlier, kernel)) break;
     if (is_launch_bound(module, earlier) && earlier.parts[0].columns == kernel.parts[0].columns &&
-        scalars(earlier) + scalars(kernel) <= kMostJoinedScalars)
+        scalar_count(module, earlier.parts[0]) + scalar_count(module, kernel.parts[0]) <= kMostMergedScalars)
       return &earlier;
   }
   return nullptr;

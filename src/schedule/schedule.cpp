@@ -19,6 +19,10 @@ void Kernel::inherit(const Kernel& other) {
   boundaries.absorb(other.boundaries);
 }
 
+size_t scalar_count(const loops::Module& module, const Part& part) {
+  return loops::in_order(module.pool.roots_of(part.stores)).size();
+}
+
 std::vector<Scalar> heavy_scalars(const loops::Module& module, const Part& part) {
   std::vector<Scalar> found = loops::in_order(module.pool.roots_of(part.stores));
   std::erase_if(found, [](Scalar scalar) { return !scalar->is_heavy(); });

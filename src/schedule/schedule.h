@@ -30,6 +30,9 @@ std::string_view name_of(Kind kind);
 
 /// Below this many elements a kernel costs little but its launch, so any company is a gain.
 inline constexpr int64_t kLaunchBoundElements = 1 << 16;
+/// Row kernels that need not share a launch do so up to this `scalar_count`. More take longer than
+/// their launches would.
+inline constexpr size_t kMostMergedScalars = 160;
 
 /// Stores for each batch, row and column.
 struct Part {
@@ -65,6 +68,7 @@ struct Kernel {
   void inherit(const Kernel& other);
 };
 
+size_t scalar_count(const loops::Module& module, const Part& part);
 /// The heavy scalars that a part's stores use.
 std::vector<Scalar> heavy_scalars(const loops::Module& module, const Part& part);
 /// The first of them, in a GEMM or attention kernel.

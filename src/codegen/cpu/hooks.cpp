@@ -48,7 +48,7 @@ Scalar main_load(const loops::Module& module, Scalar operand) {
     return !std::ranges::all_of(load->inputs, is_per_batch) || is_by_value(module, load->buffer());
   });
   const auto largest = std::ranges::max_element(
-      loads, {}, [&](Scalar load) { return module.buffers[load->buffer()].elements.hint(); });
+      loads, {}, [&](Scalar load) { return module.elements_under(load); });
   return largest == loads.end() ? nullptr : *largest;
 }
 

@@ -83,6 +83,10 @@ std::optional<Generated> generate_by_lines(const Job& job) {
 std::optional<Generated> generate_by_planes(const Job& job) {
   constexpr int64_t kMostPlanes = 8, kLeastPixels = 256, kLeastLookups = 2;
   loops::Pool& pool = job.module.pool;
+  const auto lookups_of = [&](const std::vector<Store>& stores) {
+    return loops::all_of_kind(pool.roots_of(stores), loops::Kind::Checked);
+  };
+  if (std::ssize(lookups_of(job.kernel.parts[0].stores)) < kLeastLookups) return std::nullopt;
   const Shape periods = periods_of(job, Expr::index(kRow, job.kernel.rows));
   for (size_t i = 0; i + 1 < periods.size(); ++i) {
     const Digits digits(job, periods[i], periods[i + 1]);
@@ -96,12 +100,10 @@ std::optional<Generated> generate_by_planes(const Job& job) {
              std::ranges::any_of(
                  loops::all_of_kind({&lookup, 1}, loops::Kind::Load), [&](Scalar load) {
                    return first_step(load->index, Expr::index(Digits::kInner, digits.inner)) != 0 &&
-                          job.module.buffers[load->buffer()].elements.hint() >= digits.inner.hint();
+                          job.module.elements_under(load) >= digits.inner.hint();
                  });
     };
-    const auto lookups = loops::all_of_kind(pool.roots_of(split), loops::Kind::Checked);
-    if (std::ssize(lookups) < kLeastLookups || !std::ranges::all_of(lookups, is_of_a_pixel))
-      continue;
+    if (!std::ranges::all_of(lookups_of(split), is_of_a_pixel)) continue;
     const Shape shape = {digits.outer, digits.middle / planes, digits.inner};
     const Expr rows = element_count(shape);
     Indices at = unflatten(Expr::index(kRow, rows), shape);

@@ -23,7 +23,7 @@ bool loads_run_down(const Job& job, Scalar transform) {
   std::vector<Scalar> loads = loops::all_of_kind(transform->operands, loops::Kind::Load);
   std::erase_if(loads, [](Scalar load) { return !load->uses(kRow) || !load->uses(kK); });
   const auto largest = std::ranges::max_element(
-      loads, {}, [&](Scalar load) { return job.module.buffers[load->buffer()].elements.hint(); });
+      loads, {}, [&](Scalar load) { return job.module.elements_under(load); });
   return largest != loads.end() && runs_down((*largest)->index, Expr::index(kRow, job.kernel.rows),
                                              Expr::index(kK, transform->extent()));
 }

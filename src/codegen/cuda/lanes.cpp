@@ -278,10 +278,12 @@ int64_t choose_width(Printer& out, const std::vector<Store>& stores, Expr variab
                                              [](Scalar scalar) { return scalar->is_heavy(); })) {
       if (load->kind != loops::Kind::Load || !load->uses(kLane)) continue;
       const bool is_gather = !load->inputs.empty(), is_vector = lanes.can_load_at_once(load);
-      const double stride = slope(load->index, Expr::index(kLane, width));
       if (is_gather) ++(is_vector ? vector_gathers : scalar_gathers);
+      if (is_vector) ++balance;
       // Gathers, and loads that many lanes share, are no worse in runs.
-      balance += is_vector ? 1 : is_gather || stride < 0.5 ? 0 : -weight_of_strided(load, stride);
+      if (is_vector || is_gather) continue;
+      if (const double stride = slope(load->index, Expr::index(kLane, width)); stride >= 0.5)
+        balance -= weight_of_strided(load, stride);
     }
     if (balance < 0 || vector_gathers <= most_vector_gathers) continue;
     chosen = width, most_vector_gathers = vector_gathers;

@@ -57,7 +57,7 @@ bool is_column_major(const Job& job) {
   Scalar largest = nullptr;
   // What neighbouring rows share counts for less, even as a slice of a larger tensor.
   const auto size_of = [&](Scalar load) {
-    const int64_t elements = job.module.buffers[load->buffer()].elements.hint();
+    const int64_t elements = job.module.elements_under(load);
     return first_step(load->index, row) == 0 && load->guard == 1 ? elements / 8 : elements;
   };
   for (const Scalar load : loops::all_of_kind(job.module.pool.roots_of(job.kernel.parts[0].stores),

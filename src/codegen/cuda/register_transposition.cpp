@@ -118,7 +118,7 @@ std::vector<Candidate> register_transposition_candidates(const Job& job, double 
     const auto offset_at = [&](Expr place) { return replaced(load->index, row, place).hint(); };
     // Only a large input that the plain kernel would read in strides is worth it.
     if (load->kind != Kind::Load || std::abs(offset_at(1) - offset_at(0)) < 4 ||
-        job.module.buffers[load->buffer()].elements.hint() < job.kernel.rows.hint() / 4)
+        job.module.elements_under(load) < job.kernel.rows.hint() / 4)
       continue;
     for (size_t i = 0; i + 1 < periods.size(); ++i) {
       if (offset_at(periods[i]) != offset_at(0) + 1) continue;

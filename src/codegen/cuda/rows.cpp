@@ -85,7 +85,7 @@ class RowEmitter {
   }
 
   bool is_shared_by_rows(Scalar load) const {
-    return out_.module().buffers[load->buffer()].elements.hint() <=
+    return out_.module().elements_under(load) <=
            64 * runs_.whole->operands[0].hint();
   }
 

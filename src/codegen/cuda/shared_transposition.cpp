@@ -26,7 +26,7 @@ class SharedTransposition {
     const auto is_transposed = [&](Scalar load) {
       return load->kind == loops::Kind::Load && (load->indices & across_->indices) != 0 &&
              slope(load->index, along_) >= 4 && slope(load->index, across_) <= 1 &&
-             job.module.buffers[load->buffer()].elements.hint() >= job.kernel.rows.hint() / 4;
+             job.module.elements_under(load) >= job.kernel.rows.hint() / 4;
     };
     loops::in_order(job.module.pool.roots_of(stores_), [&](Scalar scalar) {
       if (is_transposed(scalar)) push_unique(transposed_, scalar);
