@@ -1,12 +1,15 @@
 """Makes Dynamo's work at each call cheaper, with the same meaning.
 
-It reads sizes and checks tensor subclasses through Python functions, which for a short model or a
-decoding step take longer than the GPU does. A shortcut that does not fit this version of PyTorch is
-left out.
+It reads sizes, and checks tensor subclasses and configurations, through Python functions. For a
+short model or a decoding step they take longer than the GPU does. A shortcut that does not fit this
+version of PyTorch is left out.
 """
 
+import collections
 import contextlib
 import copy
+import gc
+import inspect
 from collections.abc import Hashable
 from typing import Any
 
@@ -75,6 +78,49 @@ def guard_together(weights: dict[Any, Any], inputs: dict[Any, Any]) -> None:
     _private.remove_subclass_guards(parts, kept=set(inputs))
 
 
+class HasattrGuard:
+    """One guard of `hasattr` for several names, which asks again only after an attribute is set.
+
+    It is for a class with a `__getattribute__` in Python, as transformers' configurations have.
+    Dynamo traces that, and so guards the type, and all that it reads but the lookup itself.
+    """
+
+    def __init__(self, owner: Any, names: list[str]) -> None:
+        self.names, self.answers = names, [hasattr(owner, name) for name in names]
+        # A class shows only a proxy of its dict, and that has no version.
+        self.of_classes = gc.get_referents(*map(vars, type(owner).__mro__[:-1]))
+        self.seen: list[int] = []
+        self.dict_version = _private.dict_versions()
+
+    def __call__(self, owner: Any) -> bool:
+        own = object.__getattribute__(owner, "__dict__")
+        versions = [self.dict_version(own), *map(self.dict_version, self.of_classes)]
+        if versions != self.seen and [hasattr(owner, name) for name in self.names] == self.answers:
+            self.seen = versions
+        return versions == self.seen
+
+
+def is_looked_up_slowly(owner: Any, name: str) -> bool:
+    """A descriptor's answer, such as a property's, may depend on anything."""
+    return (
+        inspect.isfunction(type(owner).__getattribute__)
+        and hasattr(owner, "__dict__")
+        and not hasattr(inspect.getattr_static(type(owner), name, None), "__get__")
+    )
+
+
+def merge_hasattr_guards() -> None:
+    owners, guards = {}, collections.defaultdict[Any, dict[Any, str]](dict)
+    for source, owner, name, guard in _private.hasattr_guards():
+        if is_looked_up_slowly(owner, name):
+            owners[source], guards[source][guard] = owner, name
+    for source, names in guards.items():
+        merged = HasattrGuard(owners[source], sorted({*names.values()}))
+        _private.add_guard(merged, [source], f"{source.name} gained or lost one of {merged.names}")
+        for guard in names:
+            _private.remove_guard(guard)
+
+
 def lighten_calls(module: fx.GraphModule) -> None:
     nodes = module.graph.find_nodes(op="placeholder")
     arguments = {node: node.meta["grapharg"] for node in nodes if "grapharg" in node.meta}
@@ -91,3 +137,7 @@ def lighten_calls(module: fx.GraphModule) -> None:
     with if_it_fits:
         if weights:
             guard_together(weights, given)
+    with if_it_fits:
+        merge_hasattr_guards()
+    with if_it_fits:
+        _private.leave_out_profiler_span()

@@ -251,6 +251,10 @@ def add_guard(holds: Callable[..., bool], sources: Iterable[Any], reason: str) -
     _guards().add(GlobalStateSource().make_guard(install))
 
 
+def remove_guard(guard: Any) -> None:
+    _guards().inner.remove(guard)
+
+
 def dict_versions() -> Callable[[Any], int]:
     """Returns the function whose result changes with each write to a dict."""
     return torch._C._dynamo.guards.dict_version
@@ -269,7 +273,34 @@ def remove_subclass_guards(parts: Mapping[Any, list[str]], kept: Iterable[Any]) 
         removed.add((SubclassAttrListSource(source), GuardBuilder.EQUALS_MATCH))
     for guard in list(_guards()):
         if (guard.originating_source, getattr(guard.create_fn, "func", guard.create_fn)) in removed:
-            _guards().inner.remove(guard)
+            remove_guard(guard)
+
+
+def _output_graph() -> Any:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output
+
+
+def hasattr_guards() -> Iterator[tuple[Any, Any, str, Any]]:
+    """For each of Dynamo's guards of `hasattr`: a source, its value, the name, and the guard."""
+    from torch._dynamo.guards import GuardBuilder, _get_closure_vars
+    from torch._dynamo.source import AttrSource
+
+    graph = _output_graph()
+    scope = _get_closure_vars() | {"L": graph.local_scope, "G": graph.global_scope}
+    for guard in _guards():
+        source = guard.originating_source
+        is_hasattr = guard.create_fn is GuardBuilder.HASATTR and type(source) is AttrSource
+        if is_hasattr and not source.member.startswith("__"):
+            yield source.base, eval(source.base.name, scope), source.member, guard
+
+
+def leave_out_profiler_span() -> None:
+    """Dynamo would open one in every call while it gathers this graph's inputs."""
+    graph, meanwhile = _output_graph(), contextlib.ExitStack()
+    graph.add_cleanup_hook(meanwhile.close)
+    meanwhile.enter_context(dynamo_configured({"record_runtime_overhead": False}))
 
 
 def read_sizes_directly(arguments: Iterable[Any], plain_tensors: set[Any]) -> None:

@@ -45,6 +45,7 @@ def test_they_are_all_in_one_file():
         "torch._dynamo.bytecode_transformation.create_load_method",
         "torch._dynamo.source.SubclassAttrListSource",
         "torch._C._dynamo.guards.dict_version",
+        "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx",
     ],
 )
 def test_a_shortcut_that_does_not_fit_is_left_out(name, monkeypatch):
