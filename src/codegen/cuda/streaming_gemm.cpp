@@ -66,9 +66,7 @@ class StreamingGemm {
     }
     write_epilogue(hooks, {.max_width = config.split_k > 1 ? 4 : 8});
 
-    // Unless a block takes its whole share of an SM, PDL may crowd the blocks onto a few.
-    const int64_t shared_bytes =
-        std::max(offer.shared_bytes, problem_.job.target.shared_bytes / (config.blocks_per_sm + 1));
+    const int64_t shared_bytes = std::max(offer.shared_bytes, least_shared_bytes(config));
     return hooks.finish(
         "cuda/streaming_gemm.h", "StreamingGemm",
         {.blocks = config.blocks,
@@ -87,6 +85,16 @@ class StreamingGemm {
   }
 
  private:
+  /// PDL puts blocks on the first SMs to come free, as many as fit. So a block takes its whole
+  /// share of an SM's memory, which spreads them evenly. Clusters of more than two cannot use every
+  /// SM.
+  int64_t least_shared_bytes(const StreamingConfig& config) const {
+    const Target& target = problem_.job.target;
+    const int64_t usable = target.processors * (config.split_k > 2 ? 3 : 4) / 4;
+    const int64_t per_sm = ceil_div(config.blocks, std::max<int64_t>(usable, 1))->high;
+    return target.shared_bytes / (std::clamp<int64_t>(per_sm, 1, config.blocks_per_sm) + 1);
+  }
+
   std::vector<MappedBuffer> write_operands(Hooks& hooks, const StreamingConfig& config) const {
     std::vector<MappedBuffer> maps;
     hooks.constant("kTmaLoadsA", described_.a_fits_tma);

@@ -108,6 +108,12 @@ concept TmaLoadedB = TmaLoaded<B, Params> && requires(const Params& p, Index n0,
   B::column_of(p, n0, line);  // The column, less `n0`, in that line of the box that starts at `n0`.
 };
 
+/// Whether a GEMM has so few rows that it reads its weights once, and DRAM sets its pace.
+template <class P>
+FLY_INLINE bool streams_weights(const typename P::Params& p) {
+  return P::B::kConstant && P::batches(p) * P::m(p) <= 64;
+}
+
 /// The full and empty mbarriers between one producer thread and some consumer warps.
 template <int Stages>
 struct Pipeline {
@@ -122,13 +128,16 @@ struct Pipeline {
   }
 
   FLY_INLINE void producer_wait(State state) { empty[state.stage].wait(state.phase ^ 1); }
-  /// Waits until the stage is empty, and expects it to be filled, or to get `loaded_bytes`. Stage 0
-  /// is at `memory`.
+  /// Stage 0 is at `memory`.
+  FLY_INLINE TmaDestination destination(State state, const char* memory, int stage_bytes) const {
+    return {shared_address(memory) + state.stage * stage_bytes, full[state.stage].address()};
+  }
+  /// Waits until the stage is empty, and expects it to be filled, or to get `loaded_bytes`.
   FLY_INLINE TmaDestination producer_acquire(State state, const char* memory, int stage_bytes,
                                              int loaded_bytes = 0) {
     producer_wait(state);
     full[state.stage].arrive_expect_tx(loaded_bytes > 0 ? loaded_bytes : stage_bytes);
-    return {shared_address(memory) + state.stage * stage_bytes, full[state.stage].address()};
+    return destination(state, memory, stage_bytes);
   }
   /// Keeps the block alive while consumers of another block may still arrive at its mbarriers.
   FLY_INLINE void producer_tail(State next) {

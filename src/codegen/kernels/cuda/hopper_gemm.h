@@ -3,7 +3,8 @@
 //   consumers       Two warpgroups. Each multiplies 64 of the tile's 128 columns, or half the rows
 //                   of a tile of 64, and leaves its accumulators in a C tile in shared memory.
 //   epilogue warps  Apply the epilogue to the C tile, while the consumers are on the next tile.
-//   producer        One thread of the last warp, which issues the TMA loads.
+//   producer        One thread of the last warp, which issues the TMA loads. Those of the first
+//                   weights come before the PDL wait.
 //
 // It computes C^T = B A^T. That makes the weights `wgmma`'s first operand, which may come from
 // registers, so int8 weights are converted on the way (W8A16). It also lets a tile have any
@@ -118,12 +119,13 @@ class HopperGemm {
     prefetch_tensor_maps(p);
     fence_mbarrier_init();
     cluster_sync<P::kCluster>();
-    pdl_wait();
     if (const int warpgroup = warpgroup_index(); warpgroup < 2) {
       if constexpr (kMovesRegisters) setmaxnreg_inc<kConsumerRegisters>();
+      pdl_wait();
       consumer(p, barriers, warpgroup);
     } else {
       if constexpr (kMovesRegisters) setmaxnreg_dec<kOtherRegisters>();
+      if (!P::B::kConstant || threadIdx.x < P::kThreads - 32) pdl_wait();
       if (threadIdx.x < kConsumerThreads + kEpilogueThreads) {
         epilogue_warps(p, barriers);
       } else if (P::kSplits && threadIdx.x < P::kThreads - 32) {
@@ -170,15 +172,25 @@ class HopperGemm {
   static FLY_INLINE void producer(const Params& p, Barriers& barriers) {
     constexpr int kBoxM = kTileM / P::kCluster;
     State state;
+    bool must_wait = P::B::kConstant;
     for_each_tile(p, [&](const Tile& tile, u32) {
       const KRange range = P::k_range(p, tile.batch, tile.m0);
       // TMA is slow to fill lines with zeros, and nothing reads the results past the last column.
       const int boxes = tile.n0 + 64 < P::n(p) ? kBoxesB : 1;
-#pragma unroll 1
-      for (Index k = range.begin; k < range.end; k += kStepK) {
-        const TmaDestination stage =
-            barriers.pipeline.producer_acquire(state++, dynamic_shared_memory(), kStageBytes,
-                                               kBytesA + boxes * P::kBoxN * kLineBytesB);
+      const auto acquire = [&](State at) {
+        return barriers.pipeline.producer_acquire(at, dynamic_shared_memory(), kStageBytes,
+                                                  kBytesA + boxes * P::kBoxN * kLineBytesB);
+      };
+      const auto load_b = [&](TmaDestination stage, Index k) {
+        stage.evict_first = streams_weights<P>(p);
+#pragma unroll
+        for (int box = 0; box < kBoxesB; ++box) {
+          if (box < boxes)
+            P::B::tma_load(p, stage.after(kBytesA + box * kBoxBytesB), tile.batch,
+                           tile.n0 + box * 64, P::k_of_b(p, k));
+        }
+      };
+      const auto load_a = [&](TmaDestination stage, Index k) {
 #pragma unroll
         for (int box = 0; box < P::kCluster; ++box) {
           if (!tile.multicasts || box == blockIdx.x % P::kCluster)
@@ -188,12 +200,25 @@ class HopperGemm {
                             .multicast = tile.multicasts},
                            tile.batch, tile.m0 + box * kBoxM, k);
         }
-#pragma unroll
-        for (int box = 0; box < kBoxesB; ++box) {
-          if (box < boxes)
-            P::B::tma_load(p, stage.after(kBytesA + box * kBoxBytesB), tile.batch,
-                           tile.n0 + box * 64, P::k_of_b(p, k));
-        }
+      };
+      Index k = range.begin;
+      if (must_wait) {
+        // With many rows, more steps than two would only delay the first of A.
+        const int steps = streams_weights<P>(p) ? P::kStages : minimum(P::kStages, 2);
+        const Index end = minimum<Index>(range.end, k + steps * kStepK);
+        State ahead;
+#pragma unroll 1
+        for (Index early = k; early < end; early += kStepK) load_b(acquire(ahead++), early);
+        pdl_wait();
+#pragma unroll 1
+        for (; k < end; k += kStepK)
+          load_a(barriers.pipeline.destination(state++, dynamic_shared_memory(), kStageBytes), k);
+        must_wait = false;
+      }
+#pragma unroll 1
+      for (; k < range.end; k += kStepK) {
+        const TmaDestination stage = acquire(state++);
+        load_a(stage, k), load_b(stage, k);
       }
     });
     if constexpr (P::kCluster > 1) barriers.pipeline.producer_tail(state);

@@ -146,7 +146,9 @@ class StreamingGemm {
     if constexpr (P::kTmaLoadsB) {
       if (!issues_tma()) return;
       full.expect_tx(Shape::kBytesB);
-      const TmaDestination to{shared_address(stage) + Shape::kBytesA, full.address()};
+      const TmaDestination to{.address = shared_address(stage) + Shape::kBytesA,
+                              .mbarrier = full.address(),
+                              .evict_first = streams_weights<P>(p)};
       constexpr int kStepElements = P::kStepK / (Shape::kBitsB == 4 ? 8 : 1);
 #pragma unroll
       for (int box = 0; box < P::kWarpgroups; ++box)
