@@ -51,7 +51,8 @@ struct Inlining {
   bool only_expands() const {
     std::map<BufferId, double> bytes;
     for (const Scalar load : loads())
-      bytes[load->buffer()] = static_cast<double>(module.elements_under(load)) * bytes_of(load->dtype);
+      bytes[load->buffer()] =
+          static_cast<double>(module.elements_under(load)) * bytes_of(load->dtype);
     double loaded = 0;
     for (const auto& [_, own] : bytes) loaded += own;
     const double stored = static_cast<double>(elements()) * bytes_of(type.dtype);

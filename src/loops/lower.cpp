@@ -343,7 +343,8 @@ class Lowering {
     const int64_t elements = node_->operands[0].count().hint();
     int64_t shared = 0, own = 0, shared_cost = 0;
     for (const Scalar scalar : in_order({&operand(0).body, 1})) {
-      if (scalar->kind == Kind::Load) (scalar->uses(axis) ? own : shared) += module_.elements_under(scalar);
+      if (scalar->kind == Kind::Load)
+        (scalar->uses(axis) ? own : shared) += module_.elements_under(scalar);
       if (scalar->kind == Kind::Apply && !scalar->uses(axis) && scalar->uses(axis + 1))
         shared_cost += traits(scalar->op()).cost;
     }

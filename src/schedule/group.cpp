@@ -563,11 +563,11 @@ bool Group::can_absorb(const Group& other) const {
       sharing_refusal(*module_, kernel, other.kernel).empty() &&
       part().columns == other.part().columns &&
       heavy_scalars(*module_, part()).size() + heavy_scalars(*module_, other.part()).size() <= 2;
-  const bool are_elementwise = has_many_rows_of(kLongestRowOfOneThread) &&
-                               other.has_many_rows_of(1) && other.columns() == 1 &&
-                               kernel.rows == other.kernel.rows &&
-                               kernel.condition == other.kernel.condition &&
-                               scalar_count(*module_, part()) + scalar_count(*module_, other.part()) <= kMostMergedScalars;
+  const bool are_elementwise =
+      has_many_rows_of(kLongestRowOfOneThread) && other.has_many_rows_of(1) &&
+      other.columns() == 1 && kernel.rows == other.kernel.rows &&
+      kernel.condition == other.kernel.condition &&
+      scalar_count(*module_, part()) + scalar_count(*module_, other.part()) <= kMostMergedScalars;
   const auto touches = [](const Group& a, const Group& b) {
     return std::ranges::any_of(a.part().stores, [&](const Store& s) {
       return b.writes(s.buffer) || contains(b.read_, s.buffer);

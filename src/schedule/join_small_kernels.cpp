@@ -44,7 +44,8 @@ Kernel* partner_of(const loops::Module& module, const Kernel& kernel, std::vecto
     Kernel& earlier = before[before.size() - back];
     if (earlier.condition != kernel.condition || depend(module, earlier, kernel)) break;
     if (is_launch_bound(module, earlier) && earlier.parts[0].columns == kernel.parts[0].columns &&
-        scalar_count(module, earlier.parts[0]) + scalar_count(module, kernel.parts[0]) <= kMostMergedScalars)
+        scalar_count(module, earlier.parts[0]) + scalar_count(module, kernel.parts[0]) <=
+            kMostMergedScalars)
       return &earlier;
   }
   return nullptr;

@@ -47,8 +47,8 @@ Scalar main_load(const loops::Module& module, Scalar operand) {
     };
     return !std::ranges::all_of(load->inputs, is_per_batch) || is_by_value(module, load->buffer());
   });
-  const auto largest = std::ranges::max_element(
-      loads, {}, [&](Scalar load) { return module.elements_under(load); });
+  const auto largest =
+      std::ranges::max_element(loads, {}, [&](Scalar load) { return module.elements_under(load); });
   return largest == loads.end() ? nullptr : *largest;
 }
 

@@ -85,8 +85,7 @@ class RowEmitter {
   }
 
   bool is_shared_by_rows(Scalar load) const {
-    return out_.module().elements_under(load) <=
-           64 * runs_.whole->operands[0].hint();
+    return out_.module().elements_under(load) <= 64 * runs_.whole->operands[0].hint();
   }
 
   void preload(const std::vector<Scalar>& roots, bool read_only) {
