@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import has_hint
 
 from . import _decompositions, _native, _private
 from ._aliasing import eager_on_overlap, guard_sharing, has_merged_inputs
@@ -138,7 +137,7 @@ def specialize_filters(module: fx.GraphModule) -> None:
     for node in convolutions(module) if _private.all_sizes_are_dynamic() else ():
         weight: Any = node.args[1]
         for size in weight.meta["val"].shape[isinstance(node.args[-1], fx.Node) :]:
-            if has_hint(size):
+            if isinstance(size, torch.SymInt) and size.node.has_hint():
                 int(size)  # This adds a guard.
 
 
