@@ -81,8 +81,8 @@ def guard_together(weights: dict[Any, Any], inputs: dict[Any, Any]) -> None:
 class HasattrGuard:
     """One guard of `hasattr` for several names, which asks again only after an attribute is set.
 
-    It is for a class with a `__getattribute__` in Python, as transformers' configurations have.
-    Dynamo traces that, and so guards the type, and all that it reads but the lookup itself.
+    transformers' configurations have a `__getattribute__` in Python, which renames attributes.
+    Dynamo traces that, and so guards the type, and all that it reads but the last lookup.
     """
 
     def __init__(self, owner: Any, names: list[str]) -> None:
@@ -100,19 +100,20 @@ class HasattrGuard:
         return versions == self.seen
 
 
-def is_looked_up_slowly(owner: Any, name: str) -> bool:
-    """A descriptor's answer, such as a property's, may depend on anything."""
+def is_setting(owner: Any, name: str) -> bool:
+    """Of such a configuration. Another class's lookup, or a property, may ask other objects."""
+    kind = type(owner)
     return (
-        inspect.isfunction(type(owner).__getattribute__)
-        and hasattr(owner, "__dict__")
-        and not hasattr(inspect.getattr_static(type(owner), name, None), "__get__")
+        getattr(kind.__getattribute__, "__module__", "").startswith("transformers.")
+        and not hasattr(kind, "__getattr__")
+        and not hasattr(inspect.getattr_static(kind, name, None), "__get__")
     )
 
 
 def merge_hasattr_guards() -> None:
     owners, guards = {}, collections.defaultdict[Any, dict[Any, str]](dict)
     for source, owner, name, guard in _private.hasattr_guards():
-        if is_looked_up_slowly(owner, name):
+        if is_setting(owner, name):
             owners[source], guards[source][guard] = owner, name
     for source, names in guards.items():
         merged = HasattrGuard(owners[source], sorted({*names.values()}))

@@ -143,9 +143,11 @@ def light_wrapper(
     inputs: list[fx.Node], run: Callable[[list[Any]], Any]
 ) -> Callable[..., Any] | None:
     """AOTAutograd's wrapper of `run`, where that only counts writes and marks dynamic sizes."""
+    from torch._functorch._aot_autograd import runtime_wrappers
     from torch._functorch._aot_autograd.descriptors import PlainAOTInput
-    from torch._functorch._aot_autograd.runtime_wrappers import maybe_mark_dynamic_helper
 
+    renamed = getattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices", None)
+    mark_dynamic = renamed or runtime_wrappers.maybe_mark_dynamic_helper
     facts: Any = torch._guards.TracingContext.get().fw_metadata
     if (
         torch.is_grad_enabled()
@@ -163,7 +165,7 @@ def light_wrapper(
             torch._C._increment_version([given[position] for position in written])
         results = run([*given])
         for position, axes in dynamic:
-            maybe_mark_dynamic_helper(results[position], axes)
+            mark_dynamic(results[position], axes)
         return results
 
     return call
@@ -290,10 +292,15 @@ def hasattr_guards() -> Iterator[tuple[Any, Any, str, Any]]:
     graph = _output_graph()
     scope = _get_closure_vars() | {"L": graph.local_scope, "G": graph.global_scope}
     for guard in _guards():
-        source = guard.originating_source
-        is_hasattr = guard.create_fn is GuardBuilder.HASATTR and type(source) is AttrSource
-        if is_hasattr and not source.member.startswith("__"):
-            yield source.base, eval(source.base.name, scope), source.member, guard
+        source, make = guard.originating_source, guard.create_fn
+        if make is GuardBuilder.HASATTR and type(source) is AttrSource:
+            source, name = source.base, source.member
+        elif getattr(make, "func", None) is GuardBuilder.HASATTR:  # As later versions spell it.
+            name = make.keywords["attr"]
+        else:
+            continue
+        if not name.startswith("__"):
+            yield source, eval(source.name, scope), name, guard
 
 
 def leave_out_profiler_span() -> None:

@@ -1,30 +1,25 @@
 """The shortcuts through Dynamo's work at each call keep its meaning."""
 
+import argparse
 import sys
 
 import pytest
 import torch
+from transformers import PreTrainedConfig
 
 from ..harness.support import compiled
 
 
 @pytest.fixture
 def config():
-    class Config:
-        """Renames attributes as it looks them up, as transformers' configurations do."""
-
-        spellings = {"gain": "scale"}  # noqa: RUF012
-
-        def __getattribute__(self, name):
-            return super().__getattribute__(super().__getattribute__("spellings").get(name, name))
+    class Config(PreTrainedConfig):
+        attribute_map = {"gain": "scale"}  # noqa: RUF012
 
         @property
         def bias(self):
             return self.table["bias"] if self.table else self.missing
 
-    made = Config()
-    made.table, made.negate = {}, True
-    return made
+    return Config(table={}, negate=True)
 
 
 def configured(x, config):
@@ -41,7 +36,7 @@ def configured(x, config):
         lambda config: delattr(config, "negate"),
         lambda config: setattr(type(config), "shift", 1),
         lambda config: setattr(type(config), "scale", 1),
-        lambda config: config.spellings.update(shift="negate"),
+        lambda config: config.attribute_map.update(shift="negate"),
         lambda config: config.table.update(bias=1),
     ],
     ids=["set", "renamed", "deleted", "class", "renamed in class", "respelled", "property"],
@@ -51,6 +46,18 @@ def test_a_new_answer_of_hasattr_is_seen(change, config):
     assert [fast(x, config).item() for _ in range(3)] == [4] * 3
     change(config)
     assert fast(x, config).item() == configured(x, config).item() != 4
+
+
+def test_a_proxy_is_asked_in_every_call():
+    class Proxy:
+        def __getattribute__(self, name):
+            return getattr(inner, name) if name == "shift" else super().__getattribute__(name)
+
+    inner, proxy, x = argparse.Namespace(), Proxy(), torch.zeros(1)
+    fast = compiled(lambda x, proxy: x + hasattr(proxy, "shift"))
+    assert [fast(x, proxy).item() for _ in range(3)] == [0] * 3
+    inner.shift = 1
+    assert fast(x, proxy).item() == 1
 
 
 def test_an_attribute_that_was_not_asked_for_traces_nothing(config):
