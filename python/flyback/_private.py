@@ -294,7 +294,7 @@ def hasattr_guards() -> Iterator[tuple[Any, Any, str, Any]]:
     for guard in _guards():
         source, make = guard.originating_source, guard.create_fn
         if make is GuardBuilder.HASATTR and type(source) is AttrSource:
-            source, name = source.base, source.member
+            name, source = source.member, source.base
         elif getattr(make, "func", None) is GuardBuilder.HASATTR:  # As later versions spell it.
             name = make.keywords["attr"]
         else:
